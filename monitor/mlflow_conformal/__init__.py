@@ -1,0 +1,76 @@
+"""Conformal prediction for MLflow: log calibration scores, monitor coverage, gate promotions.
+
+The names in ``__all__`` are the public interface. Every other module and name is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mlflow_conformal.alerts import Alert, Notice
+from mlflow_conformal.errors import InputError, JobError
+
+if TYPE_CHECKING:
+    from mlflow_conformal import plots, stats
+    from mlflow_conformal.flavor import load_model, log_model, save_model
+    from mlflow_conformal.model.conformal import ConformalModel
+    from mlflow_conformal.model.evaluate import evaluate
+    from mlflow_conformal.model.reliable import reliable
+    from mlflow_conformal.stats.evaluation import Report
+    from mlflow_conformal.workflows.calibrate import calibrate
+    from mlflow_conformal.workflows.gate import Decision, gate
+    from mlflow_conformal.workflows.monitor import MonitorResult, monitor
+    from mlflow_conformal.workflows.recalibrate import recalibrate
+    from mlflow_conformal.workflows.rollback import rollback
+
+__all__ = [
+    "Alert",
+    "ConformalModel",
+    "Decision",
+    "InputError",
+    "JobError",
+    "MonitorResult",
+    "Notice",
+    "Report",
+    "calibrate",
+    "evaluate",
+    "gate",
+    "load_model",
+    "log_model",
+    "monitor",
+    "plots",
+    "recalibrate",
+    "reliable",
+    "rollback",
+    "save_model",
+    "stats",
+]
+
+# Loaded on first use: MLflow takes seconds to import, and it imports this package to find the evaluator.
+_HOMES = {
+    "ConformalModel": "model.conformal",
+    "Decision": "workflows.gate",
+    "MonitorResult": "workflows.monitor",
+    "Report": "stats.evaluation",
+    "calibrate": "workflows.calibrate",
+    "evaluate": "model.evaluate",
+    "gate": "workflows.gate",
+    "load_model": "flavor",
+    "log_model": "flavor",
+    "monitor": "workflows.monitor",
+    "recalibrate": "workflows.recalibrate",
+    "reliable": "model.reliable",
+    "rollback": "workflows.rollback",
+    "save_model": "flavor",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

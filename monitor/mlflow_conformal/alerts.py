@@ -1,0 +1,61 @@
+"""An alert: something that a person should know about a monitored model."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
+
+Kind = Literal[
+    "coverage_under", "coverage_over", "width_drift", "calibration_drift", "stale_data", "labels_overdue"
+]
+Severity = Literal["warning", "critical"]
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+
+
+@dataclass(frozen=True)
+class Alert:
+    """One spell of trouble. Its ``id`` stays the same from firing to resolved, and across retries.
+
+    ``since`` and ``until`` are ISO 8601 times. ``segment`` is set when the alert is about part of the
+    rows only, as ``(column, value)``; the column of a class is the target's name.
+    """
+
+    id: str
+    kind: Kind
+    severity: Severity
+    state: Literal["firing", "resolved"]
+    message: str
+    since: str
+    until: str | None = None
+    segment: tuple[str, str] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        segment = self.segment and {"column": self.segment[0], "value": self.segment[1]}
+        return {**asdict(self), "segment": segment}
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A change in an alert's state or severity, as handed to a channel.
+
+    ``model`` is a URI such as ``models:/churn/3``; ``url`` opens the series run in the MLflow UI.
+    """
+
+    alert: Alert
+    model: str
+    stream: str
+    url: str
+
+    @property
+    def key(self) -> str:
+        """The same for every attempt to deliver this change, so that a receiver can drop repeats."""
+        return f"{self.alert.id}-{self.alert.state}-{self.alert.severity}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "key": self.key,
+            "model": self.model,
+            "stream": self.stream,
+            "url": self.url,
+            "alert": self.alert.to_dict(),
+        }

@@ -1,0 +1,44 @@
+"""Spans of time as people write them."""
+
+import re
+from datetime import timedelta
+
+from mlflow_conformal.errors import InputError
+
+_SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "min": 60, "m": 60, "s": 1}
+_FORM = re.compile(rf"(\d{{1,6}}(?:\.\d+)?)\s*({'|'.join(_SECONDS)})")
+_LONGEST = timedelta(days=36_500)
+
+
+def parse_duration(value: str | timedelta, setting: str) -> timedelta:
+    """Return the span that text such as ``7d`` stands for; ``setting`` names it in an error.
+
+    >>> parse_duration("36h", "label_delay")
+    datetime.timedelta(days=1, seconds=43200)
+    """
+    span = value if isinstance(value, timedelta) else None
+    text = str(value).strip().lower()
+    if text == "0":
+        span = timedelta(0)
+    elif match := _FORM.fullmatch(text):
+        span = timedelta(seconds=float(match[1]) * _SECONDS[match[2]])
+    if span is None or not timedelta(0) <= span <= _LONGEST:
+        raise InputError(
+            f"{setting} must be a span of 0 to 100 years with a unit (s, min, h, d or w), got {value!r}. "
+            "Write it as in 90min, 12h or 7d."
+        )
+    return span
+
+
+def describe_duration(span: timedelta) -> str:
+    """Return a span in its largest fitting unit.
+
+    >>> describe_duration(timedelta(hours=75))
+    '3 days'
+    """
+    seconds = span.total_seconds()
+    for unit, size in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
+        if seconds >= 2 * size or seconds == size:
+            count = round(seconds / size)
+            return f"{count:,} {unit}{'' if count == 1 else 's'}"
+    return f"{seconds:.0f} s"

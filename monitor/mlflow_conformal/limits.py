@@ -1,0 +1,20 @@
+"""Sizes past which input is refused. Each is well above real use."""
+
+from mlflow_conformal.errors import InputError
+
+COLUMNS = 20_000
+LINE_BYTES = 4 * 2**20
+CLASSES = 1_000
+CATEGORY_LEVELS = 100_000
+SEGMENT_VALUES = 200
+WINDOWS_PER_JOB = 20_000
+YAML_BYTES = 2**20
+NESTING = 32
+STORED_JSON_BYTES = 256 * 2**20
+STORED_ARRAY_BYTES = 4 * 2**30
+
+
+def enforce(count: int, limit: int, what: str, remedy: str) -> None:
+    """Refuse a count past its limit."""
+    if count > limit:
+        raise InputError(f"The limit is {limit:,} {what}, got {count:,}. {remedy}")

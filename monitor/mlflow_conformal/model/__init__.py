@@ -1,0 +1,1 @@
+"""The conformal model: schema, base model, recalibrator and scores."""

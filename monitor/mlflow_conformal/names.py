@@ -1,0 +1,112 @@
+"""Every metric, tag and artifact name. Programs and stored runs rely on them, so none may change."""
+
+import hashlib
+import re
+
+# Metrics. MLflow draws one group of charts per prefix, in alphabetical order.
+BRIER = "calibration/brier"
+ECE = "calibration/ece"
+COVERAGE = "coverage/empirical"
+COVERAGE_LOW = "coverage/low"
+COVERAGE_HIGH = "coverage/high"
+COVERAGE_TARGET = "coverage/target"
+COVERAGE_GAP = "coverage/gap"
+DRIFT_SHARE = "drift/share"
+LIKELY = "reliable/likely"
+RELIABLE_SHARE = "reliable/share"
+ROWS = "rows/total"
+ROWS_LABELLED = "rows/labelled"
+ROWS_LATE = "rows/late"
+ROWS_UNKNOWN_LABEL = "rows/unknown_label"
+ROWS_UNSEEN_CATEGORY = "rows/unseen_category"
+ROWS_POOLED = "rows/pooled"
+ROWS_CROSSED = "rows/crossed"
+ROWS_UNBOUNDED = "rows/unbounded"
+ACCURACY = "scores/accuracy"
+AUC = "scores/auc"
+BRIER_SKILL = "scores/brier_skill"
+CALIBRATION_P = "scores/calibration_p_value"
+CORRELATION = "scores/correlation"
+DISCRIMINATION = "scores/discrimination"
+INTERVAL_SCORE = "scores/interval_score"
+LOG_LOSS = "scores/log_loss"
+MISCALIBRATION = "scores/miscalibration"
+RMSE = "scores/rmse"
+UNCERTAINTY = "scores/uncertainty"
+SET_SIZE = "sets/mean_size"
+EMPTY_SHARE = "sets/empty_share"
+FULL_SHARE = "sets/full_share"
+WIDTH = "width/mean"
+WIDTH_RATIO = "width/ratio"
+WIDTH_QUANTILES = {0.1: "width/p10", 0.5: "width/p50", 0.9: "width/p90"}
+WIDTH_QUANTILE_RATIOS = {0.1: "width/p10_ratio", 0.5: "width/p50_ratio", 0.9: "width/p90_ratio"}
+
+# Tags on model versions and runs.
+TAG_STATUS = "conformal.status"
+TAG_ALERTS = "conformal.alerts"
+TAG_SERIES_RUN = "conformal.run_id"
+TAG_ROLE = "conformal.role"
+TAG_SERIES = "conformal.series"
+TAG_MODEL = "conformal.model"
+TAG_NAME = "conformal.name"
+TAG_VERSION = "conformal.version"
+TAG_STREAM = "conformal.stream"
+TAG_PULSE = "conformal.pulse"
+TAG_SUPERSEDED_BY = "conformal.superseded_by"
+TAG_CATALOG = "conformal.catalog"
+TAG_HEAD = "conformal.head"
+TAG_PUBLISHED = "conformal.published"
+TAG_SOURCE = "conformal.source"
+TAG_GATE = "conformal.gate"
+
+# Artifacts of a series run and of a gate run.
+REPORT_PAGE = "report.html"
+COVERAGE_PICTURE = "coverage.png"
+RELIABILITY_PICTURE = "reliability.png"
+ALERTS_FILE = "alerts.json"
+DECISION_FILE = "decision.json"
+DECISION_PAGE = "decision.md"
+
+DEFAULT_STREAM = "default"
+_PLAIN = re.compile(r"[A-Za-z0-9]+(?:[_-][A-Za-z0-9]+)*")
+
+
+def slug(text: str) -> str:
+    """Return a user's text as one part of a metric key, tag key or path. Distinct texts stay distinct.
+
+    >>> slug("EU-west"), slug("../x"), slug("a|b")
+    ('EU-west', 'x.d6b96a97', 'a_b.0eab8a0a')
+    """
+    if len(text) <= 60 and _PLAIN.fullmatch(text):
+        return text
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40] or "_"
+    return f"{readable}.{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def class_coverage(label: str) -> str:
+    return f"coverage_by_class/{slug(label)}"
+
+
+def segment_coverage(column: str, value: str) -> str:
+    return f"segment {slug(column)}/{slug(value)}"
+
+
+def drift_score(column: str) -> str:
+    return f"drift_score/{slug(column)}"
+
+
+def missing_change(column: str) -> str:
+    return f"missing_change/{slug(column)}"
+
+
+def stream_tag(tag: str, stream: str) -> str:
+    """Return the version tag that holds ``tag`` for one stream."""
+    return tag if stream == DEFAULT_STREAM else f"{tag}.{slug(stream)}"
+
+
+def reliability_file(step: int) -> str:
+    return f"reliability/window_{step:06d}.svg"
+
+
+def drift_page(step: int) -> str:
+    return f"drift/window_{step:06d}.html"

@@ -1,0 +1,75 @@
+"""Sparse histograms that add, and the fine grids that they are kept on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.stats.arrays import Bools, Floats, Ints
+
+PROBABILITY_KEYS = 512
+# Keeps 0.3 on the upper side of the edge at 0.3, whichever way it was rounded.
+EDGE_NUDGE = 1e-9
+_WIDTH_STEPS_PER_DOUBLING = 64
+_SMALLEST_WIDTH = 2.0**-100
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """Ascending ``keys`` (m,) and ``sums`` (m, columns), of which column 0 counts the rows."""
+
+    keys: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    sums: Floats = field(default_factory=lambda: np.empty((0, 0)))
+
+    @classmethod
+    def of(cls, keys: Ints, *weights: Floats | Bools) -> "Histogram":
+        """Count rows by key, and sum each of ``weights`` into a further column."""
+        if not len(keys):
+            return cls()
+        first = keys.min()
+        slots = keys - first
+        counts = np.bincount(slots)
+        used = np.flatnonzero(counts)
+        columns = [counts[used], *(np.bincount(slots, weight)[used] for weight in weights)]
+        return cls(used + first, np.column_stack(columns).astype(np.float64))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        if not (len(self) and len(other)):
+            return self if len(self) else other
+        keys = np.union1d(self.keys, other.keys)
+        sums = np.zeros((len(keys), self.sums.shape[1]))
+        for part in (self, other):
+            sums[np.searchsorted(keys, part.keys)] += part.sums
+        return Histogram(keys, sums)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"keys": self.keys.tolist(), "columns": self.sums.T.tolist()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Histogram":
+        if not stored["keys"]:
+            return cls()
+        keys = np.array(stored["keys"], dtype=np.int64)
+        return cls(keys, np.array(stored["columns"], dtype=np.float64).reshape(-1, len(keys)).T.copy())
+
+
+def probability_keys(probability: Floats) -> Ints:
+    """Return keys that rise with the probability, in steps of 0.005 and finer towards 0 and 1.
+
+    The steps in log-odds keep the ranking of a model whose events are rare.
+    """
+    even = np.minimum(probability * 200 + EDGE_NUDGE, 199).astype(np.int64)
+    inner = np.clip(probability, 1e-7, 1 - 1e-7)
+    keys: Ints = even + (np.log(inner / (1 - inner)) * 6 + 100.5).astype(np.int64)
+    return keys
+
+
+def width_keys(width: Floats) -> Ints:
+    """Return keys that rise with the width, in steps of 1.1%."""
+    steps = np.log2(np.maximum(width, _SMALLEST_WIDTH)) * _WIDTH_STEPS_PER_DOUBLING
+    keys: Ints = np.rint(steps).astype(np.int64)
+    return keys

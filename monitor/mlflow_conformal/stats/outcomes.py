@@ -1,0 +1,95 @@
+"""What a model said about some rows, and how that turned out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from mlflow_conformal.stats.arrays import Bools, Floats, Ints, Task
+
+Flag: TypeAlias = Literal["pooled", "crossed", "unseen_category", "likely", "reliable"]
+UNKNOWN_CLASS = -1.0
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Predictions for n rows at one alpha.
+
+    A classifier has ``sets`` and ``probabilities``, both (n, classes); for a binary one, column 1 is the
+    positive class. Binary and regression models have ``lower`` and ``upper``, and a regressor has
+    ``point``. A prediction log may lack the probabilities, the point, or a binary model's bounds.
+    """
+
+    task: Task
+    alpha: float
+    probabilities: Floats | None = None
+    sets: Bools | None = None
+    point: Floats | None = None
+    lower: Floats | None = None
+    upper: Floats | None = None
+    flags: Mapping[Flag, Bools] = field(default_factory=dict)
+
+    @property
+    def set_size(self) -> Ints:
+        assert self.sets is not None
+        sizes: Ints = np.einsum("ij->i", self.sets, dtype=np.int64)
+        return sizes
+
+    @property
+    def width(self) -> Floats:
+        if self.lower is None or self.upper is None:
+            return self.set_size.astype(np.float64)
+        return self.upper - self.lower
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Names for n rows: row i is ``names[codes[i]]``, or has no name where its code is -1."""
+
+    codes: Ints
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """A forecast beside its labels.
+
+    ``truth`` is the target, or the class's column in the forecast; NaN where the label is missing, and
+    ``UNKNOWN_CLASS`` where the model never knew it, in which case ``unknown`` names it. ``covered`` is
+    False in both cases. ``levels`` (regression) is the share of calibration scores below the row's own:
+    the row is covered at every nominal coverage above that.
+    """
+
+    forecast: Forecast
+    truth: Floats
+    covered: Bools
+    classes: tuple[str, ...] = ()
+    levels: Floats | None = None
+    unknown: Groups | None = None
+
+    @property
+    def labelled(self) -> Bools:
+        return ~np.isnan(self.truth)
+
+    def take(self, rows: Ints | Bools | slice) -> "Outcomes":
+        """Return the outcomes of some rows."""
+        said = self.forecast
+        forecast = Forecast(
+            said.task,
+            said.alpha,
+            None if said.probabilities is None else said.probabilities[rows],
+            None if said.sets is None else said.sets[rows],
+            None if said.point is None else said.point[rows],
+            None if said.lower is None else said.lower[rows],
+            None if said.upper is None else said.upper[rows],
+            {flag: marked[rows] for flag, marked in said.flags.items()},
+        )
+        return Outcomes(
+            forecast,
+            self.truth[rows],
+            self.covered[rows],
+            self.classes,
+            None if self.levels is None else self.levels[rows],
+            None if self.unknown is None else Groups(self.unknown.codes[rows], self.unknown.names),
+        )

@@ -1,0 +1,47 @@
+"""What a model looked like at calibration: the yardstick for all later rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from mlflow_conformal.stats.arrays import Task
+from mlflow_conformal.stats.summary import Summary
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A model's promise, and its out-of-sample figures on the calibration rows.
+
+    ``summary`` is empty for intervals made by another library. ``guaranteed`` is False for a method with
+    no finite-sample guarantee, whose healthy coverage is then the summary's. ``tie_share`` is the share of
+    calibration rows that are covered beyond the rank's due, because their scores tie at the threshold.
+    Under ``mondrian``, each class (``owed_by_class``) or each value of one column (``owed_by_column``) is
+    owed ``1 - alpha``. ``day_correlation`` is an upper bound on the correlation of misses within a day,
+    and ``rows_per_day`` the calibration rows' size-weighted mean; both are None without timestamps.
+    """
+
+    task: Task
+    alpha: float
+    n_calibration: int
+    summary: Summary
+    classes: tuple[str, ...] = ()
+    guaranteed: bool = True
+    tie_share: float = 0.0
+    owed_by_class: bool = False
+    owed_by_column: str | None = None
+    day_correlation: float | None = None
+    rows_per_day: float | None = None
+
+    @property
+    def constant_width(self) -> bool:
+        width = self.summary.width
+        return width.count > 0 and width.variance <= (1e-6 * width.mean) ** 2
+
+    def to_dict(self) -> dict[str, Any]:
+        stored = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {**stored, "classes": list(self.classes), "summary": self.summary.to_dict()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Reference":
+        parts = {"classes": tuple(stored["classes"]), "summary": Summary.from_dict(stored["summary"])}
+        return cls(**{**stored, **parts})

@@ -1,0 +1,1 @@
+"""The jobs: read, measure, judge, record."""

@@ -1,0 +1,109 @@
+"""Real MLflow stores. Each fixture points both this process and its children at the store."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+import requests
+
+from tests.support.components import free_port, new_database
+
+
+@contextlib.contextmanager
+def using_store(uri):
+    import mlflow
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", uri)
+        patch.setattr("mlflow.tracking.fluent._active_experiment_id", None)
+        mlflow.set_tracking_uri(uri)
+        try:
+            yield uri
+        finally:
+            while mlflow.active_run():
+                mlflow.end_run()
+            mlflow.set_tracking_uri(None)
+            mlflow.set_registry_uri(None)
+            os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """A migrated SQLite file to copy, since migrating takes seconds."""
+    import mlflow
+
+    path = tmp_path_factory.mktemp("empty") / "mlflow.db"
+    with contextlib.chdir(path.parent):
+        client = mlflow.MlflowClient(f"sqlite:///{path}", f"sqlite:///{path}")
+        client.search_experiments()
+        client.search_registered_models()
+    return path
+
+
+@pytest.fixture
+def store(empty_database, tmp_path, monkeypatch):
+    """The URI of an empty SQLite store. The working directory is the test's own."""
+    path = tmp_path / "store" / "mlflow.db"
+    path.parent.mkdir()
+    shutil.copy(empty_database, path)
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE experiments SET artifact_location = ?", [str(path.parent / "0")])
+    monkeypatch.chdir(tmp_path)
+    with using_store(f"sqlite:///{path}") as uri:
+        yield uri
+
+
+@contextlib.contextmanager
+def running_server(backend, folder):
+    """Run a real MLflow server on a free local port, and give its URL."""
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", backend, "--workers", "1"]
+    command += [
+        "--artifacts-destination",
+        str(folder / "artifacts"),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with (folder / "server.log").open("w") as log:
+        process = subprocess.Popen(
+            command, env=environment, cwd=folder, stdout=log, stderr=log, start_new_session=True
+        )
+    try:
+        yield wait_until_healthy(f"http://127.0.0.1:{port}", process)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def wait_until_healthy(url, process):
+    deadline = time.monotonic() + 240
+    while time.monotonic() < deadline and process.poll() is None:
+        with contextlib.suppress(requests.RequestException):
+            if requests.get(f"{url}/health", timeout=5).ok:
+                return url
+        time.sleep(0.2)
+    raise RuntimeError(f"The server at {url} did not start.")
+
+
+@pytest.fixture(scope="session")
+def shared_server(postgres_server, tmp_path_factory):
+    with running_server(new_database(postgres_server), tmp_path_factory.mktemp("server")) as url:
+        yield url
+
+
+@pytest.fixture
+def server(shared_server, tmp_path, monkeypatch):
+    """The URL of a real MLflow server over PostgreSQL. Tests share it, so each names its own models."""
+    monkeypatch.chdir(tmp_path)
+    with using_store(shared_server) as uri:
+        yield uri

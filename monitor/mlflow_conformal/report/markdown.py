@@ -1,0 +1,31 @@
+"""A user's text inside Markdown, for GitHub and for MLflow's descriptions."""
+
+import html
+import re
+
+# Character references, because MLflow's renderer honours only some of the backslash escapes.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]|#$")
+_LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
+# Links, mentions, issue numbers and emoji are found after references are decoded, so these are parted
+# by an invisible word joiner.
+_FOUND_IN_TEXT = re.compile(
+    r"(?<=www)(?=\.)|(?<=:)(?=//|[\w+-]+:(?!\d))|(?<=@)(?=\S)|(?<=#)(?=\d)", re.IGNORECASE
+)
+_WORD_JOINER = "\u2060"
+_BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
+
+
+def escape(text: str) -> str:
+    """Return one line of Markdown that shows as ``text``, in a paragraph, a table cell or a link.
+
+    >>> escape("<b>a|b</b> _x arr_delay")
+    '&lt;b&gt;a&#124;b&lt;/b&gt; &#95;x arr_delay'
+    """
+    line = _FOUND_IN_TEXT.sub(_WORD_JOINER, _BLANKS.sub(" ", text).strip())
+    line = _MARKUP.sub(lambda found: _reference(found[0]), html.escape(line, quote=False))
+    line = _LIST_NUMBER.sub(lambda found: found[1] + _reference(found[2]), line)
+    return line.replace(_WORD_JOINER, _reference(_WORD_JOINER))
+
+
+def _reference(character: str) -> str:
+    return f"&#{ord(character)};"

@@ -1,0 +1,52 @@
+# Every target sets up what it needs, from Python 3.11+ and make alone. For example:
+#   make test PYTEST_ARGS="tests/stats -x" WORKERS=0
+#   make test VENV=.venv-3.13 PYTHON=python3.13
+
+VENV ?= .venv
+PYTEST_ARGS ?=
+# nproc counts the cores that this process may use, unless OMP_NUM_THREADS overrides it.
+WORKERS ?= $(shell env -u OMP_NUM_THREADS nproc 2>/dev/null || echo auto)
+
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+export MLFLOW_DISABLE_TELEMETRY := true
+export DO_NOT_TRACK := 1
+export MLFLOW_MODEL_CATALOG_URI :=
+
+.PHONY: help demo ui test bench lint format
+.NOTPARALLEL:
+
+help:
+	@echo "make demo     train two models on flight data and monitor them, into mlruns/"
+	@echo "make ui       open mlruns/ in the MLflow UI"
+	@echo "make test     run the tests"
+	@echo "make bench    run the benchmarks"
+	@echo "make lint     check formatting, style, types and layers"
+	@echo "make format   fix formatting and style"
+
+demo ui: $(VENV)/.installed-demo
+	$(BIN)/mlflow-conformal $@
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+
+bench: $(VENV)/.installed-test
+	$(BIN)/python -m tests.benchmarks
+
+lint: $(VENV)/.installed-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-lint
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+EXTRAS_demo := drift
+EXTRAS_test := drift,spark,test
+EXTRAS_lint := lint
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt
+	@sh scripts/install.sh $(VENV) $(EXTRAS_$*)
+	@touch $@

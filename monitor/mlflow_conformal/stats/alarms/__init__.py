@@ -1,0 +1,1 @@
+"""The sequential alarms. ``stats.watch`` runs them together."""

@@ -1,0 +1,113 @@
+"""What each segment is compared with, and its share of the false-alarm budget."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from scipy.special import betaincinv
+
+from mlflow_conformal import limits
+from mlflow_conformal.stats.alarms.band import conformal_rank
+from mlflow_conformal.stats.alarms.detector import stake
+from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.clustering import calibration_effect
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.tally import Tally
+
+Key: TypeAlias = tuple[str, str]
+
+CLASS_COLUMN = ""
+_LEAST_CALIBRATION_ROWS = 50
+_ROWS_TO_LEARN = 200
+_FOUNDERS_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A segment's healthy coverage is Beta(covered, rows + 1 - covered) or better.
+
+    ``worth`` is the number of independent rows that they amount to. Until it is ``ready``, a baseline is
+    still being learnt.
+    """
+
+    rows: int
+    covered: int
+    worth: float
+    expected: float
+    ready: bool
+
+
+def segment_tallies(summary: Summary, *, classes: bool) -> dict[Key, Tally]:
+    """Return the tally of each segment that has labels."""
+    columns = {**summary.by_segment, CLASS_COLUMN: summary.by_class} if classes else summary.by_segment
+    return {
+        (column, value): tally
+        for column, tallies in columns.items()
+        for value, tally in tallies.items()
+        if tally.labelled
+    }
+
+
+def first_baseline(key: Key, reference: Reference) -> Baseline:
+    """Return what calibration says of a segment."""
+    column, value = key
+    before, is_class = reference.summary, column == CLASS_COLUMN
+    tally = (before.by_class if is_class else before.by_segment.get(column, {})).get(value, Tally())
+    rows = tally.labelled
+    worth = rows / calibration_effect(reference, rows / max(before.total.labelled, 1))
+    owed = reference.owed_by_class if is_class else column == reference.owed_by_column
+    if owed and (rank := conformal_rank(rows, reference.alpha)) <= rows:
+        return Baseline(rows, rank, worth, round(1 - reference.alpha, 12), True)
+    return Baseline(rows, tally.covered, worth, tally.coverage or 0.0, rows >= _LEAST_CALIBRATION_ROWS)
+
+
+def learn(baseline: Baseline, tally: Tally, effect: float) -> Baseline:
+    """Return a baseline with one more window's rows in it."""
+    rows, covered = baseline.rows + tally.labelled, baseline.covered + tally.covered
+    worth = baseline.worth + tally.labelled / effect
+    return Baseline(rows, covered, worth, covered / rows, rows >= _ROWS_TO_LEARN)
+
+
+def lower_edges(baselines: Sequence[Baseline], tails: Floats, tolerance: float) -> Floats:
+    """Return (2, k): each segment's lowest healthy coverage, without and with day-to-day swings."""
+    rows, covered, worth, expected = np.array(
+        [(each.rows, each.covered, each.worth, each.expected) for each in baselines]
+    ).T
+    scale = np.array([np.ones_like(rows), worth / rows])
+    sampled = betaincinv(np.maximum(covered * scale, 1e-9), (rows - covered) * scale + 1, tails)
+    edges: Floats = np.maximum(np.minimum(sampled, expected - tolerance), 0.0)
+    return edges
+
+
+def budget_shares(
+    known: Mapping[Key, object], present: Iterable[Key], reference: Reference, *, latecomers: int
+) -> dict[Key, float]:
+    """Return a share of the budget for each segment not yet ``known``. All shares ever sum to under 1.
+
+    The values of the first window, and of its columns at calibration, split most of it evenly. Each
+    later one gets the next term of a series that sums to the rest.
+    """
+    new = {key for key in present if key not in known}
+    if not new:
+        return {}
+    if known:
+        admitted = enumerate(_admit(sorted(new), known), latecomers)
+        return {key: (1 - _FOUNDERS_SHARE) * float(stake(order)) for order, key in admitted}
+    columns = {column for column, _ in new}
+    calibrated = {key for key in segment_tallies(reference.summary, classes=True) if key[0] in columns}
+    founders = _admit([*sorted(calibrated), *sorted(new - calibrated)], ())
+    return dict.fromkeys(founders, _FOUNDERS_SHARE / len(founders))
+
+
+def _admit(keys: Iterable[Key], known: Iterable[Key]) -> list[Key]:
+    """Keep the state bounded where a column brings new values for ever."""
+    values = Counter(column for column, _ in known)
+    admitted = []
+    for key in keys:
+        values[key[0]] += 1
+        if values[key[0]] <= limits.WATCHED_SEGMENT_VALUES:
+            admitted.append(key)
+    return admitted

@@ -1,0 +1,93 @@
+"""The coverage alarm for those who have only counts."""
+
+from numbers import Integral
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.stats.alarms.band import conformal_rank
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, watch_coverage
+from mlflow_conformal.stats.alarms.settings import AlarmSettings, checked_number
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.tally import Tally
+
+_LARGEST_COUNT = 2.0**53
+
+
+def coverage_alarm(
+    covered: ArrayLike,
+    labelled: ArrayLike,
+    *,
+    alpha: float,
+    n_calibration: int,
+    tolerance: float | None = None,
+    false_alarm: float = 0.05,
+    tie_share: float = 0.0,
+) -> list[Literal["ok", "under", "over"]]:
+    """Return the alarm's state after each window, from its counts of covered and of labelled rows.
+
+    If rows are independent and exchangeable with the ``n_calibration`` calibration rows, the chance of ever
+    leaving "ok" is at most ``false_alarm``. A departure within ``tolerance`` (default ``alpha / 5``) is let
+    pass. ``tie_share`` is the share of calibration rows covered only because they tie at the threshold.
+    A window without labels keeps the state before it.
+
+    >>> coverage_alarm([451, 448, 390, 395, 462], [500] * 5, alpha=0.1, n_calibration=2000)
+    ['ok', 'ok', 'under', 'under', 'ok']
+    """
+    settings = AlarmSettings(tolerance=tolerance, false_alarm=false_alarm)
+    reference = _promise(alpha, n_calibration, tie_share)
+    watch = CoverageWatch()
+    states: list[Literal["ok", "under", "over"]] = []
+    for step, tally in enumerate(_tallies(covered, labelled)):
+        watch = watch_coverage(watch, tally, reference, settings, step=step, days=None)
+        states.append("under" if watch.under.firing else "over" if watch.over.firing else "ok")
+    return states
+
+
+def _promise(alpha: float, n_calibration: object, tie_share: float) -> Reference:
+    alpha = checked_number("alpha", alpha, below=1, zero=False, example=0.1)
+    tie_share = checked_number("tie_share", tie_share, below=1, zero=True, example=0)
+    if not isinstance(n_calibration, Integral) or isinstance(n_calibration, bool):
+        raise InputError(f"n_calibration must be a whole number, got {n_calibration!r}. Give the row count.")
+    rows = int(n_calibration)
+    if rows < 1 or conformal_rank(rows, alpha) > rows:
+        needed = np.ceil(round(1 / alpha, 9)) - 1
+        raise InputError(
+            f"alpha={alpha} needs at least {needed:.0f} calibration rows, got n_calibration={rows}. "
+            "Hold out more rows or raise alpha."
+        )
+    return Reference("regression", alpha, rows, Summary(), tie_share=tie_share)
+
+
+def _tallies(covered: ArrayLike, labelled: ArrayLike) -> list[Tally]:
+    hits, rows = _counts("covered", covered), _counts("labelled", labelled)
+    if len(hits) != len(rows):
+        raise InputError(
+            f"covered and labelled must be equally long, got {len(hits)} and {len(rows)}. "
+            "Give one count of each per window."
+        )
+    tallies = [Tally(total, total, hit) for hit, total in zip(hits, rows, strict=True)]
+    for window, tally in enumerate(tallies):
+        if tally.covered > tally.labelled:
+            raise InputError(
+                f"covered cannot exceed labelled, got {tally.covered} of {tally.labelled} at index {window}. "
+                "Check the order of the arguments."
+            )
+    return tallies
+
+
+def _counts(name: str, values: ArrayLike) -> list[int]:
+    rule, remedy = f"{name} must be a sequence of whole numbers from 0 up", "Give one row count per window."
+    try:
+        counts = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{rule}, got values that are not numbers. {remedy}") from error
+    if counts.ndim != 1:
+        raise InputError(f"{rule}, got shape {counts.shape}. {remedy}")
+    wrong = np.flatnonzero(~((counts >= 0) & (counts <= _LARGEST_COUNT) & (counts == np.floor(counts))))
+    if len(wrong):
+        raise InputError(f"{rule}, got {counts[wrong[0]]:g} at index {wrong[0]}. {remedy}")
+    return [int(count) for count in counts.tolist()]

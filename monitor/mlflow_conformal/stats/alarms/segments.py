@@ -1,0 +1,144 @@
+"""The alarms on under-coverage in one segment or class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mlflow_conformal.stats.alarms.band import expected_coverage
+from mlflow_conformal.stats.alarms.baselines import (
+    Baseline,
+    Key,
+    budget_shares,
+    first_baseline,
+    learn,
+    lower_edges,
+)
+from mlflow_conformal.stats.alarms.bets import rate_evidence
+from mlflow_conformal.stats.alarms.coverage import is_critical
+from mlflow_conformal.stats.alarms.departure import Departure, coverage_departure
+from mlflow_conformal.stats.alarms.detector import Detector, advance
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.clustering import window_effect
+from mlflow_conformal.stats.moments import Moments
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.tally import Tally
+
+_ABSENCE_THAT_ENDS_A_SPELL = 30
+
+
+@dataclass(frozen=True)
+class Segment:
+    """``absence`` counts the windows, or days if windows are shorter, that a firing segment has missed."""
+
+    key: tuple[str, str]
+    share: float
+    baseline: Baseline
+    under: Detector = field(default_factory=Detector)
+    lasting: Detector = field(default_factory=Detector)
+    critical: bool = False
+    absence: float = 0.0
+
+
+@dataclass(frozen=True)
+class SegmentWatch:
+    segments: tuple[Segment, ...] = ()
+    latecomers: int = 0
+
+
+@dataclass(frozen=True)
+class SegmentWindow:
+    """One window's labelled rows. ``overall_under`` says whether the overall alarm is firing after it."""
+
+    tallies: Mapping[Key, Tally]
+    total: Tally
+    overall_under: bool
+    step: int
+    days: float | None
+
+
+def watch_segments(
+    watch: SegmentWatch, window: SegmentWindow, reference: Reference, settings: AlarmSettings
+) -> SegmentWatch:
+    """Return the state after one more window."""
+    segments = {each.key: each for each in watch.segments}
+    shares = budget_shares(segments, window.tallies, reference, latecomers=watch.latecomers)
+    latecomers = watch.latecomers + (len(shares) if segments else 0)
+    segments |= {key: Segment(key, share, first_baseline(key, reference)) for key, share in shares.items()}
+    judged = [each for key, each in segments.items() if each.baseline.ready and key in window.tallies]
+    updated = {each.key: each for each in _judge(judged, window, reference, settings)} if judged else {}
+    return SegmentWatch(
+        tuple(updated.get(key) or _unjudged(each, window, reference) for key, each in segments.items()),
+        latecomers,
+    )
+
+
+def segment_departures(watch: SegmentWatch) -> list[Departure]:
+    return [
+        coverage_departure(
+            each.under, "under", each.baseline.expected, critical=each.critical, segment=each.key
+        )
+        for each in watch.segments
+        if each.under.firing
+    ]
+
+
+def _unjudged(segment: Segment, window: SegmentWindow, reference: Reference) -> Segment:
+    if tally := window.tallies.get(segment.key):
+        if window.overall_under:  # A baseline learnt during a fall would excuse the next one.
+            return segment
+        effect = window_effect(reference, float(tally.labelled), window.total.labelled, window.days)
+        return replace(segment, baseline=learn(segment.baseline, tally, effect))
+    if not segment.under.firing:
+        return segment
+    absence = segment.absence + min(window.days or 1.0, 1.0)
+    if absence >= _ABSENCE_THAT_ENDS_A_SPELL:
+        return Segment(segment.key, segment.share, segment.baseline)
+    return replace(segment, absence=absence)
+
+
+def _judge(
+    segments: Sequence[Segment], window: SegmentWindow, reference: Reference, settings: AlarmSettings
+) -> list[Segment]:
+    tallies = [window.tallies[each.key] for each in segments]
+    seen = [Moments(each.labelled, each.covered / each.labelled) for each in tallies]
+    rows, missed = np.array([(each.labelled, each.labelled - each.covered) for each in tallies], float).T
+    # Half of a segment's share is spent on the luck of its baseline, and half on the bets.
+    levels = np.array([each.share for each in segments]) * settings.false_alarm / 2
+    tolerance = settings.coverage_tolerance(reference.alpha)
+    edges = 1 - lower_edges([each.baseline for each in segments], levels, tolerance)
+    if window.overall_under:
+        edges = _beyond_overall(edges, window.total, reference)
+    evidence = rate_evidence(missed, rows, edges[0])
+    unders = advance([each.under for each in segments], evidence, seen, level=levels, step=window.step)
+    lastings = [each.lasting for each in segments]
+    if reference.day_correlation is not None:
+        effects = window_effect(reference, rows, window.total.labelled, window.days)
+        evidence = rate_evidence(missed / effects, rows / effects, edges[1])
+        lastings = advance(lastings, evidence, seen, level=levels, step=window.step)
+    return [
+        Segment(
+            each.key,
+            each.share,
+            each.baseline,
+            under,
+            lasting,
+            is_critical(each.critical, under, lasting, reference),
+        )
+        for each, under, lasting in zip(segments, unders, lastings, strict=True)
+    ]
+
+
+def _beyond_overall(edges: Floats, total: Tally, reference: Reference) -> Floats:
+    """Raise the edges of miss rates by the window's overall fall: in points or in odds, whichever is more.
+
+    A segment that only shares the overall fall then gathers no evidence, and has none to fire on later.
+    """
+    before, now = 1 - expected_coverage(reference), 1 - total.covered / total.labelled
+    if now <= before:
+        return edges
+    weight = edges * now * (1 - before)
+    by_odds = weight / np.maximum(weight + (1 - edges) * before * (1 - now), 1e-300)
+    raised: Floats = np.minimum(np.maximum(edges + now - before, by_odds), 1.0)
+    return raised

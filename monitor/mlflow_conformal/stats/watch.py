@@ -1,0 +1,82 @@
+"""All the alarms of one series, as a fold over its windows: the same windows give the same state."""
+
+from dataclasses import dataclass, field, replace
+
+from mlflow_conformal.stats.alarms.band import healthy_band
+from mlflow_conformal.stats.alarms.baselines import segment_tallies
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_departures, watch_coverage
+from mlflow_conformal.stats.alarms.departure import Departure
+from mlflow_conformal.stats.alarms.probabilities import (
+    ProbabilityWatch,
+    probability_departures,
+    watch_probabilities,
+)
+from mlflow_conformal.stats.alarms.segments import (
+    SegmentWatch,
+    SegmentWindow,
+    segment_departures,
+    watch_segments,
+)
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.width import WidthWatch, watch_widths, width_departures
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.summary import Summary
+
+__all__ = ["AlarmSettings", "Departure", "Watch", "departures", "healthy_band", "watch_labels", "watch_width"]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The state of all alarms after some windows. Its size does not grow with their number."""
+
+    coverage: CoverageWatch = field(default_factory=CoverageWatch)
+    width: WidthWatch = field(default_factory=WidthWatch)
+    probabilities: ProbabilityWatch = field(default_factory=ProbabilityWatch)
+    segments: SegmentWatch = field(default_factory=SegmentWatch)
+
+
+def watch_width(
+    watch: Watch,
+    summary: Summary,
+    reference: Reference,
+    settings: AlarmSettings,
+    *,
+    step: int,
+    days: float | None = None,
+) -> Watch:
+    """Take in a window that has closed. Width drift is only ever a warning, so ``days`` plays no part."""
+    return replace(watch, width=watch_widths(watch.width, summary, reference, settings, step=step))
+
+
+def watch_labels(
+    watch: Watch,
+    summary: Summary,
+    reference: Reference,
+    settings: AlarmSettings,
+    *,
+    step: int,
+    days: float | None,
+    watch_classes: bool = False,
+) -> Watch:
+    """Take in a window that has settled, whose rows span ``days`` (1/24 for an hour; None if unknown)."""
+    if not summary.total.labelled:
+        return watch
+    coverage = watch_coverage(watch.coverage, summary.total, reference, settings, step=step, days=days)
+    tallies = segment_tallies(summary, classes=watch_classes or reference.owed_by_class)
+    window = SegmentWindow(tallies, summary.total, coverage.under.firing, step, days)
+    return Watch(
+        coverage,
+        watch.width,
+        watch_probabilities(watch.probabilities, summary, reference, settings, step=step),
+        watch_segments(watch.segments, window, reference, settings),
+    )
+
+
+def departures(watch: Watch, reference: Reference, settings: AlarmSettings) -> tuple[Departure, ...]:
+    """Return what is firing now: at most one departure for each kind and segment."""
+    return (
+        *coverage_departures(watch.coverage, reference),
+        *segment_departures(watch.segments),
+        *probability_departures(watch.probabilities, reference, settings),
+        *width_departures(watch.width, reference, settings),
+    )

@@ -1,0 +1,52 @@
+"""Row hashes that depend on values alone: not on the file format, the chunking or a library's version."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from mlflow_conformal.stats.arrays import Floats, Hashes
+from mlflow_conformal.stats.outcomes import Groups
+
+_SEED = np.uint64(0x243F6A8885A308D3)
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_HALF = np.uint64(32)
+_BLANK = np.uint64(0x7FF8000000000000)
+_ROWS_IN_CACHE = 16_384
+
+
+def text_words(groups: Groups) -> Hashes:
+    """Return one 64-bit word for each row's name."""
+    digests = (
+        hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest() for name in groups.names
+    )
+    words: Hashes = np.append(np.frombuffer(b"".join(digests), dtype="<u8"), _BLANK)[groups.codes]
+    return words
+
+
+def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
+    """Fold columns of numbers or words into one hash for each row."""
+    hashes = np.full(rows, _SEED)
+    for column in columns:
+        for start in range(0, rows, _ROWS_IN_CACHE):
+            part = slice(start, start + _ROWS_IN_CACHE)
+            _stir(hashes[part], _words(column[part]))
+    _stir(hashes, _SEED)
+    return hashes
+
+
+def _words(values: Floats | Hashes) -> Hashes:
+    if values.dtype == np.uint64:
+        return values.view(np.uint64)
+    # Adding zero turns -0.0 into 0.0.
+    words = (values + 0.0).view(np.uint64)
+    if (blank := np.isnan(values)).any():
+        words[blank] = _BLANK
+    return words
+
+
+def _stir(hashes: Hashes, words: Hashes | np.uint64) -> None:
+    hashes ^= words
+    # A product carries bits only upwards, and round floats differ only in their top bits.
+    hashes ^= hashes >> _HALF
+    hashes *= _MULTIPLIER

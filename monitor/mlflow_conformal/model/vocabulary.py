@@ -1,0 +1,148 @@
+"""Matching values to known classes or category levels, however they are spelled."""
+
+import re
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal import spellings
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.stats.outcomes import Groups
+
+Label: TypeAlias = str | int | float | bool
+
+_WHOLE_WITH_POINT = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
+_ZERO_PADDED = re.compile(r"0[0-9]")
+
+
+def canonical(value: object) -> str:
+    """Return the one text that stands for a value, whether it was read as text or with its type.
+
+    >>> [canonical(each) for each in (1, 1.0, " 1.0", "01", True, "TRUE")]
+    ['1', '1', '1', '01', 'True', 'True']
+    """
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    text = str(value).strip()
+    if text.lower() in ("true", "false"):
+        return text.capitalize()
+    return whole[1] if "." in text and (whole := _WHOLE_WITH_POINT.fullmatch(text)) else text
+
+
+def plain(value: object) -> object:
+    """Return a NumPy scalar as the Python value that it holds."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def is_number(text: str) -> bool:
+    return _NUMBER.fullmatch(text) is not None
+
+
+def is_padded(text: str) -> bool:
+    """Whether a text such as ``01`` is a code, which only looks like a number."""
+    return _ZERO_PADDED.match(text) is not None
+
+
+def truth_value(text: str) -> bool | None:
+    folded = spellings.fold(text)
+    return True if folded in spellings.TRUE else False if folded in spellings.FALSE else None
+
+
+def distinct(values: pd.Series) -> tuple[Ints, list[object]]:
+    """Return each row's code, -1 if it is null, and the values that the codes stand for."""
+    try:
+        codes, uniques = pd.factorize(values)
+    except (TypeError, NotImplementedError) as error:
+        raise InputError(
+            f"Column {values.name!r} must hold one value in each cell, got nested ones. Flatten it first."
+        ) from error
+    # As Python floats, float32 values would gain digits that their text never had.
+    narrow = uniques.dtype == np.float32
+    return codes, [float(str(each)) for each in uniques.to_numpy()] if narrow else uniques.tolist()
+
+
+def regroup(codes: Ints, names: list[str | None]) -> Groups:
+    """Name the codes. Equal names become one group, and None becomes no group."""
+    kept: dict[str, int] = {}
+    table = [-1 if name is None else kept.setdefault(name, len(kept)) for name in names]
+    return Groups(np.array([*table, -1])[codes], tuple(kept))
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Known values. One is matched exactly if it can be; else by case and spacing, number or truth."""
+
+    values: tuple[Label, ...]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """A distinct text for each value."""
+        names = tuple(map(canonical, self.values))
+        if len(set(names)) == len(names):
+            return names
+        names = tuple(map(str, self.values))
+        return names if len(set(names)) == len(names) else tuple(map(repr, self.values))
+
+    def match(self, values: pd.Series) -> tuple[Ints, Groups]:
+        """Return each row's position among the known values, or -1; and the names of unknown values.
+
+        A row that is in neither is missing.
+        """
+        codes, uniques = distinct(values)
+        found = [self.find(each) for each in uniques]
+        strangers = [
+            canonical(each) if position < 0 and spellings.fold(str(each)) not in spellings.MISSING else None
+            for each, position in zip(uniques, found, strict=True)
+        ]
+        return np.array([*found, -1])[codes], regroup(codes, strangers)
+
+    def find(self, value: object) -> int:
+        """Return the position of one value, or -1."""
+        if (position := self._exact.get((isinstance(value, str), value))) is not None:
+            return position
+        text = canonical(value)
+        if (position := self._by_text.get(text, self._by_fold.get(spellings.fold(text)))) is not None:
+            return position
+        if is_number(text) and (position := self._by_number.get(Decimal(text))) is not None:
+            known = self.values[position]
+            codes = (
+                isinstance(value, str) and isinstance(known, str) and (is_padded(text) or is_padded(known))
+            )
+            return -1 if codes else position
+        return self._by_truth.get(truth_value(text), -1)
+
+    @cached_property
+    def _exact(self) -> dict[Hashable, int]:
+        return {(isinstance(value, str), value): position for position, value in enumerate(self.values)}
+
+    @cached_property
+    def _by_text(self) -> dict[Hashable, int]:
+        return self._index(str)
+
+    @cached_property
+    def _by_fold(self) -> dict[Hashable, int]:
+        return self._index(spellings.fold)
+
+    @cached_property
+    def _by_number(self) -> dict[Hashable, int]:
+        return self._index(lambda text: Decimal(text) if is_number(text) else None)
+
+    @cached_property
+    def _by_truth(self) -> dict[Hashable, int]:
+        index = self._index(truth_value)
+        return index if len(index) == len(self.values) else {}
+
+    def _index(self, key: Callable[[str], Hashable]) -> dict[Hashable, int]:
+        """Map keys to positions, leaving out any key that two values share."""
+        index: dict[Hashable, int] = {}
+        for position, value in enumerate(self.values):
+            found = key(canonical(value))
+            index[found] = -1 if found in index else position
+        return {found: position for found, position in index.items() if found is not None and position >= 0}

@@ -1,0 +1,116 @@
+"""The conformal quantile, with its rank in exact arithmetic."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+
+import numpy as np
+
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.stats.arrays import Bools, Floats, Ints
+
+# A score that is worked out again from served bounds must still tie with its equals.
+_SAME_SCORE = 1e-9
+
+
+def check_alpha(alpha: object) -> float:
+    """Return alpha as the float that its decimal text names, so that a float32 0.1 is 0.1."""
+    if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 < float(alpha) < 1:
+        raise InputError(f"alpha must be a number between 0 and 1, got {alpha!r}. Use 0.1 for 90% coverage.")
+    return float(str(alpha)) if isinstance(alpha, np.floating) else float(alpha)
+
+
+def conformal_rank(n: int, alpha: float) -> int:
+    """Return ``ceil((n + 1)(1 - alpha))``, which exceeds n when the rows are too few.
+
+    >>> conformal_rank(149, 0.18)
+    123
+    """
+    return math.ceil((n + 1) * (1 - Fraction(str(alpha))))
+
+
+def rows_needed(alpha: float) -> int:
+    """Return the fewest scores that have a conformal quantile."""
+    return math.ceil(1 / Fraction(str(alpha))) - 1
+
+
+def require_rows(n: int, alpha: float) -> None:
+    if n < (needed := rows_needed(alpha)):
+        raise InputError(
+            f"alpha={alpha} needs at least {needed} calibration rows, got {n}. "
+            "Hold out more rows or raise alpha."
+        )
+
+
+def conformal_quantile(scores: Floats, *, alpha: float) -> float:
+    """Return the score that a new case stays within, with probability 1 - alpha or more.
+
+    Holds on average over calibration sets, while new cases are exchangeable with them.
+
+    >>> conformal_quantile(np.arange(1.0, 20.0), alpha=0.2)
+    16.0
+    """
+    scores = np.asarray(scores, dtype=np.float64)
+    if scores.ndim != 1:
+        raise InputError(f"scores must have one dimension, got the shape {scores.shape}.")
+    if (blank := np.isnan(scores)).any():
+        raise InputError(f"scores must be numbers, got NaN at position {blank.argmax()}. Drop that row.")
+    return sorted_quantile(np.sort(scores), check_alpha(alpha))
+
+
+def sorted_quantile(scores: Floats, alpha: float) -> float:
+    """Return the conformal quantile of ascending scores."""
+    require_rows(len(scores), alpha)
+    return float(scores[conformal_rank(len(scores), alpha) - 1])
+
+
+def tied_beyond_rank(scores: Floats, alpha: float) -> int:
+    """Count the ascending scores that are covered only because they tie with the quantile."""
+    covered = int(np.searchsorted(scores, sorted_quantile(scores, alpha), side="right"))
+    return covered - conformal_rank(len(scores), alpha)
+
+
+def count_below(scores: Floats, own: Floats) -> Ints:
+    """Count the ascending scores that are below each of ``own``."""
+    return np.searchsorted(scores + _SAME_SCORE * np.abs(scores), own)
+
+
+def score_levels(scores: Floats, own: Floats) -> Floats:
+    """Return, for each of ``own``, the nominal coverage above which it is covered."""
+    return count_below(scores, own) / (len(scores) + 1)
+
+
+@dataclass(frozen=True, eq=False)
+class GroupScores:
+    """Ascending scores for each Mondrian group: group g has ``scores[starts[g]:starts[g + 1]]``."""
+
+    scores: Floats
+    starts: Ints
+
+    @classmethod
+    def of(cls, scores: Floats, codes: Ints, groups: int) -> "GroupScores":
+        """Sort scores into groups. Those with the code -1 belong to none."""
+        order = np.lexsort((scores, codes))
+        starts = np.searchsorted(codes[order], np.arange(groups + 1))
+        return cls(scores[order][starts[0] :], starts - starts[0])
+
+    def group(self, code: int) -> Floats:
+        return self.scores[self.starts[code] : self.starts[code + 1]]
+
+    def too_small(self, alpha: float) -> Bools:
+        """Mark the groups that fall back to the pooled scores. A last entry, always set, serves code -1."""
+        return np.append(np.diff(self.starts) < rows_needed(alpha), True)
+
+    def quantiles(self, pooled: Floats, alpha: float) -> Floats:
+        """Return each group's threshold, and last the pooled one."""
+        small = enumerate(self.too_small(alpha))
+        return np.array([sorted_quantile(pooled if few else self.group(code), alpha) for code, few in small])
+
+    def levels(self, pooled: Floats, alpha: float, own: Floats, codes: Ints) -> Floats:
+        small, levels = self.too_small(alpha), np.empty(len(own))
+        order = np.argsort(codes, kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(own) else ():
+            code = codes[rows[0]]
+            levels[rows] = score_levels(pooled if small[code] else self.group(code), own[rows])
+        return levels

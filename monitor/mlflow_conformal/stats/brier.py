@@ -22,10 +22,19 @@ class BrierSplit:
     uncertainty: float
 
 
+@dataclass(frozen=True)
+class ClassArea:
+    """One class's ROC AUC against the rest, its sampling variance, and the rows on its smaller side."""
+
+    area: float
+    variance: float
+    cases: int
+
+
 def one_against_rest(summary: Summary) -> list[Histogram]:
-    """Return the binary problems whose Brier scores sum to the model's."""
+    """Return the binary problems whose Brier scores sum to the model's, in class order."""
     if not len(summary.per_class):
-        return [summary.confidence]
+        return [summary.confidence] if len(summary.confidence) else []
     columns = np.unique(summary.per_class.keys // PROBABILITY_KEYS)
     return [class_histogram(summary.per_class, column) for column in columns.tolist()]
 
@@ -46,10 +55,23 @@ def split_brier(summary: Summary) -> BrierSplit:
 
 def area_under_curve(summary: Summary) -> float | None:
     """Return the ROC AUC, averaged over the classes that both occur and fail to; None if none does."""
-    areas = []
-    for histogram in one_against_rest(summary):
+    areas = [each.area for each in class_areas(summary).values()]
+    return sum(areas) / len(areas) if areas else None
+
+
+def class_areas(summary: Summary) -> dict[int, ClassArea]:
+    """Return the AUC of each binary problem that has both outcomes, with DeLong's variance."""
+    areas = {}
+    for column, histogram in enumerate(one_against_rest(summary)):
         count, _, events = histogram.sums.T[:3]
         others = count - events
-        if pairs := events.sum() * others.sum():
-            areas.append(float(events @ (np.cumsum(others) - others / 2) / pairs))
-    return sum(areas) / len(areas) if areas else None
+        if not (cases := min(events.sum(), others.sum())):
+            continue
+        beats = (np.cumsum(others) - others / 2) / others.sum()
+        beaten = 1 - (np.cumsum(events) - events / 2) / events.sum()
+        area = float(events @ beats / events.sum())
+        variance = events @ (beats - area) ** 2 / events.sum() ** 2
+        variance += others @ (beaten - area) ** 2 / others.sum() ** 2
+        # A few cases that all rank perfectly show no variance, though the next might not.
+        areas[column] = ClassArea(area, float(variance + 0.25 / cases**2), round(cases))
+    return areas

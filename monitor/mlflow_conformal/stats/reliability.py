@@ -39,7 +39,7 @@ Curve: TypeAlias = tuple[CurvePoint, ...]
 
 def class_histogram(per_class: Histogram, column: int) -> Histogram:
     """Return one class's part of a multiclass histogram."""
-    rows = per_class.keys // PROBABILITY_KEYS == column
+    rows = slice(*per_class.keys.searchsorted([column * PROBABILITY_KEYS, (column + 1) * PROBABILITY_KEYS]))
     return Histogram(per_class.keys[rows] % PROBABILITY_KEYS, per_class.sums[rows])
 
 

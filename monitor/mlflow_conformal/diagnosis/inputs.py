@@ -1,0 +1,196 @@
+"""Inputs that a pipeline broke, as against inputs that drifted.
+
+Rows of a short window move together: an empty room reads no light, and a summer is warm. So a change
+that the world could have made counts as a fault only while the other columns look as they did.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.diagnosis.calendar_columns import follows_calendar
+from mlflow_conformal.diagnosis.columns import Column, paired_columns
+from mlflow_conformal.stats.arrays import Floats
+
+Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
+
+_LEAST_ROWS = 20
+_LEAST_VALUES = 50
+_LONG_WINDOW = 200
+_SHARE_THAT_MATTERS = 0.25
+_STUCK_SHARE = 0.99
+# More values than the days of a month.
+_MANY_VALUES = 32
+_LEAST_FACTOR = 3.0
+_VAST_FACTOR = 50.0
+_SAME_SHAPE = 0.1
+_TEMPERATURES = {
+    "Fahrenheit in place of Celsius": (1.8, 32.0),
+    "Celsius in place of Fahrenheit": (1 / 1.8, -32 / 1.8),
+    "kelvin in place of Celsius": (1.0, 273.15),
+    "Celsius in place of kelvin": (1.0, -273.15),
+}
+
+
+@dataclass(frozen=True)
+class BrokenInput:
+    """A column that looks broken, with the evidence in a sentence."""
+
+    column: str
+    fault: Fault
+    evidence: str
+
+
+def broken_inputs(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> tuple[BrokenInput, ...]:
+    """Return the columns that went missing, constant, into other units or into unseen categories."""
+    if min(len(sample), len(reference_sample)) < _LEAST_ROWS:
+        return ()
+    pairs = paired_columns(sample, reference_sample)
+    steady = cache(partial(_steady_columns, pairs))
+
+    def alone(name: str) -> bool:
+        others = [same for other, same in steady().items() if other != name]
+        return sum(others) >= 0.6 * len(others)
+
+    found = (_fault(now, before, partial(alone, now.name)) for now, before in pairs)
+    return tuple(each for each in found if each)
+
+
+def _fault(now: Column, before: Column, alone: Callable[[], bool]) -> BrokenInput | None:
+    if evidence := _missing(now, before):
+        return BrokenInput(now.name, "missing", evidence)
+    if min(len(now.present), len(before.present)) < _LEAST_ROWS or follows_calendar(now, before):
+        return None
+    if evidence := _unseen(now, before):
+        return BrokenInput(now.name, "unseen", evidence)
+    if evidence := _constant(now, before, alone):
+        return BrokenInput(now.name, "constant", evidence)
+    if evidence := _rescaled(now, before, alone) or _other_temperature_scale(now, before):
+        return BrokenInput(now.name, "rescaled", evidence)
+    return None
+
+
+def _missing(now: Column, before: Column) -> str | None:
+    share, usual = now.missing_share, before.missing_share
+    emptied = share == 1 and (1 - usual) * len(now.values) >= _LEAST_ROWS and usual <= 0.9
+    if not (emptied or _rose(share, usual, len(now.values), len(before.values))):
+        return None
+    return f"{now.name} is missing in {share:.0%} of rows, against {usual:.0%} at calibration."
+
+
+def _unseen(now: Column, before: Column) -> str | None:
+    if before.levels is None:
+        return None
+    known, counts = np.unique(before.present, return_counts=True)
+    unseen = now.present[~np.isin(now.present, known)]
+    # Good-Turing: new rows bring new values about as often as old rows held a value seen once.
+    share, usual = len(unseen) / len(now.present), float(np.sum(counts == 1)) / len(before.present)
+    if not _rose(share, usual, len(now.present), len(before.present)):
+        return None
+    example = now.show(_commonest(unseen)[0])
+    return f"{now.name} has a category unseen at calibration in {share:.0%} of rows, such as {example!r}."
+
+
+def _rose(share: float, usual: float, rows: int, usual_rows: int) -> bool:
+    pooled = (share * rows + usual * usual_rows) / (rows + usual_rows)
+    noise = math.sqrt(max(pooled * (1 - pooled), 0) * (1 / rows + 1 / usual_rows))
+    return share - usual >= max(_SHARE_THAT_MATTERS, 4 * noise)
+
+
+def _constant(now: Column, before: Column, alone: Callable[[], bool]) -> str | None:
+    value, share = _commonest(now.present)
+    others = before.present[before.present != value]
+    usual = 1 - len(others) / len(before.present)
+    if share < _STUCK_SHARE or usual > 0.9 or len(now.present) * (1 - usual) < _LEAST_ROWS:
+        return None
+    distinct = len(np.unique(others))
+    if before.levels is not None:
+        stuck = distinct >= 2 and usual <= 0.5 and alone()
+    else:
+        # A fine measurement can come to rest at zero, but hardly at any other value.
+        frozen = value != 0 and distinct >= max(_MANY_VALUES, len(before.present) / 2) and usual <= 0.05
+        stuck = frozen or _is_filler(value, before.present) or (distinct >= _MANY_VALUES and alone())
+    if not stuck:
+        return None
+    return f"{now.name} is {now.show(value)} in {share:.0%} of rows, against {usual:.0%} at calibration."
+
+
+def _is_filler(value: float, before: Floats) -> bool:
+    """Say whether a value is one that stands in for a blank, such as 0, -1 or 9999, and was never seen."""
+    if value <= 0:
+        return value in (0, -1, -9, -99, -999, -9999) and bool(value < before[0] < before[-1])
+    return value in (999, 9999, 99999) and bool(value > 2 * before[-1])
+
+
+def _rescaled(now: Column, before: Column, alone: Callable[[], bool]) -> str | None:
+    # Zero is zero in any unit.
+    new, old = (column.present[column.present != 0] for column in (now, before))
+    if before.levels is not None or min(len(new), len(old)) < _LEAST_ROWS or new[0] == new[-1]:
+        return None
+    sizes = np.log([np.quantile(np.abs(each), [0.1, 0.3, 0.5, 0.7, 0.9]) for each in (new, old)])
+    log_factors = sizes[0] - sizes[1]
+    log_factor = float(np.median(log_factors))
+    if not math.log(_LEAST_FACTOR) <= abs(log_factor) < 700:
+        return None
+    factor = math.exp(log_factor)
+    vast = abs(log_factor) >= math.log(_VAST_FACTOR) and np.ptp(log_factors) <= abs(log_factor) / 2
+    in_range = (
+        np.abs(old).min() / _LEAST_FACTOR <= np.median(np.abs(new)) <= np.abs(old).max() * _LEAST_FACTOR
+    )
+    if not ((vast and not in_range) or ((vast or _same_shape(new / factor, old)) and alone())):
+        return None
+    size = f"{factor:,.0f} times" if factor > 1 else f"1/{1 / factor:,.0f} of"
+    return f"{now.name} is about {size} its size at calibration, as after a change of units."
+
+
+def _other_temperature_scale(now: Column, before: Column) -> str | None:
+    if before.levels is not None or _distance(now.present, before.present) < 0.9:
+        return None
+    for change, (slope, offset) in _TEMPERATURES.items():
+        if _same_shape((now.present - offset) / slope, before.present):
+            return f"{now.name} has moved and stretched as if it held {change}."
+    return None
+
+
+def _same_shape(new: Floats, old: Floats) -> bool:
+    """Say whether two ascending samples agree, to within a tenth of their spread."""
+    if min(len(new), len(old)) < _LEAST_VALUES:
+        return False
+    shares = np.linspace(0.1, 0.9, 9)
+    slack = _SAME_SHAPE + math.sqrt(1 / len(new) + 1 / len(old))
+    low, high = (np.quantile(old, np.clip(shares + side * slack, 0, 1)) for side in (-1, 1))
+    # Ties make ranks jump, so each decile is compared by value, with room for the factor's own error.
+    deciles, room = np.quantile(new, shares), 0.02 * (high[-1] - low[0]) * (high == low)
+    return bool(np.all((low - room <= deciles) & (deciles <= high + room)))
+
+
+def _steady_columns(pairs: Sequence[tuple[Column, Column]]) -> dict[str, bool]:
+    """Say of each column that the calendar does not drive whether it looks as it did at calibration."""
+    return {
+        now.name: _distance(now.present, before.present)
+        <= _SAME_SHAPE + 1.36 * math.sqrt(1 / len(now.present) + 1 / len(before.present))
+        for now, before in pairs
+        if len(now.present) and len(before.present) and not (follows_calendar(now, before) or _is_flat(now))
+    }
+
+
+def _is_flat(column: Column) -> bool:
+    """Columns that one failed join flattens together must not excuse one another."""
+    return len(column.present) >= _LONG_WINDOW and bool(column.present[0] == column.present[-1])
+
+
+def _distance(first: Floats, second: Floats) -> float:
+    """Return the Kolmogorov-Smirnov distance of two ascending samples."""
+    both = np.concatenate([first, second])
+    below = [each.searchsorted(both, "right") / len(each) for each in (first, second)]
+    return float(np.abs(below[0] - below[1]).max())
+
+
+def _commonest(values: Floats) -> tuple[float, float]:
+    distinct, counts = np.unique(values, return_counts=True)
+    return float(distinct[counts.argmax()]), float(counts.max() / len(values))

@@ -1,0 +1,38 @@
+# Monitor every hour. Copy this file to .github/workflows/ in the repository that holds monitors.yaml.
+# The runner must be able to reach the MLflow server and the data.
+name: Monitor models
+
+on:
+  schedule:
+    - cron: "17 * * * *"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: conformal-monitor
+
+jobs:
+  monitor:
+    runs-on: ubuntu-latest
+    timeout-minutes: 50
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      # Put in the address of your copy of mlflow-conformal, and a commit or tag.
+      - run: pip install "git+https://git.example.com/your-team/mlflow-conformal.git@COMMIT"
+      - name: Monitor
+        env:
+          MLFLOW_TRACKING_URI: ${{ secrets.MLFLOW_TRACKING_URI }}
+          MLFLOW_TRACKING_TOKEN: ${{ secrets.MLFLOW_TRACKING_TOKEN }}
+          MLFLOW_CONFORMAL_SLACK_URL: ${{ secrets.MLFLOW_CONFORMAL_SLACK_URL }}
+          MLFLOW_CONFORMAL_PAGERDUTY_KEY: ${{ secrets.MLFLOW_CONFORMAL_PAGERDUTY_KEY }}
+        # Exit code 3 means that the job worked and an alert is firing.
+        run: |
+          code=0
+          mlflow-conformal run monitors.yaml || code=$?
+          if [ "$code" -ne 3 ]; then exit "$code"; fi
+          echo "::warning::An alert is firing. The log of this step has the details."

@@ -17,8 +17,10 @@ GREEN = "#1d7a46"
 AMBER = "#a85d00"
 RED = "#c0262d"
 PURPLE = "#7b4ea3"
-BAND = "#dcebf5"
-ALERT_SPAN = "#f6c9c6"
+WHISKER = "#9db4c6"
+BAND = "#bfdcf0"
+ALERT_SPAN = "#f8cfcb"
+AREA_OPACITY = 0.55
 
 FONT = "DejaVu Sans"
 FONT_SIZE = 9

@@ -1,0 +1,46 @@
+"""The status of a stream, as Markdown for the model version's description."""
+
+from urllib.parse import quote
+
+from mlflow_conformal import names
+from mlflow_conformal.report import words
+from mlflow_conformal.report.markdown import escape
+from mlflow_conformal.report.view import SeriesView
+
+_ALERTS_SHOWN = 3
+
+
+def status_block(view: SeriesView, *, run_id: str, run_link: str, report_link: str) -> str:
+    """Return the verdict, the first few firing alerts, the coverage picture and links.
+
+    It is under 2,500 characters, and dated, since it stays on the page when the jobs stop.
+    """
+    stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(view.stream, 120)}"
+    as_of = f"{words.moment(view.as_of, words.zone_of(view.timezone), clock=True)} {escape(view.timezone)}"
+    others = [alert for alert in view.firing if alert.message not in view.headline]
+    alerts = [
+        f"- **{each.severity.capitalize()}:** {_fit(each.message, 340)}" for each in others[:_ALERTS_SHOWN]
+    ]
+    if len(others) > _ALERTS_SHOWN:
+        alerts.append(f"- and {len(others) - _ALERTS_SHOWN:,} more, in the report")
+    picture = f"get-artifact?path={names.COVERAGE_PICTURE}&run_uuid={quote(run_id, safe='')}"
+    paragraphs = [
+        f"**Conformal monitor{stream}: {words.status(view)}** as of {as_of}",
+        _fit(view.headline, 560),
+        "\n".join(alerts),
+        f"[Open the report]({_address(report_link)}) · [Charts of every metric]({_address(run_link)})",
+        f"![Coverage over time]({picture})" if view.windows else "",
+    ]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _fit(text: str, limit: int) -> str:
+    """Return text escaped, and cut so that the result is within ``limit``."""
+    keep = limit
+    while len(escaped := escape(words.clip(text, keep))) > limit:
+        keep = keep * limit // len(escaped)
+    return escaped
+
+
+def _address(link: str) -> str:
+    return quote(link, safe="/#?&=:%")

@@ -1,0 +1,178 @@
+"""The report of a series: one HTML file, with no script and no outside request."""
+
+from dataclasses import replace
+from datetime import datetime
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+from mlflow_conformal import names
+from mlflow_conformal.alerts import Alert
+from mlflow_conformal.report import curves, style, trends, words
+from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, Group, breakdowns
+from mlflow_conformal.report.drawing import Chart
+from mlflow_conformal.report.svg import chart_svg
+from mlflow_conformal.report.timeline import Timeline
+from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.stats.brier import split_brier
+from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.stats.summary import Summary
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+_CHART_WIDTH = 680
+# These keep the page under 1 MB, whatever the model.
+_TABLES = 20
+_TABLE_ROWS = 500
+_CLASS_CURVES = 8
+
+
+def render_page(view: SeriesView) -> str:
+    """Return the page. The same view gives the same text."""
+    zone, tables = words.zone_of(view.timezone), breakdowns(view)
+    page = _template().render(
+        view=view,
+        status=words.status(view),
+        target=1 - view.reference.alpha,
+        moment=partial(words.moment, zone=zone),
+        window_name=partial(words.window_name, zone=zone),
+        since=min((alert.since for alert in view.firing), key=datetime.fromisoformat, default=None),
+        worst=_worst_group(tables),
+        tables=tables[:_TABLES],
+        tables_left_out=len(tables[_TABLES:]),
+        rows_per_table=_rows_per_table(tables[:_TABLES]),
+        scores=_scores(view),
+        pending=[window for window in reversed(view.windows) if not window.settled],
+        history=view.firing + _resolved(view),
+        **_trends(view),
+        **_reliability(view, tables),
+    )
+    return words.showable(page)
+
+
+@cache
+def _template() -> "Template":
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader("mlflow_conformal.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    spellings = (words.percent, words.exact_percent, words.between, words.points, words.number, words.counted)
+    environment.filters |= {
+        each.__name__: each for each in (*spellings, words.compact, words.shorten, words.clip)
+    }
+    environment.filters |= {"whole": "{:,.0f}".format, "kind_name": words.ALERT_KIND.get, "along": _along}
+    environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
+    return environment.get_template("report.html")
+
+
+def _along(share: float, floor: float) -> str:
+    """Return where a share lies on a scale from ``floor`` to 1."""
+    return f"{max(share - floor, 0) / (1 - floor):.1%}"
+
+
+def _svg(chart: Chart | None, plot_height: int, width: int = _CHART_WIDTH) -> str | None:
+    from markupsafe import Markup
+
+    return chart and Markup(chart_svg(chart, width, plot_height))
+
+
+def _trends(view: SeriesView) -> dict[str, Any]:
+    measured = [window for window in view.windows if names.WIDTH in window.metrics]
+    fixed = view.reference.task == "regression" and view.reference.constant_width
+    facts = {
+        "latest_width": measured[-1] if measured else None,
+        "width_is_fixed": fixed
+        and all(abs(each.metrics.get(names.WIDTH_RATIO, 1) - 1) < 1e-4 for each in measured),
+    }
+    if not view.windows:
+        return facts | dict.fromkeys(("coverage_chart", "width_chart", "score_chart", "parts_chart"))
+    timeline = Timeline.of(view)
+    return facts | {
+        "coverage_chart": _svg(trends.with_coverage_hints(trends.coverage_chart(timeline), timeline), 180),
+        "width_chart": None if facts["width_is_fixed"] else _svg(trends.width_chart(timeline), 90),
+        "score_chart": _svg(trends.score_chart(timeline), 90),
+        "parts_chart": _svg(trends.brier_parts_chart(timeline), 90),
+    }
+
+
+def _reliability(view: SeriesView, tables: list[Breakdown]) -> dict[str, Any]:
+    report, task = Report(view.recent, view.reference), view.reference.task
+    if not (curve := report.reliability()):
+        return {"curve": [], "no_curve": curves.why_no_curve(report)}
+    before = Report(view.reference.summary, view.reference).reliability()
+    if task == "regression":
+        same = {point.stated: point for point in before}
+        shown = [each for each in curve if round(100 * each.stated) in (10, 30, 50, 70, 80, 90, 95, 99)]
+        rows = [(point, same.get(point.stated)) for point in shown]
+    else:
+        same = {curves.decile(point.stated): point for point in before}
+        rows = [(point, same.get(curves.decile(point.stated))) for point in curve]
+    verdict = report.verdict
+    return {
+        "curve": rows,
+        "curve_chart": _svg(curves.reliability_chart(report), 220, 330),
+        "verdict": verdict,
+        "verdict_meaning": curves.verdict_meaning(verdict, task),
+        "class_curves": _class_curves(report, tables) if task == "multiclass" else [],
+    }
+
+
+def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, str | None]]:
+    worst_first = [group.name for table in tables if table.kind == "class" for group in table.groups]
+    labels = list(dict.fromkeys([*worst_first, *report.reference.classes]))[:_CLASS_CURVES]
+    charts = [curves.reliability_chart(report, label) for label in labels]
+    return [
+        (label, _svg(replace(chart, layers=[replace(each, label="") for each in chart.layers]), 120, 330))
+        for label, chart in zip(labels, charts, strict=True)
+    ]
+
+
+def _scores(view: SeriesView) -> list[tuple[str, float, float | None]]:
+    """Return the name of each score, its recent value and its value at calibration."""
+    now, before = _score_parts(view.recent), _score_parts(view.reference.summary)
+    return [(name, value, before.get(name)) for name, value in now.items()]
+
+
+def _score_parts(summary: Summary) -> dict[str, float]:
+    if summary.interval_score.count and not summary.counts.get("unbounded"):
+        return {"Interval score": summary.interval_score.mean}
+    if not summary.brier.count:
+        return {}
+    parts = split_brier(summary)
+    return {
+        "Brier score": summary.brier.mean,
+        "Miscalibration": parts.miscalibration,
+        "Discrimination": parts.discrimination,
+        "Uncertainty": parts.uncertainty,
+    }
+
+
+def _worst_group(tables: list[Breakdown]) -> tuple[Breakdown, Group] | None:
+    """Return the class or segment value that fell furthest, if it fell by more than its interval."""
+    if not tables or tables[0].kind == "size":
+        return None
+    group = tables[0].groups[0]
+    fell = not group.few and group.expected is not None and group.tally.interval[1] < group.expected
+    return (tables[0], group) if fell or (group.firing and group.tally.labelled) else None
+
+
+def _rows_per_table(tables: list[Breakdown]) -> int:
+    """Return the most rows that any table may have, if all are to fit."""
+    left = _TABLE_ROWS
+    sizes = sorted(len(table.groups) for table in tables)
+    for done, size in enumerate(sizes):
+        if size > (share := left // (len(sizes) - done)):
+            return share
+        left -= size
+    return _TABLE_ROWS
+
+
+def _resolved(view: SeriesView) -> list[Alert]:
+    past = [alert for alert in view.alerts if alert.state != "firing"]
+    return sorted(past, key=lambda alert: datetime.fromisoformat(alert.since), reverse=True)

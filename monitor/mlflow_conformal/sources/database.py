@@ -1,0 +1,178 @@
+"""A SQL table or query, through SQLAlchemy."""
+
+import contextlib
+import importlib.util
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+from sqlalchemy.sql import quoted_name
+
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.sources.cells import from_objects
+from mlflow_conformal.sources.options import EPOCH_TICKS_PER_SECOND, Kind, ReadOptions
+from mlflow_conformal.sources.parts import Batch, Header, Since, chunk_rows
+from mlflow_conformal.sources.secrecy import one_line, public_name
+from mlflow_conformal.spellings import fold, suggestion
+
+_CONNECT_SECONDS = 10
+_TIMEOUT_DRIVERS = {"psycopg", "psycopg2", "pymysql", "mysqldb"}
+# Rows arrive as Python objects, which take some ten times the room of a chunk's arrays.
+_FETCHES_PER_CHUNK = 10
+_LOOKS_LIKE_A_PARAMETER = re.compile(r"(?<![:\w\\]):(?=\w+(?![:\w]))")
+# Further than any zone is from UTC. The exact cut is made once the times are read.
+_MARGIN = timedelta(days=1)
+
+Condition = sa.ColumnElement[bool]
+
+
+class DatabasePart:
+    """Only ever selects, in a transaction that is rolled back."""
+
+    def __init__(self, database: str | sa.URL | sa.Engine, options: ReadOptions) -> None:
+        url = database.url if isinstance(database, sa.Engine) else database
+        self._address = url if isinstance(url, str) else url.render_as_string(hide_password=False)
+        self._database = public_name(self._address)
+        self._options = options
+        self.name = f"{self._database} ({f'table {options.table}' if options.table else 'query'})"
+        if not options.table and not options.query:
+            raise InputError(f"{self._database} is a database. Say what to read with --table or --query.")
+        self._engine = database if isinstance(database, sa.Engine) else self._new_engine()
+        with self._connection() as connection:
+            self._rows = _table(connection, options.table, self._database) if options.table else self._query()
+            nothing: sa.Select[Any] = sa.select(sa.text("*")).select_from(self._rows).where(sa.false())
+            self.header = Header(self.name, list(connection.execute(nothing).keys()))
+
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+        selected = [self._column(name).label(f"c{n}") for n, name in enumerate(columns)]
+        statement = sa.select(*selected).select_from(self._rows)
+        size = max(1, chunk_rows(len(columns)) // _FETCHES_PER_CHUNK)
+        with self._connection() as connection:
+            if since:
+                statement = statement.where(self._may_be_recent(connection, self._column(since[0]), since[1]))
+            with connection.execute(statement, execution_options={"stream_results": True}) as result:
+                while rows := result.fetchmany(size):
+                    cells = zip(columns.items(), zip(*rows, strict=True), strict=True)
+                    yield Batch(len(rows), {name: self._array(each, kind) for (name, kind), each in cells})
+
+    def _array(self, cells: tuple[Any, ...], kind: Kind) -> pa.Array:
+        first = next((cell for cell in cells if cell is not None), None)
+        # Outside SQLite a column has one type, so its first value speaks for the rest.
+        if isinstance(first, date) and self._engine.name != "sqlite":
+            zone = "UTC" if getattr(first, "tzinfo", None) else None
+            return pa.array(cells, pa.timestamp("us", zone) if isinstance(first, datetime) else pa.date32())
+        if isinstance(first, Decimal):
+            cells = tuple(None if cell is None else _exact(cell, kind) for cell in cells)
+        return from_objects(cells, kind)
+
+    def _column(self, name: str) -> sa.ColumnClause[Any]:
+        stored = self.header.cells[self.header.place(name)]
+        # Oracle and Snowflake report an upper-case name in lower case, which quotes would then miss.
+        return sa.column(quoted_name(stored, None if self._engine.dialect.requires_name_normalize else True))
+
+    def _query(self) -> sa.FromClause:
+        query = _LOOKS_LIKE_A_PARAMETER.sub(r"\\:", (self._options.query or "").strip().rstrip("; \n"))
+        return sa.text(f"{query}\n").columns().subquery("source_rows")
+
+    def _may_be_recent(
+        self, connection: sa.Connection, time: sa.ColumnClause[Any], start: datetime
+    ) -> Condition:
+        """Return a condition that fails only for rows that are certain to lie before `start`."""
+        start, form = start.astimezone(UTC), self._options.time_format
+        if start.year < 1900:
+            return sa.true()
+        if self._engine.name == "sqlite":
+            stored = sa.func.typeof(time)
+            early_number = stored.in_(["integer", "real"]) & _early_epoch(time, start, form)
+            return time.is_(None) | ~(early_number | ((stored == "text") & _early_iso(time, start, form)))
+        sample = connection.scalar(sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1))
+        if isinstance(sample, datetime):
+            recent = time >= (start if sample.tzinfo else start.replace(tzinfo=None) - _MARGIN)
+        elif isinstance(sample, date):
+            recent = time >= (start - _MARGIN).date()
+        elif isinstance(sample, str):
+            recent = ~_early_iso(time, start, form)
+        elif type(sample) in (int, float, Decimal):
+            recent = ~_early_epoch(time, start, form)
+        else:
+            return sa.true()
+        return time.is_(None) | recent
+
+    def _new_engine(self) -> sa.Engine:
+        try:
+            url = sa.make_url(re.sub("^postgres://", "postgresql://", self._address))
+            if "@" in (url.host or ""):
+                raise ValueError("an @ in a password must be written %40")
+            if url.drivername == "postgresql" and not importlib.util.find_spec("psycopg"):
+                url = url.set(drivername="postgresql+psycopg2")
+            if url.get_driver_name() in _TIMEOUT_DRIVERS and "connect_timeout" not in url.query:
+                url = url.update_query_dict({"connect_timeout": str(_CONNECT_SECONDS)})
+            engine = sa.create_engine(url, poolclass=sa.NullPool)
+        except ImportError as error:
+            raise InputError(f"{self._database} needs the driver {error.name!r}. Install it.") from None
+        except (sa.exc.ArgumentError, ValueError) as error:
+            problem = one_line(error, self._address)
+            raise InputError(f"{self._database} is not a usable SQLAlchemy URL: {problem}.") from None
+        # SQLite would create the file.
+        if engine.name == "sqlite" and "uri" not in url.query and not Path(url.database or "").is_file():
+            raise InputError(f"{self._database} does not exist. Check the path.")
+        return engine
+
+    @contextlib.contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        connected = False
+        try:
+            with self._engine.connect() as connection:
+                connected = True
+                yield connection
+        except sa.exc.SQLAlchemyError as error:
+            problem = one_line(getattr(error, "orig", None) or error, self._address)
+            if not connected:
+                raise JobError(f"Cannot reach {self._database}: {problem}.") from None
+            # SQLite reports a faulty query as an operational error too.
+            passing = self._engine.name != "sqlite" or "locked" in problem
+            if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError) and passing:
+                raise JobError(f"Cannot read {self.name}: {problem}.") from None
+            raise InputError(f"Cannot read {self.name}: {problem}. Check --table or --query.") from None
+
+
+def _exact(number: Decimal, kind: Kind) -> str | float:
+    return format(number, "f") if kind == "text" and number.is_finite() else float(number)
+
+
+def _table(connection: sa.Connection, name: str, database: str) -> sa.FromClause:
+    """Return the table or view with this name, which may start with its schema and a dot."""
+    inspector = sa.inspect(connection)
+    if inspector.has_table(name):
+        return sa.table(name)
+    prefix, _, table = name.rpartition(".")
+    schema = prefix or None
+    if schema and inspector.has_table(table, schema):
+        return sa.table(table, schema=schema)
+    if schema not in inspector.get_schema_names():
+        schema, table = None, name
+    known = [*inspector.get_table_names(schema), *inspector.get_view_names(schema)]
+    if len(alike := [each for each in known if fold(each) == fold(table)]) == 1:
+        return sa.table(alike[0], schema=schema)
+    hint = suggestion(table, known) if known else "It has no tables."
+    raise InputError(f"{database} has no table {name!r}. {hint}")
+
+
+def _early_iso(time: sa.ColumnClause[Any], start: datetime, form: str | None) -> Condition:
+    if form and form.startswith("%Y-%d"):
+        return sa.false()
+    day = (start - _MARGIN).date().isoformat()
+    return time.like("____-__-__%") & (time >= "1000-01-01") & (time < day)
+
+
+def _early_epoch(time: sa.ColumnClause[Any], start: datetime, form: str | None) -> Condition:
+    rates = [rate for unit, rate in EPOCH_TICKS_PER_SECOND.items() if form in (None, unit)]
+    # From 2001 on, no epoch in one unit can be taken for another, or for the digits of a date.
+    last = min(int(start.timestamp()), 7 * 10**9) - 1
+    bounds = [[sa.literal(edge * rate, sa.BigInteger) for edge in (10**9, last)] for rate in rates]
+    return sa.or_(sa.false(), *(time.between(low, high) for low, high in bounds))

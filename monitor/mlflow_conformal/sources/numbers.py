@@ -1,0 +1,111 @@
+"""Numbers as people write them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from mlflow_conformal.sources.cells import (
+    NO_TEXT,
+    holds,
+    is_numeric,
+    is_text,
+    mask,
+    read_booleans,
+    refuse,
+    tidy,
+)
+
+MARKS = (".", ",")
+
+_SPACERS = " '\u2019\u00a0\u202f\u2009"
+_CURRENCY = r"\s?[$€£¥₹]\s?"
+_SCIENTIFIC = r"^[+-]?\d\.\d+e[+-]?\d+$"
+
+
+def _pattern(mark: str) -> str:
+    group = f"[{_SPACERS}{_other(mark)}]"
+    whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"
+    return rf"^[+-]?((({whole})([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|inf|infinity)$"
+
+
+def _other(mark: str) -> str:
+    return "," if mark == "." else "."
+
+
+def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
+    """Return what the text spells with this decimal mark, and NaN where it spells no number.
+
+    >>> read_numbers(pa.array(["1.234,5", "12%", "1.5"]), ",").tolist()
+    [1234.5, 0.12, nan]
+    """
+    if (quick := _cast(text, mark)) is not None:
+        return quick
+    text = tidy(text)
+    if (quick := _cast(text, mark)) is not None:
+        return quick
+    text = pc.replace_substring_regex(text, rf"^([-+(]?){_CURRENCY}|{_CURRENCY}(\)?)$", r"\1\2")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^\x{2212}", r"-\1")
+    text = pc.replace_substring_regex(text, r"[ \x{a0}\x{202f}]?%$", "e-2")
+    digits = pc.if_else(pc.match_substring_regex(text, _pattern(mark)), text, NO_TEXT)
+    digits = pc.replace_substring_regex(digits, f"[{_SPACERS}{_other(mark)}]", "")
+    digits = pc.replace_substring(digits, mark, ".")
+    if mark == ",":
+        digits = pc.if_else(pc.match_substring_regex(text, _SCIENTIFIC), text, digits)
+    return _floats(digits)
+
+
+def _cast(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
+    if mark == ",":
+        if holds(text, b"."):
+            return None
+        text = pc.replace_substring(text, ",", ".")
+    try:
+        # Arrow is slow to fail on many cells, so a few go first.
+        _floats(text[:200])
+        return _floats(text)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _floats(values: pa.Array) -> NDArray[np.float64]:
+    return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def number_readings(text: pa.Array) -> dict[str, NDArray[np.float64]]:
+    return {mark: read_numbers(text, mark) for mark in MARKS}
+
+
+def to_numbers(values: pa.Array, decimal_mark: Callable[[pa.Array], str]) -> pa.Array:
+    """Return float64. `decimal_mark` is asked only about text that holds a point or a comma."""
+    if pa.types.is_decimal(values.type):
+        # By way of text, since Arrow's direct cast can miss the nearest float.
+        return values.cast(pa.string()).cast(pa.float64())
+    if is_numeric(values) or pa.types.is_boolean(values.type):
+        return values.cast(pa.float64(), safe=False)
+    if not is_text(values):
+        refuse(mask(values.is_valid()), f"is not a number: the column holds {values.type}.")
+        return pa.nulls(len(values), pa.float64())
+    mark = decimal_mark(values) if holds(values, b".,") else "."
+    numbers = read_numbers(values, mark)
+    unread = np.flatnonzero(np.isnan(numbers))
+    if len(unread) > values.null_count:
+        numbers = numbers.copy()
+        words = tidy(values.take(unread))
+        numbers[unread] = _floats(read_booleans(words))
+        bad = np.zeros(len(values), bool)
+        bad[unread] = mask(words.is_valid()) & np.isnan(numbers[unread])
+        if bad.any():
+            refuse(bad, _problem(values[int(bad.argmax()) :][:1], mark))
+    return pa.array(numbers)
+
+
+def _problem(value: pa.Array, mark: str) -> str:
+    if np.isnan(read_numbers(value, _other(mark))[0]):
+        return "is not a number. Correct it or leave it blank."
+    return (
+        f"is not a number with the decimal mark {mark!r}, which holds for this column. "
+        "Write all its values one way, and name the mark with --decimal."
+    )

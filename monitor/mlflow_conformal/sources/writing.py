@@ -1,0 +1,152 @@
+"""Tables out: whole or not at all, and safe to open in a spreadsheet."""
+
+import contextlib
+import math
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from datetime import date
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.sources.cells import as_json
+from mlflow_conformal.sources.secrecy import public_name
+
+Frames = Iterable[pd.DataFrame]
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+@-]")
+_SIGNED_NUMBER = re.compile(r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def write_table(frames: Frames, path: str | os.PathLike[str]) -> int:
+    """Write the frames, without their index, in the format that the suffix names. Return the row count."""
+    if "://" in str(path):
+        raise InputError(f"The output must be a local file, got {public_name(str(path))}.")
+    target = Path(path).expanduser()
+    write = _WRITERS.get(target.suffix.lower())
+    if write is None:
+        raise InputError(f"The output's name must end in {', '.join(_WRITERS)}; got {target.name!r}.")
+    if target.is_dir() or not target.parent.is_dir():
+        raise InputError(f"The output must be a file in a folder that exists, got {str(path)!r}.")
+    # Hidden, so that a job that reads this folder meanwhile does not take it for data.
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        rows = write(frames, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise JobError(f"Cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return rows
+
+
+def write_csv(frames: Frames, stream: TextIO, *, delimiter: str = ",") -> int:
+    """Write CSV in which lists are JSON and no text is a formula. Return the row count."""
+    rows = 0
+    for number, frame in enumerate(frames):
+        cells = pd.DataFrame({n: _csv_column(frame.iloc[:, n]) for n in range(frame.shape[1])})
+        header = [_csv_cell(str(name)) for name in frame.columns] if number == 0 else False
+        cells.to_csv(stream, sep=delimiter, header=header, index=False, lineterminator="\n")
+        rows += len(frame)
+    return rows
+
+
+def _csv_column(column: pd.Series) -> pd.Series:
+    column = column.reset_index(drop=True)
+    if column.dtype.kind in "biufmM":
+        return column
+    return pd.Series([_csv_cell(cell) for cell in column.tolist()], dtype=object)
+
+
+def _csv_cell(cell: Any) -> Any:
+    if isinstance(cell, list | tuple | dict | np.ndarray):
+        return as_json(cell)
+    if not isinstance(cell, str):
+        return cell
+    if _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    # Before Python 3.13, a lone carriage return is not quoted, and would start a new row.
+    return cell if "\n" in cell else cell.replace("\r", "\r\n")
+
+
+def _write_delimited(frames: Frames, path: Path, delimiter: str) -> int:
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        return write_csv(frames, stream, delimiter=delimiter)
+
+
+def _write_json_lines(frames: Frames, path: Path) -> int:
+    rows = 0
+    with path.open("w", encoding="utf-8", newline="") as stream:
+        for frame in frames:
+            names = [str(name) for name in frame.columns]
+            for cells in frame.itertuples(index=False, name=None):
+                stream.write(as_json(dict(zip(names, map(_json_cell, cells), strict=True))) + "\n")
+            rows += len(frame)
+    return rows
+
+
+def _json_cell(cell: Any) -> Any:
+    if pd.api.types.is_scalar(cell) and pd.isna(cell):
+        return None
+    if isinstance(cell, float | np.floating) and math.isinf(cell):
+        return str(cell)  # JSON has no infinite numbers.
+    return cell.isoformat() if isinstance(cell, date) else cell
+
+
+def _write_parquet(frames: Frames, path: Path) -> int:
+    """Write one row group to a frame. A column with only blanks or empty sets so far has no type yet."""
+    writer, rows = None, 0
+    try:
+        for frame in frames:
+            table = _arrow_table(frame)
+            if writer is None:
+                writer = pq.ParquetWriter(path, table.schema)
+            schema = pa.unify_schemas([writer.schema, table.schema], promote_options="permissive")
+            if schema != writer.schema:
+                writer = _rewritten(writer, path, schema)
+            writer.write_table(table.cast(schema))
+            rows += len(frame)
+        writer = writer or pq.ParquetWriter(path, pa.schema([]))
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise InputError(f"Parquet needs one type to a column ({error}). Write CSV instead.") from None
+    finally:
+        if writer is not None:
+            writer.close()
+    return rows
+
+
+def _arrow_table(frame: pd.DataFrame) -> pa.Table:
+    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+    for place, field in enumerate(table.schema):
+        if table[place].null_count == len(table) and frame.dtypes.iloc[place].kind == "O":
+            table = table.set_column(place, field.name, pa.nulls(len(table)))
+    return table
+
+
+def _rewritten(writer: pq.ParquetWriter, path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    writer.close()
+    earlier = path.replace(path.with_suffix(".old"))
+    try:
+        wider = pq.ParquetWriter(path, schema)
+        with pq.ParquetFile(earlier) as reader:
+            for group in range(reader.num_row_groups):
+                wider.write_table(reader.read_row_group(group).cast(schema))
+    finally:
+        earlier.unlink()
+    return wider
+
+
+_WRITERS: dict[str, Callable[[Frames, Path], int]] = {
+    ".csv": lambda frames, path: _write_delimited(frames, path, ","),
+    ".tsv": lambda frames, path: _write_delimited(frames, path, "\t"),
+    ".jsonl": _write_json_lines,
+    ".parquet": _write_parquet,
+}

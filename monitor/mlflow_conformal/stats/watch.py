@@ -67,7 +67,7 @@ def watch_labels(
     return Watch(
         coverage,
         watch.width,
-        watch_probabilities(watch.probabilities, summary, reference, settings, step=step),
+        watch_probabilities(watch.probabilities, summary, reference, settings, step=step, days=days),
         watch_segments(watch.segments, window, reference, settings),
     )
 

@@ -1,13 +1,12 @@
 """The range of true coverage that a healthy model may have."""
 
-import math
-from fractions import Fraction
 from functools import lru_cache
 
 from scipy.special import betaincinv
 
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.clustering import calibration_effect
+from mlflow_conformal.stats.quantile import conformal_rank
 from mlflow_conformal.stats.reference import Reference
 
 
@@ -15,11 +14,6 @@ def expected_coverage(reference: Reference) -> float:
     """Return ``1 - alpha``, or the measured coverage of a method that has no guarantee."""
     measured = reference.summary.total.coverage
     return round(1 - reference.alpha, 12) if reference.guaranteed or measured is None else measured
-
-
-def conformal_rank(rows: int, alpha: float) -> int:
-    """Return the rank of the threshold among ``rows`` scores; above ``rows`` if they are too few."""
-    return math.ceil((rows + 1) * (1 - Fraction(str(alpha))))
 
 
 def healthy_band(reference: Reference, settings: AlarmSettings) -> tuple[float, float]:

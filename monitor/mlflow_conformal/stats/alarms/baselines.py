@@ -9,10 +9,10 @@ import numpy as np
 from scipy.special import betaincinv
 
 from mlflow_conformal import limits
-from mlflow_conformal.stats.alarms.band import conformal_rank
 from mlflow_conformal.stats.alarms.detector import stake
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.clustering import calibration_effect
+from mlflow_conformal.stats.quantile import conformal_rank
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.tally import Tally
@@ -95,7 +95,7 @@ def budget_shares(
         return {}
     if known:
         admitted = enumerate(_admit(sorted(new), known), latecomers)
-        return {key: (1 - _FOUNDERS_SHARE) * float(stake(order)) for order, key in admitted}
+        return {key: (1 - _FOUNDERS_SHARE) * stake(order) for order, key in admitted}
     columns = {column for column, _ in new}
     calibrated = {key for key in segment_tallies(reference.summary, classes=True) if key[0] in columns}
     founders = _admit([*sorted(calibrated), *sorted(new - calibrated)], ())

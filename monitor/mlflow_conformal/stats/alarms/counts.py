@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.alarms.band import conformal_rank
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, watch_coverage
 from mlflow_conformal.stats.alarms.settings import AlarmSettings, checked_number
+from mlflow_conformal.stats.quantile import check_alpha, require_rows
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.tally import Tally
@@ -48,18 +48,12 @@ def coverage_alarm(
 
 
 def _promise(alpha: float, n_calibration: object, tie_share: float) -> Reference:
-    alpha = checked_number("alpha", alpha, below=1, zero=False, example=0.1)
+    alpha = check_alpha(alpha)
     tie_share = checked_number("tie_share", tie_share, below=1, zero=True, example=0)
     if not isinstance(n_calibration, Integral) or isinstance(n_calibration, bool):
         raise InputError(f"n_calibration must be a whole number, got {n_calibration!r}. Give the row count.")
-    rows = int(n_calibration)
-    if rows < 1 or conformal_rank(rows, alpha) > rows:
-        needed = np.ceil(round(1 / alpha, 9)) - 1
-        raise InputError(
-            f"alpha={alpha} needs at least {needed:.0f} calibration rows, got n_calibration={rows}. "
-            "Hold out more rows or raise alpha."
-        )
-    return Reference("regression", alpha, rows, Summary(), tie_share=tie_share)
+    require_rows(int(n_calibration), alpha)
+    return Reference("regression", alpha, int(n_calibration), Summary(), tie_share=tie_share)
 
 
 def _tallies(covered: ArrayLike, labelled: ArrayLike) -> list[Tally]:

@@ -30,9 +30,17 @@ def side_level(settings: AlarmSettings) -> float:
     return settings.false_alarm / 4
 
 
-def is_critical(was_critical: bool, under: Detector, lasting: Detector, reference: Reference) -> bool:
-    """Say whether a fall is beyond the day-to-day swings of calibration, or nothing is known of those."""
-    return under.firing and (was_critical or lasting.firing or reference.day_correlation is None)
+def grade(
+    was_critical: bool, under: Detector, lasting: Detector, reference: Reference
+) -> tuple[Detector, bool]:
+    """Return the discounted detector to keep, and whether the fall is critical.
+
+    It is, once it is beyond the day-to-day swings of calibration, or if nothing is known of those.
+    """
+    if not under.firing:
+        # The next bad day must earn its own page.
+        return Detector() if was_critical else lasting, False
+    return lasting, was_critical or lasting.firing or reference.day_correlation is None
 
 
 def watch_coverage(
@@ -60,7 +68,7 @@ def watch_coverage(
         [watch.under, watch.over, watch.lasting], evidence, seen, level=side_level(settings), step=step
     )
     under, over = exclusive(under, over, step)
-    return CoverageWatch(under, over, lasting, is_critical(watch.critical, under, lasting, reference))
+    return CoverageWatch(under, over, *grade(watch.critical, under, lasting, reference))
 
 
 def coverage_departures(watch: CoverageWatch, reference: Reference) -> list[Departure]:

@@ -20,7 +20,7 @@ _PATIENCE = 30
 _RELIEF_TO_RESOLVE = 7.0
 _NO_WEALTH = (-math.inf,) * BETS
 
-Age = TypeVar("Age", int, Floats)
+Age = TypeVar("Age", float, Floats)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Evidence:
     relief: Floats
 
 
-def stake(age: Age) -> float | Floats:
+def stake(age: Age) -> Age:
     """Return the terms, from 0 on, of a series that sums to 1 and falls slowly."""
     return _PATIENCE / ((age + _PATIENCE) * (age + _PATIENCE + 1))
 
@@ -76,7 +76,7 @@ def advance(
 ) -> list[Detector]:
     """Return k detectors after one more window, in which each saw its entry of ``seen``."""
     before = np.array([each.wealth or _NO_WEALTH for each in detectors])
-    stakes = np.log([[stake(each.age)] for each in detectors])
+    stakes = np.log([[stake(float(each.age))] for each in detectors])
     wealth = np.logaddexp(before, stakes) + evidence.gains
     parts = zip(
         detectors, wealth.tolist(), has_won(wealth, level), evidence.relief.tolist(), seen, strict=True

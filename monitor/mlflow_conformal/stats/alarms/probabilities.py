@@ -13,14 +13,17 @@ from mlflow_conformal.stats.alarms.departure import Z_95, Departure, Measure, me
 from mlflow_conformal.stats.alarms.detector import Detector, advance
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.clustering import window_effect
 from mlflow_conformal.stats.histogram import EDGE_NUDGE, Histogram
 from mlflow_conformal.stats.moments import Moments
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 
 _BINS = 10
-_BATCH_ROWS = 200
+_BATCH_ROWS = 500
 _BASE_RATE_ROWS = 200
+# Doubling a model's log-odds adds under a tenth to its Brier score, so miscalibration is allowed less.
+_MISCALIBRATION_SHARE = 0.25
 # The largest standard deviation that a yes-or-no outcome can have.
 _DEVIATION = 0.5
 
@@ -48,7 +51,13 @@ class _Yardstick:
 
 
 def watch_probabilities(
-    watch: ProbabilityWatch, summary: Summary, reference: Reference, settings: AlarmSettings, *, step: int
+    watch: ProbabilityWatch,
+    summary: Summary,
+    reference: Reference,
+    settings: AlarmSettings,
+    *,
+    step: int,
+    days: float | None,
 ) -> ProbabilityWatch:
     """Return the state after one more window."""
     if not (summary.brier.count and len(summary.confidence) and len(reference.summary.confidence)):
@@ -61,7 +70,8 @@ def watch_probabilities(
     if watch.batch:
         bins += np.reshape(watch.batch, bins.shape)
     if full := bins[0].sum() >= _BATCH_ROWS:
-        miscalibration = _judge_batch(miscalibration, bins, yardstick, level=level, step=step)
+        effect = window_effect(reference, float(summary.brier.count), summary.brier.count, days)
+        miscalibration = _judge_batch(miscalibration, bins, yardstick, effect=effect, level=level, step=step)
     onsets = [each.onset_step for each in (brier, miscalibration) if each.firing]
     spell = (watch.spell or (step, min(onsets))) if onsets else None
     return ProbabilityWatch(
@@ -97,7 +107,8 @@ def _yardstick(reference: Reference, settings: AlarmSettings) -> _Yardstick:
     miscalibration = max(squared_gap - noise, 0.0)
     error = -float(ndtri(settings.drift_tail)) * _DEVIATION / math.sqrt(rows)
     # A multiclass Brier score counts an error twice: for the class named, and for the true one.
-    matters = settings.brier_tolerance * before.brier.mean / (2 if reference.task == "binary" else 4)
+    score = before.brier.mean / (1 if reference.task == "binary" else 2)
+    matters = _MISCALIBRATION_SHARE * settings.brier_tolerance * score
     limit = max(miscalibration + matters, (math.sqrt(max(squared_gap, noise)) + error) ** 2 - noise)
     return _Yardstick(edge, _uncertainty(_recent_classes({}, before)), miscalibration, limit)
 
@@ -142,12 +153,14 @@ def _squared_gap(bins: Floats) -> tuple[int, float, float]:
 
 
 def _judge_batch(
-    detector: Detector, bins: Floats, yardstick: _Yardstick, *, level: float, step: int
+    detector: Detector, bins: Floats, yardstick: _Yardstick, *, effect: float, level: float, step: int
 ) -> Detector:
     # The root of the squared gap is a distance, whose error is near normal and does not grow with the bins.
     rows, squared_gap, noise = _squared_gap(bins)
     edge = math.sqrt(yardstick.miscalibration_edge + noise)
     gap = edge - math.sqrt(yardstick.miscalibration + noise)
     evidence = normal_evidence(math.sqrt(squared_gap) - edge, rows, deviation=_DEVIATION, gap=gap)
+    # A day's shock moves the rate of events, which looks like miscalibration for that day only.
+    evidence = replace(evidence, gains=evidence.gains / effect)
     seen = Moments(rows, max(squared_gap - noise, 0.0))
     return advance([detector], evidence, [seen], level=level, step=step)[0]

@@ -15,7 +15,7 @@ from mlflow_conformal.stats.alarms.baselines import (
     lower_edges,
 )
 from mlflow_conformal.stats.alarms.bets import rate_evidence
-from mlflow_conformal.stats.alarms.coverage import is_critical
+from mlflow_conformal.stats.alarms.coverage import grade
 from mlflow_conformal.stats.alarms.departure import Departure, coverage_departure
 from mlflow_conformal.stats.alarms.detector import Detector, advance
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
@@ -118,14 +118,7 @@ def _judge(
         evidence = rate_evidence(missed / effects, rows / effects, edges[1])
         lastings = advance(lastings, evidence, seen, level=levels, step=window.step)
     return [
-        Segment(
-            each.key,
-            each.share,
-            each.baseline,
-            under,
-            lasting,
-            is_critical(each.critical, under, lasting, reference),
-        )
+        Segment(each.key, each.share, each.baseline, under, *grade(each.critical, under, lasting, reference))
         for each, under, lasting in zip(segments, unders, lastings, strict=True)
     ]
 

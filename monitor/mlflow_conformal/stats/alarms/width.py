@@ -54,11 +54,12 @@ def watch_widths(
 def width_departures(watch: WidthWatch, reference: Reference, settings: AlarmSettings) -> list[Departure]:
     direction: Direction = "over" if watch.wider.firing else "under"
     detector = watch.wider if watch.wider.firing else watch.narrower
-    if detector.fired_step is None or (yardstick := _yardstick(reference, settings)) is None:
+    yardstick = _yardstick(reference, settings)
+    if detector.fired_step is None or yardstick is None:
         return []
-    steps = detector.fired_step, detector.onset_step
-    figures = *mean_figures(detector.seen), yardstick.mean, detector.seen.count
-    return [Departure("width_drift", "warning", direction, None, "width", *steps, *figures)]
+    value, low, high = mean_figures(detector.seen)
+    facts = detector.fired_step, detector.onset_step, value, low, high, yardstick.mean, detector.seen.count
+    return [Departure("width_drift", "warning", direction, None, "width", *facts)]
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,136 @@
+"""The figures in docs/alarms.md: ``python -m tests.benchmarks.alarms [--streams N] [SECTION ...]``."""
+
+import argparse
+import time
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+
+from mlflow_conformal.stats.sensitivity import sensitivity
+from mlflow_conformal.stats.watch import Watch, watch_labels, watch_width
+from tests.support import alarm_streams as sim
+from tests.support.alarm_streams import DEFAULTS, Classifier, critical, delay, of_kind
+
+
+def outcomes(stream, streams):
+    return [stream(np.random.default_rng([2025, index])) for index in range(streams)]
+
+
+def share(name, stream, streams):
+    print(f"{name}: {np.mean(outcomes(stream, streams)):.1%} of {streams}", flush=True)
+
+
+def median(name, stream, streams):
+    delays = outcomes(stream, streams)
+    seen = np.isfinite(delays).mean()
+    print(f"{name}: median {np.median(delays):g} windows, seen in {seen:.1%} of {streams}", flush=True)
+
+
+def coverage(streams):
+    for n, rows in product((500, 2000, 20_000), (50, 500, 20_000)):
+        share(f"false alarm, n={n}, {rows} rows", partial(sim.ever_alarms, n=n, rows=rows), streams)
+    for level in (0.85, 0.8):
+        median(f"fall to {level}", partial(sim.fall_delay, coverage=level), streams)
+    median("resolves", sim.resolve_delay, streams)
+    for n, rows in ((2000, 500), (2000, 50), (500, 500)):
+        share(f"flaps at 83%, n={n}, {rows} rows", partial(sim.flaps, n=n, rows=rows), streams)
+
+
+def shocks(streams):
+    def pages(rng, **shape):
+        return any(map(critical, sim.shocked_stream(rng, **shape)))
+
+    share("correlation 0.01, any alert", lambda rng: any(sim.shocked_stream(rng)), streams)
+    share("critical, daily", pages, streams)
+    share("critical, weekly", partial(pages, days=7.0), streams)
+    share("critical, every 6 hours", partial(pages, days=0.25), streams // 2)
+    share("critical, 20,000 rows a day", partial(pages, rows_per_day=20_000), streams)
+    share("critical, correlation 0.06", partial(pages, correlation=0.06), streams)
+    falls = partial(sim.shocked_stream, healthy=200, fallen=60)
+    median("10-point fall is critical", lambda rng: delay(map(critical, falls(rng)), 200), streams)
+
+
+def segments(streams):
+    def named(rng):
+        stream = sim.segment_stream(rng, values=10, healthy=200, fallen=165)
+        return delay((any(each.segment == ("region", "s0") for each in now) for now in stream), 200)
+
+    def repeated(rng):
+        stream = sim.segment_stream(rng, values=10, healthy=20, fallen=80, affected=10)
+        return any(each.segment for now in stream for each in now)
+
+    share("20 healthy segments", lambda rng: any(sim.segment_stream(rng)), streams // 2)
+    median("15-point fall in a tenth", named, streams // 2)
+    share("segment alert under an even fall", repeated, streams // 2)
+
+
+def classifiers(streams):
+    def alerts(rng, model, **sizes):
+        return any(sim.classifier_stream(rng, model, **sizes))
+
+    def drift_delay(rng, before, after):
+        stream = sim.classifier_stream(rng, before, after, healthy=30, changed=60)
+        return delay(of_kind(stream, "calibration_drift"), 30)
+
+    healthy, rare = Classifier(), Classifier(centre=-3)
+    share("any alert", partial(alerts, model=healthy), streams // 2)
+    share("any alert, tied scores", partial(alerts, model=Classifier(tied=True)), streams // 2)
+    share("any alert, n=500, rare events", partial(alerts, model=rare, n=500), streams // 2)
+    for name, before, after in (
+        ("log-odds 1 too high", healthy, replace(healthy, bias=1)),
+        ("log-odds doubled", healthy, replace(healthy, slope=2)),
+        ("ranking lost", healthy, replace(healthy, spread=0.01, centre=-0.7)),
+        ("base rate alone", rare, healthy),
+    ):
+        median(name, partial(drift_delay, before=before, after=after), streams // 4)
+
+
+def widths(streams):
+    def width_delay(rng, factor):
+        return delay(sim.width_stream(rng, sim.lognormal_widths, healthy=30, changed=60, factor=factor), 30)
+
+    share("Pareto widths", lambda rng: any(sim.width_stream(rng, sim.pareto_widths)), streams // 2)
+    for factor in (1.25, 0.8):
+        median(f"widths times {factor}", partial(width_delay, factor=factor), streams // 4)
+
+
+def sensitivities(streams):
+    for rows in (50, 500, 20_000):
+        said = sensitivity(sim.promise(), DEFAULTS, rows_per_window=rows, windows_seen=200, days=1.0)
+        stream = partial(sim.fall_delay, coverage=0.9 - said.fall, rows=rows, patience=100)
+        median(f"{rows} rows: {said.fall:.3f} in {said.windows}", stream, streams // 2)
+
+
+def cost(_):
+    rng = np.random.default_rng(0)
+    reference, q = Classifier().calibrate(rng)
+    [window] = Classifier().windows(rng, q, 1)
+    regions = sim.segmented(**{f"s{index}": (100, 90) for index in range(200)})
+    for name, fold, summary, before in (
+        ("watch_width", watch_width, window, reference),
+        ("watch_labels", watch_labels, window, reference),
+        ("watch_labels, 200 segments", watch_labels, regions, sim.promise(20_000, regions)),
+    ):
+        watch, start = Watch(), time.process_time()
+        for step in range(200):
+            watch = fold(watch, summary, before, DEFAULTS, step=step, days=1.0)
+        print(f"{name}: {(time.process_time() - start) / 200 * 1000:.2f} ms")
+    start = time.process_time()
+    for _ in range(100):
+        sensitivity(reference, DEFAULTS, rows_per_window=500, windows_seen=200, days=1.0)
+    print(f"sensitivity: {(time.process_time() - start) * 10:.2f} ms")
+
+
+SECTIONS = {
+    each.__name__: each for each in (coverage, shocks, segments, classifiers, widths, sensitivities, cost)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(SECTIONS), help=", ".join(SECTIONS))
+    parser.add_argument("--streams", type=int, default=400)
+    arguments = parser.parse_args()
+    for section in arguments.sections:
+        SECTIONS[section](arguments.streams)

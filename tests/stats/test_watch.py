@@ -1,0 +1,94 @@
+import json
+import math
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
+
+from mlflow_conformal.stats.sensitivity import sensitivity
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.tally import Tally
+from mlflow_conformal.stats.watch import AlarmSettings, Watch, departures, watch_labels, watch_width
+from tests.support.alarm_streams import DEFAULTS, Classifier, counted, promise, segmented
+
+STORED = TypeAdapter(Watch)
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+def fold(watch, summary, reference, step, alarms=DEFAULTS, days=1.0):
+    watch = watch_width(watch, summary, reference, alarms, step=step, days=days)
+    return watch_labels(watch, summary, reference, alarms, step=step, days=days, watch_classes=True)
+
+
+def test_a_stored_watch_carries_on_exactly_and_does_not_grow():
+    rng = np.random.default_rng(0)
+    reference, q = Classifier().calibrate(rng)
+    reference = replace(reference, day_correlation=0.01, rows_per_day=100.0)
+    broken = Classifier(slope=0.1, bias=4)
+    windows = [*Classifier().windows(rng, q, 60, 150), *broken.windows(rng, q, 20, 150)]
+    kept = reloaded = Watch()
+    for step, summary in enumerate(windows):
+        kept = fold(kept, summary, reference, step)
+        stored = STORED.dump_json(fold(reloaded, summary, reference, step), warnings="error")
+        reloaded = STORED.validate_json(stored)
+        assert reloaded == kept
+        assert len(stored) < 5000
+    kinds = {each.kind for each in departures(reloaded, reference, DEFAULTS)}
+    assert kinds == {"coverage_under", "calibration_drift", "width_drift"}
+
+
+def test_windows_without_rows_or_labels_change_nothing():
+    reference = promise(2000, segmented(EU=(2000, 1800)))
+    watch = fold(Watch(), segmented(EU=(100, 85)), reference, 0)
+    unlabelled = Summary(total=Tally(9), by_segment={"region": {"US": Tally(9)}})
+    assert fold(watch, Summary(), reference, 1) == fold(watch, unlabelled, reference, 1) == watch
+
+
+tallies = st.tuples(st.sampled_from([0, 1, 10, 500, 20_000_000]), st.sampled_from([0, 0.5, 0.9, 1])).map(
+    lambda pair: (pair[0], round(pair[0] * pair[1]))
+)
+summaries = st.builds(segmented, EU=tallies, US=tallies)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(
+    before=summaries,
+    windows=st.lists(summaries, min_size=1, max_size=6),
+    guaranteed=st.booleans(),
+    correlation=st.sampled_from([None, 0.0, 0.05, 1.0]),
+    days=st.sampled_from([None, 0.0, 1 / 24, 31.0]),
+    tolerance=st.sampled_from([None, 0, 0.95]),
+)
+def test_extreme_counts_give_finite_state_and_figures(
+    before, windows, guaranteed, correlation, days, tolerance
+):
+    reference = promise(500, before, guaranteed=guaranteed, day_correlation=correlation, rows_per_day=500.0)
+    alarms, watch = AlarmSettings(tolerance=tolerance), Watch()
+    for step, summary in enumerate(windows):
+        watch = fold(watch, summary, reference, step, alarms, days)
+        json.dumps(asdict(watch), allow_nan=False)
+        firing = departures(watch, reference, alarms)
+        assert len({(each.kind, each.segment) for each in firing}) == len(firing)
+        assert all(each.low <= each.value <= each.high and math.isfinite(each.expected) for each in firing)
+
+
+def test_more_rows_see_a_smaller_fall_but_never_one_within_the_band():
+    said = [
+        sensitivity(promise(), DEFAULTS, rows_per_window=rows, windows_seen=0, days=None)
+        for rows in (1, 50, 500, 20_000_000)
+    ]
+    falls = [each.fall for each in said]
+    assert falls == sorted(set(falls), reverse=True) and 0.02 < falls[-1] < 0.03
+    assert all((each.critical_fall, each.critical_windows) == (each.fall, each.windows) for each in said)
+
+
+def test_sensitivity_says_when_nothing_can_be_seen():
+    def said(reference, rows, days=1.0):
+        return sensitivity(reference, DEFAULTS, rows_per_window=rows, windows_seen=0, days=days)
+
+    assert said(promise(), 0) is None
+    assert said(promise(50, counted(50, 0), guaranteed=False), 500) is None
+    assert said(promise(day_correlation=1.0, rows_per_day=300.0), 500, 1 / 1440).critical_fall is None

@@ -261,3 +261,33 @@ def named_view(name):
         drift=Drift(500, False, (ColumnDrift(name, "distance", 0.3, True, 0.0),)),
         notes=[f"note {name}"],
     )
+
+
+def _each_window(change):
+    return lambda view: replace(view, windows=[replace(each, **change(each)) for each in view.windows])
+
+
+def _constant(value):
+    return _each_window(lambda window: {"metrics": dict.fromkeys(window.metrics, value)})
+
+
+# Each turns an ordinary series into one that a chart could trip on.
+ODDITIES = {
+    "no windows": lambda view: replace(view, windows=[], total_windows=0),
+    "one window": lambda view: replace(view, windows=view.windows[:1], total_windows=1),
+    "no time": _each_window(lambda window: {"start": None, "end": None}),
+    "one window without time": lambda view: replace(
+        view, windows=[replace(view.windows[0], start=None, end=None)]
+    ),
+    "one instant": _each_window(lambda window: {"start": FIRST_DAY, "end": FIRST_DAY}),
+    "gaps": lambda view: replace(view, windows=[*view.windows[:3], view.windows[20], *view.windows[50:]]),
+    "no metrics": _each_window(lambda window: {"metrics": {}}),
+    "few metrics": _each_window(
+        lambda window: {"metrics": dict(list(window.metrics.items())[window.step % 3 :: 3])}
+    ),
+    "all zero": _constant(0.0),
+    "all one": _constant(1.0),
+    "empty reference": lambda view: replace(view, reference=replace(view.reference, summary=Summary())),
+    "nothing recent": lambda view: replace(view, recent=Summary(), recent_windows=0),
+    "no band": lambda view: replace(view, band=(0.9, 0.9)),
+}

@@ -30,8 +30,8 @@ def coverage_png(view: SeriesView) -> bytes:
     _write(figure, 0.98, 0.935, f"as of {as_of} {style.plain(view.timezone)}", ha="right", fontsize=8)
     if view.windows:
         chart = coverage_chart(Timeline.of(view))
-        bottom, top = 0.15 if chart.x.label else 0.1, 0.82 if len(chart.legend) <= 6 else 0.77
-        _draw(figure, chart, (0.08, bottom, 0.89, top - bottom), columns=6 if len(chart.legend) <= 6 else 5)
+        bottom = 0.15 if chart.x.label else 0.1
+        _draw(figure, chart, (0.075, bottom, 0.895, 0.82 - bottom))
     else:
         _write(figure, 0.5, 0.45, "No window has closed yet, so coverage is unknown.", ha="center")
     return style.png(figure)
@@ -46,7 +46,7 @@ def reliability_png(report: Report) -> bytes:
         heading, finding = f"Reliability: {verdict}", verdict_meaning(verdict, report.reference.task)
     _write(figure, 0.02, 0.955, heading, fontsize=10.5, color=style.INK)
     _write(figure, 0.02, 0.915, finding)
-    _draw(figure, chart, (0.14, 0.15, 0.82, 0.68), columns=3)
+    _draw(figure, chart, (0.14, 0.15, 0.82, 0.68))
     return style.png(figure)
 
 
@@ -56,7 +56,7 @@ def _write(figure: "Figure", x: float, y: float, text: str, **look: Any) -> None
     )
 
 
-def _draw(figure: "Figure", chart: Chart, box: tuple[float, float, float, float], *, columns: int) -> None:
+def _draw(figure: "Figure", chart: Chart, box: tuple[float, float, float, float]) -> None:
     axes = style.style_axes(figure.add_axes(box, xlim=chart.x.span, ylim=chart.y.span))
     left, bottom, width, height = box
     for axis, scale in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
@@ -72,14 +72,14 @@ def _draw(figure: "Figure", chart: Chart, box: tuple[float, float, float, float]
         [_key(layer) if isinstance(layer, Marks) else handles[layer.label] for layer in chart.legend],
         labels,
         loc="lower left",
-        bbox_to_anchor=(left, bottom + height),
-        ncols=columns,
+        bbox_to_anchor=(0.01, bottom + height),
+        ncols=len(labels),
         frameon=False,
         prop={"family": style.FONT, "size": 8},
         labelcolor=style.MUTED,
         borderpad=0,
-        columnspacing=1.2,
-        handlelength=1.6,
+        columnspacing=0.8,
+        handlelength=1.2,
         handletextpad=0.4,
     )
     if chart.footer:

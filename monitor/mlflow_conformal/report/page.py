@@ -13,9 +13,9 @@ from mlflow_conformal.report.drawing import Chart
 from mlflow_conformal.report.svg import chart_svg
 from mlflow_conformal.report.timeline import Timeline
 from mlflow_conformal.report.view import SeriesView
-from mlflow_conformal.stats.brier import split_brier
+from mlflow_conformal.stats.brier import BrierSplit, split_brier
 from mlflow_conformal.stats.evaluation import Report
-from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.moments import Moments
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _CHART_WIDTH = 680
 # These keep the page under 1 MB, whatever the model.
 _TABLES = 20
-_TABLE_ROWS = 500
+_TABLE_ROWS = 450
 _CLASS_CURVES = 8
 
 
@@ -36,12 +36,12 @@ def render_page(view: SeriesView) -> str:
         target=1 - view.reference.alpha,
         moment=partial(words.moment, zone=zone),
         window_name=partial(words.window_name, zone=zone),
-        since=min((alert.since for alert in view.firing), key=datetime.fromisoformat, default=None),
         worst=_worst_group(tables),
         tables=tables[:_TABLES],
         tables_left_out=len(tables[_TABLES:]),
         rows_per_table=_rows_per_table(tables[:_TABLES]),
         scores=_scores(view),
+        lately=_lately(view),
         pending=[window for window in reversed(view.windows) if not window.settled],
         history=view.firing + _resolved(view),
         **_trends(view),
@@ -61,6 +61,7 @@ def _template() -> "Template":
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        optimized=False,
     )
     spellings = (words.percent, words.exact_percent, words.between, words.points, words.number, words.counted)
     environment.filters |= {
@@ -79,7 +80,7 @@ def _along(share: float, floor: float) -> str:
 def _svg(chart: Chart | None, plot_height: int, width: int = _CHART_WIDTH) -> str | None:
     from markupsafe import Markup
 
-    return chart and Markup(chart_svg(chart, width, plot_height))
+    return None if chart is None else Markup(chart_svg(chart, width, plot_height))
 
 
 def _trends(view: SeriesView) -> dict[str, Any]:
@@ -133,24 +134,24 @@ def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, st
     ]
 
 
-def _scores(view: SeriesView) -> list[tuple[str, float, float | None]]:
-    """Return the name of each score, its recent value and its value at calibration."""
-    now, before = _score_parts(view.recent), _score_parts(view.reference.summary)
-    return [(name, value, before.get(name)) for name, value in now.items()]
+def _scores(view: SeriesView) -> list[tuple[str, Moments, BrierSplit | None]]:
+    """Return the recent Brier or interval score, and that at calibration; nothing without the first."""
+    scores: list[tuple[str, Moments, BrierSplit | None]] = []
+    for when, summary in (
+        (_lately(view).capitalize(), view.recent),
+        ("At calibration", view.reference.summary),
+    ):
+        if summary.brier.count:
+            scores.append((when, summary.brier, split_brier(summary)))
+        elif summary.interval_score.count and not summary.counts.get("unbounded"):
+            scores.append((when, summary.interval_score, None))
+        else:
+            break
+    return scores
 
 
-def _score_parts(summary: Summary) -> dict[str, float]:
-    if summary.interval_score.count and not summary.counts.get("unbounded"):
-        return {"Interval score": summary.interval_score.mean}
-    if not summary.brier.count:
-        return {}
-    parts = split_brier(summary)
-    return {
-        "Brier score": summary.brier.mean,
-        "Miscalibration": parts.miscalibration,
-        "Discrimination": parts.discrimination,
-        "Uncertainty": parts.uncertainty,
-    }
+def _lately(view: SeriesView) -> str:
+    return "latest window" if view.recent_windows == 1 else f"latest {view.recent_windows:,} windows"
 
 
 def _worst_group(tables: list[Breakdown]) -> tuple[Breakdown, Group] | None:

@@ -32,7 +32,8 @@ def new_figure(width: float = 7.0, height: float = 3.6) -> "Figure":
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(width, height), dpi=_DOTS_PER_INCH, facecolor="white", layout="none")
+    figure = Figure(figsize=(width, height), dpi=_DOTS_PER_INCH, facecolor="white")
+    figure.set_layout_engine("none")
     FigureCanvasAgg(figure)
     return figure
 
@@ -56,7 +57,9 @@ def png(figure: "Figure") -> bytes:
 
     buffer = io.BytesIO()
     # Unlike savefig, this draws once and ignores the caller's savefig settings.
-    FigureCanvasAgg(figure).print_png(buffer, metadata={"Software": None}, pil_kwargs={"compress_level": 3})
+    FigureCanvasAgg(figure).print_png(  # type: ignore[no-untyped-call]
+        buffer, metadata={"Software": None}, pil_kwargs={"compress_level": 3}
+    )
     return buffer.getvalue()
 
 

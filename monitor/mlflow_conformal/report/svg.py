@@ -12,7 +12,7 @@ from mlflow_conformal.report.words import showable
 from mlflow_conformal.stats.arrays import Floats
 
 _ROW = 16
-_LETTER = 5.9
+_LETTER = 5.8
 _KEY = 16
 
 
@@ -142,7 +142,7 @@ def _legend(chart: Chart, left: float, width: int, top: float) -> tuple[list[str
         if across > left and across + room + _LETTER * len(layer.label) > width:
             across, top = left, top + _ROW
         parts += [_key(layer, across, top + 8), _text(across + room, top + 12, layer.label)]
-        across += room + _LETTER * len(layer.label) + 12
+        across += room + _LETTER * max(len(layer.label), 5) + 14
     return parts, top + (_ROW + 6 if parts else 8)
 
 

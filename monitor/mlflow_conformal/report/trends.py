@@ -50,13 +50,17 @@ def coverage_chart(timeline: Timeline) -> Chart:
     plotted = (coverage >= y.low) & (coverage <= y.high)
     whiskers = plotted & ~np.isnan(low + high)
     bars = strokes(centres[whiskers], centres[whiskers]), strokes(low[whiskers], high[whiskers]).clip(*y.span)
+    alerts = _alert_layers(timeline.alert_spans("coverage_under", "coverage_over"), y)
+    lane: list[Layer] = []
     if not plotted.all():
-        depth = (y.high - y.low) / 9
-        coverage = np.where(plotted, coverage, y.low - depth / 2)
-        y = Axis(y.low - depth, y.high, [*y.ticks, (y.low - depth / 2, "n/a")])
+        depth = (y.high - y.low) / 12
+        lane = [Areas([x.span], (y.low - 1.4 * depth, y.low - 0.4 * depth), style.GRID)]
+        coverage = np.where(plotted, coverage, y.low - 0.9 * depth)
+        y = Axis(y.low - 1.4 * depth, y.high, [*y.ticks, (y.low - 0.9 * depth, "n/a")])
     radius = _radius(len(centres))
     layers: list[Layer] = [
-        *_alert_layers(timeline.alert_spans("coverage_under", "coverage_over"), y),
+        *lane,
+        *alerts,
         Areas([x.span], view.band, style.BAND, "Healthy band"),
         Line(*bars, style.WHISKER, width=min(1.4, radius / 2)),
         level(x, target, style.INK, f"Target {words.exact_percent(target)}"),
@@ -86,7 +90,7 @@ def width_chart(timeline: Timeline) -> Chart | None:
     before = timeline.view.reference.summary.width
     return _metric_chart(
         timeline,
-        "Mean width of each window",
+        f"Mean {'set size' if timeline.view.reference.task == 'multiclass' else 'width'} of each window",
         timeline.values(names.WIDTH),
         before.mean if before.count else None,
         timeline.alert_spans("width_drift"),
@@ -133,10 +137,11 @@ def _metric_chart(
     radius = _radius(len(values))
     layers: list[Layer] = [
         *_alert_layers(alerts, y),
-        *([] if before is None else [level(x, before, style.INK, f"At calibration, {words.number(before)}")]),
         Line(*timeline.joined(values), style.BLUE, width=min(1.4, radius * 0.7)),
         Marks(timeline.centres[known], values[known], style.BLUE, description, radius=radius * 0.75),
     ]
+    if before is not None:
+        layers.append(level(x, before, style.INK, f"At calibration, {words.number(before)}"))
     return Chart(description, x, y, layers)
 
 
@@ -171,15 +176,15 @@ def _coverage_axis(levels: list[float], coverage: Floats, low: Floats, high: Flo
     reach = max(top - bottom, 0.002)
     bottom = max(np.nanmin(low, initial=bottom), bottom - reach / 2) - reach / 12
     top = min(np.nanmax(high, initial=top), top + reach / 2) + reach / 12
-    ticks = round_ticks(max(bottom + reach / 24, 0), min(top, 1), 6, words.exact_percent)
-    return Axis(max(bottom, -reach / 12), min(top, 1 + reach / 24), ticks)
+    ticks = round_ticks(max(bottom, 0), min(top, 1), 7, words.exact_percent)
+    return Axis(max(bottom, -reach / 24), min(top, 1 + reach / 24), ticks)
 
 
 def _value_axis(low: float, high: float) -> Axis:
     margin = (high - low) / 12 or 1.0
     low, high = low - margin if low else 0.0, high + margin
-    return Axis(low, high, round_ticks(max(low, 0), high, 4, _tick))
-
-
-def _tick(value: float) -> str:
-    return f"{value:,.6g}" if value < 1e6 else f"{value:.3g}"
+    ticks = round_ticks(max(low, 0), high, 5, "{:,.6g}".format)
+    if any("e" in text for _, text in ticks):
+        return Axis(low, high, ticks)
+    decimals = max(len(text.partition(".")[2]) for _, text in ticks)
+    return Axis(low, high, [(at, f"{at:,.{decimals}f}") for at, _ in ticks])

@@ -43,7 +43,7 @@ def showable(text: str) -> str:
     return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def shorten(text: str, limit: int = 100) -> str:
+def shorten(text: str, limit: int = 80) -> str:
     """Cut a long name. A digest stands for the rest, so that distinct names stay distinct."""
     if len(text) <= limit:
         return text

@@ -1,0 +1,119 @@
+"""Measuring a new model on its own calibration rows: the yardstick for all later ones."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mlflow_conformal import limits
+from mlflow_conformal.model.fitting import Rows
+from mlflow_conformal.model.options import Options
+from mlflow_conformal.model.outcomes import flag_pooled_classes, make_forecast, own_scores
+from mlflow_conformal.model.recalibration_report import RecalibrationReport
+from mlflow_conformal.model.scoring import Scorer
+from mlflow_conformal.model.thresholds import Mondrian, Split, Thresholds, Weighted
+from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.clustering import day_correlation
+from mlflow_conformal.stats.outcomes import Groups, Outcomes
+from mlflow_conformal.stats.quantile import rows_needed, tied_beyond_rank
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.scores import is_covered
+from mlflow_conformal.stats.summary import summarise
+
+
+def own_outcomes(
+    rows: Rows, scorer: Scorer, thresholds: Thresholds, options: Options, classes: tuple[str, ...]
+) -> Outcomes:
+    """Assess the rows that gave the scores. Under ``kernel``, each is left out of its own threshold."""
+    estimate, truth = rows.estimate(scorer), rows.truth
+    own = own_scores(estimate, truth)
+    if isinstance(thresholds, Weighted):
+        places = np.argsort(np.argsort(scorer.scores(estimate, truth), kind="stable"))
+        cut = thresholds.cut(rows.schema, rows.inputs, options.alpha, own, places)
+    else:
+        cut = thresholds.cut(rows.schema, rows.inputs, options.alpha, own)
+    forecast = make_forecast(estimate, cut, scorer.score, options.alpha, options.rule)
+    forecast = flag_pooled_classes(forecast, thresholds, truth)
+    return Outcomes(forecast, truth, is_covered(forecast, truth), classes, cut.levels)
+
+
+def make_reference(
+    outcomes: Outcomes,
+    rows: Rows,
+    thresholds: Thresholds,
+    segments: Mapping[str, Groups],
+    days: Floats | None,
+) -> Reference:
+    """``segments`` and ``days`` run over all the rows of X, of which ``rows`` gave the scores."""
+    mondrian = thresholds if isinstance(thresholds, Mondrian) else None
+    named = {name: Groups(each.codes[rows.positions], each.names) for name, each in segments.items()}
+    swings = None if days is None else _day_swings(outcomes, days[rows.positions])
+    return Reference(
+        task=outcomes.forecast.task,
+        alpha=outcomes.forecast.alpha,
+        n_calibration=len(rows.truth),
+        summary=summarise(outcomes, {**_input_segments(rows, mondrian.by if mondrian else None), **named}),
+        classes=outcomes.classes,
+        guaranteed=not isinstance(thresholds, Weighted),
+        tie_share=_tie_share(thresholds, outcomes.forecast.alpha),
+        owed_by_class=mondrian is not None and mondrian.by is None,
+        owed_by_column=mondrian.by if mondrian else None,
+        day_correlation=swings[0] if swings else None,
+        rows_per_day=swings[1] if swings else None,
+    )
+
+
+def _day_swings(outcomes: Outcomes, days: Floats) -> tuple[float, float] | None:
+    timed = ~np.isnan(days)
+    return day_correlation(~outcomes.covered[timed], days[timed].astype(np.int64))
+
+
+def _tie_share(thresholds: Thresholds, alpha: float) -> float:
+    if isinstance(thresholds, Weighted):
+        return 0.0
+    pools = [thresholds.scores]
+    if isinstance(thresholds, Mondrian):
+        large = np.flatnonzero(~thresholds.groups.too_small(alpha))
+        pools = [thresholds.groups.group(code) for code in large.tolist()] or pools
+    return sum(tied_beyond_rank(pool, alpha) for pool in pools) / sum(map(len, pools))
+
+
+def _input_segments(rows: Rows, by: str | None) -> dict[str, Groups]:
+    """Return the inputs that could be asked for as segments later: those with a few discrete values."""
+    segments = {}
+    for column in rows.schema.columns:
+        values = rows.inputs[column.name]
+        if column.name != by and (
+            column.kind == "time" or (column.kind == "number" and _has_fractions(column.numbers(values)))
+        ):
+            continue
+        if values.nunique() <= limits.SEGMENT_VALUES or column.name == by:
+            segments[column.name] = column.groups(values)
+    return segments
+
+
+def _has_fractions(numbers: Floats) -> bool:
+    return bool((np.floor(numbers) < numbers).any())
+
+
+def recalibration_report(
+    rows: Rows, scorer: Scorer, after: Outcomes, options: Options
+) -> RecalibrationReport:
+    raw = Scorer(scorer.score)
+    before = own_outcomes(rows, raw, Split(np.sort(rows.scores(raw))), options, after.classes)
+    assert after.forecast.probabilities is not None
+    flipped = np.count_nonzero(rows.output.argmax(axis=1) != after.forecast.probabilities.argmax(axis=1))
+    method = "none" if scorer.recalibrator is None else scorer.recalibrator.method
+    return RecalibrationReport(method, summarise(before), summarise(after), int(flipped))
+
+
+def small_group_notes(thresholds: Thresholds, alpha: float, classes: tuple[str, ...]) -> list[str]:
+    if not isinstance(thresholds, Mondrian):
+        return []
+    names = thresholds.names if thresholds.by else classes
+    if not (small := [names[code] for code in np.flatnonzero(thresholds.groups.too_small(alpha)[:-1])]):
+        return []
+    return [
+        f"{', '.join(map(repr, small[:10]))}{', ...' if small[10:] else ''}: fewer than the "
+        f"{rows_needed(alpha)} calibration rows that a threshold of its own needs. The pooled one is used, "
+        "with no guarantee for that group."
+    ]

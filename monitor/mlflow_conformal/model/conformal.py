@@ -1,0 +1,118 @@
+"""A fitted model together with its calibration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.model.labels import read_truth
+from mlflow_conformal.model.outcomes import flag_pooled_classes, flagged, make_forecast, own_scores
+from mlflow_conformal.model.scoring import class_output, regression_output
+from mlflow_conformal.model.set_cells import set_cells
+from mlflow_conformal.model.spec import Spec
+from mlflow_conformal.model.vocabulary import Label
+from mlflow_conformal.stats.arrays import Floats, Task
+from mlflow_conformal.stats.outcomes import Forecast, Outcomes
+from mlflow_conformal.stats.recalibration import venn_abers_pair
+from mlflow_conformal.stats.scores import is_covered
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConformalModel:
+    """Gives sets or intervals that hold the label with probability ``1 - alpha`` or more.
+
+    That holds on average over rows, while they are exchangeable with the calibration rows, for every
+    method but ``kernel``. Make one with ``calibrate``.
+    """
+
+    spec: Spec
+    base: Any
+    quantile_models: tuple[Any, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"ConformalModel({type(self.base).__name__}, {repr(self.spec).removeprefix('Spec(')}"
+
+    @property
+    def task(self) -> Task:
+        return self.spec.task
+
+    @property
+    def alpha(self) -> float:
+        return self.spec.alpha
+
+    @property
+    def method(self) -> str:
+        return self.spec.method
+
+    @property
+    def score(self) -> str:
+        return self.spec.score
+
+    @property
+    def classes(self) -> tuple[Label, ...]:
+        return self.spec.classes
+
+    @property
+    def target(self) -> str | None:
+        return self.spec.target
+
+    def predict(self, X: Any, *, alpha: float | None = None) -> pd.DataFrame:
+        """Return ``prediction`` and its set or interval for each row, on X's index.
+
+        A binary model's ``lower`` and ``upper`` bound the label, not the true probability. ``set`` cells
+        are read-only lists of labels. ``alpha`` replaces the model's own for this call.
+        """
+        spec, alpha = self.spec, self.spec.checked_alpha(alpha)
+        inputs, _ = spec.schema.restore(X)
+        output = self._output(inputs)
+        estimate = spec.scorer.estimate(output, spec.schema, inputs)
+        cut = spec.thresholds.cut(spec.schema, inputs, alpha, None)
+        columns = self._columns(make_forecast(estimate, cut, spec.score, alpha, spec.rule), output)
+        return pd.DataFrame({name: columns[name] for name in spec.output_columns}, inputs.index, copy=False)
+
+    def assess(self, X: Any, y: Any = None, *, alpha: float | None = None) -> Outcomes:
+        """Return the forecast for X beside the labels y, which pair by position and may be missing."""
+        spec, alpha = self.spec, self.spec.checked_alpha(alpha)
+        inputs, unseen = spec.schema.restore(X)
+        truth, unknown = read_truth(y, len(inputs), spec.vocabulary)
+        estimate = spec.scorer.estimate(self._output(inputs), spec.schema, inputs)
+        cut = spec.thresholds.cut(spec.schema, inputs, alpha, own_scores(estimate, truth))
+        forecast = flagged(
+            make_forecast(estimate, cut, spec.score, alpha, spec.rule), {"unseen_category": unseen}
+        )
+        forecast = flag_pooled_classes(forecast, spec.thresholds, truth)
+        return Outcomes(
+            forecast, truth, is_covered(forecast, truth), spec.reference.classes, cut.levels, unknown
+        )
+
+    def _output(self, inputs: pd.DataFrame) -> Floats:
+        features = self.spec.schema.features(inputs)
+        if self.task == "regression":
+            return regression_output(self.base, self.quantile_models, features, inputs.index)
+        return class_output(self.base, features, inputs.index, len(self.classes), self.spec.positive_column)
+
+    def _columns(self, forecast: Forecast, output: Floats) -> dict[str, Any]:
+        columns: dict[str, Any] = {"reliable": forecast.flags.get("reliable")}
+        if forecast.lower is not None:
+            columns |= {"lower": forecast.lower, "upper": forecast.upper, "width": forecast.width}
+        if forecast.probabilities is None or forecast.sets is None:
+            # The base model may have handed back its input, which the caller's edits must not reach.
+            return {**columns, "prediction": np.array(forecast.point)}
+        probabilities = forecast.probabilities
+        columns |= {"set": set_cells(forecast.sets, self.classes), "set_size": forecast.set_size}
+        labels = pd.Series(list(self.classes)).array
+        if self.task == "multiclass":
+            names = (f"probability_{name}" for name in self.spec.reference.classes)
+            columns |= zip(names, probabilities.T.copy(), strict=True)
+            return {**columns, "prediction": labels.take(probabilities.argmax(axis=1))}
+        if (fitted := self.spec.scorer.recalibrator) and fitted.method == "venn_abers":
+            columns["probability_lower"], columns["probability_upper"] = venn_abers_pair(
+                fitted.tables[0], output[:, 1]
+            )
+        positive = probabilities[:, 1].copy()
+        return {
+            **columns,
+            "probability": positive,
+            "prediction": labels.take((positive > 0.5).astype(np.intp)),
+        }

@@ -1,0 +1,121 @@
+"""Fitting the score and the thresholds, each on calibration rows of its own."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal import limits
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.embedding import embed, fit_axes, weigh_axes
+from mlflow_conformal.model.options import Options
+from mlflow_conformal.model.schema import Schema
+from mlflow_conformal.model.scoring import Estimate, Scorer
+from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted
+from mlflow_conformal.stats.arrays import Floats, Ints
+from mlflow_conformal.stats.difficulty import fit_difficulty
+from mlflow_conformal.stats.kernel import Kernel, default_bandwidth
+from mlflow_conformal.stats.localized import tune_kernel
+from mlflow_conformal.stats.quantile import GroupScores, require_rows, rows_needed
+from mlflow_conformal.stats.recalibration import choose_recalibration, fit_recalibrator
+from mlflow_conformal.stats.scores import steps_to_reach
+
+_LEAST_ROWS_TO_FIT = 10
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Labelled calibration rows: their ``positions`` in X, restored inputs, base model output and truth."""
+
+    schema: Schema
+    positions: Ints
+    inputs: pd.DataFrame
+    output: Floats
+    truth: Floats
+
+    def take(self, rows: Ints) -> "Rows":
+        return Rows(
+            self.schema, self.positions[rows], self.inputs.iloc[rows], self.output[rows], self.truth[rows]
+        )
+
+    def estimate(self, scorer: Scorer) -> Estimate:
+        return scorer.estimate(self.output, self.schema, self.inputs)
+
+    def scores(self, scorer: Scorer) -> Floats:
+        return scorer.scores(self.estimate(scorer), self.truth)
+
+
+def fit(rows: Rows, options: Options, score: str) -> tuple[Scorer, Thresholds, Rows]:
+    """Return the scorer, the thresholds, and the rows whose scores set them."""
+    rng = np.random.default_rng(options.seed)
+    fits_scorer = options.recalibration is not None or score == "normalized"
+    scored, *others = _share_out(rows, 1 + fits_scorer + (options.method == "localized"), options.alpha, rng)
+    scorer = _fit_scorer(others.pop(), options, score) if fits_scorer else Scorer(score)
+    scores = scored.scores(scorer)
+    if options.method == "mondrian":
+        return scorer, _fit_mondrian(scored, scores, options.by), scored
+    if options.method == "kernel":
+        return scorer, _fit_kernel(scored, scores, options, rng), scored
+    if options.method == "split":
+        return scorer, Split(np.sort(scores)), scored
+    local = _fit_kernel(others[0], others[0].scores(scorer), options, rng)
+    unscored = Localized(np.empty(0), local, options.alpha, shifts=score == "cqr")
+    relative = steps_to_reach(scores, *unscored.yardstick(scored.schema, scored.inputs))
+    return scorer, replace(unscored, scores=np.sort(relative)), scored
+
+
+def _share_out(rows: Rows, parts: int, alpha: float, rng: np.random.Generator) -> list[Rows]:
+    """Split rows at random into equal parts. Stratifying would break their exchangeability with new rows."""
+    count = len(rows.truth)
+    if parts == 1:
+        require_rows(count, alpha)
+        return [rows]
+    if count < (needed := parts * max(rows_needed(alpha), _LEAST_ROWS_TO_FIT)):
+        raise InputError(
+            f"alpha={alpha} needs at least {needed} calibration rows with these settings, got {count}: only "
+            f"1 in {parts} gives a score, as the rest fit the recalibrator, difficulty or kernel. "
+            "Hold out more rows or raise alpha."
+        )
+    return [rows.take(np.sort(part)) for part in np.array_split(rng.permutation(count), parts)]
+
+
+def _fit_scorer(rows: Rows, options: Options, score: str) -> Scorer:
+    if score == "normalized":
+        axes = fit_axes(rows.schema, rows.inputs, standardize=False)
+        point = rows.output[:, rows.output.shape[1] // 2]
+        features = np.column_stack([embed(rows.schema, axes, rows.inputs), point])
+        difficulty, used = fit_difficulty(features, np.abs(rows.truth - point), options.seed % 2**32)
+        return Scorer(score, difficulty=difficulty, axes=tuple(axes[at] for at in used[:-1]))
+    truth, method = rows.truth.astype(np.int64), options.recalibration
+    if method == "auto":
+        method = choose_recalibration(rows.output, truth)
+    return Scorer(score, None if method is None else fit_recalibrator(method, rows.output, truth))
+
+
+def _fit_mondrian(rows: Rows, scores: Floats, by: str | None) -> Mondrian:
+    if by is None:
+        return Mondrian(
+            np.sort(scores), GroupScores.of(scores, rows.truth.astype(np.int64), rows.output.shape[1])
+        )
+    groups = rows.schema.columns[rows.schema.names.index(by)].groups(rows.inputs[by])
+    limits.enforce(
+        len(groups.names), limits.SEGMENT_VALUES, "Mondrian groups", f"Merge the values of {by!r}."
+    )
+    return Mondrian(
+        np.sort(scores), GroupScores.of(scores, groups.codes, len(groups.names)), by, groups.names
+    )
+
+
+def _fit_kernel(rows: Rows, scores: Floats, options: Options, rng: np.random.Generator) -> Weighted:
+    axes = fit_axes(rows.schema, rows.inputs, standardize=options.standardize)
+    if not axes or len(scores) < 2:
+        raise InputError(
+            f"method={options.method!r} needs two or more rows, and a feature that is a number or a category, "
+            f"got {len(scores)} rows of {rows.schema.names[:12]}. Use method='split'."
+        )
+    points, bandwidth = embed(rows.schema, axes, rows.inputs), options.bandwidth
+    if bandwidth is None and options.method == "localized":
+        weights, bandwidth = tune_kernel(points, scores, options.alpha, rng)
+        axes = weigh_axes(axes, weights.tolist())
+        points = embed(rows.schema, axes, rows.inputs)
+    return Weighted(Kernel.of(points, scores, float(bandwidth or default_bandwidth(points, rng))), axes)

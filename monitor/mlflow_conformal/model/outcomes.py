@@ -1,0 +1,40 @@
+"""Putting an estimate, its thresholds and the labels together."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mlflow_conformal.model.reliable import Rule
+from mlflow_conformal.model.scoring import Estimate
+from mlflow_conformal.model.thresholds import Cut, Mondrian, Thresholds
+from mlflow_conformal.stats.arrays import Bools, Floats
+from mlflow_conformal.stats.outcomes import Flag, Forecast
+from mlflow_conformal.stats.scores import Band, class_forecast
+
+
+def make_forecast(estimate: Estimate, cut: Cut, score: str, alpha: float, rule: Rule | None) -> Forecast:
+    if isinstance(estimate, Band):
+        forecast = estimate.forecast(cut.thresholds[:, 0], alpha)
+    else:
+        forecast = class_forecast(estimate, score, cut.thresholds, alpha)
+    if cut.pooled is not None:
+        forecast = flagged(forecast, {"pooled": cut.pooled})
+    return forecast if rule is None else rule.mark(forecast)
+
+
+def flagged(forecast: Forecast, flags: Mapping[Flag, Bools]) -> Forecast:
+    return replace(forecast, flags={**forecast.flags, **flags})
+
+
+def flag_pooled_classes(forecast: Forecast, thresholds: Thresholds, truth: Floats) -> Forecast:
+    """Flag the rows whose label is a class that had too few rows for a threshold of its own."""
+    if not isinstance(thresholds, Mondrian) or thresholds.by is not None:
+        return forecast
+    small = np.flatnonzero(thresholds.groups.too_small(forecast.alpha)[:-1])
+    return flagged(forecast, {"pooled": np.isin(truth, small)})
+
+
+def own_scores(estimate: Estimate, truth: Floats) -> Floats | None:
+    """Return the scores from which a regressor's ``levels`` are worked out."""
+    return estimate.scores(truth) if isinstance(estimate, Band) else None

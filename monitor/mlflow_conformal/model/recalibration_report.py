@@ -1,0 +1,46 @@
+"""What recalibration changed, on rows that the recalibrator was not fitted on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow_conformal.stats.reliability import calibration_error, probability_curve
+from mlflow_conformal.stats.summary import Summary
+
+
+@dataclass(frozen=True)
+class RecalibrationReport:
+    """``method`` is the one in use: under ``auto``, the winner, or "none". ``flipped`` counts new decisions."""
+
+    method: str
+    before: Summary
+    after: Summary
+    flipped: int
+
+    def table(self) -> list[dict[str, Any]]:
+        """Return one row of figures for before, and one for after."""
+        return [
+            {
+                "stage": stage,
+                "method": method,
+                "rows": summary.brier.count,
+                "brier": summary.brier.mean,
+                "ece": calibration_error(probability_curve(summary.confidence)),
+                "log_loss": summary.log_loss.mean,
+                "accuracy": summary.counts["correct"] / summary.brier.count,
+                "flipped": flipped,
+            }
+            for stage, method, summary, flipped in (
+                ("before", "none", self.before, 0),
+                ("after", self.method, self.after, self.flipped),
+            )
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        summaries = {"before": self.before.to_dict(), "after": self.after.to_dict()}
+        return {"method": self.method, "flipped": self.flipped, **summaries}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "RecalibrationReport":
+        before, after = Summary.from_dict(stored["before"]), Summary.from_dict(stored["after"])
+        return cls(stored["method"], before, after, stored["flipped"])

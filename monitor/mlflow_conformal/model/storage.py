@@ -1,0 +1,205 @@
+"""A spec on disk: ``spec.json``, and its arrays in ``arrays.npz``. Nothing is pickled."""
+
+import hashlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mlflow_conformal import limits
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.embedding import Axis
+from mlflow_conformal.model.recalibration_report import RecalibrationReport
+from mlflow_conformal.model.schema import Schema
+from mlflow_conformal.model.scoring import Scorer
+from mlflow_conformal.model.spec import Spec
+from mlflow_conformal.model.storage_json import FORMAT_VERSION, damaged, read_document
+from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted
+from mlflow_conformal.stats.difficulty import Difficulty
+from mlflow_conformal.stats.kernel import Kernel
+from mlflow_conformal.stats.quantile import GroupScores
+from mlflow_conformal.stats.recalibration import Recalibrator
+from mlflow_conformal.stats.reference import Reference
+
+SPEC_FILE = "spec.json"
+ARRAYS_FILE = "arrays.npz"
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+Stored: TypeAlias = Mapping[str, Any]
+
+_FAULTS = (
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    EOFError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def save_spec(spec: Spec, folder: str | os.PathLike[str]) -> None:
+    arrays: Arrays = {"scores": spec.scores, "calibration_hashes": spec.calibration_hashes}
+    document = {
+        "format_version": FORMAT_VERSION,
+        "options": dict(spec.options),
+        "classes": list(spec.classes),
+        "positive_column": spec.positive_column,
+        "time_column": spec.time_column,
+        "notes": list(spec.notes),
+        "schema": spec.schema.to_dict(),
+        "scorer": _store_scorer(spec.scorer, arrays),
+        "thresholds": _store_thresholds(spec.thresholds, arrays),
+        "sample": None if spec.sample is None else _store_sample(spec.sample, arrays),
+        "recalibration": None if spec.recalibration is None else spec.recalibration.to_dict(),
+        "reference": spec.reference.to_dict(),
+    }
+    packed = io.BytesIO()
+    np.savez_compressed(packed, **arrays)  # type: ignore[arg-type]
+    try:
+        text = json.dumps(
+            {**document, "arrays_sha256": hashlib.sha256(packed.getvalue()).hexdigest()}, allow_nan=False
+        )
+    except ValueError as error:
+        raise InputError(
+            "A stored model must hold finite numbers. Check its labels and category levels."
+        ) from error
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, ARRAYS_FILE).write_bytes(packed.getvalue())
+    Path(folder, SPEC_FILE).write_text(text, encoding="utf-8")
+
+
+def load_spec(folder: str | os.PathLike[str]) -> Spec:
+    document = read_document(
+        _read(Path(folder, SPEC_FILE), limits.STORED_JSON_BYTES), f"The model's {SPEC_FILE}"
+    )
+    packed = _read(Path(folder, ARRAYS_FILE), limits.STORED_ARRAY_BYTES)
+    if hashlib.sha256(packed).hexdigest() != document.get("arrays_sha256"):
+        raise damaged(f"The model's {ARRAYS_FILE}", f"it does not match the checksum in {SPEC_FILE}")
+    try:
+        return _checked(_spec(document, _unpack(packed)))
+    except _FAULTS as error:
+        raise damaged("The model's calibration", f"{type(error).__name__}: {str(error)[:200]}") from error
+
+
+def _read(path: Path, limit: int) -> bytes:
+    try:
+        limits.enforce(path.stat().st_size, limit, f"bytes in {path.name}", "This file is not ours.")
+        return path.read_bytes()
+    except OSError as error:
+        raise damaged(f"The model's {path.name}", f"it cannot be read ({error.strerror})") from error
+
+
+def _unpack(packed: bytes) -> Arrays:
+    with np.load(io.BytesIO(packed), allow_pickle=False) as archive:
+        size = sum(member.file_size for member in archive.zip.infolist())
+        limits.enforce(size, limits.STORED_ARRAY_BYTES, "bytes of arrays", "This file is not ours.")
+        return dict(archive)
+
+
+def _spec(stored: Stored, arrays: Arrays) -> Spec:
+    schema, report = Schema.from_dict(stored["schema"]), stored["recalibration"]
+    return Spec(
+        schema=schema,
+        classes=tuple(stored["classes"]),
+        positive_column=stored["positive_column"],
+        scorer=_scorer(stored["scorer"], arrays),
+        thresholds=_thresholds(stored["options"]["method"], stored["thresholds"], arrays),
+        reference=Reference.from_dict(stored["reference"]),
+        calibration_hashes=arrays["calibration_hashes"],
+        options=stored["options"],
+        sample=None if stored["sample"] is None else _sample(schema, stored["sample"], arrays),
+        recalibration=None if report is None else RecalibrationReport.from_dict(report),
+        time_column=stored["time_column"],
+        notes=tuple(stored["notes"]),
+    )
+
+
+def _checked(spec: Spec) -> Spec:
+    """Refuse parts that each read well but do not fit together."""
+    scores = spec.scores
+    if scores.shape != (spec.reference.n_calibration,) or not (np.diff(scores) >= 0).all():
+        raise ValueError("the scores are not the sorted scores of the calibration rows")
+    if spec.vocabulary.names != spec.reference.classes or not spec.output_columns:
+        raise ValueError("the classes differ from those of the reference")
+    if spec.score != spec.options["score"] or spec.alpha != spec.options["alpha"]:
+        raise ValueError("the score or alpha differs from that of the options")
+    spec.threshold(spec.alpha)
+    return spec
+
+
+def _store_scorer(scorer: Scorer, arrays: Arrays) -> Stored:
+    stored: dict[str, Any] = {"score": scorer.score, "recalibrator": None, "difficulty": None}
+    if fitted := scorer.recalibrator:
+        arrays |= {f"recalibrator_{at}": table for at, table in enumerate(fitted.tables)}
+        stored["recalibrator"] = {"method": fitted.method, "tables": len(fitted.tables)}
+    if difficulty := scorer.difficulty:
+        arrays |= {"difficulty_edges": difficulty.edges, "difficulty_effects": difficulty.effects}
+        stored["difficulty"] = {"typical": difficulty.typical, "axes": [asdict(axis) for axis in scorer.axes]}
+    return stored
+
+
+def _scorer(stored: Stored, arrays: Arrays) -> Scorer:
+    if fitted := stored["recalibrator"]:
+        tables = tuple(arrays[f"recalibrator_{at}"] for at in range(fitted["tables"]))
+        return Scorer(stored["score"], Recalibrator(fitted["method"], tables))
+    if fitted := stored["difficulty"]:
+        difficulty = Difficulty(arrays["difficulty_edges"], arrays["difficulty_effects"], fitted["typical"])
+        return Scorer(stored["score"], None, difficulty, tuple(Axis(**axis) for axis in fitted["axes"]))
+    return Scorer(stored["score"])
+
+
+def _store_thresholds(thresholds: Thresholds, arrays: Arrays) -> Stored:
+    if isinstance(thresholds, Mondrian):
+        arrays |= {"group_scores": thresholds.groups.scores, "group_starts": thresholds.groups.starts}
+        return {"by": thresholds.by, "names": list(thresholds.names)}
+    if isinstance(thresholds, Weighted):
+        arrays |= {"kernel_features": thresholds.kernel.features, "kernel_scores": thresholds.scores}
+        return {"bandwidth": thresholds.kernel.bandwidth, "axes": [asdict(axis) for axis in thresholds.axes]}
+    if isinstance(thresholds, Localized):
+        return {
+            **_store_thresholds(thresholds.local, arrays),
+            "alpha": thresholds.alpha,
+            "shifts": thresholds.shifts,
+        }
+    return {}
+
+
+def _thresholds(method: str, stored: Stored, arrays: Arrays) -> Thresholds:
+    scores = arrays["scores"]
+    if method == "split":
+        return Split(scores)
+    if method == "mondrian":
+        groups = GroupScores(arrays["group_scores"], arrays["group_starts"])
+        return Mondrian(scores, groups, stored["by"], tuple(stored["names"]))
+    kernel = Kernel(arrays["kernel_features"], arrays["kernel_scores"], float(stored["bandwidth"]))
+    weighted = Weighted(kernel, tuple(Axis(**axis) for axis in stored["axes"]))
+    if kernel.features.shape != (len(kernel.scores), len(weighted.axes)):
+        raise ValueError("the kernel's features do not match its axes")
+    return weighted if method == "kernel" else Localized(scores, weighted, stored["alpha"], stored["shifts"])
+
+
+def _store_sample(sample: pd.DataFrame, arrays: Arrays) -> Stored:
+    names = {}
+    for at, (name, values) in enumerate(sample.items()):
+        if isinstance(values.dtype, pd.CategoricalDtype):
+            names[name], values = values.cat.categories.tolist(), values.cat.codes
+        arrays[f"sample_{at}"] = values.to_numpy()
+    return {"categories": names}
+
+
+def _sample(schema: Schema, stored: Stored, arrays: Arrays) -> pd.DataFrame:
+    columns = {name: arrays[f"sample_{at}"] for at, name in enumerate(schema.names)}
+    for name, categories in stored["categories"].items():
+        columns[name] = pd.Categorical.from_codes(columns[name], pd.Index(categories, dtype=object))
+    return pd.DataFrame(columns)

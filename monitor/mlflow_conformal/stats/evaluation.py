@@ -94,7 +94,7 @@ class Report:
 def coverage_tables(summary: Summary) -> dict[str, Any]:
     """Return coverage, with its count and interval, by class, by width or set size, and by segment."""
     by_size = (
-        {"set_size": summary.by_set_size}
+        {"set_size": dict(sorted(summary.by_set_size.items(), key=lambda item: int(item[0])))}
         if summary.by_set_size
         else {"width": coverage_by_width(summary.widths)}
     )
@@ -121,10 +121,11 @@ def label_free_metrics(summary: Summary, reference: Reference) -> dict[str, floa
     if sizes := summary.by_set_size:
         metrics[names.SET_SIZE] = sum(int(size) * tally.rows for size, tally in sizes.items()) / rows
         metrics[names.EMPTY_SHARE] = sizes.get("0", Tally()).rows / rows
-        metrics[names.FULL_SHARE] = sizes.get(str(len(reference.classes)), Tally()).rows / rows
+        if reference.classes:
+            metrics[names.FULL_SHARE] = sizes.get(str(len(reference.classes)), Tally()).rows / rows
     if "likely" in counts:
         metrics[names.LIKELY] = counts["likely"]
-        metrics[names.RELIABLE_SHARE] = _ratio(counts["reliable"], counts["likely"])
+        metrics[names.RELIABLE_SHARE] = _ratio(counts.get("reliable", 0), counts["likely"])
     return _defined(metrics)
 
 

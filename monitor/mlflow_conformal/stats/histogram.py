@@ -57,19 +57,24 @@ class Histogram:
         return cls(keys, np.array(stored["columns"], dtype=np.float64).reshape(-1, len(keys)).T.copy())
 
 
-def probability_keys(probability: Floats) -> Ints:
+def probability_keys(probability: Floats, *, classes: int = 2) -> Ints:
     """Return keys that rise with the probability, in steps of 0.005 and finer towards 0 and 1.
 
-    The steps in log-odds keep the ranking of a model whose events are rare.
+    The steps in log-odds keep the ranking of a model whose events are rare. Many ``classes`` get a coarser
+    grid, since a summary holds one histogram for each.
     """
-    even = np.minimum(probability * 200 + EDGE_NUDGE, 199).astype(np.int64)
+    steps, per_log_odds = (200, 6) if classes <= 20 else (20, 3) if classes <= 100 else (10, 1)
+    even = np.minimum(probability * steps + EDGE_NUDGE, steps - 1).astype(np.int64)
     inner = np.clip(probability, 1e-7, 1 - 1e-7)
-    keys: Ints = even + (np.log(inner / (1 - inner)) * 6 + 100.5).astype(np.int64)
+    # Single precision is ample for choosing a step, and its logarithm is several times as fast.
+    log_odds = np.log((inner / (1 - inner)).astype(np.float32))
+    keys: Ints = even + (log_odds * per_log_odds + 100.5).astype(np.int32)
     return keys
 
 
 def width_keys(width: Floats) -> Ints:
     """Return keys that rise with the width, in steps of 1.1%."""
-    steps = np.log2(np.maximum(width, _SMALLEST_WIDTH)) * _WIDTH_STEPS_PER_DOUBLING
-    keys: Ints = np.rint(steps).astype(np.int64)
+    fraction, doublings = np.frexp(np.maximum(width, _SMALLEST_WIDTH))
+    steps = np.rint(np.log(fraction.astype(np.float32)) * float(_WIDTH_STEPS_PER_DOUBLING / np.log(2)))
+    keys: Ints = (doublings * _WIDTH_STEPS_PER_DOUBLING + steps.astype(np.int32)).astype(np.int64)
     return keys

@@ -50,8 +50,8 @@ def probability_curve(histogram: Histogram, *, bins: int = 10, binning: Binning 
     """
     if binning not in ("uniform", "quantile"):
         raise InputError(f"binning must be 'uniform' or 'quantile', got {binning!r}.")
-    if bins < 1 or (binning == "uniform" and 200 % bins):
-        raise InputError(f"bins must be positive and, if uniform, divide 200, got {bins}. Try 10 or 20.")
+    if not 1 <= bins <= 200 or (binning == "uniform" and 200 % bins):
+        raise InputError(f"bins must be from 1 to 200 and, if uniform, divide 200, got {bins}. Try 10 or 20.")
     if not len(histogram):
         return ()
     count, stated, events = histogram.sums.T[:3]
@@ -86,6 +86,8 @@ def calibration_p_value(histogram: Histogram) -> float:
     the cumulative residual, sees a shift anywhere; Spiegelhalter's is sharper on over- and
     under-confidence.
     """
+    if not len(histogram):
+        return 1.0
     count, stated, events, variance = histogram.sums.T
     residual = events - stated
     if variance.sum() <= 0:
@@ -117,7 +119,10 @@ def probability_verdict(histogram: Histogram, *, binary: bool) -> Verdict:
     side = np.where(stated / count < 0.5, -1.0, 1.0) if binary else np.ones_like(count)
     overconfidence = float(side @ (stated - events) / count.sum())
     error = calibration_error(probability_curve(histogram))
-    return _verdict(overconfidence, error, real=calibration_p_value(histogram) < 0.05)
+    # Two points is no small gap for an event that happens once in a hundred rows.
+    rarity = max(min(rate, 1 - rate) for rate in (stated.sum() / count.sum(), events.sum() / count.sum()))
+    matters = min(_GAP_THAT_MATTERS, rarity / 4) if binary else _GAP_THAT_MATTERS
+    return _verdict(overconfidence, error, real=calibration_p_value(histogram) < 0.05, matters=matters)
 
 
 def coverage_verdict(curve: Curve, n_calibration: int) -> Verdict:
@@ -130,11 +135,13 @@ def coverage_verdict(curve: Curve, n_calibration: int) -> Verdict:
     return _verdict(float(gaps.mean()), calibration_error(curve), real=bool(np.abs(gaps).max() > noise))
 
 
-def _verdict(overconfidence: float, error: float, *, real: bool) -> Verdict:
-    if error <= _GAP_THAT_MATTERS:
+def _verdict(
+    overconfidence: float, error: float, *, real: bool, matters: float = _GAP_THAT_MATTERS
+) -> Verdict:
+    if error <= matters:
         return "about right"
     if not real:
-        return "about right" if error <= 2 * _GAP_THAT_MATTERS else "undecided"
+        return "about right" if error <= 2 * matters else "undecided"
     if abs(overconfidence) < error / 2:
         return "miscalibrated"
     return "over-confident" if overconfidence > 0 else "under-confident"

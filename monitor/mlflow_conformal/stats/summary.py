@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.histogram import (
     EDGE_NUDGE,
@@ -19,12 +20,17 @@ from mlflow_conformal.stats.histogram import (
     width_keys,
 )
 from mlflow_conformal.stats.moments import Moments
-from mlflow_conformal.stats.outcomes import Groups, Outcomes
+from mlflow_conformal.stats.outcomes import Forecast, Groups, Outcomes
 from mlflow_conformal.stats.tally import Tally, add_tallies, tally_groups
 
 LEVEL_STEPS = 100
 _NAMED_UNKNOWN_LABELS = 20
 _LEAST_PROBABILITY = 1e-15
+# Squares of larger values overflow, and some writers spell infinity as 1.8e308.
+_LARGEST_VALUE = 1e100
+# Blocks keep the temporaries in cache, and bound the memory that many classes take.
+_CELLS_PER_BLOCK = 2**17
+_LEAST_BLOCK_ROWS = 2**10
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,30 +123,49 @@ def _tallies(stored: Mapping[str, Mapping[str, int]]) -> dict[str, Tally]:
 
 def summarise(outcomes: Outcomes, segments: Mapping[str, Groups] | None = None) -> Summary:
     """Reduce outcomes to a summary, with a tally for each value of each segment column."""
+    labelled, covered = outcomes.labelled, outcomes.covered
+    by_segment = {name: tally_groups(groups, labelled, covered) for name, groups in (segments or {}).items()}
+    rows = max(_CELLS_PER_BLOCK // max(len(outcomes.classes), 2), _LEAST_BLOCK_ROWS)
+    blocks = (outcomes.take(slice(start, start + rows)) for start in range(0, max(len(covered), 1), rows))
+    return replace(sum(map(_summarise_block, blocks), Summary()), by_segment=by_segment)
+
+
+def _summarise_block(outcomes: Outcomes) -> Summary:
     forecast, labelled, covered = outcomes.forecast, outcomes.labelled, outcomes.covered
-    width = forecast.width
-    bounded = np.isfinite(width)
+    with np.errstate(over="ignore"):
+        width = forecast.width
+    bounded = width <= _LARGEST_VALUE
+    kept = _selection(bounded)
     counts: dict[str, int] = {flag: int(np.count_nonzero(rows)) for flag, rows in forecast.flags.items()}
     summary = Summary(
         total=Tally(len(width), int(np.count_nonzero(labelled)), int(np.count_nonzero(covered))),
-        width=Moments.of(width[bounded]),
-        widths=Histogram.of(width_keys(width[bounded]), width[bounded], labelled[bounded], covered[bounded]),
-        by_segment={
-            column: tally_groups(groups, labelled, covered) for column, groups in (segments or {}).items()
-        },
+        width=Moments.of(width[kept]),
+        widths=Histogram.of(width_keys(width[kept]), width[kept], labelled[kept], covered[kept]),
         counts={**counts, "unbounded": int(np.count_nonzero(~bounded))},
     )
     if forecast.task == "regression":
-        return summary + _regression_part(outcomes.take(labelled))
+        return summary + _regression_part(outcomes.take(_selection(labelled)))
     return summary + _sets_part(outcomes) + _probability_part(outcomes)
+
+
+def _selection(rows: Bools) -> Ints | slice:
+    """Return an index for the marked rows, which copies nothing when that is all of them."""
+    return slice(None) if rows.all() else np.flatnonzero(rows)
 
 
 def _regression_part(outcomes: Outcomes) -> Summary:
     forecast, truth = outcomes.forecast, outcomes.truth
     assert forecast.lower is not None and forecast.upper is not None
+    for values in (truth, forecast.point):
+        if values is not None and (largest := np.abs(values).max(initial=0)) > _LARGEST_VALUE:
+            raise InputError(
+                f"Labels and predictions must be within ±{_LARGEST_VALUE:g}, got a size of {largest:g}. "
+                "Leave the value blank if it stands for a missing one."
+            )
     outside = np.maximum(forecast.lower - truth, 0) + np.maximum(truth - forecast.upper, 0)
-    interval_score = forecast.width + 2 / forecast.alpha * outside
-    summary = Summary(interval_score=Moments.of(interval_score[np.isfinite(interval_score)]))
+    with np.errstate(over="ignore"):
+        interval_score = forecast.width + 2 / forecast.alpha * outside
+    summary = Summary(interval_score=Moments.of(interval_score[interval_score <= _LARGEST_VALUE]))
     if outcomes.levels is not None:
         percentiles = (outcomes.levels * LEVEL_STEPS + EDGE_NUDGE).astype(np.int64)
         summary = replace(summary, levels=Histogram.of(percentiles))
@@ -152,7 +177,7 @@ def _regression_part(outcomes: Outcomes) -> Summary:
 def _sets_part(outcomes: Outcomes) -> Summary:
     labelled, covered = outcomes.labelled, outcomes.covered
     classes = Groups(np.where(labelled, outcomes.truth, -1).astype(np.int64), outcomes.classes)
-    sizes = Groups(outcomes.forecast.set_size, tuple(map(str, range(len(outcomes.classes) + 1))))
+    sizes = Groups(_set_size(outcomes.forecast), tuple(map(str, range(len(outcomes.classes) + 1))))
     unknown = tally_groups(outcomes.unknown, labelled, covered) if outcomes.unknown else {}
     return Summary(
         by_class=tally_groups(classes, labelled, covered),
@@ -162,22 +187,29 @@ def _sets_part(outcomes: Outcomes) -> Summary:
     )
 
 
+def _set_size(forecast: Forecast) -> Ints:
+    if forecast.sets is None or forecast.sets.shape[1] != 2:
+        return forecast.set_size
+    # Summing along an axis of two is slow.
+    sizes: Ints = np.add(forecast.sets[:, 0], forecast.sets[:, 1], dtype=np.int64)
+    return sizes
+
+
 def _probability_part(outcomes: Outcomes) -> Summary:
     if outcomes.forecast.probabilities is None:
         return Summary()
-    known = outcomes.truth >= 0
-    probabilities = np.compress(known, outcomes.forecast.probabilities, axis=0)
-    truth = outcomes.truth[known].astype(np.int64)
+    known = _selection(outcomes.truth >= 0)
+    probabilities, truth = outcomes.forecast.probabilities, outcomes.truth[known]
     if outcomes.forecast.task == "binary":
-        return _binary_part(np.ascontiguousarray(probabilities[:, 1]), truth == 1)
-    return _multiclass_part(probabilities, truth)
+        return _binary_part(np.ascontiguousarray(probabilities[:, 1][known]), truth == 1)
+    return _multiclass_part(probabilities[known], truth.astype(np.int64))
 
 
 def _binary_part(probability: Floats, event: Bools) -> Summary:
-    miss = np.abs(event - probability)
+    miss = event - probability
     return Summary(
         brier=Moments.of(miss * miss),
-        log_loss=_log_loss(1 - miss),
+        log_loss=_log_loss(np.abs(~event - probability)),
         confidence=_reliability(probability_keys(probability), probability, event),
         counts={"correct": int(np.count_nonzero((probability > 0.5) == event))},
     )
@@ -188,7 +220,7 @@ def _multiclass_part(probabilities: Floats, truth: Ints) -> Summary:
     events = truth[:, None] == classes
     top = probabilities.argmax(axis=1)
     confidence = probabilities[rows, top]
-    class_keys = probability_keys(probabilities) + classes * PROBABILITY_KEYS
+    class_keys = probability_keys(probabilities, classes=len(classes)) + classes * PROBABILITY_KEYS
     return Summary(
         brier=Moments.of(((probabilities - events) ** 2).sum(axis=1)),
         log_loss=_log_loss(probabilities[rows, truth]),

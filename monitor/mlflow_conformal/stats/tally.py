@@ -44,7 +44,7 @@ class Tally:
 
 def tally_groups(groups: Groups, labelled: Bools, covered: Bools) -> dict[str, Tally]:
     """Return a tally for each name that has rows."""
-    cells = (groups.codes + 1) * 3 + labelled + covered
+    cells = groups.codes * 3 + (3 + labelled.astype(np.uint8) + covered.astype(np.uint8))
     counts = np.bincount(cells, minlength=3 * len(groups.names) + 3).reshape(-1, 3)[1:].tolist()
     return {
         name: Tally(blank + missed + hit, missed + hit, hit)

@@ -19,10 +19,11 @@ def coverage_by_width(widths: Histogram) -> dict[str, Tally]:
         return {}
     count, total = widths.sums.T[:2]
     quarters = (4 * (np.cumsum(count) - count / 2) / count.sum()).astype(np.int64)
-    tallies = {}
+    tallies: dict[str, Tally] = {}
     for quarter in np.unique(quarters):
         steps = quarters == quarter
         ends = dict.fromkeys(f"{width:.4g}" for width in (total / count)[steps][[0, -1]])
         rows, _, labelled, covered = (round(each) for each in widths.sums[steps].sum(axis=0).tolist())
-        tallies[" to ".join(ends)] = Tally(rows, labelled, covered)
+        name = " to ".join(ends)
+        tallies[name] = tallies.get(name, Tally()) + Tally(rows, labelled, covered)
     return tallies

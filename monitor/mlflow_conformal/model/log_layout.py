@@ -1,0 +1,97 @@
+"""Which columns of a prediction log hold what."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mlflow_conformal import limits, spellings
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.estimators import as_labels
+from mlflow_conformal.model.frames import find_columns
+from mlflow_conformal.model.vocabulary import Vocabulary
+from mlflow_conformal.stats.arrays import Task
+
+# Outputs of ours that follow from the others, or are not assessed.
+_DERIVED = ("prediction", "width", "set_size", "reliable", "probability_lower", "probability_upper")
+
+
+def foreign_classes(
+    classes: Sequence[Any] | None, available: Sequence[str], mapping: Mapping[str, str]
+) -> Vocabulary:
+    """Return the classes of another library's log: as given, or as its columns show; none for intervals."""
+    headers = [*mapping, *(each.strip() for each in available if each not in mapping.values())]
+    folded = set(map(spellings.fold, headers))
+    # Columns that the user named are the ones that count.
+    shown = set(mapping) if {"lower", "upper"} <= set(mapping) else folded
+    suffixes = next(
+        (found for prefix in ("probability_", "set_") if len(found := _suffixes(headers, prefix)) > 1), []
+    )
+    if classes:
+        labels = as_labels(classes)
+    elif suffixes and any(each.startswith(("probability_", "set_")) for each in shown):
+        labels = tuple(suffixes)
+    elif "probability" in shown:
+        labels = (0, 1)
+    elif "set" in shown:
+        raise InputError(
+            "Sets made by another library need classes (--classes). List them, the positive one last."
+        )
+    else:
+        return Vocabulary(())
+    limits.enforce(len(labels), limits.CLASSES, "classes", "Merge the rare ones.")
+    if len(labels) < 2 or len(set(labels)) < len(labels):
+        raise InputError(f"classes must name two or more distinct classes, got {list(labels[:12])}.")
+    return Vocabulary(labels)
+
+
+def _suffixes(headers: Sequence[str], prefix: str) -> list[str]:
+    named = (each for each in headers if each.lower().startswith(prefix) and each.lower() not in _DERIVED)
+    return list(dict.fromkeys(each[len(prefix) :] for each in named))
+
+
+def locate_columns(
+    task: Task, classes: Vocabulary, available: Sequence[str], mapping: Mapping[str, str], *, by: str | None
+) -> dict[str, str]:
+    """Return the log's column for each of our output names that it has and that can be assessed."""
+    probabilities = [f"probability_{name}" for name in classes.names]
+    members = [f"set_{name}" for name in classes.names]
+    families = {
+        "regression": [["prediction"], ["lower", "upper"]],
+        "binary": [["probability"], ["lower", "upper"], ["set"], members],
+        "multiclass": [probabilities, ["set"], members],
+    }[task]
+    known = [name for family in families for name in family]
+    for name, column in mapping.items():
+        if name not in (*known, *probabilities, *_DERIVED, by):
+            raise InputError(f"A {task} model has no output {name!r}. {spellings.suggestion(name, known)}")
+        find_columns([column], available, "The prediction log")
+
+    folded = set(map(spellings.fold, available))
+    wanted = {name: mapping.get(name, name) for name in (*known, *probabilities)}
+    if (
+        task == "binary"
+        and "probability" not in mapping
+        and (probabilities[1] in mapping or "probability" not in folded)
+    ):
+        wanted["probability"] = wanted[probabilities[1]]
+    columns: dict[str, str] = {}
+    for family in families:
+        present = any(name in mapping or spellings.fold(wanted[name]) in folded for name in family)
+        if present and not (family is members and "set" in columns):
+            places = find_columns([wanted[name] for name in family], available, "The prediction log")
+            columns |= {name: available[place] for name, place in zip(family, places, strict=True)}
+    return columns
+
+
+def check_enough(task: Task, columns: Mapping[str, str], available: Sequence[str], *, rebuilds: bool) -> None:
+    """``rebuilds`` says that the model can work out its sets or bounds again from the prediction alone."""
+    if any(name == "lower" or name.startswith("set") for name in columns) or (rebuilds and columns):
+        return
+    served, estimate = {
+        "regression": ("lower and upper", "prediction"),
+        "binary": ("set, or lower and upper", "probability"),
+        "multiclass": ("set", "probability_<class> for each class"),
+    }[task]
+    raise InputError(
+        f"The prediction log must have the columns {served}{f', or {estimate}' if rebuilds else ''}, got "
+        f"{list(available[:12])}. If they have other names, map them."
+    )

@@ -1,0 +1,80 @@
+"""Text for the terminal: results on standard output, progress and errors on standard error."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import typer
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NUMBER = re.compile(r"[-+]?[\d.,]+[%x]?|-?")
+_COLOURS = {
+    **dict.fromkeys(("ok", "pass", "resolved"), "green"),
+    **dict.fromkeys(("alert", "under", "fail", "critical", "stopped"), "red"),
+    **dict.fromkeys(("over", "pending", "insufficient", "warning"), "yellow"),
+}
+_SECONDS_BETWEEN_PIPED_UPDATES = 10
+
+
+def _inert(text: str) -> str:
+    """Spell out control characters, with which a name in the data could drive the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(text: str = "") -> None:
+    typer.echo(_inert(text))
+
+
+def complain(text: str) -> None:
+    typer.echo(_inert(text), err=True)
+
+
+def print_json(document: Mapping[str, object]) -> None:
+    typer.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns, one line per row. States are coloured on a terminal and plain when piped."""
+    from rich.cells import cell_len
+
+    lines = [[" ".join(_inert(str(cell)).split()) for cell in row] for row in (headers, *rows)]
+    columns = list(zip(*lines, strict=True))
+    widths = [max(map(cell_len, column)) for column in columns]
+    numeric = [all(_NUMBER.fullmatch(cell) for cell in column[1:]) for column in columns]
+    for number, line in enumerate(lines):
+        cells = []
+        for cell, width, right in zip(line, widths, numeric, strict=True):
+            gap = " " * (width - cell_len(cell))
+            if number == 0 or cell in _COLOURS:
+                cell = typer.style(cell, fg=_COLOURS.get(cell), bold=number == 0)
+            cells.append(gap + cell if right else cell + gap)
+        typer.echo("  ".join(cells).rstrip())
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Give a function that shows what is going on: a spinner, or a line now and then when piped."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("Starting") as status:
+            yield lambda text: status.update(Text(_inert(text)))
+        return
+    shown = time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= _SECONDS_BETWEEN_PIPED_UPDATES:
+            shown = time.monotonic()
+            complain(text)
+
+    yield show

@@ -1,0 +1,59 @@
+"""The one loop over rows: each chunk is measured, and the measurements are added up."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from typing import Protocol, Self, TypeAlias, TypeVar
+
+import pandas as pd
+
+from mlflow_conformal.sources import Kind, ReadOptions, Source, open_source
+from mlflow_conformal.workflows.labels import LabelSource, read_labels
+
+Progress: TypeAlias = Callable[[str], None]
+
+
+class Additive(Protocol):
+    def __add__(self, other: Self, /) -> Self: ...
+
+
+T = TypeVar("T", bound=Additive)
+
+
+def open_data(data: object, options: ReadOptions) -> Source:
+    return open_source(data, options)
+
+
+def reduce_chunks(
+    source: Source,
+    columns: Mapping[str, Kind],
+    measure: Callable[[pd.DataFrame], T],
+    *,
+    since: tuple[str, datetime] | None = None,
+    labels: LabelSource | None = None,
+    progress: Progress | None = None,
+) -> T | None:
+    """Return the sum of ``measure`` over all chunks, or None if there are no rows.
+
+    With ``labels``, each chunk gains the target's column from there, joined by id.
+    """
+    chunks: Iterable[pd.DataFrame] = source.chunks(columns, since=since)
+    if labels is not None:
+        chunks = map(read_labels(labels).attach, chunks)
+    return add_up(map(measure, _announced(chunks, progress)))
+
+
+def add_up(parts: Iterable[T]) -> T | None:
+    total = None
+    for part in parts:
+        total = part if total is None else total + part
+    return total
+
+
+def _announced(chunks: Iterable[pd.DataFrame], progress: Progress | None) -> Iterator[pd.DataFrame]:
+    rows = 0
+    for chunk in chunks:
+        if len(chunk):
+            yield chunk
+            rows += len(chunk)
+            if progress:
+                progress(f"Measured {rows:,} rows")

@@ -41,6 +41,16 @@ WIDTH_RATIO = "width/ratio"
 WIDTH_QUANTILES = {0.1: "width/p10", 0.5: "width/p50", 0.9: "width/p90"}
 WIDTH_QUANTILE_RATIOS = {0.1: "width/p10_ratio", 0.5: "width/p50_ratio", 0.9: "width/p90_ratio"}
 
+# A model's figures at calibration, linked to the logged model.
+REFERENCE_METRICS = {
+    COVERAGE: "reference/coverage",
+    WIDTH: "reference/width",
+    BRIER: "reference/brier",
+    ECE: "reference/ece",
+}
+REFERENCE_ROWS = "reference/rows"
+REFERENCE_THRESHOLD = "reference/threshold"
+
 # Tags on model versions and runs.
 TAG_STATUS = "conformal.status"
 TAG_ALERTS = "conformal.alerts"
@@ -57,6 +67,7 @@ TAG_CATALOG = "conformal.catalog"
 TAG_HEAD = "conformal.head"
 TAG_PUBLISHED = "conformal.published"
 TAG_SOURCE = "conformal.source"
+TAG_CALIBRATION = "conformal.calibration"
 TAG_GATE = "conformal.gate"
 
 # Artifacts of a series run and of a gate run.

@@ -1,0 +1,72 @@
+"""Get a logged model's files, or some of them, onto the local disk."""
+
+import atexit
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlflow.artifacts
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
+
+from mlflow_conformal import limits
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor import layout
+
+_ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
+
+
+def lasting_folder() -> Path:
+    """Return an empty folder that goes when the process ends, for files that a loaded model still reads."""
+    folder = tempfile.mkdtemp(prefix="conformal-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def fetch(uri: str, part: str, into: Path) -> Path:
+    """Return the local path of one file or folder of a model, or of all of it if ``part`` is empty."""
+    if is_local_uri(uri, is_tracking_or_registry_uri=False):
+        return Path(local_file_uri_to_path(uri), part).absolute()
+    try:
+        if not part:
+            return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(into)))
+        return Path(get_artifact_repository(uri).download_artifacts(part, str(into)))
+    except MlflowException as error:
+        if error.error_code not in _ABSENT:
+            raise
+        raise InputError(f"No model was found at {uri!r}: {error.message}") from error
+
+
+def read_mlmodel(path: Path, uri: str) -> Any:
+    """Return MLflow's description of a model, from its ``MLmodel`` file."""
+    if not path.is_file():
+        raise InputError(
+            f"No model was found at {uri!r}: it has no {layout.MLMODEL} file. Give a URI like models:/name/1."
+        )
+    limits.enforce(
+        path.stat().st_size, 16 * limits.YAML_BYTES, f"bytes in {layout.MLMODEL}", "Log the model again."
+    )
+    try:
+        described = mlflow.models.Model.load(str(path))
+    except Exception as error:
+        raise InputError(f"The {layout.MLMODEL} file of {uri!r} is damaged. Log the model again.") from error
+    return described
+
+
+def our_flavor(described: Any, uri: str) -> dict[str, Any] | None:
+    """Return our part of a model's description, or None if the model is not ours."""
+    if layout.FLAVOR not in described.flavors:
+        return None
+    flavor = described.flavors[layout.FLAVOR]
+    version = flavor.get("format_version") if isinstance(flavor, dict) else None
+    if not isinstance(version, int) or not isinstance(flavor.get("parts"), dict):
+        raise InputError(f"The {layout.MLMODEL} file of {uri!r} is damaged. Log the model again.")
+    if version > layout.FORMAT_VERSION:
+        raise InputError(
+            f"{uri!r} has format version {version}, and this release reads up to {layout.FORMAT_VERSION}. "
+            "Upgrade mlflow-conformal."
+        )
+    return dict(flavor)

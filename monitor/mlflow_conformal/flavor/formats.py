@@ -1,0 +1,218 @@
+"""Write a base model to a folder in the safest format that holds it, and read it back."""
+
+import copy
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
+from mlflow_conformal.flavor.trees import Encoding, TreeClassifier, TreeRegressor, Trees
+from mlflow_conformal.flavor.trust import is_trusted
+from mlflow_conformal.model.storage_json import read_document
+
+Entry = dict[str, Any]
+"""What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
+
+_XGBOOST_FILE, _LIGHTGBM_FILE, _SKOPS_FILE, _PICKLE_FILE = (
+    "model.ubj",
+    "model.txt",
+    "model.skops",
+    "model.pkl",
+)
+_DETAILS_FILE, _PYFUNC_FOLDER = "details.json", "pyfunc"
+_XGBOOST_CLASSES = ("Booster", "XGBClassifier", "XGBRegressor", "XGBRFClassifier", "XGBRFRegressor")
+_LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
+_OPTIONAL_LIBRARIES = ("lightgbm", "xgboost")
+_CODE_SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
+
+
+class _NeedsPickleError(Exception):
+    """No safe format holds the model; the message says why."""
+
+
+def write_base(model: Any, folder: Path, *, allow_pickle: bool) -> Entry:
+    folder.mkdir()
+    try:
+        return _write_safely(model, folder)
+    except _NeedsPickleError as reason:
+        if not allow_pickle:
+            raise InputError(
+                f"Only pickle can store this {type(model).__name__}: {reason}. Loading a pickle runs "
+                f"whatever "
+                "code it holds; to accept that, pass allow_pickle=True (--allow-pickle)."
+            ) from None
+    return _write_pickle(model, folder)
+
+
+def read_base(entry: Mapping[str, Any], folder: Path) -> Any:
+    try:
+        return _READERS[entry["format"]](entry, folder)
+    except InputError:
+        raise
+    except ImportError as error:
+        raise InputError(
+            f"The base model needs the module {error.name!r}. Install what its requirements.txt lists."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"The stored model {folder.name!r} is damaged, or was saved by other library versions "
+            f"({type(error).__name__}). Install what its requirements.txt lists, or log it again."
+        ) from error
+
+
+def _write_safely(model: Any, folder: Path) -> Entry:
+    library, name = type(model).__module__.partition(".")[0], type(model).__name__
+    if isinstance(model, Trees):
+        return _write_trees(model, folder)
+    if isinstance(model, PyfuncBase):
+        return _write_pyfunc(model, folder)
+    if library == "xgboost" and name in _XGBOOST_CLASSES:
+        return _write_xgboost(model, folder)
+    if library == "lightgbm" and name in _LIGHTGBM_CLASSES:
+        return _write_lightgbm(model, folder)
+    return {"format": "skops", "libraries": _write_skops(model, folder)}
+
+
+def _write_details(folder: Path, **details: Any) -> None:
+    (folder / _DETAILS_FILE).write_text(json.dumps({"format_version": 1, **details}, allow_nan=False))
+
+
+def _read_details(folder: Path) -> dict[str, Any]:
+    return read_document((folder / _DETAILS_FILE).read_bytes(), f"{folder.name}/{_DETAILS_FILE}")
+
+
+def _write_trees(model: Trees, folder: Path) -> Entry:
+    model.booster.save_model(folder / _XGBOOST_FILE)
+    own = {name: getattr(model, name) for name in ("classes", "offset", "scale") if hasattr(model, name)}
+    _write_details(folder, features=model.encoding.features, levels=model.encoding.levels, **own)
+    return {"format": "trees", "libraries": ["xgboost"]}
+
+
+def _read_trees(entry: Mapping[str, Any], folder: Path) -> Trees:
+    details, booster = _read_details(folder), _read_xgboost({"class": "Booster"}, folder)
+    encoding = Encoding(details["features"], details["levels"])
+    if "classes" in details:
+        return TreeClassifier(booster, encoding, details["classes"])
+    return TreeRegressor(booster, encoding, details["offset"], details["scale"])
+
+
+def _write_xgboost(model: Any, folder: Path) -> Entry:
+    model.save_model(folder / _XGBOOST_FILE)
+    entry = {"format": "xgboost", "libraries": ["xgboost"], "class": type(model).__name__}
+    # The one setting that changes predictions and that XGBoost's own file leaves out.
+    missing = getattr(model, "missing", None)
+    return entry if missing is None else {**entry, "missing": repr(float(missing))}
+
+
+def _read_xgboost(entry: Mapping[str, Any], folder: Path) -> Any:
+    import xgboost
+
+    model = {name: getattr(xgboost, name) for name in _XGBOOST_CLASSES}[entry["class"]]()
+    model.load_model(folder / _XGBOOST_FILE)
+    if "missing" in entry:
+        model.missing = float(entry["missing"])
+    return model
+
+
+def _write_lightgbm(model: Any, folder: Path) -> Entry:
+    entry = {"format": "lightgbm", "libraries": ["lightgbm"], "class": type(model).__name__}
+    if entry["class"] != "Booster":
+        # LightGBM's own file has no place for a wrapper's classes and settings.
+        wrapper = copy.copy(model)
+        wrapper._Booster = None
+        entry["libraries"] = _write_skops(wrapper, folder)
+        model = model.booster_
+    (folder / _LIGHTGBM_FILE).write_bytes(model.model_to_string().encode())
+    return entry
+
+
+def _read_lightgbm(entry: Mapping[str, Any], folder: Path) -> Any:
+    import lightgbm
+
+    booster = lightgbm.Booster(model_str=(folder / _LIGHTGBM_FILE).read_bytes().decode())
+    if entry["class"] == "Booster":
+        return booster
+    wrapper = _read_skops(entry, folder)
+    wrapper._Booster = booster
+    return wrapper
+
+
+def _write_skops(model: Any, folder: Path) -> list[str]:
+    import skops.io
+
+    try:
+        data = skops.io.dumps(model)
+        types = skops.io.get_untrusted_types(data=data)
+    except Exception as error:
+        raise _NeedsPickleError(f"skops cannot write it ({error})") from error
+    if strangers := [name for name in types if not is_trusted(name)]:
+        raise _NeedsPickleError(f"it holds {', '.join(strangers)}, from outside the known model libraries")
+    try:
+        skops.io.loads(data, trusted=types)
+    except Exception as error:
+        raise _NeedsPickleError(f"skops cannot read it back ({error})") from error
+    (folder / _SKOPS_FILE).write_bytes(data)
+    return ["skops", *(each for each in _OPTIONAL_LIBRARIES if any(name.startswith(each) for name in types))]
+
+
+def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
+    import skops.io
+
+    for library in set(_OPTIONAL_LIBRARIES).intersection(entry["libraries"]):
+        __import__(library)
+    data = (folder / _SKOPS_FILE).read_bytes()
+    types = skops.io.get_untrusted_types(data=data)
+    if strangers := [name for name in types if not is_trusted(name)]:
+        raise InputError(
+            f"The stored model holds {', '.join(strangers)}, from outside the known model libraries, so it "
+            f"is "
+            "not loaded. Install what its requirements.txt lists, or log it again."
+        )
+    return skops.io.loads(data, trusted=types)
+
+
+def _write_pyfunc(model: PyfuncBase, folder: Path) -> Entry:
+    shutil.copytree(model.folder, folder / _PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
+    _write_details(folder, classes=getattr(model, "classes", None))
+    return {"format": "pyfunc", "libraries": []}
+
+
+def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> PyfuncBase:
+    return load_pyfunc_base(folder / _PYFUNC_FOLDER, _read_details(folder)["classes"])
+
+
+def _write_pickle(model: Any, folder: Path) -> Entry:
+    import cloudpickle
+
+    try:
+        data = cloudpickle.dumps(model)
+    except Exception as error:
+        raise InputError(f"Not even pickle can store this {type(model).__name__}: {error}.") from error
+    (folder / _PICKLE_FILE).write_bytes(data)
+    libraries = [name for name in _OPTIONAL_LIBRARIES if name.encode() in data]
+    return {"format": "pickle", "libraries": ["cloudpickle", *libraries]}
+
+
+def _read_pickle(entry: Mapping[str, Any], folder: Path) -> Any:
+    import cloudpickle
+
+    for switch in _CODE_SWITCHES:
+        if os.environ.get(switch, "").lower() in ("false", "0"):
+            raise InputError(
+                f"The base model is a pickle, which {switch} forbids. Unset it if you trust the model."
+            )
+    return cloudpickle.loads((folder / _PICKLE_FILE).read_bytes())
+
+
+_READERS: dict[str, Callable[[Mapping[str, Any], Path], Any]] = {
+    "lightgbm": _read_lightgbm,
+    "pickle": _read_pickle,
+    "pyfunc": _read_pyfunc,
+    "skops": _read_skops,
+    "trees": _read_trees,
+    "xgboost": _read_xgboost,
+}

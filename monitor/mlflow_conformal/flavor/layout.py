@@ -1,0 +1,11 @@
+"""The names inside a saved model. Stored models rely on them, so none may change."""
+
+FLAVOR = "conformal"
+LOADER = "mlflow_conformal.flavor"
+FORMAT_VERSION = 1
+
+MLMODEL = "MLmodel"
+SPEC = "conformal"
+CODE = "code"
+BASE = "base"
+QUANTILE_MODELS = ("lower", "upper")

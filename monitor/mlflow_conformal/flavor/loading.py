@@ -1,0 +1,59 @@
+"""Load a saved model, or only its calibration."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mlflow.utils.model_utils import _add_code_from_conf_to_system_path
+
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor import layout
+from mlflow_conformal.flavor.fetching import fetch, lasting_folder, our_flavor, read_mlmodel
+from mlflow_conformal.flavor.formats import read_base
+from mlflow_conformal.flavor.serving import Served
+from mlflow_conformal.model import storage
+from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.spec import Spec
+
+
+def load_model(
+    model_uri: str | os.PathLike[str], dst_path: str | os.PathLike[str] | None = None
+) -> ConformalModel:
+    """Load a conformal model from a URI such as ``models:/churn@champion``, or from a folder.
+
+    ``dst_path`` is an existing folder to download into; by default a temporary one.
+    """
+    uri = os.fspath(model_uri)
+    folder = fetch(uri, "", Path(dst_path) if dst_path else lasting_folder())
+    flavor = our_flavor(read_mlmodel(folder / layout.MLMODEL, uri), uri)
+    if flavor is None:
+        raise InputError(
+            f"{uri!r} is not a conformal model. Calibrate it first: mlflow-conformal calibrate MODEL_URI "
+            f"DATA."
+        )
+    return read_model(folder, flavor)
+
+
+def load_spec(model_uri: str) -> Spec | None:
+    """Return a model's calibration without fetching its base model; None for a model that is not ours."""
+    with tempfile.TemporaryDirectory() as scratch:
+        described = read_mlmodel(fetch(model_uri, layout.MLMODEL, Path(scratch)), model_uri)
+        if our_flavor(described, model_uri) is None:
+            return None
+        return storage.load_spec(fetch(model_uri, layout.SPEC, Path(scratch)))
+
+
+def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
+    spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
+    if flavor.get("code"):
+        _add_code_from_conf_to_system_path(str(folder), {"code": layout.CODE})
+    wanted = (layout.BASE, *(layout.QUANTILE_MODELS if len(parts) > 1 else ()))
+    base, *pair = (read_base(parts.get(name, {}), folder / name) for name in wanted)
+    return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
+
+
+def _load_pyfunc(path: str) -> Served:
+    """Load a model for ``mlflow.pyfunc``, which calls this by name."""
+    return Served(load_model(path))

@@ -1,0 +1,233 @@
+"""Save and log a conformal model. Every file is written aside first, so that a refusal leaves nothing."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+from mlflow.models.utils import _save_example
+from mlflow.utils.validation import _validate_logged_model_name, _validate_model_name
+
+from mlflow_conformal import names
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor import environment, layout, serving
+from mlflow_conformal.flavor.formats import write_base
+from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
+from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.spec import Spec
+from mlflow_conformal.model.storage import save_spec
+from mlflow_conformal.stats.evaluation import Report
+
+Requirements = str | Path | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A model's files in a scratch folder, complete but for ``MLmodel``. MLflow takes it as a flavor."""
+
+    folder: Path
+    spec: Spec
+    flavor: Mapping[str, Any]
+    signature: Any
+    example_info: Any
+
+    def save_model(self, path: str | Path, mlflow_model: Any) -> None:
+        shutil.copytree(self.folder, path, dirs_exist_ok=True)
+        mlflow_model.signature = self.signature
+        mlflow_model.saved_input_example_info = self.example_info
+        mlflow_model.model_size_bytes = sum(each.stat().st_size for each in self.folder.rglob("*.*"))
+        mlflow_model.add_flavor(layout.FLAVOR, **self.flavor)
+        mlflow.pyfunc.add_to_model(
+            mlflow_model,
+            loader_module=layout.LOADER,
+            code=layout.CODE,
+            conda_env=environment.CONDA_FILE,
+            python_env=environment.PYTHON_FILE,
+        )
+        mlflow_model.save(str(Path(path, layout.MLMODEL)))
+
+    def log(self, *, name: str, run_id: str, params: Mapping[str, Any] | None = None, **options: Any) -> Any:
+        """Log the model from a run, with its calibration figures linked to it, and return its ModelInfo."""
+        # The run's params are copied over these, and a ridge regression has an alpha too.
+        own = {f"conformal.{key}": getattr(self.spec, key) for key in ("task", "alpha", "method", "score")}
+        params = {**own, **(params or {})}
+        info = Model.log(None, self, name=name, run_id=run_id, params=params, **options)
+        metrics = reference_metrics(self.spec)
+        mlflow.log_metrics(metrics, step=options.get("step", 0), run_id=run_id, model_id=info.model_id)
+        return info
+
+
+def reference_metrics(spec: Spec) -> dict[str, float]:
+    """Return the figures at calibration, under names apart from those of held-out or fresh rows."""
+    measured = Report(spec.reference.summary, spec.reference).metrics
+    metrics = {stored: measured[name] for name, stored in names.REFERENCE_METRICS.items() if name in measured}
+    return {
+        **metrics,
+        names.REFERENCE_ROWS: spec.reference.n_calibration,
+        names.REFERENCE_THRESHOLD: spec.threshold(),
+    }
+
+
+@contextlib.contextmanager
+def staged(
+    conformal: ConformalModel,
+    *,
+    allow_pickle: bool = False,
+    code_paths: Sequence[str | Path] | None = None,
+    signature: Any = None,
+    input_example: Any = None,
+    pip_requirements: Requirements = None,
+    extra_pip_requirements: Requirements = None,
+    inherited_requirements: Sequence[str] = (),
+) -> Iterator[Staged]:
+    """Write a model's files to a scratch folder. Whatever can be refused is refused here.
+
+    ``inherited_requirements`` are those of the source model; installed versions override them.
+    """
+    if not isinstance(conformal, ConformalModel):
+        raise InputError(
+            f"The model must be a ConformalModel, got {type(conformal).__name__}. Pass it to calibrate first."
+        )
+    if input_example is not None:
+        conformal.predict(input_example)
+    models = dict(
+        zip(
+            (layout.BASE, *layout.QUANTILE_MODELS),
+            (conformal.base, *(conformal.quantile_models or ())),
+            strict=False,
+        )
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, spec, described = Path(scratch), conformal.spec, Model()
+        parts = {
+            name: write_base(each, folder / name, allow_pickle=allow_pickle) for name, each in models.items()
+        }
+        save_spec(spec, folder / layout.SPEC)
+        environment.bundle_code(folder / layout.CODE, code_paths or ())
+        needed = environment.listed(pip_requirements) or _requirements(models, parts, inherited_requirements)
+        environment.write_environment(
+            folder, environment.merged(needed, environment.listed(extra_pip_requirements))
+        )
+        _save_example(described, input_example, scratch)
+        flavor = {
+            "format_version": layout.FORMAT_VERSION,
+            "parts": parts,
+            "code": layout.CODE if code_paths else None,
+        }
+        yield Staged(
+            folder, spec, flavor, signature or serving.signature(spec), described.saved_input_example_info
+        )
+
+
+def _requirements(models: Mapping[str, Any], parts: Mapping[str, Any], inherited: Sequence[str]) -> list[str]:
+    copied = [
+        environment.requirements_of(each.folder) for each in models.values() if isinstance(each, PyfuncBase)
+    ]
+    libraries = [library for part in parts.values() for library in part["libraries"]]
+    return environment.merged(inherited, *copied, environment.pinned(libraries))
+
+
+def check_registered_name(name: str) -> None:
+    try:
+        _validate_model_name(name)
+    except MlflowException as error:
+        raise InputError(f"The registry does not accept the name {name!r}: {error.message}") from None
+
+
+def save_model(
+    conformal_model: ConformalModel,
+    path: str | os.PathLike[str],
+    *,
+    allow_pickle: bool = False,
+    code_paths: Sequence[str | Path] | None = None,
+    signature: Any = None,
+    input_example: Any = None,
+    pip_requirements: Requirements = None,
+    extra_pip_requirements: Requirements = None,
+    metadata: Mapping[str, Any] | None = None,
+    mlflow_model: Any = None,
+) -> None:
+    """Save a conformal model to a new or empty folder.
+
+    ``allow_pickle`` lets a base model that no safe format holds be pickled. The other keywords are as in
+    MLflow's own flavors.
+    """
+    folder = Path(path)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"path must be a new or empty folder, got {str(folder)!r}, which is neither.")
+    described = mlflow_model or Model()
+    if metadata is not None:
+        described.metadata = dict(metadata)
+    with staged(
+        conformal_model,
+        allow_pickle=allow_pickle,
+        code_paths=code_paths,
+        signature=signature,
+        input_example=input_example,
+        pip_requirements=pip_requirements,
+        extra_pip_requirements=extra_pip_requirements,
+    ) as files:
+        files.save_model(folder, described)
+
+
+def log_model(
+    conformal_model: ConformalModel,
+    name: str = "model",
+    *,
+    registered_model_name: str | None = None,
+    allow_pickle: bool = False,
+    code_paths: Sequence[str | Path] | None = None,
+    signature: Any = None,
+    input_example: Any = None,
+    pip_requirements: Requirements = None,
+    extra_pip_requirements: Requirements = None,
+    metadata: Mapping[str, Any] | None = None,
+    params: Mapping[str, Any] | None = None,
+    tags: Mapping[str, Any] | None = None,
+    model_type: str | None = None,
+    step: int = 0,
+    model_id: str | None = None,
+    await_registration_for: int = 300,
+) -> Any:
+    """Log a conformal model from the active run, or from a new one, and return MLflow's ``ModelInfo``.
+
+    ``allow_pickle`` lets a base model that no safe format holds be pickled. The other keywords are as in
+    MLflow's own flavors.
+    """
+    try:
+        _validate_logged_model_name(name)
+    except MlflowException as error:
+        raise InputError(error.message) from None
+    if registered_model_name is not None:
+        check_registered_name(registered_model_name)
+    with (
+        staged(
+            conformal_model,
+            allow_pickle=allow_pickle,
+            code_paths=code_paths,
+            signature=signature,
+            input_example=input_example,
+            pip_requirements=pip_requirements,
+            extra_pip_requirements=extra_pip_requirements,
+        ) as files,
+        contextlib.nullcontext(mlflow.active_run()) if mlflow.active_run() else mlflow.start_run() as run,
+    ):
+        return files.log(
+            name=name,
+            run_id=run.info.run_id,
+            registered_model_name=registered_model_name,
+            metadata=metadata,
+            params=params,
+            tags=tags,
+            model_type=model_type,
+            step=step,
+            model_id=model_id,
+            await_registration_for=await_registration_for,
+        )

@@ -1,0 +1,58 @@
+"""Which types a skops file may hold. The list is ours, never the stored model's own."""
+
+import importlib
+import inspect
+
+_EXACT = frozenset(
+    {
+        "collections.OrderedDict",
+        "collections.defaultdict",
+        "functools.partial",
+        "lightgbm.basic.Booster",
+        "numpy.dtype",
+        "pandas.CategoricalDtype",
+        "pandas.Index",
+        "pandas.StringDtype",
+        "scipy._external.array_api_compat.numpy._aliases.asarray",
+        "scipy._lib.array_api_compat.numpy._aliases.asarray",
+        "sklearn.utils.validation.check_array",
+        "xgboost.core.Booster",
+    }
+)
+_CLASSES_FROM = (
+    "lightgbm.sklearn.",
+    "numpy.dtypes.",
+    "numpy.random.",
+    "pandas.core.dtypes.",
+    "pandas.core.indexes.",
+    "scipy.interpolate.",
+    "scipy.sparse.",
+    "scipy.stats.",
+    "sklearn.",
+    "xgboost.callback.",
+    "xgboost.sklearn.",
+)
+_FUNCTIONS_FROM = ("sklearn.feature_selection.", "sklearn.metrics.")
+_NEVER_FROM = frozenset(
+    {"__main__", "_build_utils", "_testing", "conftest", "datasets", "externals", "tests"}
+)
+
+
+def is_trusted(name: str) -> bool:
+    """Say whether a dotted name is a part of a model in a library that we know.
+
+    >>> is_trusted("sklearn.tree._tree.Tree"), is_trusted("my_project.Cleaner")
+    (True, False)
+    """
+    if name in _EXACT:
+        return True
+    if not name.startswith(_CLASSES_FROM) or _NEVER_FROM & set(name.split(".")):
+        return False
+    module, _, attribute = name.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError):
+        return False
+    # A module also holds whatever it imports, so the place of definition decides.
+    home = f"{getattr(found, '__module__', '')}."
+    return home.startswith(_CLASSES_FROM if inspect.isclass(found) else _FUNCTIONS_FROM)

@@ -67,6 +67,10 @@ def test_nothing_is_left_for_github_to_link_after_decoding(text):
     assert not re.search(r"www\.|://|@\w|#\d|:\w+:", decoded, re.IGNORECASE)
 
 
+def test_three_dots_are_not_left_for_mlflow_to_turn_into_an_ellipsis():
+    assert escape("x...y") == "x.&#46;.y"
+
+
 def test_ordinary_sentences_are_left_readable():
     sentence = "arr_delay v3: coverage is 84.1% (82.9-85.2), since 3 June, 14:00:30. Worst: region=EU."
     assert escape(sentence) == sentence

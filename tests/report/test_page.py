@@ -72,6 +72,11 @@ def test_an_alert_about_one_segment_names_it_as_the_one_affected():
     assert "verdict warning" in read(view).values("class")
 
 
+def test_no_group_is_blamed_for_an_alert_that_is_not_about_low_coverage():
+    text = read(replace(views.troubled_view(), alerts=[views.alert_of("stale_data")])).text
+    assert "1 alert: no fresh data For whom All rows Coverage over time" in text
+
+
 def test_groups_are_ranked_by_their_own_fall_and_thin_ones_come_last():
     now = {"hard": (1000, 600), "fell": (1000, 800), "thin": (2, 0), "new": (100, 85), "blank": (0, 0)}
     before = {"hard": Tally(500, 500, 300), "fell": Tally(200, 200, 190), "thin": Tally(9, 9, 9)}

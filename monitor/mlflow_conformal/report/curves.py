@@ -18,14 +18,14 @@ _OF_PROBABILITIES: dict[Verdict, str] = {
     "over-confident": "The model is surer than the outcomes bear out.",
     "under-confident": "The model is right more often than it claims.",
     "miscalibrated": "The probabilities are off, though not simply too sure or too unsure.",
-    "about right": "Stated probabilities match what happened.",
+    "about right": "On average, stated probabilities match what happened.",
     "undecided": "There are too few labelled rows to say.",
 }
 _OF_INTERVALS: dict[Verdict, str] = {
     "over-confident": "Intervals are too narrow: they cover less than they promise.",
     "under-confident": "Intervals are wider than they need to be.",
     "miscalibrated": "Intervals are too narrow at some levels and too wide at others.",
-    "about right": "Intervals cover what they promise.",
+    "about right": "On average over the levels, intervals cover what they promise.",
     "undecided": "There are too few labelled rows to say.",
 }
 

@@ -4,7 +4,7 @@ import html
 import re
 
 # Character references, because MLflow's renderer honours only some of the backslash escapes.
-_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]|#$")
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]|#$|(?<=\.)\.(?=\.)")
 _LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
 # Links, mentions, issue numbers and emoji are found after references are decoded, so these are parted
 # by an invisible word joiner.

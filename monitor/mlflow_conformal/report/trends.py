@@ -54,9 +54,9 @@ def coverage_chart(timeline: Timeline) -> Chart:
     lane: list[Layer] = []
     if not plotted.all():
         depth = (y.high - y.low) / 12
-        lane = [Areas([x.span], (y.low - 1.4 * depth, y.low - 0.4 * depth), style.GRID)]
-        coverage = np.where(plotted, coverage, y.low - 0.9 * depth)
-        y = Axis(y.low - 1.4 * depth, y.high, [*y.ticks, (y.low - 0.9 * depth, "n/a")])
+        lane = [Areas([x.span], (y.low - 1.5 * depth, y.low - 0.5 * depth), style.GRID)]
+        coverage = np.where(plotted, coverage, y.low - depth)
+        y = Axis(y.low - 1.5 * depth, y.high, [*y.ticks, (y.low - depth, "n/a")])
     radius = _radius(len(centres))
     layers: list[Layer] = [
         *lane,

@@ -25,8 +25,8 @@ _DISTANCE_THAT_MATTERS = 0.1
 _FALSE_ALARM = 0.01
 _COLUMNS_DRAWN = 50
 _TELEMETRY_SWITCHES = ("DO_NOT_TRACK", "EVIDENTLY_DISABLE_TELEMETRY")
-# Evidently writes names into a script element unescaped, and its charts read tags and entities in them.
-_INERT = {ord(each): ord(each) + 0xFEE0 for each in "<>&[]`*"}
+# Evidently writes names into a script element unescaped, and its charts read tags in them.
+_INERT = str.maketrans("<>", "\u2039\u203a")
 
 
 def require_drift() -> None:

@@ -139,10 +139,9 @@ def _rescaled(now: Column, before: Column, alone: Callable[[], bool]) -> str | N
         return None
     factor = math.exp(log_factor)
     vast = abs(log_factor) >= math.log(_VAST_FACTOR) and np.ptp(log_factors) <= abs(log_factor) / 2
-    in_range = (
-        np.abs(old).min() / _LEAST_FACTOR <= np.median(np.abs(new)) <= np.abs(old).max() * _LEAST_FACTOR
-    )
-    if not ((vast and not in_range) or ((vast or _same_shape(new / factor, old)) and alone())):
+    beyond = not np.abs(old).min() / 3 <= np.median(np.abs(new)) <= np.abs(old).max() * 3
+    zeros_kept = abs(len(new) / len(now.present) - len(old) / len(before.present)) <= _SAME_SHAPE
+    if not ((vast and beyond and zeros_kept) or ((vast or _same_shape(new / factor, old)) and alone())):
         return None
     size = f"{factor:,.0f} times" if factor > 1 else f"1/{1 / factor:,.0f} of"
     return f"{now.name} is about {size} its size at calibration, as after a change of units."

@@ -20,7 +20,7 @@ _FEW_NUMBERS = 24
 _COLUMNS_PAIRED = 30
 _FIRST_CONDITIONS = 8
 # In log-likelihood: about what the best of many useless second conditions adds by chance.
-_PRICE_OF_SECOND = 5.0
+_PRICE_OF_SECOND = 7.0
 _FALSE_ALARM = 0.01
 _GAP_THAT_MATTERS = 0.02
 
@@ -119,13 +119,13 @@ def _search(columns: Sequence[_Conditions], missed: Bools) -> list[tuple[_Condit
 def _excess(rows: np.ndarray, misses: np.ndarray, missed: Bools) -> Floats:
     """Return the log-likelihood gained by giving a slice its own miss rate; 0 unless that is higher."""
     rows, misses = rows.astype(np.float64), misses.astype(np.float64)
-    all_rows, all_misses = np.float64(len(missed)), np.float64(np.count_nonzero(missed))
+    all_rows, all_misses = np.array([len(missed), missed.sum()], dtype=np.float64)
     gain = _fit(misses, rows) + _fit(all_misses - misses, all_rows - rows) - _fit(all_misses, all_rows)
     sizeable = (rows >= _LEAST_SLICE) & (all_rows - rows >= _LEAST_SLICE)
     return np.where(sizeable & (misses * all_rows > all_misses * rows), gain, 0.0)
 
 
-def _fit(misses: Floats | np.float64, rows: Floats | np.float64) -> Floats:
+def _fit(misses: Floats, rows: Floats) -> Floats:
     return np.asarray(xlogy(misses, misses) + xlogy(rows - misses, rows - misses) - xlogy(rows, rows))
 
 

@@ -67,8 +67,13 @@ TAG_CATALOG = "conformal.catalog"
 TAG_HEAD = "conformal.head"
 TAG_PUBLISHED = "conformal.published"
 TAG_SOURCE = "conformal.source"
+TAG_SOURCE_ID = "conformal.source_id"
 TAG_CALIBRATION = "conformal.calibration"
 TAG_GATE = "conformal.gate"
+TAG_GATE_RUN = "conformal.gate_run_id"
+TAG_DECISION = "conformal.decision"
+TAG_DECIDED = "conformal.decided"
+TAG_ALIAS = "conformal.alias"
 
 # Artifacts of a series run and of a gate run.
 REPORT_PAGE = "report.html"

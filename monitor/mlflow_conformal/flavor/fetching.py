@@ -1,8 +1,11 @@
 """Get a logged model's files, or some of them, onto the local disk."""
 
 import atexit
+import contextlib
+import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 
+_PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
 _ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
 
@@ -31,13 +35,26 @@ def fetch(uri: str, part: str, into: Path) -> Path:
     if is_local_uri(uri, is_tracking_or_registry_uri=False):
         return Path(local_file_uri_to_path(uri), part).absolute()
     try:
-        if not part:
-            return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(into)))
-        return Path(get_artifact_repository(uri).download_artifacts(part, str(into)))
+        with _without_progress_bar():
+            if not part:
+                return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(into)))
+            return Path(get_artifact_repository(uri).download_artifacts(part, str(into)))
     except MlflowException as error:
         if error.error_code not in _ABSENT:
             raise
         raise InputError(f"No model was found at {uri!r}: {error.message}") from error
+
+
+@contextlib.contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    """MLflow's bar writes a line for each file into a job's log, so it is shown only when asked for."""
+    unset = _PROGRESS_BAR not in os.environ
+    os.environ.setdefault(_PROGRESS_BAR, "false")
+    try:
+        yield
+    finally:
+        if unset:
+            os.environ.pop(_PROGRESS_BAR, None)
 
 
 def read_mlmodel(path: Path, uri: str) -> Any:

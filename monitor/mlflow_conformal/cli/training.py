@@ -1,0 +1,351 @@
+"""The commands that make a model version, and the one that predicts with it."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from mlflow_conformal import names
+from mlflow_conformal.cli.options import (
+    Decimal,
+    Delimiter,
+    Encoding,
+    Json,
+    Query,
+    Table,
+    TimeFormat,
+    Timezone,
+)
+from mlflow_conformal.cli.output import print_json, print_notes, print_table, progress, say
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from mlflow_conformal.workflows.train_result import TrainResult
+
+_METHOD, _RULES, _COLUMNS = "Choosing a method", "Reliable predictions", "Columns"
+_SHOWN_CLASSES = 20
+_FIGURES = {
+    names.WIDTH: "Mean width",
+    names.SET_SIZE: "Mean set size",
+    names.BRIER: "Brier score",
+    names.ACCURACY: "Accuracy",
+    names.RMSE: "RMSE",
+}
+
+
+def _flag(panel: str | None, metavar: str, text: str) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel=panel)
+
+
+_ALPHA = _flag(_METHOD, "A", "The share of rows that may be missed: 0.1 promises 90% coverage.")
+_METHODS = _flag(_METHOD, "M", "split, mondrian (covers each class or --by group), kernel or localized.")
+_STANDARDIZE = Option(
+    "--standardize/--no-standardize",
+    help="Whether the kernel scales the features first.",
+    rich_help_panel=_METHOD,
+)
+_LIMIT = _flag(_RULES, "L", "The rule's limit on bounds or width.")
+_REFERENCE_ROWS = _flag(
+    None, "N", "How many calibration rows to store for drift and diagnosis; 0 stores none."
+)
+_SEED = _flag(None, "N", "Fixes every random choice.")
+
+ModelUri = Annotated[str, Argument(help="A model, such as models:/churn/3 or models:/churn@champion.")]
+Data = Annotated[str, Argument(help="A file, folder, glob, object-store URL or database URL.")]
+Score = Annotated[
+    str | None, _flag(_METHOD, "S", "lac or aps for classes; absolute, normalized or cqr for a quantity.")
+]
+Recalibration = Annotated[
+    str | None, _flag(_METHOD, "R", "Correct the probabilities: platt, isotonic, venn_abers or auto.")
+]
+Bandwidth = Annotated[
+    float | None, _flag(_METHOD, "SIGMA", "The kernel's sigma. Default: from the distances among rows.")
+]
+By = Annotated[
+    str | None, _flag(_METHOD, "COL", "The column whose groups mondrian covers. Default: the classes.")
+]
+Positive = Annotated[
+    str | None, _flag(_COLUMNS, "CLASS", "The class that a binary model's probability is of.")
+]
+Time = Annotated[
+    str | None, _flag(_COLUMNS, "COL", "The rows' timestamps, so that alarms allow for daily swings.")
+]
+Segment = Annotated[
+    list[str] | None, _flag(_COLUMNS, "COL", "Record coverage for each value of this column. Repeatable.")
+]
+Drop = Annotated[list[str] | None, _flag(_COLUMNS, "COL", "A column that is not a feature. Repeatable.")]
+Rule = Annotated[
+    str | None,
+    _flag(_RULES, "RULE", "Mark reliable rows: relative_bounds, absolute_width or relative_width."),
+]
+MinProbability = Annotated[
+    float | None, _flag(_RULES, "P", "Only rows with at least this probability can be reliable.")
+]
+
+
+def train(
+    data: Data,
+    target: Annotated[str, _flag(None, "COL", "The column to predict.")],
+    name: Annotated[
+        str, Option("--name", help="The registered model that gets the new version.", metavar="NAME")
+    ],
+    task: Annotated[
+        str | None, _flag(None, "KIND", "binary, multiclass or regression. Default: from the target.")
+    ] = None,
+    alpha: Annotated[float, _ALPHA] = 0.1,
+    method: Annotated[str, _METHODS] = "split",
+    score: Score = None,
+    recalibration: Recalibration = None,
+    bandwidth: Bandwidth = None,
+    standardize: Annotated[bool, _STANDARDIZE] = True,
+    by: By = None,
+    class_weight: Annotated[
+        str | None, _flag(_METHOD, "balanced", "Give every class the same weight in fitting.")
+    ] = None,
+    positive: Positive = None,
+    time: Time = None,
+    drop: Drop = None,
+    segment: Segment = None,
+    rule: Rule = None,
+    limit: Annotated[float, _LIMIT] = 0.3,
+    min_probability: MinProbability = None,
+    reference_rows: Annotated[int, _REFERENCE_ROWS] = 2000,
+    seed: Annotated[int, _SEED] = 0,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    table: Table = None,
+    query: Query = None,
+    as_json: Json = False,
+) -> None:
+    """Fit XGBoost on a table, calibrate it, measure it on held-out rows and register it."""
+    from mlflow_conformal.sources import ReadOptions
+    from mlflow_conformal.workflows import train as workflow
+
+    with progress() as show:
+        result = workflow.train(
+            data,
+            target=target,
+            name=name,
+            task=task,  # type: ignore[arg-type]
+            alpha=alpha,
+            method=method,
+            score=score,
+            recalibration=recalibration,
+            bandwidth=bandwidth,
+            standardize=standardize,
+            by=by,
+            positive=positive,
+            class_weight=class_weight,
+            time=time,
+            drop=drop or (),
+            segment=segment or (),
+            rule=rule,
+            limit=limit,
+            min_probability=min_probability,
+            reference_rows=reference_rows,
+            seed=seed,
+            options=ReadOptions(encoding, delimiter, decimal, time_format, timezone, table, query),
+            progress=show,
+        )
+    _print_result(result, "test", as_json)
+
+
+def calibrate(
+    model_uri: ModelUri,
+    data: Data,
+    target: Annotated[
+        str | None, _flag(None, "COL", "The label column. Default: the one the model remembers.")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", help="The registered model. Default: the source's.", metavar="NAME")
+    ] = None,
+    alpha: Annotated[float | None, _ALPHA] = None,
+    method: Annotated[str | None, _METHODS] = None,
+    score: Score = None,
+    recalibration: Recalibration = None,
+    bandwidth: Bandwidth = None,
+    standardize: Annotated[bool | None, _STANDARDIZE] = None,
+    by: By = None,
+    positive: Positive = None,
+    classes: Annotated[
+        list[str] | None,
+        _flag(_COLUMNS, "CLASS", "The label of each of the model's probabilities, in order. Repeat it."),
+    ] = None,
+    time: Time = None,
+    drop: Drop = None,
+    segment: Segment = None,
+    rule: Rule = None,
+    limit: Annotated[float | None, _LIMIT] = None,
+    min_probability: MinProbability = None,
+    reference_rows: Annotated[int | None, _REFERENCE_ROWS] = None,
+    seed: Annotated[int | None, _SEED] = None,
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Pickle a model that no safe format can hold.")
+    ] = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    table: Table = None,
+    query: Query = None,
+    as_json: Json = False,
+) -> None:
+    """Wrap a logged model, or refresh a conformal one on recent rows, as a new version.
+
+    A conformal model keeps the settings not given. --recalibration none and --rule none turn those off.
+    """
+    from mlflow_conformal.workflows.recalibrate import recalibrate
+
+    with progress() as show:
+        result = recalibrate(
+            model_uri,
+            data,
+            target=target,
+            name=name,
+            alpha=alpha,
+            method=method,
+            score=score,
+            recalibration=recalibration,
+            bandwidth=bandwidth,
+            standardize=standardize,
+            by=by,
+            positive=positive,
+            classes=classes or None,
+            time=time,
+            drop=drop or (),
+            segment=segment or (),
+            rule=rule,
+            limit=limit,
+            min_probability=min_probability,
+            reference_rows=reference_rows,
+            seed=seed,
+            allow_pickle=allow_pickle,
+            encoding=encoding,
+            delimiter=delimiter,
+            decimal=decimal,
+            time_format=time_format,
+            timezone=timezone,
+            table=table,
+            query=query,
+            progress=show,
+        )
+    _print_result(result, "calibration", as_json)
+
+
+def predict(
+    model_uri: ModelUri,
+    data: Data,
+    output: Annotated[
+        Path | None,
+        _flag(None, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, _flag(None, "COL", "Copy this column, such as an id, to the output. Repeatable.")
+    ] = None,
+    alpha: Annotated[
+        float | None, _flag(None, "A", "The share of rows that may be missed. Default: the model's.")
+    ] = None,
+    rule: Rule = None,
+    limit: Annotated[float | None, _LIMIT] = None,
+    min_probability: MinProbability = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    time_format: TimeFormat = None,
+    timezone: Timezone = None,
+    table: Table = None,
+    query: Query = None,
+    as_json: Json = False,
+) -> None:
+    """Write a prediction, with its interval or set, for every row."""
+    from mlflow_conformal.sources import ReadOptions, write_csv, write_table
+    from mlflow_conformal.workflows.predict import predict_rows
+
+    options = ReadOptions(encoding, delimiter, decimal, time_format, timezone, table, query)
+    frames = predict_rows(
+        model_uri,
+        data,
+        alpha=alpha,
+        rule=rule,
+        limit=limit,
+        min_probability=min_probability,
+        keep=keep or (),
+        options=options,
+    )
+    if output is not None:
+        rows = write_table(frames, output)
+        if as_json:
+            print_json({"model": model_uri, "rows": rows, "output": str(output)})
+        else:
+            say(f"Wrote {rows:,} predictions to {output}.")
+    elif as_json:
+        records = list(_records(frames))
+        print_json({"model": model_uri, "rows": len(records), "predictions": records})
+    else:
+        write_csv(frames, sys.stdout)
+
+
+def _records(frames: Iterable["pd.DataFrame"]) -> Iterator[Any]:
+    for frame in frames:
+        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+        # JSON has no infinity, so a bound that does not exist is null.
+        yield from json.loads(json.dumps(records, default=str), parse_constant=lambda name: None)
+
+
+def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
+    if as_json:
+        print_json(result.to_dict())
+        return
+    report, metrics = result.report, result.report.metrics
+    made = "Registered" if result.created else "These rows and settings have already made"
+    origin = f", from {result.source}" if result.source not in (None, result.model) else ""
+    say(f"{made} {result.model} ({report.reference.task}){origin}.")
+    say(
+        f"On {report.summary.total.labelled:,} {part} rows, with a target of "
+        f"{100 * metrics[names.COVERAGE_TARGET]:g}%:\n"
+    )
+    classes = sorted(report.summary.by_class.items(), key=lambda item: -item[1].labelled)[:_SHOWN_CLASSES]
+    tallies = [("all", report.summary.total), *((f"class {label}", tally) for label, tally in classes)]
+    print_table(
+        ["Rows", "Count", "Coverage", "95% interval"],
+        [
+            [title, f"{each.labelled:,}", f"{each.coverage:.1%}", "{:.1%} to {:.1%}".format(*each.interval)]
+            for title, each in tallies
+        ],
+    )
+    shown = [
+        key
+        for key in _FIGURES
+        if key in metrics and (key, report.reference.task) != (names.WIDTH, "multiclass")
+    ]
+    say(
+        "\n"
+        + " ".join(
+            [*(f"{_FIGURES[key]} {metrics[key]:.4g}." for key in shown), f"Calibration: {report.verdict}."]
+        )
+    )
+    if result.recalibration:
+        say()
+        print_table(
+            ["Recalibration", "Method", "Brier", "ECE", "Accuracy", "Flipped"],
+            [
+                [
+                    row["stage"],
+                    row["method"],
+                    *(f"{row[key]:.4f}" for key in ("brier", "ece", "accuracy")),
+                    row["flipped"],
+                ]
+                for row in result.recalibration
+            ],
+        )
+    say()
+    print_notes(result.notes)
+    say(f"Run: {result.url}")

@@ -1,0 +1,63 @@
+"""Split labelled rows and fit the XGBoost models of ``train``."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.flavor.trees import Encoding, TreeClassifier, TreeRegressor
+from mlflow_conformal.stats.arrays import Floats, Ints
+
+TREES = 200
+PARAMETERS = {"max_depth": 5, "learning_rate": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
+_FIT_SHARE, _CALIBRATION_SHARE = 0.7, 0.15
+
+
+def split_rows(strata: Ints, seed: int) -> tuple[Ints, Ints, Ints]:
+    """Return the positions of the fit, calibration and test rows: 70/15/15 of each stratum, at random.
+
+    A stratum's first row is always among the fit rows.
+
+    >>> [len(part) for part in split_rows(np.zeros(200, np.int64), seed=0)]
+    [140, 30, 30]
+    """
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    rank = pd.Series(shuffled).groupby(strata[shuffled]).cumcount().to_numpy()
+    order = shuffled[np.argsort(rank / np.bincount(strata)[strata[shuffled]], kind="stable")]
+    cuts = [round(len(order) * share) for share in (_FIT_SHARE, _FIT_SHARE + _CALIBRATION_SHARE)]
+    fit, calibration, test = (np.sort(part) for part in np.split(order, cuts))
+    return fit, calibration, test
+
+
+def fit_classifier(
+    X: pd.DataFrame, codes: Ints, classes: Sequence[Any], *, balanced: bool, seed: int
+) -> TreeClassifier:
+    """Fit on ``codes``, which are positions in ``classes``. ``balanced`` gives all classes equal weight."""
+    objective: dict[str, Any] = {"objective": "binary:logistic"}
+    if len(classes) > 2:
+        objective = {"objective": "multi:softprob", "num_class": len(classes)}
+    weights = len(codes) / (len(classes) * np.bincount(codes)[codes]) if balanced else None
+    return TreeClassifier(*_boost(X, codes, objective, seed, weights), list(classes))
+
+
+def fit_regressor(X: pd.DataFrame, y: Floats, *, seed: int, quantile: float | None = None) -> TreeRegressor:
+    """Fit the mean of ``y``, or one of its quantiles."""
+    objective: dict[str, Any] = {"objective": "reg:squarederror"}
+    if quantile is not None:
+        objective = {"objective": "reg:quantileerror", "quantile_alpha": quantile}
+    offset, scale = float(np.median(y)), float(np.std(y)) or 1.0
+    return TreeRegressor(*_boost(X, (y - offset) / scale, objective, seed), offset, scale)
+
+
+def _boost(
+    X: pd.DataFrame, y: Ints | Floats, objective: Mapping[str, Any], seed: int, weights: Floats | None = None
+) -> tuple[Any, Encoding]:
+    import xgboost
+
+    levels = {name: list(X[name].cat.categories) for name in X.select_dtypes("category")}
+    encoding = Encoding(list(X.columns), levels)
+    rows = xgboost.QuantileDMatrix(
+        encoding.matrix(X), y, weight=weights, feature_types=encoding.feature_types, enable_categorical=True
+    )
+    return xgboost.train({**PARAMETERS, **objective, "seed": seed}, rows, TREES), encoding

@@ -1,0 +1,66 @@
+"""Predict for every row of a source, a chunk at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from mlflow_conformal import flavor
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.reliable import Rule, reliable
+from mlflow_conformal.sources import Kind, ReadOptions, open_source
+from mlflow_conformal.tracking.registry import resolve
+from mlflow_conformal.tracking.store import store_errors
+from mlflow_conformal.workflows.training_rows import column_of
+
+
+def predict_rows(
+    model_uri: str,
+    data: Any,
+    *,
+    alpha: float | None = None,
+    rule: str | None = None,
+    limit: float | None = None,
+    min_probability: float | None = None,
+    keep: Sequence[str] = (),
+    options: ReadOptions | None = None,
+) -> Iterator[pd.DataFrame]:
+    """Yield the columns ``keep`` and the predictions, indexed by row number.
+
+    With a rule, given here or kept by the model, there is also the column ``reliable``.
+    """
+    source = open_source(data, options or ReadOptions())
+    kept = list(dict.fromkeys(column_of(source, name, "keep") for name in keep))
+    with store_errors():
+        conformal = flavor.load_model(resolve(model_uri).uri)
+    chosen = _rule(conformal.spec.options, rule=rule, limit=limit, min_probability=min_probability)
+    if chosen is not None:
+        chosen.check_task(conformal.task)
+    inputs = conformal.spec.inputs
+    as_input = {source.find(name): name for name in inputs}
+    columns: dict[str, Kind] = {**{name: "text" for name in kept if name not in as_input}, **inputs}
+    for chunk in source.chunks(columns):
+        predictions = conformal.predict(chunk[list(inputs)], alpha=alpha)
+        if chosen is not None:
+            predictions["reliable"] = reliable(
+                predictions, rule=chosen.name, limit=chosen.limit, min_probability=chosen.min_probability
+            )
+        if clash := [name for name in kept if name in predictions]:
+            raise InputError(
+                f"keep cannot name a column that the output has too, got {clash[0]!r}. Rename it first."
+            )
+        # An input was read as a float, which must not turn the id 7 into 7.0.
+        copied = {
+            name: chunk[as_input[name]].convert_dtypes() if name in as_input else chunk[name] for name in kept
+        }
+        yield pd.concat([pd.DataFrame(copied, index=chunk.index), predictions], axis=1)
+
+
+def _rule(stored: Mapping[str, Any], **given: Any) -> Rule | None:
+    given = {key: value for key, value in given.items() if value is not None}
+    settings = {**stored, **given}
+    if settings.get("rule") is None:
+        if given:
+            raise InputError(f"{' and '.join(given)} needs a rule, and the model keeps none. Add --rule.")
+        return None
+    return Rule(settings["rule"], settings.get("limit", Rule.limit), settings.get("min_probability"))

@@ -18,6 +18,8 @@ from mlflow_conformal.spellings import FALSE, MISSING, TRUE
 NO_TEXT = pa.scalar(None, pa.string())
 _SPREADSHEET_MISSING = {"\N{EN DASH}", "\N{EM DASH}", "0000-00-00", "0000-00-00 00:00:00"}
 _MISSING = pa.array(sorted(MISSING | _SPREADSHEET_MISSING))
+_TRUE = pa.array(sorted(TRUE | {"1,0"}))
+_FALSE = pa.array(sorted(FALSE | {"0,0"}))
 
 
 def from_objects(cells: Sequence[Any], kind: Kind) -> pa.Array:
@@ -40,9 +42,9 @@ def as_text(cell: Any, kind: Kind) -> str | None:
         return as_json(cell)
     if pd.isna(cell):
         return None
-    if isinstance(cell, float | np.floating) and kind != "text" and not float(cell).is_integer():
+    if isinstance(cell, float | np.floating) and kind != "text":
         # With an exponent, the point cannot be taken for a thousands separator.
-        return f"{cell:.17e}"
+        return f"{cell:.0f}" if float(cell).is_integer() else f"{cell:.17e}"
     return str(cell)
 
 
@@ -101,11 +103,8 @@ def refuse(bad: NDArray[np.bool_], problem: str) -> None:
 
 def read_booleans(text: pa.Array) -> pa.Array:
     """Return what tidy text spells, and null where it spells no boolean."""
-    true, false = (pc.is_in(text, pa.array(sorted({*words, word}))) for words, word in _BOOLEAN_WORDS)
+    true, false = pc.is_in(text, _TRUE), pc.is_in(text, _FALSE)
     return pc.if_else(pc.or_(true, false), true, pa.scalar(None, pa.bool_()))
-
-
-_BOOLEAN_WORDS = ((TRUE, "1,0"), (FALSE, "0,0"))
 
 
 def to_booleans(values: pa.Array) -> pa.Array:

@@ -54,17 +54,18 @@ class Conventions:
             return mark
         if self._marks is None:
             self._marks = self._marks_of_all_columns()
-        if len(self._marks) == 1:
+        if self._marks == {"."} or (self._marks == {","} and self._semicolons):
             return next(iter(self._marks))
-        if not self._marks and not self._semicolons:
-            # With no sign of decimal commas anywhere, 1.234 is what it is to every program.
-            doubtful = doubtful & mask(pc.match_substring(text, ","))
+        mark = "," if self._marks == {","} else "."
+        if self._marks == {","} or not (self._marks or self._semicolons):
+            # This is evidence enough to read a sign as the decimal mark, but not as thousands.
+            doubtful = doubtful & ~mask(pc.match_substring(text, mark))
         refuse(
             doubtful,
             "may have a decimal mark or a thousands separator, and no other value settles which. "
             "Give --decimal '.' or --decimal ','.",
         )
-        return "."
+        return mark
 
     def _choose(
         self, key: tuple[str, Kind], text: pa.Array, read: Reader, choices: tuple[str, ...]

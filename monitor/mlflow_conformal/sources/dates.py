@@ -115,7 +115,7 @@ def _clock(fields: dict[str, pa.Array]) -> NDArray[np.timedelta64]:
     micros = _integers(pc.utf8_rpad(pc.utf8_slice_codeunits(fields["fraction"], 0, 6), 6, "0"))
     has_half, has_hour = (mask(pc.not_equal(fields[name], "")) for name in ("half", "hour"))
     real = (hour <= np.where(has_half, 12, 23)) | ((hour == 24) & (minute + second == 0) & ~has_half)
-    real &= (minute < 60) & (second <= 60) & (zone_hour <= 14) & (zone_minute < 60)
+    real &= (minute < 60) & (second <= 60) & (zone_hour < 24) & (zone_minute < 60)
     real &= has_hour | mask(pc.equal(fields["sign"], ""))
     hour = np.where(has_half, hour % 12 + 12 * mask(pc.equal(fields["half"], "p")), hour)
     offset = (zone_hour * 60 + zone_minute) * np.where(mask(pc.equal(fields["sign"], "-")), -1, 1)

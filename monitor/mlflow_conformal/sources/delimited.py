@@ -19,6 +19,7 @@ from mlflow_conformal.sources.parts import Batch, Header, Since
 from mlflow_conformal.sources.streams import CutOffError, blocks, decode, last_line_end
 
 _BLANK = r"^[\s\x1a]*$"
+_TOTAL = re.compile(rb"\b(?:(?:grand )?totals?|sum|summe|gesamt)\b:? *", re.IGNORECASE)
 
 
 class DelimitedFile:
@@ -30,25 +31,37 @@ class DelimitedFile:
         self._encoding = options.encoding
         self._layout = find_layout(head, file.name, options.delimiter)
         self.header = Header(file.name, self._layout.names, semicolons=self._layout.delimiter == ";")
+        self._total_is_a_value = len(_TOTAL.findall(head, self._layout.skip)) > 1
         # A quote opens a quoted cell only at the cell's start; elsewhere it is a character, as in 5".
         before = re.escape(self._layout.delimiter.encode()) + (b" " if self._layout.padded else b"")
         self._closed_quotes = re.compile(rb'(?:[^"]++|(?<=[^%b\r\n])"|"(?:[^"]++|"")*+")*+' % before)
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
         places = {name: self.header.place(name) for name in columns}
-        seen = 0
+        seen, tail = 0, b""
         try:
             for block in blocks(self._file, self._encoding, self._row_end, self._layout.skip):
                 cells = self._parse(block, sorted(set(places.values())), seen)
                 text = {name: self._decoded(cells[place], name, seen) for name, place in places.items()}
                 rows = len(next(iter(text.values())))
                 yield Batch(rows, text, from_text=True)
-                seen += rows
+                seen, tail = seen + rows, block if rows else tail
         except CutOffError:
             raise InputError(
                 f"{self.name}, row {seen + 1}: a quote is never closed, so the file is cut off or the quote "
                 "is stray. Write the file again, or remove the quote."
             ) from None
+        self._refuse_totals(tail, seen)
+
+    def _refuse_totals(self, block: bytes, row: int) -> None:
+        delimiter = self._layout.delimiter.encode()
+        rows = block.rstrip(b" \r\n" + delimiter)
+        first, *rest = rows[last_line_end(rows) :].replace(b'"', b"").lstrip(delimiter).split(delimiter)
+        is_sum = rest and not any(re.search(rb"[A-Za-z]", cell) for cell in rest)
+        if is_sum and _TOTAL.fullmatch(first) and not self._total_is_a_value:
+            raise InputError(
+                f"{self.name}, row {row}: the last row holds totals rather than a case. Remove it."
+            )
 
     def _row_end(self, data: bytes) -> int:
         end = last_line_end(data)

@@ -54,7 +54,8 @@ class FilePart:
                 return
             since = None
         stored = {name: kind for name, kind in columns.items() if name not in constants}
-        for batch in self._content.batches(stored or {self._content.header.names[0]: "text"}, since):
+        any_column: dict[str, Kind] = dict.fromkeys(self._content.header.names[:1], "text")
+        for batch in self._content.batches(stored or any_column, since):
             if batch.columns:
                 arrays = {name: batch.columns[name] for name in stored}
                 arrays |= {name: pa.repeat(value, batch.rows) for name, value in constants.items()}
@@ -81,7 +82,7 @@ def _head(file: Location, encoding: str | None) -> bytes:
     head = b""
     for piece in pieces(file, encoding, _HEAD_BYTES):
         head += piece
-        if b"\0" in head[:1024]:
+        if b"\0" in head[:1024].partition(b"\n")[0]:
             raise InputError(
                 f"{file.name} is not CSV, TSV, JSON Lines or Parquet. Save it as one of these, or, if it is "
                 "UTF-16 without a byte-order mark, give --encoding utf-16-le."

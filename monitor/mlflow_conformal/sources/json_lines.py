@@ -33,7 +33,9 @@ class JsonLinesFile:
         self.header = Header(file.name, list(keys))
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
-        keys = {name: self.header.cells[self.header.place(name)] for name in columns}
+        # A key that only other files have is null throughout this one.
+        header = self.header
+        keys = {name: header.cells[header.place(name)] if header.matches(name) else name for name in columns}
         for records in self._records():
             arrays = {name: _column(records, keys[name], kind) for name, kind in columns.items()}
             yield Batch(len(records), arrays, from_text=True)

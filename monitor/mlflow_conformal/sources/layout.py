@@ -46,7 +46,7 @@ def find_layout(head: bytes, name: str, delimiter: str | None) -> Layout:
     hint = _EXCEL_HINT.fullmatch(lines[0])
     candidates = delimiter or (hint[1].decode("latin-1") if hint else _DELIMITERS)
     samples = {each: _sample(lines, each)[bool(hint) :] for each in candidates}
-    if not any(samples.values()):
+    if not any(samples.values()) or not head.strip(f"{_DELIMITERS} \r\n".encode()):
         raise InputError(f"{name} has no header. Its first row must name the columns.")
     delimiter = max(samples, key=lambda each: _fit(samples[each]))
     rows = samples[delimiter]
@@ -95,8 +95,16 @@ def _header_row(rows: list[_Row]) -> int:
         is_comment = row.cells[0].startswith("#") and len(row.cells) != width
         is_index_and_one = len(row.cells) == 2 and not row.cells[0]
         if (2 * len(row.filled) > fullest or is_index_and_one) and not is_comment:
-            return place
+            return place + _is_caption(rows[place : place + 3])
     return 0
+
+
+def _is_caption(rows: list[_Row]) -> bool:
+    """Tell whether the first row stands above a fuller one of names, which stands above numbers."""
+    if len(rows) < 3 or not rows[0].cells[0] or len(rows[0].filled) >= len(rows[1].filled):
+        return False
+    names, values = ([_NUMBER.fullmatch(cell.strip()) for cell in row.filled] for row in rows[1:])
+    return any(values) and not any(names)
 
 
 def _fit(rows: list[_Row]) -> tuple[bool, int, bool]:

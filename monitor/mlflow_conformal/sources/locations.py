@@ -75,7 +75,7 @@ def locate(address: str) -> tuple[list[Location], bool]:
         is_glob = _WILDCARD.search(root.path) and not address.startswith(("http://", "https://"))
         if found == fs.FileType.NotFound and not is_glob:
             raise FileNotFoundError
-        files = _listed(root, is_glob=found == fs.FileType.NotFound)
+        files = _listed(root)
     if not files:
         raise InputError(f"{root.name} holds no CSV, TSV, JSON Lines or Parquet file. Check the path.")
     return files, True
@@ -139,9 +139,9 @@ def _remote(scheme: str, address: str) -> tuple[fs.FileSystem, str]:
     return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path
 
 
-def _listed(root: Location, *, is_glob: bool) -> list[Location]:
+def _listed(root: Location) -> list[Location]:
     steps = root.path.split("/")
-    fixed = next((n for n, step in enumerate(steps) if is_glob and _WILDCARD.search(step)), len(steps))
+    fixed = next((n for n in range(len(steps)) if _is_pattern(root, steps[: n + 1])), len(steps))
     base, pattern = "/".join(steps[:fixed]) or "/", steps[fixed:]
     shown = root.name.rstrip("/").split("/")
     shown = shown[: len(shown) - len(pattern)]
@@ -151,6 +151,13 @@ def _listed(root: Location, *, is_glob: bool) -> list[Location]:
             name = "/".join([*shown, *below])
             files.append(Location(name, root.address, root.filesystem, info.path, _partitions(below[:-1])))
     return sorted(files, key=lambda file: file.path)
+
+
+def _is_pattern(root: Location, steps: list[str]) -> bool:
+    """Tell whether the last step has wildcards, rather than brackets in a real folder's name."""
+    if not _WILDCARD.search(steps[-1]):
+        return False
+    return bool(root.filesystem.get_file_info("/".join(steps)).type == fs.FileType.NotFound)
 
 
 def _names_files(pattern: list[str], name: str) -> bool:

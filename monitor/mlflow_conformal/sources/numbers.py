@@ -47,7 +47,7 @@ def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     if (quick := _cast(text, mark)) is not None:
         return quick
     text = pc.replace_substring_regex(text, rf"^([-+(]?){_CURRENCY}|{_CURRENCY}(\)?)$", r"\1\2")
-    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^\x{2212}", r"-\1")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$|^\x{2212}", r"-\1\2")
     text = pc.replace_substring_regex(text, r"[ \x{a0}\x{202f}]?%$", "e-2")
     digits = pc.if_else(pc.match_substring_regex(text, _pattern(mark)), text, NO_TEXT)
     digits = pc.replace_substring_regex(digits, f"[{_SPACERS}{_other(mark)}]", "")

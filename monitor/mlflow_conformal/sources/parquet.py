@@ -46,8 +46,8 @@ class ParquetFile:
                 )
             except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 raise InputError(
-                    f"{self.name} is not a whole Parquet file: it is cut off, damaged or still being written. "
-                    "Write or copy it again."
+                    f"{self.name} is not a whole Parquet file: it is cut off, damaged or still being "
+                    "written. Write or copy it again."
                 ) from None
 
 

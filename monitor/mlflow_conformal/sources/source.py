@@ -154,6 +154,8 @@ def _storable(values: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         indices = values.indices.cast(pa.int32())
         return pa.DictionaryArray.from_arrays(indices, plain(values.dictionary), ordered=values.type.ordered)
+    if pa.types.is_large_list(values.type) and values.type.value_type == pa.string_view():
+        return values.cast(pa.large_list(pa.string()))
     if getattr(values.type, "extension_name", None) == "arrow.uuid":
         return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
     return plain(values)

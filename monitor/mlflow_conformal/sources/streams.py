@@ -9,16 +9,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
-import pyarrow as pa
-
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources.locations import Location
 
 BLOCK_BYTES = 8 * 2**20
 
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh9": "bz2", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
-_CODECS |= {b"BZh%d" % level: "bz2" for level in range(1, 9)}
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
+_CODECS |= {b"BZh%d" % level: "bz2" for level in range(1, 10)}
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -120,7 +118,8 @@ def _opened(file: Location) -> Iterator[IO[bytes]]:
         return
     codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
     with file.filesystem.open_input_stream(file.path, compression=codec) as raw:
-        yield lzma.LZMAFile(raw) if start.startswith(b"\xfd7zXZ") else raw
+        with lzma.open(raw) if start.startswith(b"\xfd7zXZ") else raw as stream:
+            yield stream
 
 
 @contextlib.contextmanager

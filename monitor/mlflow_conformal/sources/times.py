@@ -45,6 +45,8 @@ def to_times(values: pa.Array, options: ReadOptions, date_order: DateOrder) -> p
     refuse((times < _YEARS[0]) | (times > _YEARS[1]), "lies outside the years 1 to 9999.")
     if options.timezone not in (None, "UTC") and not zoned.all():
         times = np.where(zoned, times, _from_wall_clock(np.where(zoned, NO_TIME, times), options))
+        # Placeholders such as 9999-12-31 would otherwise leave the calendar.
+        times = np.clip(times, *_YEARS)
     return pa.array(times, from_pandas=True).cast(INSTANT)
 
 

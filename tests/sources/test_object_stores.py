@@ -1,0 +1,104 @@
+import gzip
+import io
+
+import boto3
+import fsspec
+import pandas as pd
+import pytest
+from moto.server import ThreadedMotoServer
+
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.sources import open_source
+from mlflow_conformal.sources.secrecy import one_line, public_name
+from tests.support.components import free_port
+from tests.support.reading import read_column, utc
+
+
+def parquet(**columns):
+    content = io.BytesIO()
+    pd.DataFrame(columns).to_parquet(content)
+    return content.getvalue()
+
+
+@pytest.fixture(scope="module")
+def endpoint(tmp_path_factory):
+    port, nowhere = free_port(), str(tmp_path_factory.mktemp("aws") / "absent")
+    url = f"http://127.0.0.1:{port}"
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_ENDPOINT_URL_S3": url,
+            "AWS_CONFIG_FILE": nowhere,
+            "AWS_SHARED_CREDENTIALS_FILE": nowhere,
+        }.items():
+            patch.setenv(name, value)
+        server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+        server.start()
+        client = boto3.client("s3", endpoint_url=url)
+        client.create_bucket(Bucket="logs")
+        for key, body in {
+            "rows.csv.gz": gzip.compress(b"x;y\n1,5;a\n"),
+            "served/_SUCCESS": b"",
+            "served/day=2025-01-01/part-0.parquet": parquet(x=[1, 2]),
+            "served/day=2025-01-02/part-0.parquet": parquet(x=[3]),
+        }.items():
+            client.put_object(Bucket="logs", Key=key, Body=body)
+        yield url
+        server.stop()
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [("rows.csv.gz", [1.5]), ("*.gz", [1.5]), ("served/", [1, 2, 3]), ("served/*-02/*.parquet", [3])],
+)
+def test_files_folders_and_globs(endpoint, path, expected):
+    assert read_column(f"s3://logs/{path}", "number") == expected
+
+
+def test_partitions_with_keys_and_endpoint_in_the_url(endpoint):
+    source = open_source(f"s3://dummy:hunter2@logs/served?endpoint_override={endpoint}")
+    [chunk] = source.chunks({"x": "number"}, since=("day", utc("2025-01-02")))
+    assert (source.name, source.grows, chunk["x"].tolist()) == ("s3://logs/served", True, [3])
+
+
+@pytest.mark.parametrize("path", ["logs/absent.csv", "absent/rows.csv"])
+def test_an_absent_object(endpoint, path):
+    with pytest.raises(InputError, match=f"s3://{path} does not exist"):
+        open_source(f"s3://{path}")
+
+
+def test_a_store_out_of_reach_is_one_line_without_secrets(endpoint):
+    with pytest.raises(JobError, match=r"^Cannot read s3://logs/rows.csv: [^\n]*$") as caught:
+        open_source(f"s3://dummy:hunter2@logs/rows.csv?endpoint_override=http://127.0.0.1:{free_port()}")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_other_stores_go_through_fsspec():
+    store = fsspec.filesystem("memory")
+    store.pipe({"/sources/a.csv": b"x,y\n1,a\n", "/sources/k=1/b.parquet": parquet(x=[2])})
+    try:
+        assert read_column("memory://sources", "number") == [1, 2]
+        assert read_column("memory://sources/*.csv", "number") == [1]
+    finally:
+        store.rm("/sources", recursive=True)
+    with pytest.raises(InputError, match=r"Cannot open nosuch://host/rows\.csv: .*fsspec"):
+        open_source("nosuch://ada:hunter2@host/rows.csv?sig=hunter2")
+
+
+@pytest.mark.parametrize(
+    ("address", "name"),
+    [
+        ("https://host/rows.csv?X-Amz-Signature=hunter2&a=b", "https://host/rows.csv"),
+        ("s3://key:hun/hunter2@logs/rows.csv", "s3://logs/rows.csv"),
+        ("https://hunter2@host/rows.csv", "https://host/rows.csv"),
+        ("postgresql://host/db?password=a@hunter2", "postgresql://..."),
+        ("mssql+pyodbc:///?odbc_connect=PWD%3Dhunter2", "mssql+pyodbc:///"),
+        ("s3://logs/ada@home/rows.csv", "s3://logs/ada@home/rows.csv"),
+        ("abfs://logs@account/rows.csv", "abfs://logs@account/rows.csv"),
+    ],
+)
+def test_names_and_messages_hold_no_secret(address, name):
+    assert public_name(address) == name
+    assert one_line(OSError(f"403 for '{address}'\nmore"), address) == f"403 for '{name}'"

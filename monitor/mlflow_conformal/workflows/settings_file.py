@@ -73,7 +73,7 @@ def _parse(data: bytes) -> object:
 
 
 def _check_size(events: Iterator[yaml.Event]) -> None:
-    """Refuse a document that is too deep or too large once its aliases are expanded, without expanding them."""
+    """Refuse a document that its aliases would make too deep or too large, without expanding them."""
     anchored: dict[str | None, tuple[int, int]] = {}
     opened: list[tuple[str | None, int, int]] = []
     values = deepest = 0

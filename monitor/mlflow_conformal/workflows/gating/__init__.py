@@ -1,0 +1,1 @@
+"""The parts of the promotion gate: its policy, evidence, checks and decision."""

@@ -1,0 +1,89 @@
+"""The gate's evidence from a shadow deployment: what the monitor recorded of each version."""
+
+import hashlib
+import json
+from datetime import UTC, datetime
+
+from mlflow_conformal.durations import describe_duration, parse_duration
+from mlflow_conformal.stats.comparison import compare_summaries
+from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.tracking.registry import ModelRef
+from mlflow_conformal.workflows.evidence import Evidence, monitoring_evidence
+from mlflow_conformal.workflows.gating.absolute import absolute_checks
+from mlflow_conformal.workflows.gating.check import Check
+from mlflow_conformal.workflows.gating.decision import Findings
+from mlflow_conformal.workflows.gating.policy import Policy
+from mlflow_conformal.workflows.gating.relative import (
+    cannot_compare,
+    mismatch,
+    relative_checks,
+    target_checks,
+)
+
+_NO_HASHES = "A history keeps no row hashes, so overlap with the calibration rows was not checked."
+
+
+def examine_history(
+    candidate: tuple[ModelRef, Reference],
+    incumbent: tuple[ModelRef, Reference] | str | None,
+    *,
+    stream: str | None,
+    policy: Policy,
+) -> Findings:
+    """Check a candidate on its latest settled windows. ``incumbent`` may say why it cannot be loaded."""
+    ref, reference = candidate
+    evidence = monitoring_evidence(ref, stream=stream, windows=policy.windows)
+    summary = evidence.summary if evidence else Summary()
+    checks = [_history_check("history", "candidate", evidence, policy)]
+    checks += absolute_checks(summary, reference, policy)
+    if isinstance(incumbent, str):
+        checks.append(cannot_compare(incumbent))
+    elif incumbent is not None:
+        theirs = monitoring_evidence(incumbent[0], stream=stream, windows=policy.windows)
+        checks += _against(summary, reference, theirs, incumbent[1], policy)
+    digest = hashlib.sha256(json.dumps(summary.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
+    source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
+    return Findings(tuple(checks), source, digest, Report(summary, reference), (_NO_HASHES,))
+
+
+def _against(
+    summary: Summary, reference: Reference, evidence: Evidence | None, incumbent: Reference, policy: Policy
+) -> list[Check]:
+    if reason := mismatch(reference, incumbent):
+        return [cannot_compare(reason)]
+    if reference.alpha != incumbent.alpha:
+        reason = f"The histories are at alpha={reference.alpha:g} and {incumbent.alpha:g}. Gate on rows."
+        return [*target_checks(reference, incumbent, policy), cannot_compare(reason)]
+    history = _history_check("incumbent_history", "incumbent", evidence, policy)
+    if evidence is None or history.decision != "pass":
+        return [history]
+    return [
+        history,
+        *relative_checks(compare_summaries(summary, evidence.summary), summary, reference, policy),
+    ]
+
+
+def _history_check(name: str, who: str, evidence: Evidence | None, policy: Policy) -> Check:
+    if evidence is None or not evidence.windows:
+        return Check(name, "insufficient", f"The {who} has no settled window. Monitor it, or gate on rows.")
+    if evidence.until is None:
+        message = f"The {who}'s windows have no time, so their age is unknown. Gate on rows."
+        return Check(name, "insufficient", message)
+    allowed = parse_duration(policy.max_age, "max_age")
+    age = datetime.now(UTC) - evidence.until
+    found = f"The last of the {who}'s {evidence.windows:,} settled windows ended on {evidence.until:%Y-%m-%d}"
+    if age > allowed:
+        message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."
+    else:
+        message = f"{found}."
+    return Check(
+        name,
+        "insufficient" if age > allowed else "pass",
+        message,
+        round(age.total_seconds() / 86_400, 2),
+        limit=allowed.total_seconds() / 86_400,
+        bound="at most",
+        rows=evidence.summary.total.labelled,
+    )

@@ -33,6 +33,13 @@ def test_ties_raise_only_the_top_of_the_band():
     assert set(states([500] * 30, tie_share=0.09)) == {"ok"}
 
 
+def test_small_mondrian_groups_may_over_cover():
+    # In a group of 15 the threshold is the largest score, which covers 15/16 of new rows.
+    reference = promise(3000, counted(3000, 3000), owed_by_column="shop")
+    assert not any(follow([counted(16_000, 15_000)] * 10, reference))
+    assert healthy_band(reference, DEFAULTS)[0] == 0.88
+
+
 def test_a_method_without_a_guarantee_is_held_to_its_measured_coverage():
     reference = promise(20_000, counted(20_000, 17_000), guaranteed=False)
     assert healthy_band(reference, DEFAULTS) == (0.83, 0.87)

@@ -39,6 +39,9 @@ def _band(reference: Reference, settings: AlarmSettings, effect: float) -> tuple
         rank = min(conformal_rank(rows, reference.alpha), rows)
         lowest = highest = (rank, rows + 1 - rank)
         ties = reference.tie_share
+        if total.coverage and (reference.owed_by_class or reference.owed_by_column):
+            # Each group rounds its own rank up, which adds up where groups are small.
+            ties = max(ties, total.coverage - rank / rows)
     else:
         missed = total.labelled - total.covered
         lowest, highest = (total.covered, missed + 1), (total.covered + 1, missed)

@@ -62,7 +62,8 @@ def calibrate(
 
     Args:
         method: ``split``, ``mondrian`` (by class, or by the column ``by``), ``kernel`` or ``localized``.
-        score: ``lac`` (default) or ``aps``; for a regressor ``absolute`` (default), ``normalized`` or ``cqr``.
+        score: ``lac`` or ``aps``; for a regressor ``absolute``, ``normalized`` or ``cqr``. By default
+            the first, or ``cqr`` where there are quantiles.
         recalibration: ``platt``, ``isotonic``, ``venn_abers`` or ``auto``; fitted on half of the rows.
         bandwidth, standardize: the kernel's sigma, and whether its features are scaled to unit variance.
         positive: a binary model's positive class; by default its second.

@@ -13,7 +13,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.cells import as_booleans, as_numbers, as_seconds, as_times
 from mlflow_conformal.model.hashing import text_words
 from mlflow_conformal.model.labels import as_groups
-from mlflow_conformal.model.vocabulary import Label, Vocabulary, distinct
+from mlflow_conformal.model.vocabulary import Label, Vocabulary, distinct, plain
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes
 from mlflow_conformal.stats.outcomes import Groups
 
@@ -122,7 +122,7 @@ class Column:
         return text_words(self.groups(values)) if self.kind == "text" else self.numbers(values)
 
 
-def describe_column(values: pd.Series, encoded: tuple[Label, ...] | None, coded: bool) -> Column:
+def describe_column(values: pd.Series, encoded: pd.Index | None, coded: bool) -> Column:
     """Describe a column of calibration rows.
 
     ``encoded`` holds the levels that the base model knows, if it tells; ``coded`` says that it reads the
@@ -149,12 +149,10 @@ def _whole(label: object) -> int | None:
     return int(label) if isinstance(label, int | np.integer) else None
 
 
-def _describe_category(
-    values: pd.Series, name: str, label: int | None, encoded: tuple[Label, ...] | None
-) -> Column:
+def _describe_category(values: pd.Series, name: str, label: int | None, encoded: pd.Index | None) -> Column:
     own = values.dtype if isinstance(values.dtype, pd.CategoricalDtype) else None
     if encoded is not None and (own is None or list(own.categories) != list(encoded)):
-        categories = pd.Index(list(encoded))
+        categories = encoded
     elif own is not None:
         categories = own.categories
     else:
@@ -173,17 +171,15 @@ def _describe_category(
     return Column(name, "text", "category", label, levels, level_dtype, bool(own and own.ordered))
 
 
-def _describe_text(
-    values: pd.Series, name: str, label: int | None, encoded: tuple[Label, ...] | None
-) -> Column:
+def _describe_text(values: pd.Series, name: str, label: int | None, encoded: pd.Index | None) -> Column:
     codes, seen = distinct(values)
     levels = [each for each in seen if isinstance(each, Label)]
     if len(levels) < len(seen):
         return Column(name, "text", "any", label)
     one_off = np.count_nonzero(np.bincount(codes + 1)[1:] == 1)
     if encoded is not None:
-        known = Vocabulary(encoded)
-        levels = [*encoded, *(each for each in levels if known.find(each) < 0)]
+        known = Vocabulary(tuple(each for each in map(plain, encoded) if isinstance(each, Label)))
+        levels = [*known.values, *(each for each in levels if known.find(each) < 0)]
     elif one_off > max(1, _ONE_OFF_SHARE * len(values)) or len(levels) > limits.CATEGORY_LEVELS:
         return Column(name, "text", "object", label)
     else:

@@ -77,7 +77,7 @@ def own_classes(model: Any) -> tuple[Label, ...] | None:
 
 def as_labels(classes: Any) -> tuple[Label, ...]:
     values = [plain(each) for each in classes]
-    if any(np.ndim(each) for each in values):
+    if any(isinstance(each, np.ndarray | list) for each in values):
         raise InputError("model must have one target, got several. Calibrate one model for each.")
     return tuple(each if isinstance(each, Label) else str(each) for each in values)
 
@@ -162,7 +162,8 @@ def _output(model: Any, method: str, features: Any) -> Floats:
         output: Floats = np.asarray(said, dtype=np.float64)
     except (ValueError, TypeError) as error:
         raise InputError(
-            f"The model's {method} must give numbers ({error}). A classifier needs predict_proba and classes_."
+            f"The model's {method} must give numbers ({error}). "
+            "A classifier needs predict_proba and classes_."
         ) from error
     if output.ndim not in (1, 2) or len(output) != len(features):
         raise InputError(

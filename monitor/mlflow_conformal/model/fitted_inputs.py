@@ -1,6 +1,5 @@
 """What a fitted model records about the columns that it was fitted on."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -8,9 +7,8 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from mlflow_conformal.model.estimators import lightgbm_booster, xgboost_booster
-from mlflow_conformal.model.vocabulary import Label, plain
 
-Levels: TypeAlias = tuple[Label, ...]
+Levels: TypeAlias = pd.Index
 
 
 @dataclass(frozen=True)
@@ -45,39 +43,33 @@ def fitted_inputs(model: Any) -> FittedInputs:
 
 
 def _of_xgboost(booster: Any) -> FittedInputs:
-    coded: dict[int, Levels | None] = {
-        at: None for at, kind in enumerate(booster.feature_types or ()) if kind == "c"
-    }
-    if coded and hasattr(booster, "get_categories"):
-        # The public export garbles levels that are not ASCII, as does the stored form; those are skipped.
-        stored = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"].get("model", {})
-        for at, column in enumerate(stored.get("cats", {}).get("enc", ())):
-            if at in coded:
-                coded[at] = _xgboost_levels(column)
+    positions = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
+    recorded = {}
+    if positions and hasattr(booster, "get_categories"):
+        exported = booster.get_categories(export_to_arrow=True)
+        recorded = (
+            dict(enumerate(levels for _, levels in exported.to_arrow())) if not exported.empty() else {}
+        )
+    coded = {at: _xgboost_levels(recorded.get(at)) for at in positions}
     return FittedInputs(tuple(booster.feature_names or ()), booster.num_features(), coded)
 
 
-def _xgboost_levels(column: Mapping[str, Any]) -> Levels | None:
-    values, offsets = column["values"], column.get("offsets")
-    if offsets is None:
-        return tuple(values) or None
-    if not offsets or not all(0 <= byte < 128 for byte in values):
+def _xgboost_levels(array: Any) -> Levels | None:
+    if array is None:
         return None
-    return tuple(bytes(values[offsets[at] : offsets[at + 1]]).decode() for at in range(len(offsets) - 1))
+    # XGBoost cuts text at character counts, which garbles the levels unless all are ASCII.
+    if str(array.type) == "string" and not array.buffers()[2].to_pybytes().isascii():
+        return None
+    return pd.Index(array.to_pandas())
 
 
 def _of_lightgbm(booster: Any) -> FittedInputs:
     names = tuple(booster.feature_name())
     made_up = names == tuple(f"Column_{at}" for at in range(len(names)))
-    unplaced = tuple(tuple(map(_label, levels)) for levels in booster.pandas_categorical or ())
+    unplaced = tuple(pd.Index(levels) for levels in booster.pandas_categorical or ())
     declared = booster.params.get("categorical_column") or booster.params.get("categorical_feature") or ()
     coded = {at: None for at in declared if unplaced and isinstance(at, int)}
     return FittedInputs(() if made_up else names, len(names), coded, unplaced=unplaced)
-
-
-def _label(level: object) -> Label:
-    value = plain(level)
-    return value if isinstance(value, Label) else str(value)
 
 
 def _encoders(step: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Levels]]:
@@ -85,7 +77,7 @@ def _encoders(step: Any, names: tuple[str, ...]) -> Iterator[tuple[str, Levels]]
     names = tuple(map(str, getattr(step, "feature_names_in_", names)))
     if len(categories := getattr(step, "categories_", ())) == len(names):
         for name, levels in zip(names, categories, strict=True):
-            yield name, tuple(_label(level) for level in levels if not pd.isna(level))
+            yield name, pd.Index(levels).dropna()
     for _, inner in getattr(step, "steps", ()):
         yield from _encoders(inner, names)
     for _, inner, _ in getattr(step, "transformers_", ()):

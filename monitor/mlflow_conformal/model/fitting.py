@@ -110,7 +110,7 @@ def _fit_kernel(rows: Rows, scores: Floats, options: Options, rng: np.random.Gen
     axes = fit_axes(rows.schema, rows.inputs, standardize=options.standardize)
     if not axes or len(scores) < 2:
         raise InputError(
-            f"method={options.method!r} needs two or more rows, and a feature that is a number or a category, "
+            f"method={options.method!r} needs two or more rows and a numeric or categorical feature, "
             f"got {len(scores)} rows of {rows.schema.names[:12]}. Use method='split'."
         )
     points, bandwidth = embed(rows.schema, axes, rows.inputs), options.bandwidth

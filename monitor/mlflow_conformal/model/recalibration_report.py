@@ -10,7 +10,7 @@ from mlflow_conformal.stats.summary import Summary
 
 @dataclass(frozen=True)
 class RecalibrationReport:
-    """``method`` is the one in use: under ``auto``, the winner, or "none". ``flipped`` counts new decisions."""
+    """Under ``auto``, ``method`` is the winner, or "none". ``flipped`` counts the changed decisions."""
 
     method: str
     before: Summary

@@ -54,7 +54,8 @@ def set_cells(sets: Bools, classes: Sequence[Label]) -> NDArray[np.object_]:
     table = np.empty(size, dtype=object)
     for code, pattern in zip(used.tolist(), patterns.tolist(), strict=True):
         table[code] = LabelSet(compress(classes, pattern))
-    return table.take(codes)
+    cells: NDArray[np.object_] = table.take(codes)
+    return cells
 
 
 def read_sets(cells: pd.Series, classes: Vocabulary) -> Bools:
@@ -73,7 +74,7 @@ def read_sets(cells: pd.Series, classes: Vocabulary) -> Bools:
         if -1 in members or len(set(members)) < len(members):
             raise InputError(
                 f"Column {cells.name!r} must hold lists of the classes {list(classes.names[:12])}, got "
-                f"{str(cell)[:80]!r} in row {cells.index[(codes == code).argmax()]}. Write each as a JSON list."
+                f"{str(cell)[:80]!r} in row {cells.index[(codes == code).argmax()]}. Use JSON lists."
             )
         table[code, members] = True
     sets: Bools = table[codes]

@@ -14,7 +14,7 @@ _FLOOR = 0.02
 
 @dataclass(frozen=True, eq=False)
 class Difficulty:
-    """For each of d features, ``edges`` (d, bins - 1) and the log of each bin's factor, ``effects`` (d, bins)."""
+    """For d features, the bins' ``edges`` (d, bins - 1) and their factors' logs, ``effects`` (d, bins)."""
 
     edges: Floats
     effects: Floats

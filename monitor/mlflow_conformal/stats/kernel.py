@@ -90,7 +90,8 @@ class Kernel:
         return centre
 
     def _scaled(self, rows: Floats) -> Floats:
-        return (rows - self._centre) / (self.bandwidth * np.sqrt(2))
+        scaled: Floats = (rows - self._centre) / (self.bandwidth * np.sqrt(2))
+        return scaled
 
     @cached_property
     def _factors(self) -> dict[type, _Reals]:

@@ -42,7 +42,7 @@ class Recalibrator:
             mapped: Floats = expit(table[0] * _log_odds(probability) + table[1])
             return mapped
         if self.method == "isotonic":
-            return np.interp(probability, table[0], table[1])
+            return np.asarray(np.interp(probability, table[0], table[1]))
         low, high = venn_abers_pair(table, probability)
         return high / (1 - low + high)
 

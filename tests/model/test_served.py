@@ -1,0 +1,119 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.calibrate import calibrate
+from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.served import served_columns
+from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.stats.summary import summarise
+from tests.support.echo_models import SETUPS, example, keywords
+
+FOREIGN = {"alpha": 0.1, "n_calibration": 500}
+
+
+def log_metrics(spec, log, y, mapping=None, **options):
+    served = pickle.loads(pickle.dumps(served_columns(spec, list(log.columns), mapping or {}, **options)))
+    return Report(summarise(served.assess(log[list(served.inputs)], y)), served.reference).metrics
+
+
+def served_rows(*setup, **options):
+    base, X, y = example(setup[0], 700)
+    model = calibrate(base, X[:400], y[:400], **keywords(*setup), **options)
+    X, y = X[400:], y[400:].mask(np.arange(300) % 10 == 0)
+    return model.spec, model.predict(X).assign(region=X["region"]), y, evaluate(model, X, y).metrics
+
+
+@pytest.mark.parametrize("setup", SETUPS, ids=str)
+def test_a_log_gives_the_metrics_of_the_features_behind_it(setup):
+    spec, log, y, expected = served_rows(*setup, rule=None if setup[0] == "multiclass" else "absolute_width")
+    if setup[:2] == ("regression", "kernel"):
+        del expected["calibration/ece"]  # Other levels would need the features.
+    assert log_metrics(spec, log, y) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("method", ["split", "mondrian"])
+@pytest.mark.parametrize(
+    ("task", "score"), [("binary", "lac"), ("multiclass", "aps"), ("regression", "absolute")]
+)
+def test_sets_and_bounds_are_rebuilt_from_the_prediction_alone(task, method, score):
+    spec, log, y, expected = served_rows(task, method, score)
+    assert log_metrics(spec, log.filter(regex="prediction|probability|region"), y) == expected
+
+
+def test_a_log_of_binary_sets_is_compared_with_set_sizes_at_calibration():
+    spec, log, y, expected = served_rows("binary", "split", "lac")
+    metrics = log_metrics(spec, log[["set"]], y)
+    assert metrics["coverage/empirical"] == expected["coverage/empirical"]
+    assert metrics["width/mean"] == pytest.approx(expected["sets/mean_size"])
+    assert metrics["width/ratio"] == pytest.approx(1, abs=0.1)
+
+
+SET_FORMS = {
+    "json": json.dumps,
+    "python": lambda cell: str(list(cell)),
+    "numpy": lambda cell: str(np.array(cell)),
+    "array": np.array,
+    "postgres": lambda cell: "{" + ",".join(cell) + "}",
+    "bars": lambda cell: "|".join(cell).upper(),
+    "mask": lambda cell: [each in cell for each in ("low", "mid", "high")],
+}
+
+
+@pytest.mark.parametrize("form", SET_FORMS)
+def test_sets_are_read_as_people_write_them(form):
+    spec, log, y, expected = served_rows("multiclass", "split", "lac")
+    written = log.assign(set=[SET_FORMS[form](cell) for cell in log["set"]]).rename(columns={"set": "Answer"})
+    assert log_metrics(spec, written, y, {"set": "answer"}) == expected
+    hashes = served_columns(spec, list(log), {}).row_hashes(log)
+    assert len(set(hashes.tolist())) == len(log)
+    assert (served_columns(spec, list(written), {"set": "Answer"}).row_hashes(written) == hashes).all()
+
+
+def test_another_librarys_intervals():
+    log = pd.DataFrame({"lo": [6, 0, 0, 0], "hi": [4, 2, 2, 2]})
+    metrics = log_metrics(None, log, [5, 1, None, 5], {"lower": "lo", "upper": "hi"}, **FOREIGN)
+    assert (metrics["coverage/empirical"], metrics["width/mean"], metrics["rows/crossed"]) == (1 / 3, 1.5, 1)
+    unbounded = log_metrics(None, pd.DataFrame({"lower": [-np.inf], "upper": [np.inf]}), [1], **FOREIGN)
+    assert unbounded["rows/unbounded"] == 1 and "width/mean" not in unbounded
+
+
+def test_another_librarys_sets():
+    log = pd.DataFrame({"set_a": [1, 0], "set_b": [1, 0], "set_c": [0, 1], "set_size": [2, 1]})
+    metrics = log_metrics(None, log, ["b", "a"], **FOREIGN)
+    assert (metrics["coverage/empirical"], metrics["sets/mean_size"]) == (0.5, 1.5)
+    log = pd.DataFrame({"probability": [0.9, 0.2], "set": ["[1]", "[]"]})
+    metrics = log_metrics(None, log, [True, False], **FOREIGN)
+    assert (metrics["coverage/empirical"], metrics["calibration/brier"]) == (0.5, pytest.approx(0.025))
+
+
+@pytest.mark.parametrize(
+    ("log", "options", "message"),
+    [
+        ({"lower": [0], "upper": [1]}, {"alpha": None}, "need alpha"),
+        ({"lower": [0], "upper": [1]}, {"n_calibration": 5}, "at least 9"),
+        ({"lower": [0], "uper": [1]}, {}, "no column 'upper'. Did you mean 'uper'"),
+        ({"prediction": [0]}, {}, "must have the columns lower and upper"),
+        ({"lower": [np.nan], "upper": [1]}, {}, "finite number in every row"),
+        ({"set": ["[1]"]}, {}, "need classes"),
+        ({"set": ['["z"]']}, {"classes": ["a", "b"]}, "lists of the classes.* in row 0"),
+        ({"set": [None]}, {"classes": ["a", "b"]}, "empty set as"),
+        ({"set": ["[1]"], "probability": [90]}, {}, "between 0 and 1"),
+        ({"lower": [0], "upper": [1]}, {"mapping": {"lowr": "lower"}}, "Did you mean 'lower'"),
+    ],
+)
+def test_bad_logs_are_refused(log, options, message):
+    with pytest.raises(InputError, match=message):
+        log_metrics(None, pd.DataFrame(log), [1], **{**FOREIGN, **options})
+
+
+def test_our_own_model_refuses_a_log_that_it_cannot_judge():
+    spec, log, y, _ = served_rows("regression", "split", "normalized")
+    with pytest.raises(InputError, match="must have the columns lower and upper, got"):
+        log_metrics(spec, log[["prediction"]], y)
+    with pytest.raises(InputError, match="alpha must be the model's own"):
+        log_metrics(spec, log, y, alpha=0.2)

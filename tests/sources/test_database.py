@@ -44,9 +44,11 @@ def test_awkward_names_and_exact_values(url, monkeypatch):
     shrink(monkeypatch, 2, 99)
     run(
         url,
-        'CREATE TABLE "My ""log""; --" ("order" BIGINT, "Rate (%) :a" NUMERIC(6, 3), "区域" TEXT, late BOOLEAN)',
+        'CREATE TABLE "My ""log""; --" '
+        '("order" BIGINT, "Rate (%) :a" NUMERIC(6, 3), "区域" TEXT, late BOOLEAN)',
         """INSERT INTO "My ""log""; --" VALUES
-           (9007199254740993, 1.234, 'a', true), (NULL, NULL, NULL, NULL), (9007199254740992, 2, '01', false)""",
+           (9007199254740993, 1.234, 'a', true), (NULL, NULL, NULL, NULL),
+           (9007199254740992, 2, '01', false)""",
     )
     source = open_source(url, ReadOptions(table='My "log"; --'))
     kinds = {"order": "text", "rate (%) :a": "number", "区域": "text", "late": "boolean"}

@@ -75,6 +75,19 @@ def test_a_store_out_of_reach_is_one_line_without_secrets(endpoint):
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_signed_link(endpoint):
+    pytest.importorskip("aiohttp")
+    client = boto3.client("s3", endpoint_url=endpoint)
+    link = client.generate_presigned_url("get_object", {"Bucket": "logs", "Key": "rows.csv.gz"})
+    assert open_source(link).name == f"{endpoint}/logs/rows.csv.gz"
+    assert read_column(link, "number") == [1.5]
+    with pytest.raises(InputError, match=r"absent\.gz does not exist"):
+        open_source(link.replace("rows.csv", "absent"))
+    with pytest.raises(JobError, match="Cannot read") as caught:
+        open_source(f"http://127.0.0.1:{free_port()}/rows.csv?sig=hunter2")
+    assert "hunter2" not in str(caught.value)
+
+
 def test_other_stores_go_through_fsspec():
     store = fsspec.filesystem("memory")
     store.pipe({"/sources/a.csv": b"x,y\n1,a\n", "/sources/k=1/b.parquet": parquet(x=[2])})

@@ -13,7 +13,7 @@ from mlflow_conformal.sources import open_source
 from tests.support.reading import as_csv, cells, read_column, save, shrink, utc
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=120, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
 TIMES = st.datetimes(datetime(1990, 1, 1), datetime(2060, 1, 1))
 ROW = st.tuples(

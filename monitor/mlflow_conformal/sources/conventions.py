@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from mlflow_conformal.sources.cells import holds, is_text, mask, plain, refuse, tidy
 from mlflow_conformal.sources.dates import date_readings
-from mlflow_conformal.sources.numbers import MARKS, number_readings, read_numbers
+from mlflow_conformal.sources.numbers import MARKS, evident_mark, number_readings, read_numbers
 from mlflow_conformal.sources.options import DATE_ORDERS, Kind
 from mlflow_conformal.sources.parts import Batch
 
@@ -49,6 +49,8 @@ class Conventions:
         return order
 
     def decimal_mark(self, column: str, text: pa.Array) -> str:
+        if (column, "number") not in self._viable and (evident := evident_mark(text)):
+            self._viable[column, "number"] = (evident,)
         mark, doubtful = self._choose((column, "number"), text, number_readings, MARKS)
         if not doubtful.any():
             return mark

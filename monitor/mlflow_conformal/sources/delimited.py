@@ -40,7 +40,7 @@ class DelimitedFile:
         places = {name: self.header.place(name) for name in columns}
         seen, tail = 0, b""
         try:
-            for block in blocks(self._file, self._encoding, self._row_end, self._layout.skip):
+            for block in blocks(self._file, self._encoding, self._row_end, self._layout.skip, len(places)):
                 cells = self._parse(block, sorted(set(places.values())), seen)
                 text = {name: self._decoded(cells[place], name, seen) for name, place in places.items()}
                 rows = len(next(iter(text.values())))

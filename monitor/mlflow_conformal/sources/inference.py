@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from mlflow_conformal.sources.cells import is_numeric, is_text, is_time, mask, plain, read_booleans, tidy
 from mlflow_conformal.sources.dates import date_readings
-from mlflow_conformal.sources.numbers import read_numbers
+from mlflow_conformal.sources.numbers import cast_numbers, read_numbers
 from mlflow_conformal.sources.options import Kind
+from mlflow_conformal.sources.times import cast_times
 
 # Leading zeros, or more digits than a float holds, mark a code rather than a quantity.
 _CODE = r"^(0\d+|\d{16,})$"
@@ -32,20 +33,33 @@ def survey(values: pa.Array) -> Counter[str]:
 
 
 def _survey_text(values: pa.Array) -> Counter[str]:
+    present = len(values) - values.null_count
+    if cast_times(values):
+        return Counter(present=present, time=present)
+    numbers = cast_numbers(values, ".")
+    # Numbers with a fraction among them are neither codes nor booleans, so the rest need not be counted.
+    if numbers is not None and (np.trunc(numbers) < numbers).any():
+        present = int((~np.isnan(numbers)).sum())
+        return Counter(present=present, number=present, fraction=present)
+    return _survey_spellings(values)
+
+
+def _survey_spellings(values: pa.Array) -> Counter[str]:
     distinct, repeats = pc.value_counts(values).flatten()
     text, weight = tidy(distinct), repeats.to_numpy()
     present = mask(text.is_valid())
     number = ~np.isnan(read_numbers(text, "."))
     number[~number] = ~np.isnan(read_numbers(text.filter(~number), ","))
-    time = np.zeros(len(text), bool)
-    dates = date_readings(text.filter(~number)).values()
-    time[~number] = np.logical_or.reduce([~np.isnat(each) for each in dates])
+    time = ~number & mask(pc.match_substring_regex(text, r"\d.*\d"))
+    if time.any():
+        dates = date_readings(text.filter(time)).values()
+        time[time.copy()] = np.logical_or.reduce([~np.isnat(each) for each in dates])
     flags = {
         "present": present,
         "number": number,
         "time": time,
         "boolean": mask(read_booleans(text).is_valid()),
-        "fraction": number & mask(pc.match_substring_regex(text, "[.,]")),
+        "fraction": number & mask(pc.match_substring_regex(text, "[.,]|e-")),
         "code": mask(pc.match_substring_regex(text, _CODE)),
     }
     return Counter({name: int(weight[rows].sum()) for name, rows in flags.items()})

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -21,7 +22,7 @@ _COMPRESSION_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4",
 _ARROW_SCHEMES = {"gs", "gcs", "abfs", "abfss", "hdfs", "viewfs"}
 _WILDCARD = re.compile(r"[*?\[]")
 _CONNECT_SECONDS = 5
-_REQUEST_SECONDS = 15
+_REQUEST_SECONDS = 10
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,13 +73,24 @@ def locate(address: str) -> tuple[list[Location], bool]:
             raise InputError(
                 f"{root.name} is a pipe or a device, which cannot be read twice. Save it to a file."
             )
-        is_glob = _WILDCARD.search(root.path) and not address.startswith(("http://", "https://"))
-        if found == fs.FileType.NotFound and not is_glob:
+        if address.startswith(("http://", "https://")):
+            _raise_http_fault(root)
+        if found == fs.FileType.NotFound and not _WILDCARD.search(root.path):
             raise FileNotFoundError
         files = _listed(root)
     if not files:
         raise InputError(f"{root.name} holds no CSV, TSV, JSON Lines or Parquet file. Check the path.")
     return files, True
+
+
+def _raise_http_fault(root: Location) -> None:
+    """Raise what lies behind a missing file: fsspec calls it that also when the server is down or refuses."""
+    try:
+        root.filesystem.handler.fs.info(root.path)
+    except FileNotFoundError as error:
+        if error.__cause__ is None or getattr(error.__cause__, "status", None) == HTTPStatus.NOT_FOUND:
+            raise
+        raise error.__cause__ from None
 
 
 def _root(address: str) -> Location:
@@ -133,7 +145,7 @@ def _remote(scheme: str, address: str) -> tuple[fs.FileSystem, str]:
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             filesystem, path = fs.FileSystem.from_uri(address)
             return filesystem, path
-    import fsspec
+    import fsspec  # type: ignore[import-untyped]
 
     filesystem, path = fsspec.core.url_to_fs(address)
     return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path

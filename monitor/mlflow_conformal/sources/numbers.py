@@ -1,5 +1,6 @@
 """Numbers as people write them."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -22,6 +23,7 @@ MARKS = (".", ",")
 
 _SPACERS = " '\u2019\u00a0\u202f\u2009"
 _CURRENCY = r"\s?[$€£¥₹]\s?"
+_PROOF = re.compile(r"-?[0-9]+([.,])(?:[0-9]{1,2}|[0-9]{4,})")
 _SCIENTIFIC = r"^[+-]?\d\.\d+e[+-]?\d+$"
 
 
@@ -41,10 +43,10 @@ def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     >>> read_numbers(pa.array(["1.234,5", "12%", "1.5"]), ",").tolist()
     [1234.5, 0.12, nan]
     """
-    if (quick := _cast(text, mark)) is not None:
+    if (quick := cast_numbers(text, mark)) is not None:
         return quick
     text = tidy(text)
-    if (quick := _cast(text, mark)) is not None:
+    if (quick := cast_numbers(text, mark)) is not None:
         return quick
     text = pc.replace_substring_regex(text, rf"^([-+(]?){_CURRENCY}|{_CURRENCY}(\)?)$", r"\1\2")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$|^\x{2212}", r"-\1\2")
@@ -57,7 +59,8 @@ def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     return _floats(digits)
 
 
-def _cast(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
+def cast_numbers(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
+    """Return the numbers if every cell is a bare one, at the speed of Arrow's cast."""
     if mark == ",":
         if holds(text, b"."):
             return None
@@ -72,6 +75,12 @@ def _cast(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
 
 def _floats(values: pa.Array) -> NDArray[np.float64]:
     return np.asarray(values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+
+
+def evident_mark(text: pa.Array) -> str | None:
+    """Return the decimal mark that one of the first cells proves, without the cost of reading them."""
+    proofs = (_PROOF.fullmatch(cell or "") for cell in text[:20].to_pylist())
+    return next((proof[1] for proof in proofs if proof), None)
 
 
 def number_readings(text: pa.Array) -> dict[str, NDArray[np.float64]]:

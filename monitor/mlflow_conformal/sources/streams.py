@@ -66,11 +66,13 @@ def pieces(file: Location, encoding: str | None, size: int) -> Iterator[bytes]:
 
 
 def blocks(
-    file: Location, encoding: str | None, row_end: Callable[[bytes], int], skip: int
+    file: Location, encoding: str | None, row_end: Callable[[bytes], int], skip: int, columns: int = 1
 ) -> Iterator[bytes]:
     """Yield whole rows after the first `skip` bytes. `row_end` finds where the last whole row ends."""
     rest = b""
-    for piece in pieces(file, encoding, BLOCK_BYTES):
+    # Each column of each block has a fixed cost, so a wide table gets larger blocks.
+    size = BLOCK_BYTES * min(1 + columns // 250, 8)
+    for piece in pieces(file, encoding, size):
         data, skip = rest + piece[skip:], max(0, skip - len(piece))
         end = row_end(data)
         check_lines(data, file.name)
@@ -117,9 +119,11 @@ def _opened(file: Location) -> Iterator[IO[bytes]]:
                 yield stream
         return
     codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
-    with file.filesystem.open_input_stream(file.path, compression=codec) as raw:
-        with lzma.open(raw) if start.startswith(b"\xfd7zXZ") else raw as stream:
-            yield stream
+    with (
+        file.filesystem.open_input_stream(file.path, compression=codec) as raw,
+        lzma.open(raw) if start.startswith(b"\xfd7zXZ") else raw as stream,
+    ):
+        yield stream
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ def _stored(values: pa.Array) -> tuple[Times, NDArray[np.bool_]]:
 
 
 def _written(values: pa.Array, form: str | None, date_order: DateOrder) -> tuple[Times, NDArray[np.bool_]]:
-    if form is None and (quick := _iso(values) if is_text(values) else _all_epochs(values)):
+    if form is None and (quick := cast_times(values) if is_text(values) else _all_epochs(values)):
         return quick
     text = _as_text(values)
     if form and "%" in form:
@@ -82,7 +82,8 @@ def _as_text(values: pa.Array) -> pa.Array:
     return pc.if_else(whole, digits, values.cast(pa.string()))
 
 
-def _iso(text: pa.Array) -> tuple[Times, NDArray[np.bool_]] | None:
+def cast_times(text: pa.Array) -> tuple[Times, NDArray[np.bool_]] | None:
+    """Return the times, and which have a zone, if all are in one ISO form that Arrow's cast reads."""
     for target in (pa.timestamp("us"), INSTANT):
         try:
             # Arrow is slow to fail on many cells, so a few go first.

@@ -87,7 +87,7 @@ def gate(
     table: Table = None,
     query: Query = None,
 ) -> None:
-    """Check a candidate, and give it the alias only on a pass. Exits 3 on a refusal, 4 on too little evidence."""
+    """Give a candidate the alias only if it passes. Exits 3 on a refusal, 4 on too little evidence."""
     from mlflow_conformal.workflows.gate import gate as run_gate
 
     if markdown is not None:

@@ -18,7 +18,7 @@ Loss: TypeAlias = Literal["width", "set_size", "brier"]
 
 @dataclass(frozen=True)
 class Contrast:
-    """One loss under both models. ``paired`` holds the row-by-row differences, where the rows are the same."""
+    """One loss under both models. ``paired`` holds the differences row by row, if the rows are the same."""
 
     candidate: Moments
     incumbent: Moments

@@ -81,7 +81,7 @@ class AliasState:
 def check_alias(alias: str) -> None:
     if not (isinstance(alias, str) and _ALIAS.fullmatch(alias)):
         raise InputError(
-            f"An alias takes letters, digits, '_' and '-', and cannot be 'latest' or like 'v3'; got {alias!r}. "
+            f"An alias takes letters, digits, '_' and '-', and is not 'latest' or like 'v3'; got {alias!r}. "
             "Use a name such as champion."
         )
 
@@ -108,7 +108,7 @@ def read_alias(name: str, alias: str) -> AliasState:
 
 
 def claim_move(state: AliasState, move: Move) -> bool:
-    """Record the move that follows ``state``, unless another job has recorded one or the alias has changed."""
+    """Record the move that follows ``state``, unless another job has, or the alias has changed."""
     expected = {state.holder, state.pending.version} if state.pending else {state.holder}
     if alias_holder(state.name, state.alias) not in expected:
         return False

@@ -61,7 +61,7 @@ class Decision:
 
     @property
     def exit_code(self) -> int:
-        """The command's exit code: 0 for a pass or an override, 3 for a refusal, 4 for too little evidence."""
+        """0 for a pass or an override, 3 for a refusal, 4 for too little evidence."""
         return 0 if self.passed or self.override else 3 if self.decision == "fail" else 4
 
     def to_dict(self) -> dict[str, Any]:

@@ -55,11 +55,12 @@ class Policy:
                 if getattr(self, name):
                     raise InputError(f"{name} is for classifiers, got a regressor. Leave it out.")
         margin = self.coverage_margin or round(0.3 * reference.alpha, 12)
-        if margin >= 1 - reference.alpha:
-            raise InputError(
-                f"coverage_margin must be below the target of {1 - reference.alpha:g}, got {margin:g}. "
-                "Set a smaller one."
-            )
+        for name, given in (("coverage_margin", margin), ("segment_margin", self.segment_margin or 0)):
+            if given >= 1 - reference.alpha:
+                raise InputError(
+                    f"{name} must be below the target of {1 - reference.alpha:g}, got {given:g}. "
+                    "Set a smaller one."
+                )
         return replace(
             self,
             coverage_margin=margin,

@@ -157,8 +157,8 @@ def _obstacle(
         and fold(incumbent.target) not in map(fold, (candidate.target, target))
     ):
         return (
-            f"The incumbent predicts {incumbent.target!r} and the candidate {candidate.target!r}. If they are "
-            f"the same, name the label column {incumbent.target!r} and pass it as target."
+            f"The incumbent predicts {incumbent.target!r} and the candidate {candidate.target!r}. If "
+            f"they are the same, name the label column {incumbent.target!r} and pass it as target."
         )
     if absent := [name for name in incumbent.spec.inputs if source.find(name) is None]:
         return f"The rows lack the incumbent's columns {absent[:8]}. Add them."

@@ -1,0 +1,55 @@
+"""The gate on a shadow deployment's history, and on a candidate with an alert."""
+
+import pandas as pd
+import pytest
+
+import mlflow_conformal as mc
+from tests.support.candidates import draw
+from tests.support.registries import gate_database, register, registry  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("registry")
+
+
+def shadow(uri, *, rows=4000, days_ago=3, noise=1.0, **keywords):
+    """Monitor two days of labelled rows."""
+    start = pd.Timestamp.now("UTC").floor("D") - pd.Timedelta(days=days_ago)
+    times = pd.date_range(start, start + pd.Timedelta(hours=47), rows)
+    served = draw("regression", rows, 100, noise=noise).assign(ts=times)
+    return mc.monitor(uri, served, time="ts", window="1d", **keywords)
+
+
+def not_passed(decision):
+    return {check.name: check.decision for check in decision.checks if check.decision != "pass"}
+
+
+def test_histories_stand_in_for_rows():
+    model = register("good", "worse", "equal")
+    model.move_by_hand(1)
+    for version in (2, 3):
+        shadow(model.uri(version), stream="shadow")
+    assert not_passed(model.gate(3, None, stream="shadow")) == {"incumbent_history": "insufficient"}
+    shadow(model.uri(1), stream="shadow")
+    assert not_passed(model.gate(2, None, stream="shadow")) == {"width": "fail"}
+    decision = model.gate(3, None, stream="shadow")
+    assert decision.promoted and decision.metrics["rows/labelled"] == 4000 and model.holder == "3"
+    assert model.gate(3, None, stream="shadow").repeated
+
+
+def test_an_absent_stale_or_thin_history_is_insufficient():
+    model = register("good", "good")
+    assert not_passed(model.gate(1, None))["history"] == "insufficient"
+    shadow(model.uri(1), days_ago=30)
+    assert not_passed(model.gate(1, None)) == {"history": "insufficient"}
+    assert model.gate(1, None, max_age="6w", dry_run=True).passed
+    assert not_passed(model.gate(1, None, max_age="6w", segment="region")) == {
+        "coverage[region]": "insufficient"
+    }
+    shadow(model.uri(2), rows=80)
+    assert not_passed(model.gate(2, None)) == {"coverage": "insufficient"}
+    assert model.holder is None
+
+
+def test_a_critical_alert_on_any_stream_blocks_sound_rows():
+    model = register("good")
+    assert shadow(model.uri(1), noise=3, stream="mobile").status == "alert"
+    assert not_passed(model.gate(1)) == {"alerts": "fail"} and model.holder is None

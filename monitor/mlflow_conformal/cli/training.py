@@ -19,7 +19,7 @@ from mlflow_conformal.cli.options import (
     TimeFormat,
     Timezone,
 )
-from mlflow_conformal.cli.output import print_json, print_notes, print_table, progress, say
+from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -279,6 +279,7 @@ def predict(
         min_probability=min_probability,
         keep=keep or (),
         options=options,
+        note=lambda text: complain(f"Note: {text}"),
     )
     if output is not None:
         rows = write_table(frames, output)

@@ -2,10 +2,12 @@
 
 import atexit
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,25 @@ def lasting_folder() -> Path:
     folder = tempfile.mkdtemp(prefix="conformal-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
+
+
+@cache
+def _downloads() -> Path:
+    return lasting_folder().resolve()
+
+
+def fetch_model(uri: str) -> Path:
+    """Return a model's folder, which lasts as long as the process, since a loaded model may still read it.
+
+    A job that loads one model again and again keeps one copy of it.
+    """
+    with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
+        folder = fetch(uri, "", Path(scratch))
+        if not (folder.is_relative_to(scratch) and (folder / layout.MLMODEL).is_file()):
+            return folder
+        kept = _downloads() / hashlib.sha256((folder / layout.MLMODEL).read_bytes()).hexdigest()[:16]
+        shutil.rmtree(kept, ignore_errors=True)
+        return folder.rename(kept)
 
 
 def fetch(uri: str, part: str, into: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout
-from mlflow_conformal.flavor.fetching import fetch, lasting_folder, our_flavor, read_mlmodel
+from mlflow_conformal.flavor.fetching import fetch_model, our_flavor, read_mlmodel
 from mlflow_conformal.flavor.loading import read_model
 from mlflow_conformal.flavor.pyfunc_base import column_types, load_pyfunc_base
 from mlflow_conformal.model.conformal import ConformalModel
@@ -30,7 +30,7 @@ class Logged:
 
 
 def open_logged(uri: str) -> Logged:
-    folder = fetch(uri, "", lasting_folder())
+    folder = fetch_model(uri)
     described = read_mlmodel(folder / layout.MLMODEL, uri)
     requirements = environment.requirements_of(folder)
     if (flavor := our_flavor(described, uri)) is not None:

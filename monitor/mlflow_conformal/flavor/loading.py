@@ -10,7 +10,7 @@ from mlflow.utils.model_utils import _add_code_from_conf_to_system_path
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.fetching import fetch, lasting_folder, our_flavor, read_mlmodel
+from mlflow_conformal.flavor.fetching import fetch, fetch_model, our_flavor, read_mlmodel
 from mlflow_conformal.flavor.formats import read_base
 from mlflow_conformal.flavor.serving import Served
 from mlflow_conformal.model import storage
@@ -26,7 +26,7 @@ def load_model(
     ``dst_path`` is an existing folder to download into; by default a temporary one.
     """
     uri = os.fspath(model_uri)
-    folder = fetch(uri, "", Path(dst_path) if dst_path else lasting_folder())
+    folder = fetch(uri, "", Path(dst_path)) if dst_path else fetch_model(uri)
     flavor = our_flavor(read_mlmodel(folder / layout.MLMODEL, uri), uri)
     if flavor is None:
         raise InputError(

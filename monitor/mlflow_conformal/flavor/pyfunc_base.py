@@ -87,7 +87,7 @@ class PyfuncBase:
 @dataclass(frozen=True)
 class PyfuncRegressor(PyfuncBase):
     def predict(self, X: Any) -> NDArray[Any]:
-        output = self.table(X).to_numpy()
+        output: NDArray[Any] = self.table(X).to_numpy()
         if output.shape[1] != 1 or output.dtype.kind not in "fiu":
             raise InputError(
                 f"A pyfunc regressor must give one number for each row, got {output.shape[1]} column(s) of "
@@ -108,7 +108,7 @@ class PyfuncClassifier(PyfuncBase):
         return np.array(self.classes, dtype=object)
 
     def predict_proba(self, X: Any) -> Floats:
-        output = self.table(X).to_numpy()
+        output: NDArray[Any] = self.table(X).to_numpy()
         if output.dtype.kind != "f":
             raise InputError(
                 f"A pyfunc classifier must give probabilities, got labels of type {output.dtype}. "

@@ -30,7 +30,7 @@ class Served:
         try:
             predictions = self.conformal.predict(model_input, alpha=(params or {}).get("alpha"))
         except InputError as error:
-            raise RefusedRequestError(str(error), error_code=BAD_REQUEST) from None
+            raise RefusedRequestError(str(error), BAD_REQUEST) from None
         # JSON has no infinity, so a bound that does not exist is null.
         for name, column in predictions.select_dtypes("float").items():
             if not (finite := np.isfinite(column)).all():
@@ -47,7 +47,7 @@ def signature(spec: Spec) -> Any:
     MLflow's own types refuse categories, blanks among integers, and integers for floats.
     """
     # A model calibrated on an array takes its columns by position.
-    named = any(column.label is None for column in spec.schema.columns)
+    named = all(column.label is None for column in spec.schema.columns)
     inputs = [ColSpec(AnyType(), name if named else None) for name in spec.inputs]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
     params = [ParamSpec("alpha", DataType.double, float(spec.alpha))]

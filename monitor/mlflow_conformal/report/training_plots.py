@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.cells import as_numbers
 from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.labels import as_series
 from mlflow_conformal.report import style
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.evaluation import Report
@@ -61,7 +63,11 @@ def scores(conformal: ConformalModel) -> "Figure":
     """Draw the calibration scores, with the pooled threshold ``q`` marked."""
     values, q = conformal.spec.scores, conformal.spec.threshold()
     top = max(float(np.quantile(values, 0.995)), q)
-    figure, axes = _axes(f"Calibration scores of {len(values):,} rows", f"Score ({conformal.score})", "Rows")
+    figure, axes = _axes(
+        f"Calibration scores of {len(values):,} rows",
+        f"Score ({conformal.score}); the last bar holds all larger ones",
+        "Rows",
+    )
     shown = np.minimum(values, top)
     axes.hist(shown, _edges(shown), color=style.BLUE)
     pooled = "q" if conformal.method == "split" else "Pooled q"
@@ -84,9 +90,7 @@ def sorted_predictions(predictions: pd.DataFrame, y: Any = None) -> "Figure":
     axes.fill_between(place, lower[rows], upper[rows], color=style.BLUE, alpha=0.2, lw=0, label="Interval")
     axes.plot(place, point[rows], color=style.BLUE, label=centre.title(), zorder=3)
     if y is not None and centre == "prediction":
-        if len(y) != len(point):
-            raise InputError(f"y must have one value for each of {len(point):,} predictions, got {len(y):,}.")
-        truth = pd.to_numeric(pd.Series(y)).to_numpy(float, na_value=np.nan)[rows]
+        truth = as_numbers(as_series(y, len(point), "y"))[rows]
         missed = (truth < lower[rows]) | (truth > upper[rows])
         for chosen, colour, label in ((~missed, style.GREY, "Covered"), (missed, style.RED, "Missed")):
             axes.scatter(place[chosen], truth[chosen], s=4, color=colour, lw=0, label=label)
@@ -115,6 +119,7 @@ def width_histogram(
     axes.hist(likely, np.linspace(0, 1, _BINS + 1).tolist(), color=style.BLUE)
     axes.axvline(limit, color=style.RED, label=f"Limit {limit:g}: {np.sum(likely <= limit):,} rows within it")
     axes.set_ylim(bottom=0)
+    axes.locator_params(axis="y", integer=True)
     return _finish(figure, axes)
 
 

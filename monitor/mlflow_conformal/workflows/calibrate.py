@@ -7,6 +7,7 @@ from typing import Any
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import calibrate as objects
 from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.tracking.autologging import without_autologging
 
 
 def calibrate(
@@ -64,29 +65,30 @@ def calibrate(
         from mlflow_conformal.flavor.pyfunc_base import for_labels
 
         model = for_labels(model, X, y, classes)
-    return objects.calibrate(
-        model,
-        X,
-        y,
-        alpha=alpha,
-        method=method,
-        score=score,
-        recalibration=recalibration,
-        bandwidth=bandwidth,
-        standardize=standardize,
-        by=by,
-        positive=positive,
-        classes=classes,
-        target=target,
-        time=time,
-        segments=segments,
-        rule=rule,
-        limit=limit,
-        min_probability=min_probability,
-        quantile_models=quantile_models,
-        reference_rows=reference_rows,
-        seed=seed,
-    )
+    with without_autologging():
+        return objects.calibrate(
+            model,
+            X,
+            y,
+            alpha=alpha,
+            method=method,
+            score=score,
+            recalibration=recalibration,
+            bandwidth=bandwidth,
+            standardize=standardize,
+            by=by,
+            positive=positive,
+            classes=classes,
+            target=target,
+            time=time,
+            segments=segments,
+            rule=rule,
+            limit=limit,
+            min_probability=min_probability,
+            quantile_models=quantile_models,
+            reference_rows=reference_rows,
+            seed=seed,
+        )
 
 
 def _opened(model: Any) -> Any:

@@ -1,6 +1,6 @@
 """Predict for every row of a source, a chunk at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -24,10 +24,12 @@ def predict_rows(
     min_probability: float | None = None,
     keep: Sequence[str] = (),
     options: ReadOptions | None = None,
+    note: Callable[[str], None] | None = None,
 ) -> Iterator[pd.DataFrame]:
     """Yield the columns ``keep`` and the predictions, indexed by row number.
 
-    With a rule, given here or kept by the model, there is also the column ``reliable``.
+    With a rule, given here or kept by the model, there is also the column ``reliable``. ``note`` is told
+    what a reader should know, after the last row.
     """
     source = open_source(data, options or ReadOptions())
     kept = list(dict.fromkeys(column_of(source, name, "keep") for name in keep))
@@ -39,8 +41,11 @@ def predict_rows(
     inputs = conformal.spec.inputs
     as_input = {source.find(name): name for name in inputs}
     columns: dict[str, Kind] = {**{name: "text" for name in kept if name not in as_input}, **inputs}
+    unseen = 0
     for chunk in source.chunks(columns):
-        predictions = conformal.predict(chunk[list(inputs)], alpha=alpha)
+        typed, strangers = conformal.spec.schema.restore(chunk[list(inputs)])
+        unseen += int(strangers.sum())
+        predictions = conformal.predict(typed, alpha=alpha)
         if chosen is not None:
             predictions["reliable"] = reliable(
                 predictions, rule=chosen.name, limit=chosen.limit, min_probability=chosen.min_probability
@@ -54,6 +59,8 @@ def predict_rows(
             name: chunk[as_input[name]].convert_dtypes() if name in as_input else chunk[name] for name in kept
         }
         yield pd.concat([pd.DataFrame(copied, index=chunk.index), predictions], axis=1)
+    if unseen and note is not None:
+        note(f"{unseen:,} rows have a category unseen at calibration, which is treated as missing.")
 
 
 def _rule(stored: Mapping[str, Any], **given: Any) -> Rule | None:

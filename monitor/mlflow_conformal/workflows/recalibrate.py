@@ -22,6 +22,7 @@ from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.report.training_plots import pictures
 from mlflow_conformal.sources import Kind, ReadOptions, Source, open_source
 from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.tracking.autologging import without_autologging
 from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.tracking.training import earlier_version, keep_first, record_version
@@ -103,7 +104,7 @@ def recalibrate(
         "reference_rows": reference_rows,
         "seed": seed,
     }
-    spec = logged.conformal and logged.conformal.spec
+    spec = logged.conformal.spec if logged.conformal else None
     settings = _settings(spec, {key: value for key, value in given.items() if value is not None})
     time, segments, notes = _grouping(source, spec, time, [segment] if isinstance(segment, str) else segment)
     say(f"Reading {source.name}")
@@ -112,6 +113,9 @@ def recalibrate(
     conformal = _calibrate(logged, X, y, {**settings, "time": time, "segments": segments or None})
     if blank := len(X) - len(conformal.spec.calibration_hashes):
         notes.append(f"{blank:,} of {len(X):,} rows have no label and are left out.")
+    if logged.conformal is None and not wrapped_rows.feature_names(logged):
+        taken = ", ".join(conformal.spec.schema.names[: conformal.spec.schema.n_features])
+        notes.append(f"The model does not name its features, so it is given these, in this order: {taken}.")
     if logged.conformal is not None:
         notes.append(_coverage_before(logged.conformal, ref, X, y))
     say("Logging")
@@ -207,7 +211,7 @@ def _calibrate(logged: Logged, X: pd.DataFrame, y: pd.Series, settings: Mapping[
     model = logged.conformal or logged.base
     if isinstance(model, PyfuncBase):
         model = for_labels(model, X, y, settings.get("classes"))
-    with warnings.catch_warnings():
+    with without_autologging(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*calibration rows have no label")
         return calibrate(model, X, y, **settings)
 

@@ -15,12 +15,15 @@ _KINDS: dict[str, Kind] = {"string": "text", "boolean": "boolean", "datetime": "
 _KINDS |= dict.fromkeys(("double", "float", "long", "integer"), "number")
 
 
+def feature_names(logged: Logged) -> list[str]:
+    """Return the features that the model or its signature names, if any."""
+    return list(fitted_inputs(logged.base).names or logged.column_types)
+
+
 def feature_kinds(logged: Logged, source: Source, others: Sequence[str | None]) -> dict[str, Kind]:
-    """Return the model's features: those that it or its signature names, else all columns but ``others``."""
+    """Return the model's features: the named ones, else all columns but ``others``."""
     fitted = fitted_inputs(logged.base)
-    names = list(fitted.names or logged.column_types) or [
-        each for each in source.columns if each not in others
-    ]
+    names = feature_names(logged) or [each for each in source.columns if each not in others]
     spelled = [source.columns[at] for at in find_columns(names, source.columns, source.name)]
     kinds = source.infer_kinds(spelled)
     for at, (name, column) in enumerate(zip(names, spelled, strict=True)):

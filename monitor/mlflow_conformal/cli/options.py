@@ -4,20 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
-READING = "Reading the data"
-CHANNELS = "Sending alerts"
-
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 
 
 def _reading(text: str, metavar: str) -> object:
-    return Option(help=text, metavar=metavar, rich_help_panel=READING)
+    return Option(help=text, metavar=metavar)
 
 
 Encoding = Annotated[str | None, _reading("Text encoding, such as cp1252. Default: detected.", "NAME")]
-Delimiter = Annotated[str | None, _reading("Column separator. Default: detected.", "CHAR")]
+Delimiter = Annotated[str | None, _reading("Column separator, or tab. Default: detected.", "CHAR")]
 Decimal = Annotated[str | None, _reading("Decimal mark, '.' or ','. Default: detected.", "CHAR")]
-TimeFormat = Annotated[str | None, _reading("How times are written, such as %d/%m/%Y.", "FORMAT")]
+TimeFormat = Annotated[
+    str | None, _reading("As in %d/%m/%Y; or day-first, month-first, epoch-s, epoch-ms, excel.", "FORMAT")
+]
 Timezone = Annotated[
     str | None, _reading("Zone of times that name none, and of window edges. Default: UTC.", "ZONE")
 ]
@@ -29,21 +28,15 @@ Webhook = Annotated[
     Option(
         help="POST alerts as JSON to this URL, or to the one in env:NAME.",
         metavar="URL",
-        rich_help_panel=CHANNELS,
     ),
 ]
-Slack = Annotated[bool, Option("--slack", help="Send alerts to Slack.", rich_help_panel=CHANNELS)]
-PagerDuty = Annotated[
-    bool, Option("--pagerduty", help="Send critical alerts to PagerDuty.", rich_help_panel=CHANNELS)
-]
-Email = Annotated[
-    list[str] | None, Option(help="Mail alerts here.", metavar="ADDRESS", rich_help_panel=CHANNELS)
-]
+Slack = Annotated[bool, Option("--slack", help="Send alerts to Slack.")]
+PagerDuty = Annotated[bool, Option("--pagerduty", help="Send critical alerts to PagerDuty.")]
+Email = Annotated[list[str] | None, Option(help="Mail alerts here.", metavar="ADDRESS")]
 MinSeverity = Annotated[
     list[str] | None,
     Option(
         help="The least severity that a channel is sent, as in slack=critical.",
         metavar="CHANNEL=LEVEL",
-        rich_help_panel=CHANNELS,
     ),
 ]

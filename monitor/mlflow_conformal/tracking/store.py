@@ -24,6 +24,7 @@ _LOCAL_UI = "http://127.0.0.1:5000"
 _VIEW = "?workflowType=machine_learning"
 # MLflow's own defaults wait four minutes for a server that is down.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
+_QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 _FIRST_CONTACT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "8"}
 _guarded: ContextVar[bool] = ContextVar("guarded", default=False)
 
@@ -43,7 +44,7 @@ def store_errors() -> Iterator[None]:
         with _defaults(_FIRST_CONTACT):
             for uri in {mlflow.get_tracking_uri(), mlflow.get_registry_uri()}:
                 _make_contact(uri)
-        with _defaults(_PATIENCE):
+        with _defaults(_PATIENCE | _QUIET):
             yield
     except (MlflowException, requests.RequestException) as error:
         raise _failure(mlflow.get_tracking_uri(), error) from None
@@ -133,8 +134,8 @@ def version_url(name: str, version: str) -> str:
     return f"{_ui()}/{version_link(name, version)}"
 
 
-def registry_url() -> str:
-    return f"{_ui()}/#/models{_VIEW}"
+def registry_url(address: str | None = None) -> str:
+    return f"{address or _ui()}/#/models{_VIEW}"
 
 
 def _ui() -> str:

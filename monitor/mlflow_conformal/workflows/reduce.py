@@ -23,6 +23,11 @@ def open_data(data: object, options: ReadOptions) -> Source:
     return open_source(data, options)
 
 
+def is_distributed(source: Source) -> bool:
+    """Whether the rows are spread over Spark's workers, and so have no order."""
+    return not isinstance(source, Source)
+
+
 def reduce_chunks(
     source: Source,
     columns: Mapping[str, Kind],

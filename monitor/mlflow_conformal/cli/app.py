@@ -1,0 +1,91 @@
+"""The command line. Heavy imports wait until a command runs, so that help is instant."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from mlflow_conformal.cli import demo, gating, local_store, monitoring, scheduling, training, ui
+from mlflow_conformal.cli.output import complain, print_json, say
+from mlflow_conformal.errors import InputError, JobError
+
+DEBUG_VARIABLE = "MLFLOW_CONFORMAL_DEBUG"
+
+app = typer.Typer(
+    help="Conformal prediction for MLflow: log calibration scores, monitor coverage, gate promotions.",
+    epilog="Exit codes: 0 done, 1 could not be done, 2 bad input, 3 alert firing or gate refused, "
+    "4 too little evidence.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    demo.demo,
+    training.train,
+    training.calibrate,
+    training.predict,
+    monitoring.monitor,
+    gating.gate,
+    gating.rollback,
+    scheduling.run,
+    scheduling.status,
+    ui.ui,
+):
+    app.command()(command)
+app.command("test-alert")(monitoring.send_test_alert)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(version("mlflow-conformal"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
+    if not (sys.warnoptions or os.environ.get(DEBUG_VARIABLE)):
+        warnings.simplefilter("ignore")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command and return its exit code. A fault is one line on standard error."""
+    try:
+        with local_store.as_default(arguments):
+            app(arguments, prog_name="mlflow-conformal")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except Exception as error:
+        if os.environ.get(DEBUG_VARIABLE):
+            raise
+        text, code = _described(error), 2 if isinstance(error, InputError) else 1
+        complain(f"Error: {text}")
+        if "--json" in arguments:
+            print_json({"error": text, "exit_code": code})
+        return code
+    return 0
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, InputError | JobError):
+        return str(error)
+    from mlflow_conformal.tracking.store import without_secrets
+
+    cause = without_secrets(" ".join(str(error).split()))[:400].rstrip(".")
+    return f"{type(error).__name__}: {cause}. Set {DEBUG_VARIABLE}=1 for a traceback."

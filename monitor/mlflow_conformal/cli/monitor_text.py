@@ -1,0 +1,86 @@
+"""A monitor's result as terminal text."""
+
+from collections.abc import Mapping
+
+from mlflow_conformal import names
+from mlflow_conformal.cli.output import print_notes, print_table, say
+from mlflow_conformal.history.messages import sensitivity_sentence
+from mlflow_conformal.history.window import Window
+from mlflow_conformal.workflows.monitoring.result import MonitorResult
+
+_RESOLVED_SHOWN = 5
+_COLUMNS = {
+    "rows": (names.ROWS, "{:,.0f}"),
+    "labelled": (names.ROWS_LABELLED, "{:,.0f}"),
+    "coverage": (names.COVERAGE, "{:.1%}"),
+    "width": (names.WIDTH, "{:.3g}"),
+    "ratio": (names.WIDTH_RATIO, "{:.2f}x"),
+    "brier": (names.BRIER, "{:.3f}"),
+    "ece": (names.ECE, "{:.3f}"),
+}
+
+
+def print_result(result: MonitorResult, *, shown: int = 15) -> None:
+    """Print the latest ``shown`` windows, the alerts, and where to read more."""
+    say(
+        f"{result.model}: {len(result.windows):,} windows, {result.new_windows:,} new. Status: "
+        f"{result.status}."
+    )
+    if windows := result.windows[-shown:]:
+        if len(result.windows) > shown:
+            say(f"The last {shown}:")
+        rows = [_row(window) for window in windows]
+        headers = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
+        print_table(headers, ([row[name] for name in headers] for row in rows))
+        if any(not window.settled and names.COVERAGE in window.metrics for window in windows):
+            say("Figures of pending windows are provisional.")
+    print_alerts(result)
+    if result.advice and result.advice.command:
+        say(f"Next: {result.advice.command}")
+    if result.windows:
+        say(sensitivity_sentence(result.sensitivity))
+    print_notes(result.notes)
+    say(f"Report: {result.url}")
+
+
+def print_alerts(result: MonitorResult) -> None:
+    resolved = [alert for alert in result.alerts if alert.state == "resolved"]
+    if len(resolved) > _RESOLVED_SHOWN:
+        say(f"{len(resolved) - _RESOLVED_SHOWN:,} earlier resolved alerts are in the report.")
+    for alert in resolved[-_RESOLVED_SHOWN:]:
+        say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
+    for alert in result.alerts:
+        if alert.state == "firing":
+            say(f"FIRING {alert.kind} ({alert.severity}): {alert.message}")
+    if result.status != "alert":
+        say(result.message)
+    for line in result.sent:
+        say(f"Sent {line}.")
+
+
+def _row(window: Window) -> dict[str, str]:
+    cells = {
+        header: form.format(window.metrics[name]) if name in window.metrics else "-"
+        for header, (name, form) in _COLUMNS.items()
+    }
+    counts = {header: cells.pop(header) for header in ("rows", "labelled", "coverage")}
+    return {
+        "window": _name(window),
+        **counts,
+        "95% interval": interval(window.metrics),
+        **cells,
+        "state": window.state,
+    }
+
+
+def interval(metrics: Mapping[str, float]) -> str:
+    if names.COVERAGE not in metrics:
+        return "-"
+    return f"{100 * metrics[names.COVERAGE_LOW]:.1f}-{100 * metrics[names.COVERAGE_HIGH]:.1f}"
+
+
+def _name(window: Window) -> str:
+    if window.start is None:
+        return str(window.step)
+    whole_days = not any(time and (time.hour or time.minute) for time in (window.start, window.end))
+    return f"{window.start:%Y-%m-%d}" if whole_days else f"{window.start:%Y-%m-%d %H:%M}"

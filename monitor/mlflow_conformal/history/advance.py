@@ -1,0 +1,181 @@
+"""One job's move of a series: windows grow, close and settle, and the alarms take them in."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from mlflow_conformal import names
+from mlflow_conformal.history import spells
+from mlflow_conformal.history.batch import Arrival, Batch, extend
+from mlflow_conformal.history.calendar import in_zone
+from mlflow_conformal.history.fingerprint import Difference, compare
+from mlflow_conformal.history.rules import Rules, judge_status
+from mlflow_conformal.history.state import Point, Record, State
+from mlflow_conformal.history.window import State as WindowState
+from mlflow_conformal.history.window import Window
+from mlflow_conformal.stats.evaluation import Report, label_free_metrics, label_metrics
+from mlflow_conformal.stats.watch import Watch, departures, watch_labels, watch_width
+
+
+@dataclass(frozen=True)
+class Past:
+    """A series before a job: at least the records that the job touches, and a way to their batches."""
+
+    state: State
+    records: Mapping[int, Record]
+    batch: Callable[[int], Batch]
+
+
+@dataclass
+class Move:
+    """What a job changes. ``records`` includes the past's; ``batches`` is only of the ``changed`` steps.
+
+    ``late`` says how the input differs from settled windows, which stay as they are. ``skipped`` counts
+    what could not be taken into unsettled ones.
+    """
+
+    state: State
+    records: dict[int, Record]
+    changed: list[int] = field(default_factory=list)
+    settled: list[int] = field(default_factory=list)
+    batches: dict[int, Batch] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
+    late: dict[int, Difference] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+
+def advance(
+    past: Past,
+    arrivals: Mapping[int, Arrival],
+    rules: Rules,
+    more_metrics: Callable[[int], Mapping[str, float]] = lambda step: {},
+) -> Move:
+    """Take in the rows that arrived for each step. The same past, rows and rules give the same move.
+
+    ``more_metrics`` gives further label-free figures for a step as it closes.
+    """
+    move = Move(replace(past.state, alarms=rules.alarms), dict(past.records))
+    waiting = (step for step, record in past.records.items() if _may_move_unseen(record, rules))
+    for step in sorted({*arrivals, *waiting}):
+        before, arrival = past.records.get(step), arrivals.get(step)
+        if before and before.window.settled:
+            _note_late(move, before, arrivals[step].whole, past.batch)
+            continue
+        batch = _extended(move, past, step, arrival)
+        record = _observe(move, before or _new_record(move.state, step, batch, rules), batch, rules)
+        if not record.closed and rules.has_closed(record.window):
+            record = _close(move, record, batch, rules, more_metrics(step))
+        if record.closed and rules.settles(record.window, batch.rows, batch.labelled, in_input=bool(arrival)):
+            record = _settle(move, record, batch, rules)
+        if record != before:
+            move.records[step], move.batches[step] = record, batch
+            move.changed.append(step)
+    state = replace(move.state, spells=spells.follow_silence(move.state, rules))
+    state = replace(state, spells=spells.follow_labels(state.spells, move.records.values(), rules))
+    if move.changed:
+        state = replace(state, changed_at=rules.as_of)
+    status = judge_status(state, move.records.values(), rules, had_rows=bool(arrivals))
+    move.state = replace(state, status=status, spells=spells.trimmed(state))
+    return move
+
+
+def _may_move_unseen(record: Record, rules: Rules) -> bool:
+    """Whether time alone closes or settles a window."""
+    window = record.window
+    if window.settled or not record.closed:
+        return not window.settled and rules.has_closed(window)
+    return rules.settles(window, record.rows, int(window.metrics[names.ROWS_LABELLED]), in_input=False)
+
+
+def _note_late(move: Move, record: Record, batch: Batch, stored: Callable[[int], Batch]) -> None:
+    step = record.window.step
+    if (batch.rows, batch.fingerprint.digest) != (record.rows, record.digest):
+        difference = compare(stored(step).fingerprint, batch.fingerprint)
+        if difference.new or difference.relabelled:
+            move.late[step] = difference
+
+
+def _extended(move: Move, past: Past, step: int, arrival: Arrival | None) -> Batch:
+    if arrival is None:
+        return past.batch(step)
+    before, whole = past.records.get(step), arrival.whole
+    if before is None or (whole.rows, whole.fingerprint.digest) == (before.rows, before.digest):
+        return whole
+    extension = extend(past.batch(step), arrival)
+    move.skipped.update(rows=extension.unmerged_rows, labels=extension.withdrawn_labels)
+    return extension.batch
+
+
+def _new_record(state: State, step: int, batch: Batch, rules: Rules) -> Record:
+    if rules.calendar and state.origin is not None:
+        start, end = (rules.calendar.start(state.origin + step + after) for after in (0, 1))
+        window, key = Window(step, start, end, end, "pending", {}), f"{rules.calendar} {start.isoformat()}"
+    else:
+        first, last = (time and in_zone(time, rules.timezone) for time in (batch.first, batch.last))
+        window = Window(step, first, last, last or in_zone(rules.as_of, rules.timezone), "pending", {})
+        key = state.keys[step]
+    return Record(key, window, closed=False, digest="", rows=0, last_row=None)
+
+
+def _observe(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
+    """Bring an unsettled window's provisional figures up to date."""
+    if (batch.rows, batch.fingerprint.digest) == (record.rows, record.digest):
+        return record
+    if batch.rows > record.rows:
+        seen = batch.last or rules.as_of
+        move.state = replace(move.state, newest_row=max(seen, move.state.newest_row or seen))
+    metrics = label_free_metrics(batch.summary, rules.reference)
+    if record.closed:
+        # These were logged at closing and cannot be taken back, so rows since then are counted apart.
+        metrics = {name: value for name, value in record.window.metrics.items() if name in record.logged}
+        if (late := batch.rows - metrics[names.ROWS]) > 0:
+            metrics[names.ROWS_LATE] = late
+    metrics |= label_metrics(batch.summary, rules.reference)
+    verdict = Report(batch.summary, rules.reference).verdict if batch.labelled else None
+    window = replace(record.window, metrics=metrics, verdict=verdict)
+    return replace(
+        record, window=window, digest=batch.fingerprint.digest, rows=batch.rows, last_row=batch.last
+    )
+
+
+def _close(move: Move, record: Record, batch: Batch, rules: Rules, more: Mapping[str, float]) -> Record:
+    window = record.window
+    logged = {**label_free_metrics(batch.summary, rules.reference), **more}
+    move.points.append(Point(window.step, window.at, logged))
+    window = replace(window, metrics={**window.metrics, **logged})
+    record = replace(record, window=window, closed=True, logged=tuple(logged))
+    step, days = window.step, _days(move, window, rules)
+    watch = watch_width(move.state.watch, batch.summary, rules.reference, rules.alarms, step=step, days=days)
+    _follow(move, watch, record, rules)
+    return record
+
+
+def _settle(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
+    window = record.window
+    logged = {name: value for name, value in window.metrics.items() if name not in record.logged}
+    move.points.append(Point(window.step, window.at, logged))
+    move.settled.append(window.step)
+    step, days = window.step, _days(move, window, rules)
+    watch = watch_labels(move.state.watch, batch.summary, rules.reference, rules.alarms, step=step, days=days)
+    _follow(move, watch, record, rules)
+    return replace(record, window=replace(window, state=_state_of(move.state, batch, rules)), logged=())
+
+
+def _days(move: Move, window: Window, rules: Rules) -> float | None:
+    previous = move.records.get(window.step - 1)
+    return rules.days(window, previous.window if previous else None)
+
+
+def _follow(move: Move, watch: Watch, record: Record, rules: Rules) -> None:
+    firing = departures(watch, rules.reference, rules.alarms)
+    followed = spells.follow_departures(move.state.spells, firing, record, move.records, rules)
+    move.state = replace(move.state, watch=watch, spells=followed)
+
+
+def _state_of(state: State, batch: Batch, rules: Rules) -> WindowState:
+    kinds = {alert.kind for alert in state.firing if alert.segment is None}
+    if batch.labelled and "coverage_under" in kinds:
+        return "under"
+    if batch.labelled and "coverage_over" in kinds:
+        return "over"
+    return "ok" if batch.labelled >= rules.min_labels else "insufficient"

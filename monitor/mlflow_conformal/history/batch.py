@@ -1,0 +1,102 @@
+"""The rows of one window, reduced; and how a later input extends them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from mlflow_conformal.history.fingerprint import Fingerprint, compare
+from mlflow_conformal.stats.summary import Summary
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What some rows showed, which rows they were, and the times of the first and the last."""
+
+    summary: Summary = field(default_factory=Summary)
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    first: datetime | None = None
+    last: datetime | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.summary.total.rows
+
+    @property
+    def labelled(self) -> int:
+        return self.summary.total.labelled
+
+    def __add__(self, other: "Batch") -> "Batch":
+        if not (self.rows and other.rows):
+            return self if self.rows else other
+        times = [time for time in (self.first, self.last, other.first, other.last) if time is not None]
+        return Batch(
+            self.summary + other.summary,
+            self.fingerprint + other.fingerprint,
+            min(times, default=None),
+            max(times, default=None),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "summary": self.summary.to_dict(),
+            "fingerprint": self.fingerprint.to_dict(),
+            "times": [time and time.isoformat() for time in (self.first, self.last)],
+        }
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Batch":
+        first, last = (time and datetime.fromisoformat(time) for time in stored["times"])
+        return cls(
+            Summary.from_dict(stored["summary"]), Fingerprint.from_dict(stored["fingerprint"]), first, last
+        )
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One window's rows in an input, parted at the last time that earlier jobs saw in that window."""
+
+    earlier: Batch = field(default_factory=Batch)
+    later: Batch = field(default_factory=Batch)
+
+    def __add__(self, other: "Arrival") -> "Arrival":
+        return Arrival(self.earlier + other.earlier, self.later + other.later)
+
+    @property
+    def whole(self) -> Batch:
+        return self.earlier + self.later
+
+
+@dataclass(frozen=True)
+class Extension:
+    """An unsettled window after an input, with the rows and labels that could not be taken in."""
+
+    batch: Batch
+    unmerged_rows: int = 0
+    withdrawn_labels: int = 0
+
+
+def extend(stored: Batch, arrival: Arrival) -> Extension:
+    """Take an input into an unsettled window, counting each row once.
+
+    The input may repeat all that was seen, part of it or none of it. Only summaries are kept, so where it
+    repeats some rows and adds others in the same span of time, the larger of the two stands.
+    """
+    earlier, later = arrival.earlier, arrival.later
+    if not earlier.rows:
+        return Extension(stored + later)
+    difference = compare(stored.fingerprint, earlier.fingerprint)
+    if _rewritten(stored, earlier) or not difference.absent:
+        withdrawn = max(stored.labelled - earlier.labelled, 0)
+        return Extension((stored if withdrawn else earlier) + later, withdrawn_labels=withdrawn)
+    if difference.new >= earlier.rows:
+        return Extension(stored + earlier + later)
+    if earlier.rows >= stored.rows:
+        return Extension(earlier + later, unmerged_rows=difference.absent)
+    return Extension(stored + later, unmerged_rows=difference.new)
+
+
+def _rewritten(stored: Batch, again: Batch) -> bool:
+    """Whether these are the same rows in other values, as after a change of precision or of file format."""
+    same_span = (stored.first, stored.last) == (again.first, again.last)
+    return same_span and stored.rows <= again.rows and (stored.first is None or stored.first != stored.last)

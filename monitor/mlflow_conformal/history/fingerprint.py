@@ -1,0 +1,121 @@
+"""Which rows a window held, in bounded space, so that a later input can be compared with it."""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlflow_conformal.stats.arrays import Hashes
+
+KEPT = 2_048
+_WORD = 2**64
+
+
+def _none() -> Hashes:
+    return np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """Sums of all hashes, which tell equal sets of rows, and the smallest hashes, which sample unequal ones.
+
+    ``rows`` ascends and ``labels`` pairs with it, with 0 for no label. Fingerprints add in any order.
+    """
+
+    count: int = 0
+    row_sum: int = 0
+    label_sum: int = 0
+    rows: Hashes = field(default_factory=_none)
+    labels: Hashes = field(default_factory=_none)
+
+    @classmethod
+    def of(cls, rows: Hashes, labels: Hashes) -> "Fingerprint":
+        paired = _pairs(rows, labels)[labels != 0]
+        return cls(len(rows), int(rows.sum()), int(paired.sum()), *_smallest(rows, labels))
+
+    def __add__(self, other: "Fingerprint") -> "Fingerprint":
+        return Fingerprint(
+            self.count + other.count,
+            (self.row_sum + other.row_sum) % _WORD,
+            (self.label_sum + other.label_sum) % _WORD,
+            *_smallest(np.concatenate([self.rows, other.rows]), np.concatenate([self.labels, other.labels])),
+        )
+
+    @property
+    def digest(self) -> str:
+        """Rows, then labels: 16 hex digits each."""
+        return f"{self.row_sum:016x}{self.label_sum:016x}"
+
+    def to_dict(self) -> dict[str, Any]:
+        packed = base64.b64encode(np.concatenate([self.rows, self.labels]).astype("<u8").tobytes())
+        return {"count": self.count, "digest": self.digest, "smallest": packed.decode()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Fingerprint":
+        rows, labels = np.frombuffer(base64.b64decode(stored["smallest"]), "<u8").reshape(2, -1)
+        return cls(
+            stored["count"], int(stored["digest"][:16], 16), int(stored["digest"][16:], 16), rows, labels
+        )
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Rows that are ``new``, ``absent`` and ``relabelled``: exact up to ``KEPT`` rows, else estimated."""
+
+    new: int = 0
+    absent: int = 0
+    relabelled: int = 0
+    exact: bool = True
+
+
+def compare(before: Fingerprint, now: Fingerprint) -> Difference:
+    """Say how the rows of an input differ from those seen earlier. Repeated rows count each time."""
+    if (before.count, before.digest) == (now.count, now.digest):
+        return Difference()
+    ceilings = [each.rows[-1] for each in (before, now) if each.count > len(each.rows)]
+    old, fresh = (_below(each, min(ceilings, default=None)) for each in (before, now))
+    sampled = len(old[0]) + len(fresh[0])
+    scale = (before.count + now.count) / sampled if sampled else 0.0
+    new = _surplus(fresh[0], old[0])
+    labelled = (fresh[1] != 0) & np.isin(fresh[0], old[0])
+    unmatched = _surplus(_pairs(*fresh)[labelled], _pairs(*old))
+    repeats = _surplus(fresh[0][labelled], old[0])
+    relabelled = round((unmatched - repeats) * scale)
+    same_rows = (before.count, before.row_sum) == (now.count, now.row_sum)
+    if ceilings and same_rows and np.count_nonzero(fresh[1]) >= np.count_nonzero(old[1]):
+        relabelled = max(relabelled, 1)
+    growth = now.count - before.count
+    absent = round(_surplus(old[0], fresh[0]) * scale)
+    # Where the sample shows rows going one way only, the counts give the exact number.
+    if absent == 0 and growth >= 0:
+        new = growth or int(not same_rows)
+    else:
+        new = min(now.count, max(round(new * scale), growth))
+    return Difference(new, new - growth, relabelled, exact=not ceilings)
+
+
+def _pairs(rows: Hashes, labels: Hashes) -> Hashes:
+    return (rows | np.uint64(1)) * labels + rows
+
+
+def _smallest(rows: Hashes, labels: Hashes) -> tuple[Hashes, Hashes]:
+    if len(rows) > KEPT:
+        kept = rows <= np.partition(rows, KEPT - 1)[KEPT - 1]
+        rows, labels = rows[kept], labels[kept]
+    order = np.lexsort((labels, rows))[:KEPT]
+    return rows[order], labels[order]
+
+
+def _below(fingerprint: Fingerprint, ceiling: np.uint64 | None) -> tuple[Hashes, Hashes]:
+    end = None if ceiling is None else np.searchsorted(fingerprint.rows, ceiling)
+    return fingerprint.rows[:end], fingerprint.labels[:end]
+
+
+def _surplus(first: Hashes, second: Hashes) -> int:
+    """Count the members of one multiset that the other cannot match."""
+    values, counts = np.unique(first, return_counts=True)
+    ordered = np.sort(second)
+    matched = np.searchsorted(ordered, values, "right") - np.searchsorted(ordered, values, "left")
+    return int(np.maximum(counts - matched, 0).sum())

@@ -1,0 +1,135 @@
+"""What alerts say: the size of the effect, since when, and what to do."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from mlflow_conformal import names
+from mlflow_conformal.alerts import Alert
+from mlflow_conformal.durations import describe_duration
+from mlflow_conformal.history.calendar import in_zone
+from mlflow_conformal.history.rules import Rules, label_share
+from mlflow_conformal.history.state import Record, State
+from mlflow_conformal.history.window import Window
+from mlflow_conformal.stats.sensitivity import Sensitivity
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.watch import Departure
+
+_MEASURES = {"width": "mean width", "brier": "the Brier score", "miscalibration": "miscalibration"}
+_RECOVERIES = {
+    "coverage_under": "coverage{where} is no longer too low",
+    "coverage_over": "coverage{where} is no longer too high",
+    "width_drift": "width is back near its value at calibration",
+    "calibration_drift": "the probabilities are back near their quality at calibration",
+    "stale_data": "rows are arriving again",
+    "labels_overdue": "labels are no longer overdue",
+}
+_LABELS_TO_NAME_A_GROUP = 20
+
+
+def when(time: datetime | str, zone: str) -> str:
+    """Return a time as people say it.
+
+    >>> when("2025-06-03T00:00:00+00:00", "UTC"), when("2025-06-03T00:00:00+00:00", "Europe/Paris")
+    ('3 June 2025', '3 June 2025 02:00')
+    """
+    local = in_zone(datetime.fromisoformat(time) if isinstance(time, str) else time, zone)
+    return f"{local.day} {local:%B %Y}" + (f" {local:%H:%M}" if local.hour or local.minute else "")
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def _where(segment: tuple[str, str] | None) -> str:
+    return f" for {segment[0]}={segment[1]}" if segment else ""
+
+
+def departure_message(departure: Departure, segment: tuple[str, str] | None, since: str, rules: Rules) -> str:
+    if departure.measure == "coverage":
+        is_target = abs(departure.expected - (1 - rules.reference.alpha)) < 1e-9
+        expected = _percent(departure.expected)
+        effect = (
+            f"coverage{_where(segment)} is {100 * departure.value:.1f}% "
+            f"({100 * departure.low:.1f}-{100 * departure.high:.1f}) against "
+            + (f"a target of {expected}" if is_target else f"its reference of {expected}")
+        )
+    else:
+        change = f", {departure.value / departure.expected - 1:+.0%}" if departure.expected > 0 else ""
+        effect = (
+            f"{_MEASURES[departure.measure]} is {departure.value:.4g} ({departure.low:.4g}-"
+            f"{departure.high:.4g}) against {departure.expected:.4g} at calibration"
+            + (change if departure.measure != "miscalibration" else "")
+        )
+    return f"{rules.title}: {effect}, since {when(since, rules.timezone)}."
+
+
+def worst_group(recent: Summary, rules: Rules) -> str:
+    """Name the segment, or failing that the class, that is surest to be covered less than the rest."""
+    for columns in (recent.by_segment, {rules.target: recent.by_class}):
+        groups = [
+            (tally.interval[1], column, value, tally.covered / tally.labelled)
+            for column, tallies in columns.items()
+            for value, tally in tallies.items()
+            if tally.labelled >= _LABELS_TO_NAME_A_GROUP
+        ]
+        if groups and (worst := min(groups))[0] < (recent.total.coverage or 0):
+            return f"Worst: {worst[1]}={worst[2]}, {worst[3]:.0%}."
+    return ""
+
+
+def resolved_message(alert: Alert, until: str, rules: Rules) -> str:
+    recovery = _RECOVERIES[alert.kind].replace("{where}", _where(alert.segment))
+    spell = f"{when(alert.since, rules.timezone)} to {when(until, rules.timezone)}"
+    return f"{rules.title}: {recovery}. The alert covered {spell}."
+
+
+def stale_message(since: str, rules: Rules) -> str:
+    assert rules.max_silence is not None
+    return (
+        f"{rules.title}: no rows since {when(since, rules.timezone)}, which is more than "
+        f"{describe_duration(rules.max_silence)}. Check the job that writes them."
+    )
+
+
+def overdue_message(record: Record, rules: Rules) -> str:
+    assert rules.label_delay is not None
+    return (
+        f"{rules.title}: {label_share(record):.0%} of {record.rows:,} rows up to "
+        f"{when(record.window.at, rules.timezone)} have a label, {describe_duration(rules.label_delay)} "
+        "later. Check the source of labels, and that the input still holds those rows."
+    )
+
+
+def sensitivity_sentence(reach: Sensitivity | None) -> str:
+    if reach is None:
+        return "With so few labels in a window, this monitor cannot expect to see a fall in coverage."
+
+    def fall(size: float, windows: int | None) -> str:
+        return f"a lasting fall of {100 * size:.1f} points within about {windows} windows"
+
+    seen = f"This monitor can expect to see {fall(reach.fall, reach.windows)}"
+    if reach.critical_fall == reach.fall:
+        return f"{seen}."
+    if reach.critical_fall is None:
+        return f"{seen}. Days swing too much for any fall to be called critical."
+    return f"{seen}, and to call critical {fall(reach.critical_fall, reach.critical_windows)}."
+
+
+def headline(state: State, windows: Iterable[Window], title: str) -> str:
+    """Return the verdict on a series in a sentence."""
+    if state.firing:
+        return state.firing[0].message
+    settled = [window for window in windows if window.settled]
+    until = when(settled[-1].at, state.shape.timezone) if settled else None
+    if state.status == "ok" and settled:
+        metrics = settled[-1].metrics
+        return (
+            f"{title} is healthy up to {until}: coverage in the last settled window was "
+            f"{metrics[names.COVERAGE]:.1%} ({100 * metrics[names.COVERAGE_LOW]:.1f}-"
+            f"{100 * metrics[names.COVERAGE_HIGH]:.1f}) against a target of "
+            f"{_percent(metrics[names.COVERAGE_TARGET])}."
+        )
+    evidence = f"The last settled window ended {until}." if until else "No window has settled yet."
+    if state.status == "pending":
+        return f"{title} is waiting for labels, or for a window to end. {evidence}"
+    return f"{title} has too few recent labelled rows to judge. {evidence}"

@@ -1,0 +1,92 @@
+"""When a window closes and settles, and what a series' status is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from mlflow_conformal import names
+from mlflow_conformal.history.calendar import Calendar
+from mlflow_conformal.history.state import Record, State
+from mlflow_conformal.history.window import Status, Window
+from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.watch import AlarmSettings
+
+# Some labels never come.
+NEARLY_ALL = 0.9
+_IDLE_WINDOWS = 3
+_IDLE_WITHOUT_CALENDAR = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that one job judges by. ``series`` seeds alert ids; ``title`` and ``target`` go in messages."""
+
+    series: str
+    title: str
+    target: str
+    reference: Reference
+    as_of: datetime
+    timezone: str
+    calendar: Calendar | None = None
+    label_delay: timedelta | None = None
+    max_silence: timedelta | None = None
+    min_labels: int = 20
+    min_label_share: float = 0.5
+    alarms: AlarmSettings = field(default_factory=AlarmSettings)
+
+    def has_closed(self, window: Window) -> bool:
+        return self.calendar is None or window.at <= self.as_of
+
+    def days(self, window: Window, previous: Window | None) -> float | None:
+        """Return the days that a window stands for. A nightly batch is stamped within minutes, but is one."""
+        if window.start is None or window.end is None:
+            return None
+        span = window.end - window.start
+        if self.calendar is None:
+            span = max(span, window.end - previous.end if previous and previous.end else timedelta(days=1))
+        return span / timedelta(days=1)
+
+    def is_due(self, window: Window) -> bool:
+        """Whether the time allowed for a window's labels has run out."""
+        return self.label_delay is not None and self.as_of - window.at >= self.label_delay
+
+    def settles(self, window: Window, rows: int, labelled: int, *, in_input: bool) -> bool:
+        """Whether a closed window has all the labels worth waiting for.
+
+        Labels are joined to the input's rows. For a window outside the input they may exist unseen, so
+        the delay alone does not settle it.
+        """
+        nearly_all = labelled >= NEARLY_ALL * rows
+        if self.label_delay is None:
+            return nearly_all
+        return labelled == rows or (self.is_due(window) and (in_input or nearly_all))
+
+    @property
+    def patience(self) -> timedelta:
+        """How long a series may stand still before its last window stops speaking for the present."""
+        usual = _IDLE_WINDOWS * self.calendar.length if self.calendar else _IDLE_WITHOUT_CALENDAR
+        return usual if self.max_silence is None else max(self.max_silence, usual)
+
+
+def label_share(record: Record) -> float:
+    return record.window.metrics[names.ROWS_LABELLED] / record.rows
+
+
+def is_idle(state: State, rules: Rules) -> bool:
+    return rules.as_of - state.changed_at > rules.patience
+
+
+def judge_status(state: State, records: Iterable[Record], rules: Rules, *, had_rows: bool) -> Status:
+    """Return ``ok`` only while the latest window that could be judged was healthy, and rows keep coming."""
+    if state.firing:
+        return "alert"
+    if not had_rows:
+        return "insufficient"
+    closed = (record.window for record in records if record.closed)
+    for window in sorted(closed, key=lambda each: each.step, reverse=True):
+        if window.settled:
+            return "insufficient" if window.state == "insufficient" or is_idle(state, rules) else "ok"
+        # Within a declared delay, pending is the normal state of the newest windows.
+        if rules.label_delay is None or rules.is_due(window):
+            break
+    return "pending"

@@ -1,0 +1,105 @@
+"""JSON documents among a run's artifacts, each named by the hash of its content and never changed."""
+
+import hashlib
+import json
+import secrets
+import tempfile
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mlflow.exceptions import MlflowException
+from pydantic import TypeAdapter, ValidationError
+
+from mlflow_conformal.errors import JobError
+from mlflow_conformal.model.storage_json import FORMAT_VERSION, damaged, read_document
+from mlflow_conformal.tracking.store import client, without_secrets
+
+T = TypeVar("T")
+_FOLDER = "history"
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_plain(value: object) -> Any:
+    """Return a dataclass as JSON's types."""
+    return _adapter(type(value)).dump_python(value, mode="json")  # type: ignore[arg-type]
+
+
+def from_plain(kind: type[T], plain: object, what: str) -> T:
+    try:
+        value: T = _adapter(kind).validate_python(plain)  # type: ignore[arg-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise damaged(what, f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    return value
+
+
+def upload(run_id: str, files: Mapping[str, str | bytes]) -> None:
+    """Log files by their artifact paths, in one call."""
+    if not files:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        try:
+            client().log_artifacts(run_id, folder)
+        except OSError as error:
+            raise JobError(
+                f"Cannot write the artifacts of run {run_id}: {without_secrets(str(error))}"
+            ) from None
+
+
+class Documents:
+    """The documents of one run. ``stage`` names a document, and ``flush`` uploads those staged."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self._staged: dict[str, bytes] = {}
+        self._read: dict[str, dict[str, Any]] = {}
+
+    def stage(self, content: Mapping[str, Any]) -> str:
+        document = {"format_version": FORMAT_VERSION, **content}
+        data = json.dumps(document, allow_nan=False, separators=(",", ":")).encode()
+        # The random part keeps a racing job from rewriting, and so for a moment truncating, a file in use.
+        name = f"{_digest(data)}-{secrets.token_hex(4)}"
+        self._staged[f"{_FOLDER}/{name}.json"], self._read[name] = data, document
+        return name
+
+    def flush(self) -> None:
+        upload(self.run_id, self._staged)
+        self._staged.clear()
+
+    def read(self, name: str) -> dict[str, Any]:
+        if name not in self._read:
+            what = self.describe(name)
+            data = self._download(name, what)
+            self._read[name] = read_document(data, what)
+            if not name.startswith(_digest(data)):
+                del self._read[name]
+                raise damaged(what, "its content does not match its name")
+        return self._read[name]
+
+    def describe(self, name: str) -> str:
+        return f"The monitoring record {_FOLDER}/{name}.json of run {self.run_id}"
+
+    def _download(self, name: str, what: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                path = client().download_artifacts(self.run_id, f"{_FOLDER}/{name}.json", folder)
+            except (MlflowException, OSError) as error:
+                raise JobError(
+                    f"{what} cannot be read: {' '.join(without_secrets(str(error)).split())[:200]}. "
+                    "If it is lost, rebuild the series with --restate."
+                ) from None
+            return Path(path).read_bytes()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]

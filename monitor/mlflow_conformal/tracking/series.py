@@ -1,0 +1,201 @@
+"""The runs of one model version's stream: electing them once, and finding them again."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from mlflow.entities import Metric, RunTag
+
+from mlflow_conformal import names
+from mlflow_conformal.errors import JobError
+from mlflow_conformal.history.state import Point
+from mlflow_conformal.tracking.catalog import (
+    Catalog,
+    find_catalog,
+    finished_run,
+    hidden_run,
+    open_catalog,
+    read_params,
+    write_once,
+)
+from mlflow_conformal.tracking.documents import from_plain, to_plain
+from mlflow_conformal.tracking.registry import ModelRef
+from mlflow_conformal.tracking.store import client, despite_races, run_link, run_url
+
+_METRICS_PER_CALL = 1_000
+
+
+@dataclass(frozen=True)
+class Series:
+    """``run_id`` is the run that people look at, and ``ledger_id`` the hidden one that holds the history.
+
+    Each restatement is a new ``generation``; ``restated_from`` is a digest of the input that it began with.
+    """
+
+    key: str
+    generation: int
+    model: str
+    stream: str
+    experiment_id: str
+    run_id: str
+    ledger_id: str
+    restated_from: str = ""
+
+    @property
+    def url(self) -> str:
+        return run_url(self.experiment_id, self.run_id, f"artifacts/{names.REPORT_PAGE}")
+
+    def link(self, tab: str) -> str:
+        return run_link(self.experiment_id, self.run_id, tab)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """When a monitor last ran, by the clock, and after how many seconds its next run is expected.
+
+    ``follows`` is the URI that it was given, which may hold an alias.
+    """
+
+    ran_at: datetime
+    interval: float
+    follows: str
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def series_key(ref: ModelRef, stream: str) -> str:
+    return f"{_digest(ref.identity)}-{_digest(stream)}"
+
+
+def all_series(catalog: Catalog) -> dict[str, list[Series]]:
+    """Return the generations of each series of a model, oldest first."""
+    found: dict[str, list[Series]] = {}
+    for param, value in sorted(read_params(catalog.run_id).items()):
+        if param.startswith("series."):
+            series = _parsed(value)
+            found.setdefault(series.key, []).append(series)
+    return found
+
+
+def _parsed(value: str) -> Series:
+    return from_plain(Series, json.loads(value), "The catalog's entry for a series")
+
+
+def generations(ref: ModelRef, stream: str) -> list[Series]:
+    catalog = find_catalog(ref.name)
+    return all_series(catalog).get(series_key(ref, stream), []) if catalog else []
+
+
+def version_series(ref: ModelRef) -> list[Series]:
+    """Return the current series of each of a version's streams."""
+    catalog = find_catalog(ref.name)
+    everything = all_series(catalog) if catalog else {}
+    return [each[-1] for key, each in everything.items() if key.startswith(_digest(ref.identity))]
+
+
+def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") -> Series:
+    """Create a generation of a series, unless another job has, and return the one that stands."""
+    catalog, key = open_catalog(ref.name), series_key(ref, stream)
+    title = ref.title if stream == names.DEFAULT_STREAM else f"{ref.title} ({stream})"
+    tags = {
+        names.TAG_ROLE: "series",
+        names.TAG_SERIES: f"{key}.{generation}",
+        names.TAG_MODEL: ref.uri if ref.version else ref.name,
+        names.TAG_STREAM: stream,
+    }
+    run_id = finished_run(catalog.experiment_id, f"monitor {title}", tags)
+    ledger_id = hidden_run(f"history of {title}", {names.TAG_ROLE: "history"})
+    mine = Series(
+        key,
+        generation,
+        tags[names.TAG_MODEL],
+        stream,
+        catalog.experiment_id,
+        run_id,
+        ledger_id,
+        restated_from,
+    )
+    winner = _parsed(write_once(catalog.run_id, f"series.{key}.{generation:04d}", json.dumps(asdict(mine))))
+    if winner != mine:
+        for loser in (run_id, ledger_id):
+            client().delete_run(loser)
+    return winner
+
+
+def sweep(series: Series) -> None:
+    """Delete the candidate runs of jobs that died before the election's end."""
+    tagged = f"tags.`{names.TAG_SERIES}` = '{series.key}.{series.generation}'"
+    for run in client().search_runs([series.experiment_id], tagged):
+        if run.info.run_id != series.run_id:
+            client().delete_run(run.info.run_id)
+
+
+def run_tags(series: Series) -> dict[str, str] | None:
+    """Return the tags of a series run, or None if someone has deleted it."""
+    run = client().get_run(series.run_id)
+    return dict(run.data.tags) if run.info.lifecycle_stage == "active" else None
+
+
+def require_run_tags(series: Series) -> dict[str, str]:
+    if (tags := run_tags(series)) is None:
+        raise JobError(
+            f"The series run {series.run_id} was deleted. Restore it with `mlflow runs restore --run-id "
+            f"{series.run_id}`, or rebuild the series with --restate."
+        )
+    return tags
+
+
+def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:
+    batch = [RunTag(key, value) for key, value in tags.items()]
+    despite_races(lambda: client().log_batch(series.run_id, tags=batch, synchronous=True))
+
+
+def read_pulse(tags: Mapping[str, str]) -> Pulse | None:
+    stored = tags.get(names.TAG_PULSE)
+    return from_plain(Pulse, json.loads(stored), f"The tag {names.TAG_PULSE}") if stored else None
+
+
+def pulse_tag(pulse: Pulse) -> dict[str, str]:
+    return {names.TAG_PULSE: json.dumps(to_plain(pulse))}
+
+
+def follow_tag(uri: str, stream: str) -> dict[str, str]:
+    """Return the tag of the series that a job with this URI and stream last wrote to."""
+    return {names.TAG_FOLLOWS: _digest(uri, stream)}
+
+
+def predecessors(series: Series, uri: str) -> list[Series]:
+    """Return other versions' series that this job wrote to before its alias moved."""
+    tagged = f"tags.`{names.TAG_FOLLOWS}` = '{_digest(uri, series.stream)}'"
+    runs = [
+        run
+        for run in client().search_runs([series.experiment_id], tagged)
+        if run.info.run_id != series.run_id
+    ]
+    if not runs:
+        return []
+    tags = client().get_experiment(series.experiment_id).tags
+    everything = all_series(Catalog(tags[names.TAG_NAME], series.experiment_id, tags[names.TAG_CATALOG]))
+    run_ids = {run.info.run_id for run in runs}
+    return [each[-1] for key, each in everything.items() if key != series.key and each[-1].run_id in run_ids]
+
+
+def log_points(series: Series, points: Iterable[Point]) -> None:
+    """Log metrics. MLflow drops a point that it already holds, so this is safe to repeat."""
+    metrics = list(_metrics(points))
+    for start in range(0, len(metrics), _METRICS_PER_CALL):
+        batch = metrics[start : start + _METRICS_PER_CALL]
+        despite_races(partial(client().log_batch, series.run_id, metrics=batch, synchronous=True))
+
+
+def _metrics(points: Iterable[Point]) -> Iterator[Any]:
+    for point in points:
+        # MLflow refuses times before 1970.
+        stamp = max(round(point.at.timestamp() * 1000), 0)
+        yield from (Metric(name, value, stamp, point.step) for name, value in point.metrics.items())

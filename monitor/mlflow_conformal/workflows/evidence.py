@@ -1,0 +1,48 @@
+"""What a version's monitoring history says, for those who decide on it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+
+from mlflow_conformal import names
+from mlflow_conformal.alerts import Alert
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.tracking.ledger import Ledger
+from mlflow_conformal.tracking.registry import ModelRef
+from mlflow_conformal.tracking.series import generations, version_series
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The sum of a stream's latest settled ``windows``, of which the last ended at ``until``."""
+
+    summary: Summary
+    windows: int
+    until: datetime | None
+    firing: tuple[Alert, ...]
+    run_id: str
+
+
+def monitoring_evidence(ref: ModelRef, *, stream: str | None = None, windows: int = 30) -> Evidence | None:
+    """Return a stream's evidence, or None if it was never monitored."""
+    found = generations(ref, stream or names.DEFAULT_STREAM)
+    if not found or (ledger := Ledger(found[-1].ledger_id)).head is None:
+        return None
+    state = ledger.head.state
+    pending = sum(page.pending for page in state.pages.values())
+    records = ledger.latest_records(windows + pending).values()
+    settled = [record.window for record in records if record.window.settled][-windows:]
+    summary = summed(ledger, (window.step for window in settled))
+    return Evidence(
+        summary, len(settled), settled[-1].at if settled else None, state.firing, found[-1].run_id
+    )
+
+
+def summed(ledger: Ledger, steps: Iterable[int]) -> Summary:
+    return sum((ledger.batch(step).summary for step in steps), Summary())
+
+
+def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:
+    """Return the alerts that are firing on any stream of a version."""
+    heads = (Ledger(series.ledger_id).head for series in version_series(ref))
+    return tuple(alert for head in heads if head for alert in head.state.firing)

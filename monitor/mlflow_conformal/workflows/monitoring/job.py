@@ -1,0 +1,108 @@
+"""A monitoring job made ready: its model loaded, its sources open and its columns found."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from mlflow_conformal import drift, spellings
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.history.rules import Rules
+from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.tracking.registry import ModelRef, resolve
+from mlflow_conformal.tracking.series import series_key
+from mlflow_conformal.workflows.labels import LabelSource
+from mlflow_conformal.workflows.monitoring.meter import Meter
+from mlflow_conformal.workflows.monitoring.settings import MonitorSettings, listed
+from mlflow_conformal.workflows.monitoring.subject import Subject, load_subject, wants_drift
+from mlflow_conformal.workflows.reduce import Progress, open_data
+
+_SAMPLED_WINDOWS = 8
+DRIFT_WINDOWS = 366
+
+
+@dataclass(frozen=True)
+class Job:
+    """``uri`` is as given, and ``ref`` the version that it stood for when the job began."""
+
+    uri: str
+    ref: ModelRef
+    settings: MonitorSettings
+    rules: Rules
+    source: Source
+    labels: LabelSource | None
+    meter: Meter
+    progress: Progress
+
+    @property
+    def subject(self) -> Subject:
+        return self.meter.subject
+
+
+def prepare(uri: str, data: object, settings: MonitorSettings, progress: Progress) -> Job:
+    """Check all that can be checked before any row is read."""
+    if wants_drift(settings):
+        drift.require_drift()
+    source = open_data(data, settings.reading)
+    ref = resolve(uri)
+    progress(f"Loading {ref.title}")
+    subject = load_subject(ref, source, settings)
+    if wants_drift(settings):
+        _require_features(subject, ref)
+    target = settings.target or (subject.spec.target if subject.spec else None)
+    rules = settings.rules(series_key(ref, settings.stream), ref.title, target, subject.reference)
+    kind: Kind = "number" if subject.reference.task == "regression" else "text"
+    labels = _label_source(settings, target, kind, rules)
+    if labels is None and settings.target is None and target and source.find(target) is None:
+        target = None
+
+    known = (*subject.inputs, *subject.reference.summary.by_segment)
+    owed = listed(
+        subject.reference.owed_by_column if source.find(subject.reference.owed_by_column or "") else None
+    )
+    segments = tuple(dict.fromkeys(_spelled(name, known) for name in (*listed(settings.segment), *owed)))
+    time = settings.time and _spelled(settings.time, subject.inputs)
+    columns: dict[str, Kind] = dict.fromkeys((*segments, *listed(labels and labels.id)), "text")
+    if time:
+        columns[time] = "time"
+    if target and labels is None:
+        columns[target] = kind
+    columns |= subject.inputs
+    if target in subject.inputs:
+        raise InputError(f"The target must not be one of the model's inputs, got {target!r}. Check --target.")
+    sampled = DRIFT_WINDOWS if wants_drift(settings) else _SAMPLED_WINDOWS
+    meter = Meter(
+        subject, columns, settings.reading, target, time, segments, rules.as_of, sampled, rules.calendar
+    )
+    return Job(uri, ref, settings, rules, source, labels, meter, progress)
+
+
+def _spelled(name: str, known: Iterable[str]) -> str:
+    """Return a column's name as the model spells it, so that its metrics and reference are found."""
+    alike = [each for each in known if spellings.fold(each) == spellings.fold(str(name))]
+    return alike[0] if alike and name not in alike else str(name)
+
+
+def _require_features(subject: Subject, ref: ModelRef) -> None:
+    if subject.spec is None or subject.spec.sample is None:
+        raise InputError(
+            f"drift needs reference rows, and {ref.title} keeps none. Calibrate it with reference_rows "
+            "above 0, or leave out --drift."
+        )
+    if not subject.features:
+        raise InputError(
+            "drift needs the model's features, which this log lacks. Add them, or leave out --drift."
+        )
+
+
+def _label_source(
+    settings: MonitorSettings, target: str | None, kind: Kind, rules: Rules
+) -> LabelSource | None:
+    if settings.labels is None or settings.id is None:
+        return None
+    if target is None:
+        raise InputError(
+            "The model does not know its target's name. Name the column of labels with --target."
+        )
+    options = replace(settings.reading, table=settings.labels_table, query=settings.labels_query)
+    return LabelSource(
+        open_data(settings.labels, options), settings.id, target, kind, settings.label_time, rules.as_of
+    )

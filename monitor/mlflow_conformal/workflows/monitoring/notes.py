@@ -1,0 +1,100 @@
+"""What a job must say about rows that are not simply in its figures."""
+
+from collections.abc import Iterator
+
+from mlflow_conformal.durations import describe_duration
+from mlflow_conformal.history.advance import Move
+from mlflow_conformal.history.messages import when
+from mlflow_conformal.history.rules import NEARLY_ALL, is_idle
+from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.workflows.monitoring.intake import Intake
+from mlflow_conformal.workflows.monitoring.job import DRIFT_WINDOWS, Job
+from mlflow_conformal.workflows.monitoring.subject import wants_drift
+
+
+def job_notes(job: Job, intake: Intake, move: Move) -> tuple[str, ...]:
+    return (
+        *_late(move),
+        *_left_out(job, intake, move),
+        *_waiting(job, intake, move),
+        *_method(job, intake),
+        *Report(intake.summary, job.rules.reference).notes,
+    )
+
+
+def _late(move: Move) -> Iterator[str]:
+    if late := move.late.values():
+        about = "" if all(each.exact for each in late) else "about "
+        rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
+        yield (
+            f"The input has {about}{rows:,} late or changed rows and {about}{labels:,} late or corrected "
+            f"labels for {len(late):,} settled windows, which stay as recorded. Use --restate to take "
+            "them in."
+        )
+    if rows := move.skipped["rows"]:
+        yield (
+            f"{rows:,} rows of unsettled windows are not counted: the input repeats only part of what "
+            "earlier "
+            "jobs saw there. Give all the rows of those windows."
+        )
+    if labels := move.skipped["labels"]:
+        yield (
+            f"The input lacks {labels:,} labels that an earlier job saw, so those windows keep their earlier "
+            "figures. Give all the labels so far, not only the new ones."
+        )
+
+
+def _left_out(job: Job, intake: Intake, move: Move) -> Iterator[str]:
+    zone = job.rules.timezone
+    if intake.without_time:
+        yield f"{intake.without_time:,} rows have no time, and are in no window."
+    if intake.in_future:
+        yield (
+            f"{intake.in_future:,} rows are later than {when(job.rules.as_of, zone)}, and wait for a "
+            "later job."
+        )
+    if intake.held_back:
+        yield (
+            f"{intake.held_back:,} rows are held back until they fill a window. Give them again with the "
+            "next rows."
+        )
+    if intake.repeated:
+        yield f"The first {intake.repeated:,} rows were recorded earlier; the window holds the rest."
+    if intake.read_from:
+        yield f"Rows before {when(intake.read_from, zone)} were not read. Check them with --since all."
+    if not intake.arrivals:
+        yield "The input has no rows to judge."
+    elif is_idle(move.state, job.rules):
+        yield f"Nothing new has arrived for {describe_duration(job.rules.as_of - move.state.changed_at)}."
+
+
+def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
+    pending = {step: each for step, each in move.records.items() if each.closed and not each.window.settled}
+    if job.meter.target is None:
+        yield (
+            "The input has no labels. Name their column with --target, or their source with --labels and "
+            "--id."
+        )
+    elif job.labels and intake.summary.total.rows and not intake.summary.total.labelled:
+        yield f"No row's {job.labels.id!r} has a label in {job.labels.source.name} yet."
+    elif pending and job.rules.label_delay is None:
+        yield (
+            f"{len(pending):,} windows wait for {NEARLY_ALL:.0%} of their labels. "
+            "With --label-delay they settle on the labels that have come by then."
+        )
+    if absent := [each.window for step, each in pending.items() if step not in intake.arrivals]:
+        start = f", from {when(absent[0].start, job.rules.timezone)}," if absent[0].start else ""
+        yield f"{len(absent):,} pending windows{start} can take labels only while the input holds their rows."
+
+
+def _method(job: Job, intake: Intake) -> Iterator[str]:
+    if job.subject.is_log and not (job.settings.predictions or job.settings.column):
+        yield "The input is taken as a log of predictions, as it does not hold the model's features."
+    if wants_drift(job.settings) and len(intake.arrivals) > DRIFT_WINDOWS:
+        yield f"Drift is measured for the latest {DRIFT_WINDOWS} windows only."
+    for column in job.meter.segments:
+        if column not in job.rules.reference.summary.by_segment:
+            yield (
+                f"The model has no calibration figures by {column!r}, so each value is held to its first "
+                "rows."
+            )

@@ -1,0 +1,145 @@
+"""Showing committed history in MLflow's UI. Every write here can be repeated, so a rerun repairs a crash."""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from statistics import median
+
+from mlflow_conformal import names
+from mlflow_conformal.history import messages
+from mlflow_conformal.history.state import State, page_of
+from mlflow_conformal.history.window import Window
+from mlflow_conformal.model.storage_json import FORMAT_VERSION
+from mlflow_conformal.report.charts import coverage_png, reliability_png
+from mlflow_conformal.report.description import status_block
+from mlflow_conformal.report.page import render_page
+from mlflow_conformal.report.reliability_svg import reliability_svg
+from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.stats.sensitivity import Sensitivity, sensitivity
+from mlflow_conformal.stats.watch import healthy_band
+from mlflow_conformal.tracking import series as runs
+from mlflow_conformal.tracking.documents import upload
+from mlflow_conformal.tracking.ledger import Ledger
+from mlflow_conformal.tracking.registry import set_description_block, set_version_tags
+from mlflow_conformal.tracking.series import Pulse, Series
+from mlflow_conformal.workflows.evidence import summed
+from mlflow_conformal.workflows.monitoring.job import Job
+
+_WINDOWS_SHOWN = 400
+
+
+def publish(job: Job, series: Series, ledger: Ledger, notes: Sequence[str], *, redraw: bool) -> None:
+    """Bring the series run and the model version up to the ledger's head."""
+    runs.sweep(series)
+    while ledger.head and (redraw or ledger.head.number > ledger.published):
+        head, redraw = ledger.head, False
+        job.progress("Publishing")
+        for news in ledger.unpublished():
+            runs.log_points(series, news.points)
+            upload(series.run_id, _curves(job, ledger, news.settled))
+        _show(job, series, _view(job, ledger, head.state, notes))
+        ledger.mark_published(head.number)
+        # If another job has committed meanwhile, these pages may have overwritten its newer ones.
+        ledger.refresh()
+        redraw = ledger.head.number > head.number
+
+
+def _curves(job: Job, ledger: Ledger, steps: Sequence[int]) -> dict[str, str]:
+    records, curves = ledger.records(map(page_of, steps)), {}
+    for step in steps:
+        report, window = Report(ledger.batch(step).summary, job.rules.reference), records[step].window
+        if report.summary.brier.count or len(report.summary.levels):
+            title = (
+                f"From {messages.when(window.start, job.rules.timezone)}"
+                if window.start
+                else f"Window {step}"
+            )
+            curves[names.reliability_file(step)] = reliability_svg(report, title)
+    return curves
+
+
+def reach(job: Job, state: State, windows: Sequence[Window]) -> Sensitivity | None:
+    """Return the smallest fall that a monitor with these latest windows can expect to see."""
+    settled = [window for window in windows if window.settled][-30:]
+    counts = [each.metrics[names.ROWS_LABELLED] for each in settled] or [
+        each.metrics[names.ROWS] for each in windows
+    ]
+    if not counts:
+        return None
+    return sensitivity(
+        job.rules.reference,
+        state.alarms,
+        rows_per_window=median(counts),
+        windows_seen=state.total_windows,
+        days=job.rules.days(windows[-1], windows[-2] if len(windows) > 1 else None),
+    )
+
+
+def _view(job: Job, ledger: Ledger, state: State, notes: Sequence[str]) -> SeriesView:
+    windows = [record.window for record in ledger.latest_records(_WINDOWS_SHOWN).values()]
+    rules, findings = job.rules, state.findings
+    return SeriesView(
+        title=job.ref.title,
+        model=job.ref.uri if job.ref.version else job.ref.name,
+        stream=job.settings.stream,
+        status=state.status,
+        headline=messages.headline(state, windows, rules.title),
+        as_of=rules.as_of,
+        timezone=rules.timezone,
+        target_name=rules.target,
+        reference=rules.reference,
+        band=healthy_band(rules.reference, state.alarms),
+        windows=windows,
+        total_windows=state.total_windows,
+        alerts=state.alerts,
+        recent=summed(ledger, findings.steps),
+        recent_windows=len(findings.steps),
+        advice=findings.advice,
+        worst_slice=findings.worst_slice,
+        broken=findings.broken,
+        drift=findings.drift,
+        sensitivity=messages.sensitivity_sentence(reach(job, state, windows)) if windows else None,
+        notes=notes,
+    )
+
+
+def _show(job: Job, series: Series, view: SeriesView) -> None:
+    alerts = {"format_version": FORMAT_VERSION, "alerts": [alert.to_dict() for alert in view.alerts]}
+    upload(
+        series.run_id,
+        {
+            names.REPORT_PAGE: render_page(view),
+            names.COVERAGE_PICTURE: coverage_png(view),
+            names.RELIABILITY_PICTURE: reliability_png(Report(view.recent, view.reference)),
+            names.ALERTS_FILE: json.dumps(alerts, indent=2),
+        },
+    )
+    firing = ", ".join(dict.fromkeys(f"{alert.kind} ({alert.severity})" for alert in view.firing))
+    runs.set_run_tags(series, {names.TAG_STATUS: view.status, names.TAG_ALERTS: firing or "none"})
+    tags = {
+        names.TAG_STATUS: view.status,
+        names.TAG_ALERTS: firing or None,
+        names.TAG_SERIES_RUN: series.run_id,
+    }
+    set_version_tags(job.ref, {names.stream_tag(tag, view.stream): value for tag, value in tags.items()})
+    links = {
+        "run_link": series.link("model-metrics"),
+        "report_link": series.link(f"artifacts/{names.REPORT_PAGE}"),
+    }
+    set_description_block(
+        job.ref, f"status:{names.slug(view.stream)}", status_block(view, run_id=series.run_id, **links)
+    )
+
+
+def beat(job: Job, series: Series, every: timedelta | None) -> None:
+    """Note that the monitor ran, and when it is next expected: by its schedule, else by its last gap."""
+    now, calendar = datetime.now(UTC), job.rules.calendar
+    if every is None:
+        before = runs.read_pulse(runs.require_run_tags(series))
+        every = max(
+            calendar.length if calendar else timedelta(days=1), now - before.ran_at if before else timedelta()
+        )
+    follows = job.uri if job.ref.version else series.model
+    pulse = Pulse(now, every.total_seconds(), follows)
+    runs.set_run_tags(series, runs.pulse_tag(pulse) | runs.follow_tag(follows, series.stream))

@@ -1,0 +1,87 @@
+"""Measuring an input and committing what it shows, exactly once."""
+
+from dataclasses import dataclass
+
+from mlflow_conformal import names
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.history.advance import Move, advance
+from mlflow_conformal.history.spells import inherit
+from mlflow_conformal.history.state import State
+from mlflow_conformal.tracking import series as runs
+from mlflow_conformal.tracking.documents import upload
+from mlflow_conformal.tracking.ledger import Ledger
+from mlflow_conformal.tracking.series import Series
+from mlflow_conformal.workflows.monitoring.findings import DriftCheck, investigate
+from mlflow_conformal.workflows.monitoring.intake import Intake, take_in
+from mlflow_conformal.workflows.monitoring.job import Job
+
+_ATTEMPTS = 25
+
+
+@dataclass(frozen=True)
+class Recorded:
+    series: Series
+    ledger: Ledger
+    intake: Intake
+    move: Move
+
+
+def record(job: Job) -> Recorded:
+    """Commit the job's windows. One that loses a race starts over from what the winner committed."""
+    for _ in range(_ATTEMPTS):
+        if recorded := _attempt(job):
+            return recorded
+    raise JobError(f"Other jobs wrote to this series first, {_ATTEMPTS} times. Run fewer of them at once.")
+
+
+def _attempt(job: Job) -> Recorded | None:
+    settings, rules = job.settings, job.rules
+    fresh = State(settings.shape(rules.reference), rules.as_of, rules.as_of)
+    found = runs.generations(job.ref, settings.stream)
+    series, ledger, intake, origin = found[-1] if found else None, None, None, ""
+    if settings.restate:
+        intake = take_in(job, fresh, None)
+        origin = f"{intake.digest}-{settings.digest}"
+        # A retry of a restatement goes on with the series that it began.
+        if series is None or series.restated_from != origin or runs.run_tags(series) is None:
+            series = None
+    if series is not None:
+        runs.require_run_tags(series)
+        ledger = Ledger(series.ledger_id)
+        state = ledger.head.state if ledger.head else fresh
+        state.shape.require_same(fresh.shape, settings.stream)
+        intake = take_in(job, state, ledger)
+    intake = intake or take_in(job, fresh, None)
+
+    drifts = DriftCheck(job, intake)
+    move = advance(intake.past, intake.arrivals, rules, drifts.metrics)
+    move.state = investigate(job, intake, move, drifts)
+    # Nothing has been written so far, so bad input leaves no trace.
+    if series is None or ledger is None:
+        series = runs.elect(job.ref, settings.stream, len(found), origin)
+        if (ledger := Ledger(series.ledger_id)).head is not None:
+            return None
+    if ledger.head is None:
+        move.state = _after_predecessors(job, move.state, series, found[: series.generation])
+    elif not move.changed and move.state == ledger.head.state:
+        return Recorded(series, ledger, intake, move)
+    job.progress("Recording")
+    upload(series.run_id, drifts.pages(move))
+    return Recorded(series, ledger, intake, move) if ledger.commit_move(move) else None
+
+
+def _after_predecessors(job: Job, state: State, series: Series, earlier: list[Series]) -> State:
+    """Mark the runs that a restatement supersedes, and take over what their channels were told."""
+    for old in earlier:
+        if (tags := runs.run_tags(old)) is not None and names.TAG_SUPERSEDED_BY not in tags:
+            superseded = {names.TAG_SUPERSEDED_BY: series.run_id, names.TAG_STATUS: "superseded"}
+            runs.set_run_tags(old, {**superseded, names.TAG_ALERTS: "none", names.TAG_FOLLOWS: ""})
+    for old in reversed(earlier):
+        try:
+            head = Ledger(old.ledger_id).head
+        except (InputError, JobError):
+            # Restating is the remedy for a damaged history, so that must not stop it.
+            continue
+        if head is not None:
+            return inherit(state, head.state, job.rules)
+    return state

@@ -1,0 +1,40 @@
+"""A bounded sample of a window's rows, the same however they were chunked."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.stats.arrays import Bools, Hashes
+
+ROWS = 4_000
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """The rows of lowest ``priority``, a hash. They serve diagnosis, and are never stored."""
+
+    rows: pd.DataFrame
+    priority: Hashes
+    labelled: Bools
+    covered: Bools
+
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(
+            pd.concat([self.rows.astype(_plain(self.rows)), other.rows.astype(_plain(other.rows))]),
+            np.concatenate([self.priority, other.priority]),
+            np.concatenate([self.labelled, other.labelled]),
+            np.concatenate([self.covered, other.covered]),
+        ).bounded()
+
+    def bounded(self, rows: int = ROWS) -> "Sample":
+        kept = np.arange(len(self.priority))
+        if len(kept) > rows:
+            kept = np.argpartition(self.priority, rows - 1)[:rows]
+        kept = kept[np.argsort(self.priority[kept], kind="stable")]
+        return Sample(self.rows.take(kept), self.priority[kept], self.labelled[kept], self.covered[kept])
+
+
+def _plain(rows: pd.DataFrame) -> dict[str, type]:
+    """Chunks may differ in their categories, which pandas cannot always join."""
+    return {name: object for name, dtype in rows.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}

@@ -1,0 +1,119 @@
+"""The state of every monitored model, without running anything."""
+
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from mlflow_conformal import names
+from mlflow_conformal.alerts import Alert
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.tracking import series as runs
+from mlflow_conformal.tracking.catalog import all_catalogs, find_catalog
+from mlflow_conformal.tracking.ledger import Ledger
+from mlflow_conformal.tracking.promotions import bypassed_aliases
+from mlflow_conformal.tracking.registry import resolve
+from mlflow_conformal.tracking.series import Pulse, Series
+from mlflow_conformal.tracking.store import store_errors
+
+_MISSED_RUNS = 2
+_GRACE = timedelta(minutes=1)
+_LATEST = 1_024
+
+
+@dataclass(frozen=True)
+class MonitorStatus:
+    """``status`` is the last job's, or ``stopped``, or ``replaced`` once its alias has moved on."""
+
+    model: str
+    stream: str
+    status: str
+    last_run: str | None
+    evidence_until: str | None
+    metrics: dict[str, float]
+    pending: int
+    alerts: tuple[Alert, ...]
+    run_id: str
+    url: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "alerts": [alert.to_dict() for alert in self.alerts]}
+
+
+@dataclass(frozen=True)
+class Overview:
+    monitors: tuple[MonitorStatus, ...]
+    bypassed: tuple[str, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return 3 if any(each.alerts and each.status != "replaced" for each in self.monitors) else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"monitors": [each.to_dict() for each in self.monitors], "bypassed": list(self.bypassed)}
+
+
+def status(name: str | None = None, *, now: datetime | None = None) -> Overview:
+    """Return a line for each series of one model or of all, and the aliases moved around the gate."""
+    with store_errors():
+        if name is None:
+            catalogs = sorted(all_catalogs(), key=lambda each: each.name)
+        elif catalog := find_catalog(name):
+            catalogs = [catalog]
+        else:
+            # Refuses a name that the registry does not know.
+            resolve(f"models:/{name}/latest")
+            catalogs = []
+        lines, bypassed = [], []
+        for catalog in catalogs:
+            current = [generations[-1] for generations in runs.all_series(catalog).values()]
+            current.sort(key=lambda each: (len(each.model), each.model, each.stream))
+            lines += [line for each in current if (line := _line(each, now or datetime.now(UTC)))]
+            bypassed += bypassed_aliases(catalog.name)
+        return Overview(tuple(lines), tuple(bypassed))
+
+
+def _line(series: Series, now: datetime) -> MonitorStatus | None:
+    if (tags := runs.run_tags(series)) is None:
+        return None
+    ledger, pulse = Ledger(series.ledger_id), runs.read_pulse(tags)
+    state = ledger.head.state if ledger.head else None
+    pending = sum(page.pending for page in state.pages.values()) if state else 0
+    windows = [record.window for record in ledger.latest_records(min(pending + 1, _LATEST)).values()]
+    latest = next((window for window in reversed(windows) if window.settled), None)
+    shown = (
+        names.COVERAGE,
+        names.COVERAGE_LOW,
+        names.COVERAGE_HIGH,
+        names.COVERAGE_TARGET,
+        names.ROWS_LABELLED,
+    )
+    return MonitorStatus(
+        model=series.model,
+        stream=series.stream,
+        status=_liveness(series, pulse, now) or (state.status if state else "stopped"),
+        last_run=pulse.ran_at.isoformat(timespec="seconds") if pulse else None,
+        evidence_until=latest.at.isoformat() if latest else None,
+        metrics={name: latest.metrics[name] for name in shown if latest and name in latest.metrics},
+        pending=pending,
+        alerts=state.firing if state else (),
+        run_id=series.run_id,
+        url=series.url,
+    )
+
+
+def _liveness(series: Series, pulse: Pulse | None, now: datetime) -> str | None:
+    if pulse is None:
+        return "stopped"
+    if pulse.follows != series.model:
+        try:
+            if resolve(pulse.follows).uri != series.model and _successor_runs(pulse.follows, series.stream):
+                return "replaced"
+        except InputError:
+            return "stopped"
+    overdue = now - pulse.ran_at > _MISSED_RUNS * timedelta(seconds=pulse.interval) + _GRACE
+    return "stopped" if overdue else None
+
+
+def _successor_runs(uri: str, stream: str) -> bool:
+    """Until the new holder of an alias has a series, the old one's line is all that shows a dead job."""
+    return bool(runs.generations(resolve(uri), stream))

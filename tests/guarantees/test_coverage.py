@@ -52,7 +52,6 @@ def test_coverage_is_one_minus_alpha(setup):
     "setup", [("binary", "split", "lac", "isotonic"), ("regression", "localized", "absolute")], ids=str
 )
 def test_fitted_parts_do_not_cost_coverage_on_few_rows(setup):
-    """With 40 rows, scores taken on the rows that fitted the recalibrator or kernel would fall well short."""
     coverage = np.mean([outcomes.covered.mean() for *_, outcomes in trials(setup, draws=100, held=40)])
     assert coverage >= 0.9 - noise(20, FRESH, draws=100)
 

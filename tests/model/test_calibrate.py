@@ -57,7 +57,7 @@ def test_tie_share_is_the_coverage_beyond_the_rank():
 
 def test_aps_leaves_out_classes_of_zero_probability():
     model = calibrate(
-        EchoClassifier("a b c".split()), np.tile(np.eye(3), (7, 1)), list("abc") * 7, score="aps"
+        EchoClassifier(["a", "b", "c"]), np.tile(np.eye(3), (7, 1)), list("abc") * 7, score="aps"
     )
     assert model.predict([[0.0, 1.0, 0.0]])["set"][0] == ["b"]
 
@@ -238,6 +238,14 @@ def test_rows_pair_by_position_and_unlabelled_ones_are_left_out_aloud():
     assert model.predict(X).index.equals(X.index)
 
 
+def test_a_repeated_index_is_kept():
+    base, X, y = example("binary", 40)
+    X.index = np.arange(40)[::-1] % 3
+    model = calibrate(base, X, y, method="mondrian", by="region")
+    expected = model.predict(X.reset_index(drop=True)).set_axis(X.index)
+    pd.testing.assert_frame_equal(model.predict(X.astype(str)), expected)
+
+
 def test_settings_repeat_a_calibration_on_rows_read_as_text():
     base, X, y = example("binary", 300)
     first = calibrate(
@@ -277,6 +285,8 @@ def test_sets_of_many_classes():
         ("binary", {"segments": ["regoin"]}, "Did you mean 'region'"),
         ("binary", {"time": "region"}, "ISO 8601.* in row 0"),
         ("binary", {"time": ["2025-01-01"]}, "same number of rows"),
+        ("binary", {"time": np.arange(2000, 2030)}, "times rather than numbers"),
+        ("binary", {"method": "mondrian", "by": np.zeros(30)}, "must name a column"),
         ("binary", {"seed": -1}, "whole number"),
         ("multiclass", {"positive": "low"}, "needs a binary"),
         ("multiclass", {"rule": "absolute_width"}, "needs intervals"),

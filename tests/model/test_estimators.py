@@ -45,12 +45,13 @@ REGRESSORS = {
 
 
 @pytest.mark.parametrize("library", REGRESSORS)
-@pytest.mark.parametrize("as_text", [False, True])
-def test_categories_reach_the_model_as_it_was_fitted(table, library, as_text):
+@pytest.mark.parametrize("dtype", [None, str, object])
+def test_categories_reach_the_model_as_it_was_fitted(table, library, dtype):
     X, y = table
     base = REGRESSORS[library]().fit(X, y)
     rows = (X["plan"] != "b").to_numpy()
-    held = X[rows].astype({"plan": str, "floor": str}) if as_text else X[rows]
+    narrowed = X[rows].assign(plan=X["plan"][rows].cat.remove_unused_categories())
+    held = narrowed.astype({"plan": dtype, "floor": dtype}) if dtype else narrowed
     model = calibrate(base, held.assign(extra=1).iloc[:, ::-1], y[rows])
     fresh = X.astype(str).rename(columns=str.upper)
     assert list(model.spec.inputs) == list(X.columns)

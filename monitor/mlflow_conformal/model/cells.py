@@ -46,12 +46,15 @@ def as_booleans(values: pd.Series) -> Floats:
 
 def as_times(values: pd.Series, zone: str | None = None) -> pd.Series:
     """Return times in UTC. Text must be ISO 8601, and times without a zone are in ``zone``, else UTC."""
+    remedy = "Convert it with pandas.to_datetime."
+    if is_numeric_dtype(values):
+        refuse_rows(values.notna().to_numpy(), values, "times rather than numbers", remedy)
     if not is_datetime64_any_dtype(values):
         text = values.astype("string").str.strip()
         text = text.mask(text.str.lower().isin(spellings.MISSING))
         times = pd.to_datetime(text, utc=True, format="ISO8601", errors="coerce")
         bad = (times.isna() & text.notna()).to_numpy(dtype=bool)
-        refuse_rows(bad, values, "times, or ISO 8601 text", "Convert it with pandas.to_datetime.")
+        refuse_rows(bad, values, "times, or ISO 8601 text", remedy)
         return times
     if isinstance(values.dtype, pd.ArrowDtype):
         values = pd.Series(values.array.__arrow_array__().to_pandas().array, index=values.index)

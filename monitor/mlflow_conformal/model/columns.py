@@ -130,8 +130,14 @@ def describe_column(values: pd.Series, encoded: pd.Index | None, coded: bool) ->
     """
     name, label = str(values.name), None if isinstance(values.name, str) else _whole(values.name)
     dtype = values.dtype
-    if coded or isinstance(dtype, pd.CategoricalDtype):
-        return _describe_category(values, name, label, encoded if coded else None)
+    if coded:
+        return _describe_category(values, name, label, encoded)
+    if isinstance(dtype, pd.CategoricalDtype):
+        # These rows may lack a level that the model's encoder knows.
+        absent = [] if encoded is None else encoded.difference(dtype.categories, sort=False)
+        return _describe_category(
+            values.cat.add_categories(absent) if len(absent) else values, name, label, None
+        )
     if isinstance(dtype, pd.ArrowDtype) and dtype.kind in "biuf":
         dtype = dtype.numpy_dtype
     inferred = infer_dtype(values) if is_object_dtype(dtype) else None

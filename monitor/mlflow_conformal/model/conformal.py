@@ -68,7 +68,9 @@ class ConformalModel:
         output = self._output(inputs)
         estimate = spec.scorer.estimate(output, spec.schema, inputs)
         cut = spec.thresholds.cut(spec.schema, inputs, alpha, None)
-        columns = self._columns(make_forecast(estimate, cut, spec.score, alpha, spec.rule), output)
+        columns = self._columns(
+            make_forecast(estimate, cut, spec.score, alpha, spec.rule), output, inputs.index
+        )
         return pd.DataFrame({name: columns[name] for name in spec.output_columns}, inputs.index, copy=False)
 
     def assess(self, X: Any, y: Any = None, *, alpha: float | None = None) -> Outcomes:
@@ -92,7 +94,7 @@ class ConformalModel:
             return regression_output(self.base, self.quantile_models, features, inputs.index)
         return class_output(self.base, features, inputs.index, len(self.classes), self.spec.positive_column)
 
-    def _columns(self, forecast: Forecast, output: Floats) -> dict[str, Any]:
+    def _columns(self, forecast: Forecast, output: Floats, index: pd.Index) -> dict[str, Any]:
         columns: dict[str, Any] = {"reliable": forecast.flags.get("reliable")}
         if forecast.lower is not None:
             columns |= {"lower": forecast.lower, "upper": forecast.upper, "width": forecast.width}
@@ -100,8 +102,10 @@ class ConformalModel:
             # The base model may have handed back its input, which the caller's edits must not reach.
             return {**columns, "prediction": np.array(forecast.point)}
         probabilities = forecast.probabilities
-        columns |= {"set": set_cells(forecast.sets, self.classes), "set_size": forecast.set_size}
-        labels = pd.Series(list(self.classes)).array
+        # Naming the dtype saves pandas a pass over the cells to guess it.
+        cells = pd.Series(set_cells(forecast.sets, self.classes), index, dtype=object, copy=False)
+        columns |= {"set": cells, "set_size": forecast.set_size}
+        labels = pd.Series(list(self.classes)).values
         if self.task == "multiclass":
             names = (f"probability_{name}" for name in self.spec.reference.classes)
             columns |= zip(names, probabilities.T.copy(), strict=True)
@@ -110,7 +114,7 @@ class ConformalModel:
             columns["probability_lower"], columns["probability_upper"] = venn_abers_pair(
                 fitted.tables[0], output[:, 1]
             )
-        positive = probabilities[:, 1].copy()
+        positive = probabilities[:, 1]
         return {
             **columns,
             "probability": positive,

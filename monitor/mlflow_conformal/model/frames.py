@@ -19,6 +19,10 @@ def as_frame(X: Any, what: str = "X") -> pd.DataFrame:
 
 def _convert(X: Any, what: str) -> pd.DataFrame:
     remedy = "Pass a DataFrame or an array of shape (rows, columns); one row is X.iloc[[i]] or X[[i]]."
+    if hasattr(X, "toarray"):
+        raise InputError(
+            f"{what} must be dense, got a {type(X).__name__}. Pass the rows before they are encoded."
+        )
     try:
         if hasattr(X, "__arrow_c_stream__") and not isinstance(X, pd.Series):
             return _from_arrow(X)

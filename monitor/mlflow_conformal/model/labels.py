@@ -40,6 +40,8 @@ def as_groups(values: pd.Series, known: Iterable[str] = ()) -> Groups:
     ([0, 0, 0, 1, -1], ('1', 'True'))
     """
     codes, uniques = distinct(values)
+    if values.dtype.kind in "iu" and not known:
+        return Groups(codes, tuple(map(str, uniques)))
     names = [None if text.lower() in _NEVER_NAMES else text for text in map(canonical, uniques)]
     if (vocabulary := Vocabulary(tuple(known))).values:
         found = map(vocabulary.find, uniques)

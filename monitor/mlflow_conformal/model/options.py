@@ -50,6 +50,10 @@ class Options:
         self._check_method()
 
     def _check_method(self) -> None:
+        if not isinstance(self.by, str | Integral | None):
+            raise InputError(
+                f"by must name a column of X, got a {type(self.by).__name__}. Add it to X first."
+            )
         if self.by is not None and self.method != "mondrian":
             raise InputError(f"by={self.by!r} needs method='mondrian', got {self.method!r}.")
         if self.by is None and self.method == "mondrian" and self.task == "regression":

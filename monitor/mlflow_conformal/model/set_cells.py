@@ -42,8 +42,8 @@ def set_cells(sets: Bools, classes: Sequence[Label]) -> NDArray[np.object_]:
     [['a'], ['a', 'b']]
     """
     if len(classes) <= _CLASSES_FOR_A_TABLE:
-        bits = 1 << np.arange(len(classes))
-        codes = np.einsum("ij,j->i", sets, bits)
+        bits = 1 << np.arange(len(classes), dtype=np.uint16)
+        codes = np.asarray(sum(column * bit for column, bit in zip(sets.T, bits, strict=True)), np.intp)
         used = np.flatnonzero(np.bincount(codes))
         patterns, size = (used[:, None] & bits) > 0, 2 ** len(classes)
     else:

@@ -55,8 +55,8 @@ def fit_recalibrator(method: str, probabilities: Floats, truth: Ints) -> Recalib
 
 def choose_recalibration(probabilities: Floats, truth: Ints) -> str | None:
     """Return ``platt``, ``isotonic`` or None, whichever has the least cross-validated Brier score."""
-    folds = np.empty(len(truth), np.int64)
-    folds[np.argsort(truth, kind="stable")] = np.arange(len(truth)) % _FOLDS
+    # Stratified folds would share one base rate, and so flatter a fitted intercept.
+    folds = np.arange(len(truth)) % _FOLDS
     events = truth[:, None] == np.arange(probabilities.shape[1])
     losses: dict[str | None, float] = {None: ((probabilities - events) ** 2).sum(), "platt": 0, "isotonic": 0}
     for method in ("platt", "isotonic"):

@@ -12,7 +12,11 @@ _BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
 def both_classes(positive: Floats) -> Floats:
     """Return (n, 2) probabilities from the positive class's, so that one number decides everything."""
-    return np.column_stack([1 - positive, positive])
+    # Stored class by class, as all later work runs down one column at a time.
+    both = np.empty((2, len(positive)))
+    both[1] = positive
+    np.subtract(1, both[1], out=both[0])
+    return both.T
 
 
 def class_scores(probabilities: Floats, score: str) -> Floats:
@@ -44,11 +48,11 @@ def class_forecast(probabilities: Floats, score: str, thresholds: Floats, alpha:
         np.maximum(thresholds, 0.5) if score == "aps" else thresholds, probabilities.shape
     )
     negative, positive = probabilities.T
-    sets = np.column_stack([positive <= reach[:, 0], negative <= reach[:, 1]])
-    lower = np.maximum(positive - reach[:, 0], 0.0)
+    sets = np.stack([positive <= reach[:, 0], negative <= reach[:, 1]]).T
+    lower, upper = positive - reach[:, 0], positive + reach[:, 1]
     # Rounding in p + q must not let the interval and the set disagree about the label 1.
-    upper = np.maximum(np.minimum(positive + reach[:, 1], _BELOW_ONE), sets[:, 1])
-    return Forecast("binary", alpha, probabilities, sets, lower=np.minimum(lower, upper), upper=upper)
+    np.maximum(upper.clip(0, _BELOW_ONE, out=upper), sets[:, 1], out=upper)
+    return Forecast("binary", alpha, probabilities, sets, lower=lower.clip(0, 1, out=lower), upper=upper)
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,9 @@ def is_covered(forecast: Forecast, truth: Floats) -> Bools:
         assert forecast.lower is not None and forecast.upper is not None
         inside = (forecast.lower <= truth) & (truth <= forecast.upper)
         return inside & ~forecast.flags["crossed"]
+    if forecast.task == "binary":
+        held: Bools = (forecast.sets[:, 0] & (truth == 0)) | (forecast.sets[:, 1] & (truth == 1))
+        return held
     known = truth >= 0
     rows, classes = forecast.sets.shape
     cells = np.arange(0, rows * classes, classes) + np.where(known, truth, 0).astype(np.int64)

@@ -89,6 +89,14 @@ def test_a_retried_pass_makes_no_second_record_or_move(tmp_path):
     assert mc.rollback(model.name).model == model.uri(1)
 
 
+def test_a_late_retry_does_not_take_the_alias_back():
+    model = register("good", "equal")
+    first, _, retry = model.gate(1), model.gate(2), model.gate(1)
+    assert (retry.run_id, retry.repeated, retry.promoted, model.holder) == (first.run_id, True, False, "2")
+    mc.rollback(model.name)
+    assert model.gate(2).promoted and len(model.records) == 4
+
+
 def test_a_retry_outlives_the_deletion_of_its_record():
     model = register("good")
     MlflowClient().delete_run(model.gate(1).run_id)

@@ -1,12 +1,13 @@
 """Record a decision once, and move the alias if it says so."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 import pydantic
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.tracking.catalog import open_catalog
+from mlflow_conformal.tracking.catalog import Catalog, open_catalog
 from mlflow_conformal.tracking.decisions import (
     Record,
     discard_draft,
@@ -26,35 +27,50 @@ def enact(decision: Decision, candidate: ModelRef, state: AliasState, request: s
 
     The alias is set last, so that an error at any step leaves it alone and a rerun can finish the job.
     """
-    assert candidate.version is not None
-    catalog, last = open_catalog(state.name), state.last
-    allowed = decision.exit_code == 0
-    in_place = last is not None and last.version == state.holder == candidate.version
-    if allowed and last and last.request == request and (in_place or state.pending):
-        run_id, decision = last.run_id, _first_attempt(last.run_id, replace(decision, promoted=True))
-    elif allowed and not in_place:
-        decision = replace(decision, promoted=state.holder != candidate.version)
-        run_id = draft_record(catalog, _record(decision, candidate, state, request))
-        displaced = () if state.holder in (None, candidate.version) else (str(state.holder),)
-        move = Move(
-            state.alias,
-            "promote",
-            candidate.version,
-            state.holder,
-            (*state.earlier, *displaced),
-            request,
-            run_id,
-        )
-        if not claim_move(state, move):
-            discard_draft(run_id)
+    catalog = open_catalog(state.name)
+    in_place = state.last is not None and state.last.version == state.holder == candidate.version
+    if decision.exit_code == 0 and (own := _own_move(state, request)):
+        recorded = _first_attempt(own.run_id, replace(decision, promoted=True))
+        if own is not state.last:
+            note = "A later gate has moved the alias on, which a retry does not undo. Use rollback for that."
+            superseded = replace(recorded, promoted=False, notes=(*recorded.notes, note))
+            return _published(catalog, superseded, candidate)
+    elif decision.exit_code == 0 and not in_place:
+        if (claimed := _claim(catalog, decision, candidate, state, request)) is None:
             return None
+        recorded = claimed
     else:
         run_id, is_new = record_once(catalog, _record(decision, candidate, state, request))
-        url = publish_record(catalog, run_id, [candidate])
-        return replace(decision if is_new else _first_attempt(run_id, decision), run_id=run_id, url=url)
-    url = publish_record(catalog, run_id, [candidate])
+        recorded = replace(decision, run_id=run_id) if is_new else _first_attempt(run_id, decision)
+        return _published(catalog, recorded, candidate)
+    recorded = _published(catalog, recorded, candidate)
     finish_move(state)
-    return replace(decision, run_id=run_id, url=url)
+    return recorded
+
+
+def _own_move(state: AliasState, request: str) -> Move | None:
+    """Return the move that this request has already made, unless a rollback or a hand has since undone it."""
+    if not (state.last and (state.pending or state.holder == state.last.version)):
+        return None
+    promotions = takewhile(lambda move: move.action == "promote", reversed(state.moves))
+    return next((move for move in promotions if move.request == request), None)
+
+
+def _claim(
+    catalog: Catalog, decision: Decision, candidate: ModelRef, state: AliasState, request: str
+) -> Decision | None:
+    version, holder = str(candidate.version), state.holder
+    decision = replace(decision, promoted=holder != version)
+    run_id = draft_record(catalog, _record(decision, candidate, state, request))
+    earlier = (*state.earlier, holder) if holder and holder != version else state.earlier
+    if claim_move(state, Move(state.alias, "promote", version, holder, earlier, request, run_id)):
+        return replace(decision, run_id=run_id)
+    discard_draft(run_id)
+    return None
+
+
+def _published(catalog: Catalog, decision: Decision, candidate: ModelRef) -> Decision:
+    return replace(decision, url=publish_record(catalog, str(decision.run_id), [candidate]))
 
 
 def _record(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Record:
@@ -82,8 +98,8 @@ def _record(decision: Decision, candidate: ModelRef, state: AliasState, request:
 
 def _first_attempt(run_id: str, fresh: Decision) -> Decision:
     if (stored := read_record(run_id)) is None:
-        return replace(fresh, repeated=True)
+        return replace(fresh, repeated=True, run_id=run_id)
     try:
-        return pydantic.TypeAdapter(Decision).validate_python({**stored, "repeated": True})
+        return pydantic.TypeAdapter(Decision).validate_python({**stored, "repeated": True, "run_id": run_id})
     except pydantic.ValidationError:
         raise InputError(f"{names.DECISION_FILE} of run {run_id} is damaged. Delete that run.") from None

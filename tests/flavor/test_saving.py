@@ -187,7 +187,7 @@ def test_only_model_parts_of_known_libraries_are_trusted(name):
         (lambda model, folder: mc.log_model(model, name="a.b"), "Invalid model name"),
     ],
 )
-def test_bad_arguments_are_refused(conformal, saved, call, message):
+def test_bad_arguments_are_refused(conformal, saved, store, call, message):
     with pytest.raises(mc.InputError, match=message):
         call(conformal, saved)
 

@@ -1,3 +1,5 @@
+import inspect
+
 import lightgbm
 import mlflow
 import numpy as np
@@ -42,8 +44,9 @@ def light():
 )
 def test_wrapping_from_a_file_equals_calibrating_the_object(store, tmp_path, flavor, fit, target):
     base, data = fit(), HELD.rename(columns={"x": "x value"} if flavor == "lightgbm" else {})
-    options = {} if flavor == "xgboost" else {"serialization_format": "cloudpickle"}
-    getattr(mlflow, flavor).log_model(base, **REGISTERED, **options)
+    log_model = getattr(mlflow, flavor).log_model
+    chooses = "serialization_format" in inspect.signature(log_model).parameters
+    log_model(base, **REGISTERED, **({"serialization_format": "cloudpickle"} if chooses else {}))
     mlflow.MlflowClient().set_registered_model_alias("m", "champion", "1")
     data.iloc[:, ::-1].to_csv(tmp_path / "held.csv", index=False)
 

@@ -113,6 +113,12 @@ def test_each_method_trains_and_loads_with_the_same_figures(store, target, setti
     assert "positive" not in settings or model.classes == (1, 0)
 
 
+def test_a_small_table_gets_a_constant_width_and_is_told_so(store):
+    result = train(rows("minutes", 100), target="minutes", name="m")
+    assert result.notes[0].startswith("15 calibration rows are too few")
+    assert mc.load_model(result.model).score == "absolute"
+
+
 def test_it_logs_to_the_callers_experiment_and_run(store):
     mlflow.set_experiment("mine")
     assert experiment_of(train(rows("late", 200), target="late", name="m")) == "mine"

@@ -1,14 +1,11 @@
 """The commands that make a model version, and the one that predicts with it."""
 
-import json
 import sys
-from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mlflow_conformal import names
 from mlflow_conformal.cli.options import (
     Decimal,
     Delimiter,
@@ -19,22 +16,10 @@ from mlflow_conformal.cli.options import (
     TimeFormat,
     Timezone,
 )
-from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from mlflow_conformal.workflows.train_result import TrainResult
+from mlflow_conformal.cli.output import complain, print_json, progress, say
+from mlflow_conformal.cli.training_text import json_records, print_result
 
 _METHOD, _RULES, _COLUMNS = "Choosing a method", "Reliable predictions", "Columns"
-_SHOWN_CLASSES = 20
-_FIGURES = {
-    names.WIDTH: "Mean width",
-    names.SET_SIZE: "Mean set size",
-    names.BRIER: "Brier score",
-    names.ACCURACY: "Accuracy",
-    names.RMSE: "RMSE",
-}
 
 
 def _flag(panel: str | None, metavar: str, text: str) -> Any:
@@ -154,7 +139,7 @@ def train(
             options=ReadOptions(encoding, delimiter, decimal, time_format, timezone, table, query),
             progress=show,
         )
-    _print_result(result, "test", as_json)
+    print_result(result, "test", as_json)
 
 
 def calibrate(
@@ -237,7 +222,7 @@ def calibrate(
             query=query,
             progress=show,
         )
-    _print_result(result, "calibration", as_json)
+    print_result(result, "calibration", as_json)
 
 
 def predict(
@@ -288,65 +273,7 @@ def predict(
         else:
             say(f"Wrote {rows:,} predictions to {output}.")
     elif as_json:
-        records = list(_records(frames))
+        records = list(json_records(frames))
         print_json({"model": model_uri, "rows": len(records), "predictions": records})
     else:
         write_csv(frames, sys.stdout)
-
-
-def _records(frames: Iterable["pd.DataFrame"]) -> Iterator[Any]:
-    for frame in frames:
-        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
-        # JSON has no infinity, so a bound that does not exist is null.
-        yield from json.loads(json.dumps(records, default=str), parse_constant=lambda name: None)
-
-
-def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
-    if as_json:
-        print_json(result.to_dict())
-        return
-    report, metrics = result.report, result.report.metrics
-    made = "Registered" if result.created else "These rows and settings have already made"
-    origin = f", from {result.source}" if result.source not in (None, result.model) else ""
-    say(f"{made} {result.model} ({report.reference.task}){origin}.")
-    say(
-        f"On {report.summary.total.labelled:,} {part} rows, with a target of "
-        f"{100 * metrics[names.COVERAGE_TARGET]:g}%:\n"
-    )
-    classes = sorted(report.summary.by_class.items(), key=lambda item: -item[1].labelled)[:_SHOWN_CLASSES]
-    tallies = [("all", report.summary.total), *((f"class {label}", tally) for label, tally in classes)]
-    print_table(
-        ["Rows", "Count", "Coverage", "95% interval"],
-        [
-            [title, f"{each.labelled:,}", f"{each.coverage:.1%}", "{:.1%} to {:.1%}".format(*each.interval)]
-            for title, each in tallies
-        ],
-    )
-    shown = [
-        key
-        for key in _FIGURES
-        if key in metrics and (key, report.reference.task) != (names.WIDTH, "multiclass")
-    ]
-    say(
-        "\n"
-        + " ".join(
-            [*(f"{_FIGURES[key]} {metrics[key]:.4g}." for key in shown), f"Calibration: {report.verdict}."]
-        )
-    )
-    if result.recalibration:
-        say()
-        print_table(
-            ["Recalibration", "Method", "Brier", "ECE", "Accuracy", "Flipped"],
-            [
-                [
-                    row["stage"],
-                    row["method"],
-                    *(f"{row[key]:.4f}" for key in ("brier", "ece", "accuracy")),
-                    row["flipped"],
-                ]
-                for row in result.recalibration
-            ],
-        )
-    say()
-    print_notes(result.notes)
-    say(f"Run: {result.url}")

@@ -150,7 +150,7 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     except Exception as error:
         raise _NeedsPickleError(f"skops cannot write it ({error})") from error
     if strangers := [name for name in types if not is_trusted(name)]:
-        raise _NeedsPickleError(f"it holds {', '.join(strangers)}, from outside the known model libraries")
+        raise _NeedsPickleError(f"it holds {', '.join(strangers)}, which is not a known part of a model")
     try:
         skops.io.loads(data, trusted=types)
     except Exception as error:
@@ -168,7 +168,7 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
     types = skops.io.get_untrusted_types(data=data)
     if strangers := [name for name in types if not is_trusted(name)]:
         raise InputError(
-            f"The stored model holds {', '.join(strangers)}, from outside the known model libraries, so it "
+            f"The stored model holds {', '.join(strangers)}, which is not a known part of a model, so it "
             f"is "
             "not loaded. Install what its requirements.txt lists, or log it again."
         )

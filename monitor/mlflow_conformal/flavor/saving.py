@@ -135,6 +135,9 @@ def _requirements(models: Mapping[str, Any], parts: Mapping[str, Any], inherited
 
 
 def check_registered_name(name: str) -> None:
+    # Older registries take such a name, but no models:/ URI can then point to it.
+    if "/" in name:
+        raise InputError(f"The registry does not accept the name {name!r}: it must not hold '/'.")
     try:
         _validate_model_name(name)
     except MlflowException as error:

@@ -27,6 +27,7 @@ from mlflow_conformal.workflows.train_result import (
 )
 from mlflow_conformal.workflows.training_rows import TrainingRows, column_of, read_training_rows
 
+_ROWS_TO_ADAPT = 50
 _LARGEST_SEED = 2**32 - 1
 
 
@@ -75,28 +76,33 @@ def train(
         raise InputError(
             f"class_weight needs classes, but {target!r} is a quantity. Leave it out, or set --task."
         )
-    if regression and score is None and method in ("split", "mondrian"):
-        score = "normalized"
 
     codes, classes = pd.factorize(rows.labels, sort=True)
     fit, held, test = boosting.split_rows(np.zeros_like(codes) if regression else codes, seed)
     _check_enough(len(codes), len(held), alpha)
+    notes = list(rows.notes)
+    if regression and score is None and method in ("split", "mondrian"):
+        score = "normalized" if len(held) >= max(_ROWS_TO_ADAPT, 2 * rows_needed(alpha)) else "absolute"
+        if score == "absolute":
+            notes.append(
+                f"{len(held):,} calibration rows are too few to learn a width that adapts, so the score is "
+                f"absolute."
+            )
     truth = rows.labels.to_numpy(np.float64) if regression else codes
     say(f"Fitting XGBoost on {len(fit):,} rows")
     X_fit, quantile_models = rows.table[rows.features].iloc[fit], None
     base: Any
     if regression:
         base = boosting.fit_regressor(X_fit, truth[fit], seed=seed)
+        if score == "cqr":
+            levels = (alpha / 2, 1 - alpha / 2)
+            quantile_models = [
+                boosting.fit_regressor(X_fit, truth[fit], seed=seed, quantile=q) for q in levels
+            ]
     else:
         base = boosting.fit_classifier(
             X_fit, codes[fit], classes.tolist(), balanced=bool(class_weight), seed=seed
         )
-    if regression and score == "cqr":
-        lower, upper = (
-            boosting.fit_regressor(X_fit, truth[fit], seed=seed, quantile=q)
-            for q in (alpha / 2, 1 - alpha / 2)
-        )
-        quantile_models = lower, upper
 
     say(f"Calibrating on {len(held):,} rows")
     conformal = calibrate(
@@ -121,7 +127,7 @@ def train(
         reference_rows=reference_rows,
         seed=seed,
     )
-    notes = [*rows.notes, *giveaway_notes(X_fit, truth[fit], regression=regression)]
+    notes += giveaway_notes(X_fit, truth[fit], regression=regression)
     params = {
         "class_weight": class_weight,
         "trees": boosting.TREES,

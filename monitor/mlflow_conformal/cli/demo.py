@@ -1,2 +1,68 @@
+"""The command ``demo``."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from mlflow_conformal.cli.output import progress, say
+
+if TYPE_CHECKING:
+    from mlflow_conformal.workflows.flights import Flights
+
+_WEEKS_SHOWN = 8
+
+
 def demo() -> None:
-    """x"""
+    """Train, monitor, alert, refresh and roll back on real flights. Needs no network."""
+    from mlflow_conformal.workflows.flights import CLASSIFIER, REGRESSOR, load_flights, weekly
+
+    flights = load_flights()
+    say("Flights from New York in 2013: will one arrive late, and by how many minutes?")
+    with progress() as show:
+        say("\n1. Train on January to March, and promote through the gate")
+        models = [_promote(name, flights, show) for name in (CLASSIFIER, REGRESSOR)]
+        say("\n2. Monitor April to December, week by week")
+        for uri in models:
+            _monitor(uri, flights, show)
+        say("3. Answer December's alert")
+        _refresh(REGRESSOR, models[1], flights, show)
+    if not weekly().drift:
+        say("\nFeature drift was left out. Install the drift extra to see it.")
+    say("\nTo see it all in MLflow, run `mlflow-conformal ui` (in a checkout: `make ui`).")
+
+
+def _promote(name: str, flights: "Flights", show: Callable[[str], None]) -> str:
+    from mlflow_conformal.workflows.flights import trained_model
+    from mlflow_conformal.workflows.gate import gate
+    from mlflow_conformal.workflows.gating.decision import headline
+
+    uri = trained_model(name, flights.training, show)
+    say(headline(gate(uri, flights.holdout, progress=show)))
+    return uri
+
+
+def _monitor(uri: str, flights: "Flights", show: Callable[[str], None]) -> None:
+    from mlflow_conformal.cli.monitor_text import print_result
+    from mlflow_conformal.workflows.flights import weekly
+    from mlflow_conformal.workflows.monitoring.steps import run_monitor
+
+    print_result(run_monitor(uri, flights.rest, weekly(), progress=show), shown=_WEEKS_SHOWN)
+    say()
+
+
+def _refresh(name: str, stale: str, flights: "Flights", show: Callable[[str], None]) -> None:
+    from mlflow_conformal.cli.gating import print_decision
+    from mlflow_conformal.workflows.gate import gate
+    from mlflow_conformal.workflows.gating.decision import headline
+    from mlflow_conformal.workflows.recalibrate import recalibrate
+    from mlflow_conformal.workflows.rollback import rollback
+
+    scores, checks = flights.december.iloc[::2], flights.december.iloc[1::2]
+    refusal = gate(stale, checks, progress=show)
+    say(f"On half of December's flights, {headline(refusal)} {refusal.checks[0].message}")
+    show("Recalibrating")
+    fresh = recalibrate(stale, scores).model
+    say(f"New scores from the other half, with no retraining, make {fresh}. The gate again:")
+    print_decision(decision := gate(fresh, checks, progress=show))
+    if decision.promoted:
+        say("\n4. Roll back")
+        say(f"{rollback(name, reason='The demo shows the way back.').model} holds the alias champion again.")

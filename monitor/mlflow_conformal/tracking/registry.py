@@ -9,6 +9,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
+from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.tracking.store import client, despite_races, is_absent, without_secrets
@@ -86,6 +87,13 @@ def _unregistered(uri: str) -> ModelRef:
         raise InputError(f"No MLflow model is at {without_secrets(uri)!r}. {_FORMS}") from None
     identity = logged.model_uuid or hashlib.sha256(logged.to_yaml().encode()).hexdigest()
     return ModelRef(uri, f"model-{identity.removeprefix('m-')[:8]}", None, identity)
+
+
+def version_in_role(name: str, role: str) -> ModelRef | None:
+    """Return the first version of a model that is tagged with one of our own roles."""
+    tagged = client().search_model_versions(f"tags.`{names.TAG_ROLE}` = '{role}'")
+    versions = [each for each in tagged if each.name == name]
+    return version_ref(min(versions, key=lambda each: int(each.version))) if versions else None
 
 
 def alias_holder(name: str, alias: str) -> str | None:

@@ -156,6 +156,7 @@ class Meter:
 
     def _segments(self, chunk: pd.DataFrame) -> dict[str, Groups]:
         if (spec := self.subject.spec) is None:
+            # Another library's model has no calibration rows to take spellings from.
             return {name: as_groups(chunk[name]) for name in self.segments}
         return read_segments(chunk, self.segments, spec.schema, spec.reference.summary.by_segment)
 

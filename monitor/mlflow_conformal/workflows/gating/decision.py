@@ -95,7 +95,7 @@ def headline(decision: Decision) -> str:
     said = {"pass": "passed", "fail": "was refused", "insufficient": "has too little evidence"}
     found = f"{decision.model} {said[decision.decision]}"
     if decision.override:
-        found += ", which was overridden"
+        found = f"{decision.model} did not pass but has an override"
     if decision.dry_run:
         return f"{found}. This dry run left the alias {decision.alias} alone."
     if decision.promoted:

@@ -13,10 +13,9 @@ from mlflow_conformal.sources import Kind, Source
 
 
 @dataclass(frozen=True)
-class LabelSource:
-    """Where labels are. With a ``time`` column, the latest one up to ``as_of`` counts for each id."""
+class LabelRules:
+    """How labels are read. With a ``time`` column, the latest one up to ``as_of`` counts for each id."""
 
-    source: Source
     id: str
     target: str
     kind: Kind
@@ -27,6 +26,12 @@ class LabelSource:
     def columns(self) -> dict[str, Kind]:
         columns: dict[str, Kind] = {self.id: "text", self.target: self.kind}
         return columns if self.time is None else {**columns, self.time: "time"}
+
+
+@dataclass(frozen=True)
+class LabelSource:
+    source: Source
+    rules: LabelRules
 
 
 @dataclass(frozen=True)
@@ -49,23 +54,23 @@ def id_texts(ids: pd.Series) -> pd.Index:
 
 
 def read_labels(where: LabelSource) -> LabelTable:
-    return one_label_per_id(where.source.read(where.columns), where)
+    return one_label_per_id(where.source.read(where.rules.columns), where.rules)
 
 
-def one_label_per_id(rows: pd.DataFrame, where: LabelSource) -> LabelTable:
+def one_label_per_id(rows: pd.DataFrame, rules: LabelRules) -> LabelTable:
     """Count a repeated label once, and refuse different labels for one id unless a time orders them."""
-    rows = rows[rows[where.target].notna()]
+    rows = rows[rows[rules.target].notna()]
     table = pd.DataFrame(
         {
-            "id": id_texts(rows[where.id]),
-            "label": rows[where.target].astype(object).array,
-            "meaning": _meanings(rows[where.target]),
+            "id": id_texts(rows[rules.id]),
+            "label": rows[rules.target].astype(object).array,
+            "meaning": _meanings(rows[rules.target]),
         }
     )
-    if where.time is not None:
+    if rules.time is not None:
         # A label with no time is taken to be the oldest.
-        table["time"] = rows[where.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array
-        table = table[table["time"] <= where.as_of]
+        table["time"] = rows[rules.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array
+        table = table[table["time"] <= rules.as_of]
         table = table[table["time"] == table.groupby("id")["time"].transform("max")]
     table = table.dropna(subset="id").drop_duplicates(["id", "meaning"])
     repeated = table["id"].duplicated(keep=False)
@@ -77,13 +82,13 @@ def one_label_per_id(rows: pd.DataFrame, where: LabelSource) -> LabelTable:
         found = " and ".join(sorted(map(repr, clashes.loc[clashes["id"] == first, "label"]))[:2])
         remedy = (
             "Give them different times."
-            if where.time
+            if rules.time
             else "Name a column that orders them with --label-time."
         )
-        raise InputError(f"An id must have one label, but {where.id} {first!r} has {found}. {remedy}")
-    dtype = "float64" if where.kind == "number" else object
-    labels = pd.Series(table["label"].to_numpy(), pd.Index(table["id"], dtype=object), dtype, where.target)
-    return LabelTable(where.id, labels)
+        raise InputError(f"An id must have one label, but {rules.id} {first!r} has {found}. {remedy}")
+    dtype = "float64" if rules.kind == "number" else object
+    labels = pd.Series(table["label"].to_numpy(), pd.Index(table["id"], dtype=object), dtype, rules.target)
+    return LabelTable(rules.id, labels)
 
 
 def _meanings(labels: pd.Series) -> np.ndarray:

@@ -7,6 +7,10 @@ from typing import Protocol, Self, TypeAlias, TypeVar
 import pandas as pd
 
 from mlflow_conformal.sources import Kind, ReadOptions, Source, open_source
+from mlflow_conformal.sources.spark import SparkSource
+from mlflow_conformal.sources.spark_opening import is_spark, open_spark
+from mlflow_conformal.workflows.distributed import reduce_on_spark
+from mlflow_conformal.workflows.distributed_labels import fetch_labels
 from mlflow_conformal.workflows.labels import LabelSource, read_labels
 
 Progress: TypeAlias = Callable[[str], None]
@@ -20,12 +24,12 @@ T = TypeVar("T", bound=Additive)
 
 
 def open_data(data: object, options: ReadOptions) -> Source:
-    return open_source(data, options)
+    return open_spark(data, options) if is_spark(data) else open_source(data, options)
 
 
 def is_distributed(source: Source) -> bool:
     """Whether the rows are spread over Spark's workers, and so have no order."""
-    return not isinstance(source, Source)
+    return isinstance(source, SparkSource)
 
 
 def reduce_chunks(
@@ -41,8 +45,15 @@ def reduce_chunks(
 
     With ``labels``, each chunk gains the target's column from there, joined by id.
     """
+    if isinstance(source, SparkSource):
+        if progress:
+            progress("Measuring on Spark")
+        total: T | None = reduce_on_spark(source, columns, measure, since, labels)
+        return total
     chunks: Iterable[pd.DataFrame] = source.chunks(columns, since=since)
-    if labels is not None:
+    if labels is not None and isinstance(labels.source, SparkSource):
+        chunks = map(fetch_labels(labels.source, labels.rules, source, since).attach, chunks)
+    elif labels is not None:
         chunks = map(read_labels(labels).attach, chunks)
     return add_up(map(measure, _announced(chunks, progress)))
 

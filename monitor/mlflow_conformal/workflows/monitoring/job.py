@@ -9,7 +9,7 @@ from mlflow_conformal.history.rules import Rules
 from mlflow_conformal.sources import Kind, Source
 from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.series import series_key
-from mlflow_conformal.workflows.labels import LabelSource
+from mlflow_conformal.workflows.labels import LabelRules, LabelSource
 from mlflow_conformal.workflows.monitoring.meter import Meter
 from mlflow_conformal.workflows.monitoring.settings import MonitorSettings, listed
 from mlflow_conformal.workflows.monitoring.subject import Subject, load_subject, wants_drift
@@ -60,7 +60,7 @@ def prepare(uri: str, data: object, settings: MonitorSettings, progress: Progres
     )
     segments = tuple(dict.fromkeys(_spelled(name, known) for name in (*listed(settings.segment), *owed)))
     time = settings.time and _spelled(settings.time, subject.inputs)
-    columns: dict[str, Kind] = dict.fromkeys((*segments, *listed(labels and labels.id)), "text")
+    columns: dict[str, Kind] = dict.fromkeys((*segments, *listed(labels and labels.rules.id)), "text")
     if time:
         columns[time] = "time"
     if target and labels is None:
@@ -103,6 +103,5 @@ def _label_source(
             "The model does not know its target's name. Name the column of labels with --target."
         )
     options = replace(settings.reading, table=settings.labels_table, query=settings.labels_query)
-    return LabelSource(
-        open_data(settings.labels, options), settings.id, target, kind, settings.label_time, rules.as_of
-    )
+    how = LabelRules(settings.id, target, kind, settings.label_time, rules.as_of)
+    return LabelSource(open_data(settings.labels, options), how)

@@ -76,7 +76,7 @@ def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
             "--id."
         )
     elif job.labels and intake.summary.total.rows and not intake.summary.total.labelled:
-        yield f"No row's {job.labels.id!r} has a label in {job.labels.source.name} yet."
+        yield f"No row's {job.labels.rules.id!r} has a label in {job.labels.source.name} yet."
     elif pending and job.rules.label_delay is None:
         yield (
             f"{len(pending):,} windows wait for {NEARLY_ALL:.0%} of their labels. "

@@ -20,7 +20,7 @@ def demo() -> None:
     with progress() as show:
         say("\n1. Train on January to March, and promote through the gate")
         models = [_promote(name, flights, show) for name in (CLASSIFIER, REGRESSOR)]
-        say("\n2. Monitor April to December, week by week")
+        say("\n2. Monitor April to December, week by week, as of New Year's Day")
         for uri in models:
             _monitor(uri, flights, show)
         say("3. Answer December's alert")
@@ -56,9 +56,9 @@ def _refresh(name: str, stale: str, flights: "Flights", show: Callable[[str], No
     from mlflow_conformal.workflows.recalibrate import recalibrate
     from mlflow_conformal.workflows.rollback import rollback
 
-    scores, checks = flights.december.iloc[::2], flights.december.iloc[1::2]
+    scores, checks = flights.recent.iloc[::2], flights.recent.iloc[1::2]
     refusal = gate(stale, checks, progress=show)
-    say(f"On half of December's flights, {headline(refusal)} {refusal.checks[0].message}")
+    say(f"On half of the flights since then, {headline(refusal)} {refusal.checks[0].message}")
     show("Recalibrating")
     fresh = recalibrate(stale, scores).model
     say(f"New scores from the other half, with no retraining, make {fresh}. The gate again:")

@@ -91,7 +91,7 @@ def _note_late(move: Move, record: Record, batch: Batch, stored: Callable[[int],
     step = record.window.step
     if (batch.rows, batch.fingerprint.digest) != (record.rows, record.digest):
         difference = compare(stored(step).fingerprint, batch.fingerprint)
-        if difference.new or difference.relabelled:
+        if difference.new or difference.relabelled or difference.unchecked:
             move.late[step] = difference
 
 

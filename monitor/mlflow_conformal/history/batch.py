@@ -93,7 +93,7 @@ def extend(stored: Batch, arrival: Arrival) -> Extension:
         return Extension(stored + earlier + later)
     if earlier.rows >= stored.rows:
         return Extension(earlier + later, unmerged_rows=difference.absent)
-    return Extension(stored + later, unmerged_rows=difference.new)
+    return Extension(stored + later, unmerged_rows=difference.new + difference.unchecked)
 
 
 def _rewritten(stored: Batch, again: Batch) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlflow_conformal.stats.arrays import Hashes
 
-KEPT = 2_048
+KEPT = 4_096
 _WORD = 2**64
 
 
@@ -62,11 +62,15 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Difference:
-    """Rows that are ``new``, ``absent`` and ``relabelled``: exact up to ``KEPT`` rows, else estimated."""
+    """Rows that are ``new``, ``absent`` and ``relabelled``: exact up to ``KEPT`` rows, else estimated.
+
+    ``unchecked`` rows are so few beside a large window that its sample cannot tell whether it holds them.
+    """
 
     new: int = 0
     absent: int = 0
     relabelled: int = 0
+    unchecked: int = 0
     exact: bool = True
 
 
@@ -76,23 +80,23 @@ def compare(before: Fingerprint, now: Fingerprint) -> Difference:
         return Difference()
     ceilings = [each.rows[-1] for each in (before, now) if each.count > len(each.rows)]
     old, fresh = (_below(each, min(ceilings, default=None)) for each in (before, now))
-    sampled = len(old[0]) + len(fresh[0])
-    scale = (before.count + now.count) / sampled if sampled else 0.0
-    new = _surplus(fresh[0], old[0])
+    growth = now.count - before.count
+    if not len(fresh[0]):
+        return Difference(
+            max(growth, 0), max(-growth, 0), unchecked=min(now.count, before.count), exact=False
+        )
+    scale = now.count / len(fresh[0])
     labelled = (fresh[1] != 0) & np.isin(fresh[0], old[0])
     unmatched = _surplus(_pairs(*fresh)[labelled], _pairs(*old))
-    repeats = _surplus(fresh[0][labelled], old[0])
-    relabelled = round((unmatched - repeats) * scale)
+    relabelled = round((unmatched - _surplus(fresh[0][labelled], old[0])) * scale)
     same_rows = (before.count, before.row_sum) == (now.count, now.row_sum)
     if ceilings and same_rows and np.count_nonzero(fresh[1]) >= np.count_nonzero(old[1]):
         relabelled = max(relabelled, 1)
-    growth = now.count - before.count
-    absent = round(_surplus(old[0], fresh[0]) * scale)
     # Where the sample shows rows going one way only, the counts give the exact number.
-    if absent == 0 and growth >= 0:
+    if growth >= 0 and not _surplus(old[0], fresh[0]):
         new = growth or int(not same_rows)
     else:
-        new = min(now.count, max(round(new * scale), growth))
+        new = max(round(_surplus(fresh[0], old[0]) * scale), growth)
     return Difference(new, new - growth, relabelled, exact=not ceilings)
 
 

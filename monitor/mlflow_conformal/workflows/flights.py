@@ -23,12 +23,12 @@ _ROLE = "demo"
 
 @dataclass(frozen=True)
 class Flights:
-    """January to March as ``training`` and ``holdout``, the ``rest`` of the year, and its ``december``."""
+    """January to March as ``training`` and ``holdout``, the ``rest``, and three ``recent`` weeks."""
 
     training: pd.DataFrame
     holdout: pd.DataFrame
     rest: pd.DataFrame
-    december: pd.DataFrame
+    recent: pd.DataFrame
 
 
 def load_flights() -> Flights:
@@ -39,7 +39,12 @@ def load_flights() -> Flights:
     flights["late"] = (delay > _LATE_MINUTES).astype("boolean").mask(delay.isna())
     winter = flights[month <= 3]
     holdout = winter.iloc[::5]
-    return Flights(winter.drop(holdout.index), holdout, flights[month > 3], flights[month == 12])
+    return Flights(
+        winter.drop(holdout.index),
+        holdout,
+        flights[month > 3],
+        flights[flights[_TIME].between("2013-12-02", "2013-12-23")],
+    )
 
 
 def trained_model(name: str, rows: pd.DataFrame, progress: Progress) -> str:
@@ -61,8 +66,8 @@ def weekly() -> MonitorSettings:
         time=_TIME,
         window="1w",
         timezone="America/New_York",
-        as_of="2014-01-08",
-        label_delay="1d",
+        as_of="2014-01-01",
+        label_delay="3d",
         segment="origin",
         drift=find_spec("evidently") is not None,
     )

@@ -46,7 +46,11 @@ class Overview:
 
     @property
     def exit_code(self) -> int:
-        return 3 if any(each.alerts and each.status != "replaced" for each in self.monitors) else 0
+        """3 if an alert is firing, else 4 if a monitor has stopped."""
+        current = [each for each in self.monitors if each.status != "replaced"]
+        if any(each.alerts for each in current):
+            return 3
+        return 4 if any(each.status == "stopped" for each in current) else 0
 
     def to_dict(self) -> dict[str, Any]:
         return {"monitors": [each.to_dict() for each in self.monitors], "bypassed": list(self.bypassed)}

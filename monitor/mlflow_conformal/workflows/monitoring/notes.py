@@ -23,7 +23,12 @@ def job_notes(job: Job, intake: Intake, move: Move) -> tuple[str, ...]:
 
 
 def _late(move: Move) -> Iterator[str]:
-    if late := move.late.values():
+    if unchecked := sum(each.unchecked for each in move.late.values()):
+        yield (
+            f"{unchecked:,} rows fall in settled windows, and are too few beside those to tell whether they "
+            "are repeats. If they are late, use --restate on all the rows."
+        )
+    if late := [each for each in move.late.values() if each.new or each.relabelled]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
         yield (

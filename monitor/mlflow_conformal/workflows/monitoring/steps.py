@@ -66,7 +66,7 @@ def _result(job: Job, recorded: Recorded, notes: tuple[str, ...], delivery: Deli
         new_windows=sum(step not in intake.past.records for step in intake.arrivals),
         alerts=(*state.firing, *resolved),
         advice=state.findings.advice,
-        sensitivity=reach(job, state, latest),
+        sensitivity=reach(job, recorded.ledger.head.state if recorded.ledger.head else state, latest),
         coverage_by=coverage_tables(intake.summary),
         rows={
             "late": sum(each.new for each in move.late.values()),

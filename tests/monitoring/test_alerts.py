@@ -1,0 +1,178 @@
+"""The life of alerts, and who hears of it."""
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+import mlflow_conformal as mc
+from tests.support.monitored import conformal, day, firing, register, rows, states
+from tests.support.receiver import receiving
+
+pytestmark = pytest.mark.usefixtures("store")
+
+
+def heard(notices):
+    return [(each.alert.kind, each.alert.state) for each in notices]
+
+
+def version():
+    return mlflow.MlflowClient().get_model_version("m", "1")
+
+
+def test_an_alert_fires_once_shows_everywhere_and_resolves_once():
+    uri, notices = register(), []
+    mlflow.MlflowClient().update_model_version("m", "1", "Owned by the *growth* team.")
+
+    def feed(data):
+        return mc.monitor(uri, data, time="ts", on_alert=notices.append)
+
+    assert feed(rows(3)).alerts == ()
+    assert version().tags["conformal.status"] == "ok"
+    first, second = feed(rows(2, first=3, noise=2)), feed(rows(2, first=5, noise=2))
+    [alert] = second.alerts
+    assert (second.status, second.exit_code, alert.id) == ("alert", 3, first.alerts[0].id)
+    assert (alert.kind, alert.severity, alert.since) == ("coverage_under", "critical", day(3).isoformat())
+    assert alert.message.startswith("m v1: coverage is ")
+    assert "against a target of 90%, since 6 March 2025." in alert.message
+    assert version().tags["conformal.alerts"] == "coverage_under (critical)"
+    assert mlflow.get_run(second.run_id).data.tags["conformal.status"] == "alert"
+    assert second.run_id in notices[0].url
+
+    healed = feed(rows(6, first=7))
+    assert [(each.id, each.state) for each in healed.alerts] == [(alert.id, "resolved")]
+    assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
+    assert "conformal.alerts" not in version().tags
+    assert version().description.startswith("Owned by the *growth* team.\n\n<!-- conformal:")
+    assert version().description.count("get-artifact") == 1
+
+
+def test_a_backfill_sends_only_what_is_true_now():
+    spells = [rows(3, noise=2), rows(8, first=3), rows(3, first=11, noise=2), rows(8, first=14)]
+    notices = []
+    data = pd.concat([*spells, rows(3, first=22, noise=2)])
+    result = mc.monitor(register(), data, time="ts", on_alert=notices.append)
+    assert [alert.state for alert in result.alerts] == ["firing", "resolved", "resolved"]
+    assert len({alert.id for alert in result.alerts}) == 3
+    assert heard(notices) == [("coverage_under", "firing")]
+
+
+def test_too_much_coverage_is_a_warning():
+    result = mc.monitor(register(), rows(4, noise=0.3), time="ts", fail_on="critical")
+    assert (firing(result), states(result)[-1], result.exit_code) == (["coverage_over"], "over", 0)
+
+
+@pytest.mark.parametrize("spread", [0.2, 4])
+def test_width_drift_needs_no_labels(spread):
+    data = rows(6, task="binary", spread=spread).drop(columns="y")
+    result = mc.monitor(register(conformal("binary")), data, time="ts")
+    assert (firing(result), result.status, set(states(result))) == (["width_drift"], "alert", {"pending"})
+
+
+def test_worse_probabilities_raise_calibration_drift_and_fail_on_chooses_the_exit_code():
+    uri, data = register(conformal("binary")), rows(6, task="binary", noise=4)
+    assert "calibration_drift" in firing(mc.monitor(uri, data, time="ts"))
+    choices = ["calibration_drift", "stale_data,width_drift", "none"]
+    assert [mc.monitor(uri, data, time="ts", fail_on=each).exit_code for each in choices] == [3, 0, 0]
+
+
+def test_a_fall_in_one_segment_is_named():
+    data = rows(12, each=600)
+    europe = data["region"] == "EU"
+    data["y"] = data["x"] - data["z"] + np.where(europe, 1.45, 0.8) * (data["y"] - data["x"] + data["z"])
+    result = mc.monitor(register(), data, time="ts", segment="Region")
+    assert [alert.segment for alert in result.alerts] == [("region", "EU")]
+    assert "coverage for region=EU is " in result.message
+    assert result.coverage_by["segment"]["region"]["EU"]["labelled"] == europe.sum()
+    assert "segment region/EU" in result.windows[0].metrics
+
+
+def test_a_bad_day_is_a_warning_and_a_lasting_fall_is_critical():
+    held = pd.concat([rows(1, first=n, noise=(0.8, 1.25)[n % 2], seed=7) for n in range(30)])
+    model = mc.calibrate(conformal().base, held[["x", "z"]], held["y"], time=held["ts"])
+    uri, everyone, on_call = register(model), [], []
+
+    def feed(data):
+        mc.monitor(uri, data, time="ts", on_alert=everyone.append)
+        mc.monitor(
+            uri, data, time="ts", stream="b", on_alert=on_call.append, min_severity={"on_alert": "critical"}
+        )
+
+    feed(rows(2, first=40, noise=1.6))
+    assert ([each.alert.severity for each in everyone], on_call) == (["warning"], [])
+    feed(rows(25, first=42, noise=1.6))
+    assert [each.alert.severity for each in everyone] == ["warning", "critical"]
+    assert everyone[0].alert.id == everyone[1].alert.id
+    assert [each.alert.severity for each in on_call] == ["critical"]
+
+
+def test_silence_fires_once_and_only_new_rows_end_it():
+    uri, data, notices = register(), rows(2), []
+
+    def check(data, today, silence="2d"):
+        return firing(
+            mc.monitor(uri, data, time="ts", as_of=day(today), max_silence=silence, on_alert=notices.append)
+        )
+
+    assert check(data, 3) == []
+    assert check(data, 5) == check(data[:0], 6) == check(data, 3) == check(data, 7, None) == ["stale_data"]
+    assert check(rows(1, first=7), 8) == []
+    assert heard(notices) == [("stale_data", "firing"), ("stale_data", "resolved")]
+
+
+def test_a_failed_delivery_is_kept_and_only_that_channel_is_tried_again():
+    uri, data, notices = register(), rows(2, noise=2), []
+    with receiving(404) as receiver:
+        options = {"time": "ts", "webhook": receiver.url, "on_alert": notices.append}
+        with pytest.raises(mc.JobError, match="This was recorded"):
+            mc.monitor(uri, data, **options)
+        assert [mc.monitor(uri, data, **options).exit_code for _ in range(2)] == [3, 3]
+    assert len(notices) == 1
+    assert [each["key"] for each in receiver.documents] == [notices[0].key] * 2
+
+
+def test_an_alert_that_ended_while_undelivered_pages_nobody():
+    uri, notices = register(), []
+    with pytest.raises(mc.JobError):
+        mc.monitor(uri, rows(2, noise=2), time="ts", on_alert=lambda notice: 1 / 0)
+    mc.monitor(uri, rows(6, first=2), time="ts", on_alert=notices.append)
+    assert heard(notices) == [("coverage_under", "resolved")]
+
+
+def test_restating_pages_nobody_again_and_ends_what_no_longer_holds():
+    uri, notices = register(), []
+    options = {"time": "ts", "on_alert": notices.append}
+    mc.monitor(uri, rows(2, noise=2), **options)
+    mc.monitor(uri, rows(2, noise=2), restate=True, **options)
+    assert len(notices) == 1
+    mc.monitor(uri, rows(2), restate=True, **options)
+    assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
+
+
+def test_a_promotion_starts_a_clean_series_and_ends_the_old_versions_alert():
+    client, notices = mlflow.MlflowClient(), []
+    results = []
+    for number, data in enumerate([rows(2, noise=2), rows(2, first=2), rows(2, first=2)]):
+        if number < 2:
+            client.set_registered_model_alias("m", "champion", register().rpartition("/")[2])
+        results.append(mc.monitor("models:/m@champion", data, time="ts", on_alert=notices.append))
+    assert [(each.model, each.status) for each in results[:2]] == [
+        ("models:/m/1", "alert"),
+        ("models:/m/2", "ok"),
+    ]
+    assert [(each.model, each.alert.state) for each in notices] == [
+        ("models:/m/1", "firing"),
+        ("models:/m/1", "resolved"),
+    ]
+    assert version().tags["conformal.status"] == "alert"
+
+
+def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():
+    pytest.importorskip("evidently")
+    data = pd.concat([rows(2, each=500), rows(2, first=2, each=500).eval("x = x * 100")])
+    result = mc.monitor(register(), data, time="ts", drift=True)
+    assert result.advice.cause == "fix_pipeline"
+    assert result.advice.sentence in result.message
+    assert [window.metrics["drift/share"] for window in result.windows] == [0, 0, 0.5, 0.5]
+    pages = mlflow.MlflowClient().list_artifacts(result.run_id, "drift")
+    assert [page.path for page in pages] == ["drift/window_000002.html"]

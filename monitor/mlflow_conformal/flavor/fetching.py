@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -46,9 +47,22 @@ def fetch_model(uri: str) -> Path:
         folder = fetch(uri, "", Path(scratch))
         if not (folder.is_relative_to(scratch) and (folder / layout.MLMODEL).is_file()):
             return folder
-        kept = _downloads() / hashlib.sha256((folder / layout.MLMODEL).read_bytes()).hexdigest()[:16]
-        shutil.rmtree(kept, ignore_errors=True)
-        return folder.rename(kept)
+        kept = _downloads() / _content_digest(folder)
+        try:
+            folder.rename(kept)
+        except OSError:
+            # The copy that is there stays, as another thread or a forked process may be reading it.
+            if not kept.is_dir():
+                raise
+        return kept
+
+
+def _content_digest(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(each for each in folder.rglob("*") if each.is_file()):
+        with path.open("rb") as file:
+            digest.update(bytes(path.relative_to(folder)) + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 def fetch(uri: str, part: str, into: Path) -> Path:
@@ -57,7 +71,8 @@ def fetch(uri: str, part: str, into: Path) -> Path:
         return Path(local_file_uri_to_path(uri), part).absolute()
     try:
         with _without_progress_bar():
-            if not part:
+            # This call would take what follows an @ in a model's name for an alias.
+            if not (part or re.fullmatch(r"models:/[^/]*@[^/]*/\d+", uri)):
                 return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(into)))
             return Path(get_artifact_repository(uri).download_artifacts(part, str(into)))
     except MlflowException as error:

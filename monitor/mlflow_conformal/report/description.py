@@ -34,6 +34,18 @@ def status_block(view: SeriesView, *, run_id: str, run_link: str, report_link: s
     return "\n\n".join(filter(None, paragraphs))
 
 
+def run_note(view: SeriesView, *, version_link: str | None, report_link: str) -> str:
+    """Return the series run's description. MLflow folds it to four lines, so the links come first."""
+    links = [f"[Open the report]({_address(report_link)})"]
+    if version_link:
+        links.append(f"[Model version: {_fit(view.title, 160)}]({_address(version_link)})")
+    return f"**{words.status(view)}** · {' · '.join(links)}\n\n{_fit(view.headline, 560)}"
+
+
+def superseded_note(report_link: str) -> str:
+    return f"**Superseded:** this series was restated. [Open the current report]({_address(report_link)})"
+
+
 def _fit(text: str, limit: int) -> str:
     """Return text escaped, and cut so that the result is within ``limit``."""
     keep = limit

@@ -8,7 +8,6 @@ and whatever must happen once is a param of that run.
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -16,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.tracking.store import client
+from mlflow_conformal.tracking.store import active_run, client, sqlite_file
 
 PREFIX_VARIABLE = "MLFLOW_CONFORMAL_EXPERIMENT_PREFIX"
 
@@ -94,9 +93,14 @@ def hidden_run(title: str, tags: Mapping[str, str]) -> str:
 
 
 def finished_run(experiment_id: str, title: str, tags: Mapping[str, str]) -> str:
-    """Create a run and end it at once: it can still be written to, and no crash can leave it running."""
+    """Create a run and end it at once: it can still be written to, and no later crash leaves it running."""
     run_id: str = client().create_run(experiment_id, tags=dict(tags), run_name=title[:240]).info.run_id
-    client().set_terminated(run_id)
+    try:
+        client().set_terminated(run_id)
+    except MlflowException:
+        # The winner of an election sweeps away the other candidates, even one that is still being made.
+        if active_run(run_id) is not None:
+            raise
     return run_id
 
 
@@ -121,14 +125,24 @@ def _create_experiment(title: str, tags: dict[str, str]) -> None:
 
 def _artifact_location(title: str) -> str | None:
     """Keep artifacts beside a SQLite file; MLflow would put them wherever the job happened to start."""
-    scheme, _, path = mlflow.get_tracking_uri().partition(":///")
-    if scheme != "sqlite":
-        return None
-    return (Path(path.partition("?")[0]).resolve().parent / "artifacts" / names.slug(title)).as_uri()
+    path = sqlite_file(mlflow.get_tracking_uri())
+    return (path.parent / "artifacts" / names.slug(title)).as_uri() if path else None
+
+
+def records_experiment() -> str | None:
+    """Return the id of the experiment that holds the hidden runs. It is an error if someone deleted it."""
+    experiment = _find_experiment(_records_name())
+    return experiment.experiment_id if experiment else None
 
 
 def read_params(run_id: str) -> dict[str, str]:
-    return dict(client().get_run(run_id).data.params)
+    if (run := active_run(run_id)) is None:
+        records_experiment()
+        raise JobError(
+            f"The run {run_id}, which holds records of mlflow-conformal, was deleted. Restore it with "
+            f"`mlflow runs restore --run-id {run_id}`, or start afresh with another {PREFIX_VARIABLE}."
+        )
+    return dict(run.data.params)
 
 
 def write_once(run_id: str, key: str, value: str) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,12 +12,17 @@ from typing import Any, TypeVar
 from mlflow.exceptions import MlflowException
 from pydantic import TypeAdapter, ValidationError
 
-from mlflow_conformal.errors import JobError
+from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.model.storage_json import FORMAT_VERSION, damaged, read_document
 from mlflow_conformal.tracking.store import client, without_secrets
 
 T = TypeVar("T")
 _FOLDER = "history"
+RESTATE = "To rebuild the series from its data instead, use --restate."
+
+
+class DamagedHistoryError(JobError):
+    """Part of a series' history is lost or unreadable, and trying again will not help."""
 
 
 @cache
@@ -76,29 +81,33 @@ class Documents:
         upload(self.run_id, self._staged)
         self._staged.clear()
 
-    def read(self, name: str) -> dict[str, Any]:
-        if name not in self._read:
-            what = self.describe(name)
-            data = self._download(name, what)
-            self._read[name] = read_document(data, what)
-            if not name.startswith(_digest(data)):
-                del self._read[name]
-                raise damaged(what, "its content does not match its name")
-        return self._read[name]
+    def read(self, name: str, parse: Callable[[dict[str, Any], str], T]) -> T:
+        """Return what ``parse`` makes of a document and its description."""
+        what = f"The monitoring record {_FOLDER}/{name}.json of run {self.run_id}"
+        try:
+            if name not in self._read:
+                data = self._download(f"{_FOLDER}/{name}.json", what)
+                document = read_document(data, what)
+                if not name.startswith(_digest(data)):
+                    raise damaged(what, "its content does not match its name")
+                self._read[name] = document
+            return parse(self._read[name], what)
+        except InputError as error:
+            raise DamagedHistoryError(f"{error} {RESTATE}") from None
 
-    def describe(self, name: str) -> str:
-        return f"The monitoring record {_FOLDER}/{name}.json of run {self.run_id}"
-
-    def _download(self, name: str, what: str) -> bytes:
+    def _download(self, path: str, what: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             try:
-                path = client().download_artifacts(self.run_id, f"{_FOLDER}/{name}.json", folder)
+                return Path(client().download_artifacts(self.run_id, path, folder)).read_bytes()
             except (MlflowException, OSError) as error:
-                raise JobError(
-                    f"{what} cannot be read: {' '.join(without_secrets(str(error)).split())[:200]}. "
-                    "If it is lost, rebuild the series with --restate."
-                ) from None
-            return Path(path).read_bytes()
+                cause = " ".join(without_secrets(str(error)).split())[:200].rstrip(".")
+        # MLflow reports a missing file and a failing store alike.
+        if any(each.path == path for each in client().list_artifacts(self.run_id, _FOLDER)):
+            raise JobError(f"{what} cannot be read: {cause}. It is safe to run the job again.")
+        raise DamagedHistoryError(
+            f"{what} is missing. Check that this machine reaches the run's artifacts, or restore them from "
+            f"a backup. {RESTATE}"
+        )
 
 
 def _digest(data: bytes) -> str:

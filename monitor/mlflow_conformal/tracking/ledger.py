@@ -6,15 +6,17 @@ that leaves files that nothing refers to; of jobs that race, one wins and the ot
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 from mlflow_conformal import names
 from mlflow_conformal.history.advance import Move
 from mlflow_conformal.history.batch import Batch
 from mlflow_conformal.history.state import PageEntry, Point, Record, State, page_of
-from mlflow_conformal.tracking.catalog import hidden_run, read_params, write_once
-from mlflow_conformal.tracking.documents import Documents, from_plain, to_plain
-from mlflow_conformal.tracking.store import client, despite_races
+from mlflow_conformal.tracking.catalog import hidden_run, records_experiment, write_once
+from mlflow_conformal.tracking.documents import RESTATE, DamagedHistoryError, Documents, from_plain, to_plain
+from mlflow_conformal.tracking.store import active_run, client, despite_races
 
 # MLflow returns all of a run's params at once, so the chain moves on to a new run now and then.
 COMMITS_PER_RUN = 200
@@ -61,10 +63,10 @@ class Ledger:
 
     def refresh(self) -> None:
         """Find the latest commit. The tag is only a hint of where to start looking."""
-        home = client().get_run(self.home).data
+        home = _run_data(self.home)
         self.published = int(home.tags.get(names.TAG_PUBLISHED, 0))
         run_id = home.tags.get(names.TAG_HEAD, self.home)
-        while params := home.params if run_id == self.home else read_params(run_id):
+        while params := home.params if run_id == self.home else _run_data(run_id).params:
             self._head_name = params[max(params)]
             self.head = self._commit_named(self._head_name)
             if self.head.next_run == run_id:
@@ -72,15 +74,14 @@ class Ledger:
             run_id = self.head.next_run
 
     def _commit_named(self, name: str) -> Commit:
-        return from_plain(Commit, self._documents.read(name), self._documents.describe(name))
+        return self._documents.read(name, partial(from_plain, Commit))
 
     def _page(self, number: int) -> Page:
         entry = self.head.state.pages.get(number) if self.head else None
         if entry is None:
             return Page({}, {})
         if entry.file not in self._pages:
-            document, what = self._documents.read(entry.file), self._documents.describe(entry.file)
-            self._pages[entry.file] = from_plain(Page, document, what)
+            self._pages[entry.file] = self._documents.read(entry.file, partial(from_plain, Page))
         return self._pages[entry.file]
 
     def records(self, pages: Iterable[int]) -> dict[int, Record]:
@@ -97,8 +98,14 @@ class Ledger:
         return dict(list(self.records(pages).items())[-count:])
 
     def batch(self, step: int) -> Batch:
-        document = self._documents.read(self._page(page_of(step)).batches[step])
-        return Batch.from_dict(document["batches"][str(step)])
+        name = self._page(page_of(step)).batches[step]
+        return self._documents.read(name, lambda document, _: Batch.from_dict(document["batches"][str(step)]))
+
+    def check(self) -> None:
+        """Read all that a job could need, and so raise ``DamagedHistoryError`` if any of it is damaged."""
+        self.unpublished()
+        for step in self.records(self.head.state.pages if self.head else ()):
+            self.batch(step)
 
     def commit_move(self, move: Move) -> bool:
         """Commit a job's windows and state. False if another job committed first."""
@@ -131,6 +138,8 @@ class Ledger:
         name = self._documents.stage(to_plain(commit))
         self._documents.flush()
         if write_once(run_id, f"commit.{number:09d}", name) != name:
+            if next_run != run_id:
+                client().delete_run(next_run)
             self.refresh()
             return False
         self.head, self._head_name = commit, name
@@ -143,8 +152,7 @@ class Ledger:
         found, commit = [], self.head
         while commit and commit.number > self.published:
             if commit.news:
-                document, what = self._documents.read(commit.news), self._documents.describe(commit.news)
-                found.append(from_plain(News, document, what))
+                found.append(self._documents.read(commit.news, partial(from_plain, News)))
             earlier = commit.previous if commit.number - 1 > self.published else None
             commit = self._commit_named(earlier) if earlier else None
         return found[::-1]
@@ -152,3 +160,13 @@ class Ledger:
     def mark_published(self, number: int) -> None:
         despite_races(lambda: client().set_tag(self.home, names.TAG_PUBLISHED, str(number)))
         self.published = number
+
+
+def _run_data(run_id: str) -> Any:
+    if (run := active_run(run_id)) is None:
+        records_experiment()
+        raise DamagedHistoryError(
+            f"The run {run_id}, which holds this series' history, was deleted. Restore it with "
+            f"`mlflow runs restore --run-id {run_id}`. {RESTATE}"
+        )
+    return run.data

@@ -20,11 +20,12 @@ from mlflow_conformal.tracking.catalog import (
     hidden_run,
     open_catalog,
     read_params,
+    records_experiment,
     write_once,
 )
 from mlflow_conformal.tracking.documents import from_plain, to_plain
 from mlflow_conformal.tracking.registry import ModelRef
-from mlflow_conformal.tracking.store import client, despite_races, run_link, run_url
+from mlflow_conformal.tracking.store import active_run, client, despite_races, run_link, run_url
 
 _METRICS_PER_CALL = 1_000
 
@@ -110,7 +111,9 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
         names.TAG_STREAM: stream,
     }
     run_id = finished_run(catalog.experiment_id, f"monitor {title}", tags)
-    ledger_id = hidden_run(f"history of {title}", {names.TAG_ROLE: "history"})
+    ledger_id = hidden_run(
+        f"history of {title}", {names.TAG_ROLE: "history", names.TAG_ELECTION: tags[names.TAG_SERIES]}
+    )
     mine = Series(
         key,
         generation,
@@ -130,16 +133,19 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
 
 def sweep(series: Series) -> None:
     """Delete the candidate runs of jobs that died before the election's end."""
-    tagged = f"tags.`{names.TAG_SERIES}` = '{series.key}.{series.generation}'"
-    for run in client().search_runs([series.experiment_id], tagged):
-        if run.info.run_id != series.run_id:
-            client().delete_run(run.info.run_id)
+    for experiment, tag in (
+        (series.experiment_id, names.TAG_SERIES),
+        (records_experiment(), names.TAG_ELECTION),
+    ):
+        for run in client().search_runs([experiment], f"tags.`{tag}` = '{series.key}.{series.generation}'"):
+            if run.info.run_id not in (series.run_id, series.ledger_id):
+                client().delete_run(run.info.run_id)
 
 
 def run_tags(series: Series) -> dict[str, str] | None:
     """Return the tags of a series run, or None if someone has deleted it."""
-    run = client().get_run(series.run_id)
-    return dict(run.data.tags) if run.info.lifecycle_stage == "active" else None
+    run = active_run(series.run_id)
+    return dict(run.data.tags) if run else None
 
 
 def require_run_tags(series: Series) -> dict[str, str]:

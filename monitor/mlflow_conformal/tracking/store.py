@@ -2,11 +2,13 @@
 
 import os
 import re
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import mlflow
@@ -25,7 +27,11 @@ _VIEW = "?workflowType=machine_learning"
 # MLflow's own defaults wait four minutes for a server that is down.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 _QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
-_FIRST_CONTACT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "8"}
+_CONTACT_SECONDS = 8
+_CAUSES = {
+    "connection refused|actively refused": "it refused the connection",
+    "timed out|timeout expired": "it did not answer in time",
+}
 _guarded: ContextVar[bool] = ContextVar("guarded", default=False)
 
 
@@ -41,7 +47,8 @@ def store_errors() -> Iterator[None]:
         return
     token = _guarded.set(True)
     try:
-        with _defaults(_FIRST_CONTACT):
+        brief = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(_CONTACT_SECONDS)}
+        with _defaults(brief):
             for uri in {mlflow.get_tracking_uri(), mlflow.get_registry_uri()}:
                 _make_contact(uri)
         with _defaults(_PATIENCE | _QUIET):
@@ -60,19 +67,27 @@ def _make_contact(uri: str) -> None:
         elif scheme in ("postgresql", "mysql"):
             import sqlalchemy
 
-            engine = sqlalchemy.create_engine(uri, connect_args={"connect_timeout": 8})
+            engine = sqlalchemy.create_engine(uri, connect_args={"connect_timeout": _CONTACT_SECONDS})
             engine.connect().close()
             engine.dispose()
+        elif (path := sqlite_file(uri)) and path.exists():
+            with closing(sqlite3.connect(path, timeout=20)) as database:
+                database.execute("PRAGMA schema_version")
     except Exception as error:
         # A refusal to show that experiment still proves that the server is up.
         if getattr(error, "error_code", None) != "PERMISSION_DENIED":
             raise _failure(uri, error) from None
 
 
+def sqlite_file(uri: str) -> Path | None:
+    scheme, _, path = uri.partition(":///")
+    return Path(path.partition("?")[0]).resolve() if scheme == "sqlite" else None
+
+
 def _failure(uri: str, error: Exception) -> JobError:
     text = " ".join(str(error).split())
-    for sign, cause in (("refused", "it refused the connection"), ("timed out", "it did not answer in time")):
-        if sign in text.lower():
+    for sign, cause in _CAUSES.items():
+        if re.search(sign, text, re.IGNORECASE):
             text = cause
     return JobError(
         f"Cannot use the MLflow store at {without_secrets(uri)}: {without_secrets(text)[:300].rstrip('.')}. "
@@ -101,12 +116,15 @@ def _defaults(variables: dict[str, str]) -> Iterator[None]:
 
 
 def despite_races(write: Callable[[], T]) -> T:
-    """Repeat a write that is safe to repeat: of two first writes of one tag or alias, MLflow fails one."""
+    """Repeat a write that is safe to repeat.
+
+    Of two first writes of one tag, metric or alias MLflow fails one, and its database may break a deadlock.
+    """
     for pause in (0.05, 0.2, 0.8):
         try:
             return write()
         except MlflowException as error:
-            if error.error_code != "BAD_REQUEST":
+            if error.error_code not in ("BAD_REQUEST", "TEMPORARILY_UNAVAILABLE"):
                 raise
             time.sleep(pause)
     return write()
@@ -115,6 +133,17 @@ def despite_races(write: Callable[[], T]) -> T:
 def is_absent(error: MlflowException) -> bool:
     """Whether an error says that the thing asked for does not exist. A missing alias has its own code."""
     return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+
+
+def active_run(run_id: str) -> Any:
+    """Return a run, or None if it was deleted or purged."""
+    try:
+        run = client().get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return run if run.info.lifecycle_stage == "active" else None
 
 
 def run_link(experiment_id: str, run_id: str, tab: str = "") -> str:

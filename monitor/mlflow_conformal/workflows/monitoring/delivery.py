@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
@@ -15,13 +16,16 @@ from mlflow_conformal.history import outbox
 from mlflow_conformal.history.state import Lease, State
 from mlflow_conformal.notify import Channel
 from mlflow_conformal.tracking import series as runs
+from mlflow_conformal.tracking.documents import DamagedHistoryError
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.tracking.series import Series
 from mlflow_conformal.workflows.monitoring.job import Job
 
-# A send ends within 20 s, and a channel is not tried again after it fails.
-_LEASE_PER_CHANNEL = timedelta(seconds=30)
+LEASE = timedelta(seconds=45)
+# A send ends within 20 s, and its end has then to be committed.
+_LONGEST_SEND = timedelta(seconds=30)
 _POLL_SECONDS = 0.5
+Sends = list[tuple[str, Alert]]
 
 
 @dataclass
@@ -35,17 +39,21 @@ class Delivery:
 def deliver_all(job: Job, series: Series, ledger: Ledger, channels: Sequence[Channel]) -> Delivery:
     """Send this series' changes, and end the alerts of versions that the job's alias has left."""
     delivery = Delivery()
+    # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
+    runs.set_run_tags(series, runs.follow_tag(job.uri if job.ref.version else series.model, series.stream))
     _deliver(series, ledger, channels, lambda state: state.alerts, delivery)
     message = f"{job.uri} now means {job.ref.title}, so this alert's version is no longer monitored."
     now = job.rules.as_of.isoformat()
     for old in runs.predecessors(series, job.uri):
-        _deliver(
-            old,
-            Ledger(old.ledger_id),
-            channels,
-            lambda state: outbox.farewells(state.alerts, state.told, message, now),
-            delivery,
-        )
+        # Damage to an old version's history must not fail every job of the new one.
+        with suppress(DamagedHistoryError):
+            _deliver(
+                old,
+                Ledger(old.ledger_id),
+                channels,
+                lambda state: outbox.farewells(state.alerts, state.told, message, now),
+                delivery,
+            )
         if not delivery.failed:
             runs.set_run_tags(old, {names.TAG_FOLLOWS: ""})
     return delivery
@@ -58,31 +66,35 @@ def _deliver(
     alerts_of: Callable[[State], Sequence[Alert]],
     delivery: Delivery,
 ) -> None:
-    if not (due := _claim(ledger, channels, alerts_of)):
-        return
-    assert ledger.head is not None
-    lease, done = ledger.head.state.lease, []
-    try:
-        for channel in channels:
-            try:
-                for alert in (alert for key, alert in due if key == channel.key):
-                    channel.send(Notice(alert, series.model, series.stream, series.url))
-                    done.append((channel.key, alert))
-                    delivery.sent.append(f"{alert.kind} ({alert.state}) to {channel.name}")
-            except JobError as error:
-                delivery.failed.append(str(error))
-    finally:
-        while True:
-            state = ledger.head.state
-            held = None if state.lease == lease else state.lease
-            if ledger.commit(replace(state, told=outbox.delivered(state.told, done), lease=held)):
-                break
+    """Send what is owed, under as many leases as it takes. A channel that fails is not tried again."""
+    working = {channel.key: channel for channel in channels}
+    while claim := _claim(ledger, list(working.values()), alerts_of):
+        (lease, due), done = claim, []
+        try:
+            while due:
+                key, alert = due.pop(0)
+                try:
+                    working[key].send(Notice(alert, series.model, series.stream, series.url))
+                except JobError as error:
+                    delivery.failed.append(str(error))
+                    del working[key]
+                    due = [each for each in due if each[0] != key]
+                else:
+                    done.append((key, alert))
+                    delivery.sent.append(f"{alert.kind} ({alert.state}) to {working[key].name}")
+                if datetime.now(UTC) + _LONGEST_SEND > lease.until:
+                    break
+        finally:
+            _release(ledger, lease, done)
+        if not due:
+            return
 
 
 def _claim(
     ledger: Ledger, channels: Sequence[Channel], alerts_of: Callable[[State], Sequence[Alert]]
-) -> list[tuple[str, Alert]]:
+) -> tuple[Lease, Sends] | None:
     """Return what is owed, once this job alone may send it."""
+    first_seen: dict[Lease, float] = {}
     while ledger.head is not None:
         state = ledger.head.state
         due = [
@@ -92,23 +104,32 @@ def _claim(
         ]
         if not due:
             break
-        if state.lease and _is_live(state.lease):
+        if state.lease and _is_live(state.lease, first_seen.setdefault(state.lease, time.monotonic())):
             time.sleep(_POLL_SECONDS)
             ledger.refresh()
             continue
-        lease = Lease(_host(), os.getpid(), datetime.now(UTC) + _LEASE_PER_CHANNEL * len(channels))
+        lease = Lease(_host(), os.getpid(), datetime.now(UTC) + LEASE)
         if ledger.commit(replace(state, told=outbox.attempted(state.told, due), lease=lease)):
-            return due
-    return []
+            return lease, due
+    return None
+
+
+def _release(ledger: Ledger, lease: Lease, done: Sends) -> None:
+    while ledger.head is not None:
+        state = ledger.head.state
+        held = None if state.lease == lease else state.lease
+        if ledger.commit(replace(state, told=outbox.delivered(state.told, done), lease=held)):
+            return
 
 
 def _host() -> str:
     return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
 
 
-def _is_live(lease: Lease) -> bool:
+def _is_live(lease: Lease, first_seen: float) -> bool:
     """Whether a lease still binds: one whose process died on this machine need not be waited out."""
-    if datetime.now(UTC) >= lease.until:
+    # Its holder's clock may be far ahead of ours.
+    if datetime.now(UTC) >= lease.until or time.monotonic() - first_seen >= LEASE.total_seconds():
         return False
     if lease.host == _host() and os.name == "posix":
         try:

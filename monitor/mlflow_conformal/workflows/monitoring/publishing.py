@@ -11,7 +11,7 @@ from mlflow_conformal.history.state import State, page_of
 from mlflow_conformal.history.window import Window
 from mlflow_conformal.model.storage_json import FORMAT_VERSION
 from mlflow_conformal.report.charts import coverage_png, reliability_png
-from mlflow_conformal.report.description import status_block
+from mlflow_conformal.report.description import run_note, status_block
 from mlflow_conformal.report.page import render_page
 from mlflow_conformal.report.reliability_svg import reliability_svg
 from mlflow_conformal.report.view import SeriesView
@@ -23,6 +23,7 @@ from mlflow_conformal.tracking.documents import upload
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.tracking.registry import set_description_block, set_version_tags
 from mlflow_conformal.tracking.series import Pulse, Series
+from mlflow_conformal.tracking.store import version_link
 from mlflow_conformal.workflows.evidence import summed
 from mlflow_conformal.workflows.monitoring.job import Job
 
@@ -116,20 +117,24 @@ def _show(job: Job, series: Series, view: SeriesView) -> None:
         },
     )
     firing = ", ".join(dict.fromkeys(f"{alert.kind} ({alert.severity})" for alert in view.firing))
-    runs.set_run_tags(series, {names.TAG_STATUS: view.status, names.TAG_ALERTS: firing or "none"})
+    ref, report_link = job.ref, series.link(f"artifacts/{names.REPORT_PAGE}")
+    note = run_note(
+        view, version_link=ref.version and version_link(ref.name, ref.version), report_link=report_link
+    )
+    runs.set_run_tags(
+        series,
+        {names.TAG_STATUS: view.status, names.TAG_ALERTS: firing or "none", names.TAG_RUN_DESCRIPTION: note},
+    )
     tags = {
         names.TAG_STATUS: view.status,
         names.TAG_ALERTS: firing or None,
         names.TAG_SERIES_RUN: series.run_id,
     }
     set_version_tags(job.ref, {names.stream_tag(tag, view.stream): value for tag, value in tags.items()})
-    links = {
-        "run_link": series.link("model-metrics"),
-        "report_link": series.link(f"artifacts/{names.REPORT_PAGE}"),
-    }
-    set_description_block(
-        job.ref, f"status:{names.slug(view.stream)}", status_block(view, run_id=series.run_id, **links)
+    block = status_block(
+        view, run_id=series.run_id, run_link=series.link("model-metrics"), report_link=report_link
     )
+    set_description_block(ref, f"status:{names.slug(view.stream)}", block)
 
 
 def beat(job: Job, series: Series, every: timedelta | None) -> None:
@@ -142,4 +147,4 @@ def beat(job: Job, series: Series, every: timedelta | None) -> None:
         )
     follows = job.uri if job.ref.version else series.model
     pulse = Pulse(now, every.total_seconds(), follows)
-    runs.set_run_tags(series, runs.pulse_tag(pulse) | runs.follow_tag(follows, series.stream))
+    runs.set_run_tags(series, runs.pulse_tag(pulse))

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from mlflow_conformal import names
-from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.errors import JobError
 from mlflow_conformal.history.advance import Move, advance
 from mlflow_conformal.history.spells import inherit
 from mlflow_conformal.history.state import State
+from mlflow_conformal.report.description import superseded_note
 from mlflow_conformal.tracking import series as runs
-from mlflow_conformal.tracking.documents import upload
+from mlflow_conformal.tracking.documents import DamagedHistoryError, upload
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.tracking.series import Series
 from mlflow_conformal.workflows.monitoring.findings import DriftCheck, investigate
@@ -43,7 +44,7 @@ def _attempt(job: Job) -> Recorded | None:
         intake = take_in(job, fresh, None)
         origin = f"{intake.digest}-{settings.digest}"
         # A retry of a restatement goes on with the series that it began.
-        if series is None or series.restated_from != origin or runs.run_tags(series) is None:
+        if series is None or series.restated_from != origin or not _is_whole(series):
             series = None
     if series is not None:
         runs.require_run_tags(series)
@@ -70,16 +71,30 @@ def _attempt(job: Job) -> Recorded | None:
     return Recorded(series, ledger, intake, move) if ledger.commit_move(move) else None
 
 
+def _is_whole(series: Series) -> bool:
+    try:
+        Ledger(series.ledger_id).check()
+    except DamagedHistoryError:
+        return False
+    return runs.run_tags(series) is not None
+
+
 def _after_predecessors(job: Job, state: State, series: Series, earlier: list[Series]) -> State:
     """Mark the runs that a restatement supersedes, and take over what their channels were told."""
+    superseded = {
+        names.TAG_SUPERSEDED_BY: series.run_id,
+        names.TAG_STATUS: "superseded",
+        names.TAG_ALERTS: "none",
+        names.TAG_FOLLOWS: "",
+        names.TAG_RUN_DESCRIPTION: superseded_note(series.link(f"artifacts/{names.REPORT_PAGE}")),
+    }
     for old in earlier:
         if (tags := runs.run_tags(old)) is not None and names.TAG_SUPERSEDED_BY not in tags:
-            superseded = {names.TAG_SUPERSEDED_BY: series.run_id, names.TAG_STATUS: "superseded"}
-            runs.set_run_tags(old, {**superseded, names.TAG_ALERTS: "none", names.TAG_FOLLOWS: ""})
+            runs.set_run_tags(old, superseded)
     for old in reversed(earlier):
         try:
             head = Ledger(old.ledger_id).head
-        except (InputError, JobError):
+        except DamagedHistoryError:
             # Restating is the remedy for a damaged history, so that must not stop it.
             continue
         if head is not None:

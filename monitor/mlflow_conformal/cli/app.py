@@ -1,5 +1,6 @@
 """The command line. Heavy imports wait until a command runs, so that help is instant."""
 
+import gc
 import os
 import sys
 import warnings
@@ -61,7 +62,11 @@ def main() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
     if not (sys.warnoptions or os.environ.get(DEBUG_VARIABLE)):
         warnings.simplefilter("ignore")
-    sys.exit(run(sys.argv[1:]))
+    # Searching the libraries' million objects for cycles, as they load and at exit, would cost two seconds.
+    gc.set_threshold(50_000)
+    code = run(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)
 
 
 def run(arguments: list[str]) -> int:

@@ -73,7 +73,7 @@ def to_rounding(leaves):
 
 
 def findings(result):
-    found = result.to_dict()
+    found = json.loads(json.dumps(result.to_dict()).replace(f" ({result.stream})", ""))
     found["alerts"] = [{**alert, "key": None, "id": None} for alert in found["alerts"]]
     return flat({key: found[key] for key in found.keys() - {"stream", "run_id", "url"}})
 
@@ -101,7 +101,7 @@ def test_monitor_finds_the_same_however_the_rows_are_partitioned(task, spark, st
         states.append([window.state for window in local.windows])
     assert states[0] == ["ok", "ok", "pending", "pending", "pending"]
     assert states[1] == ["ok", "ok", "under", "under", "under", "under"]
-    assert local.status == "alert" and local.alerts and set(local.coverage_by) >= {"region"}
+    assert local.status == "alert" and local.alerts and "region" in local.coverage_by["segment"]
 
 
 def test_the_gate_decides_the_same(spark, store):

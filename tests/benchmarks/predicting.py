@@ -1,0 +1,79 @@
+"""Sets and intervals, in one process. Each side calls the same fitted model on the same DataFrame."""
+
+import tracemalloc
+
+import numpy as np
+from crepes import WrapClassifier, WrapRegressor
+from crepes.extras import DifficultyEstimator
+from mapie.classification import SplitConformalClassifier
+from mapie.regression import SplitConformalRegressor
+
+from tests.benchmarks.measuring import Row, faster, median_times
+from tests.benchmarks.workload import base_model, calibration_rows, conformal, draw
+
+_ALPHA = 0.1
+
+
+def _per_row_loop(bandwidth):
+    """The kernel's formula, with all that does not depend on the new row done beforehand."""
+    base, (X, y) = base_model("regression"), calibration_rows("regression")
+    scores = np.abs(y - base.predict(X))
+    order, centre, scale = np.argsort(scores), X.to_numpy().mean(axis=0), X.to_numpy().std(axis=0)
+    scores, points = scores[order], np.ascontiguousarray((X.to_numpy()[order] - centre) / scale)
+
+    def intervals(new):
+        margins = np.empty(len(new))
+        for at, row in enumerate((new.to_numpy() - centre) / scale):
+            weights = np.cumsum(np.exp(-((points - row) ** 2).sum(axis=1) / (2 * bandwidth**2)))
+            margins[at] = scores[np.searchsorted(weights, (1 - _ALPHA) * weights[-1])]
+        return base.predict(new)[:, None] + margins[:, None] * [-1, 1]
+
+    return intervals
+
+
+def kernel(workload):
+    new, bandwidth = draw(workload.sized(10_000), 3)[0], 6.0
+    model, loop = conformal("regression", method="kernel", bandwidth=bandwidth), _per_row_loop(bandwidth)
+    np.testing.assert_allclose(model.predict(new[:200])[["lower", "upper"]], loop(new[:200]), atol=1e-6)
+    X, y = calibration_rows("regression")
+    knn = WrapRegressor(base_model("regression"))
+    residuals = y - knn.predict(X)
+    knn.calibrate(X, y, de=DifficultyEstimator().fit(X.to_numpy(), residuals=residuals, scaler=True))
+    ours, looped, crepes = median_times(
+        [lambda: model.predict(new), lambda: loop(new), lambda: knn.predict_int(new, confidence=0.9)], 3
+    )
+    work = f"Kernel intervals, {len(X):,} by {len(new):,} rows"
+    yield faster(work, ours, "per-row NumPy loop", looped, at_least=20)
+    yield faster(work, ours, "crepes, kNN-normalised", crepes)
+
+
+def kernel_memory(workload):
+    model, new = conformal("regression", 20_000, method="kernel"), draw(workload.sized(200_000), 3)[0]
+    tracemalloc.start()
+    model.predict(new)
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    work = f"Kernel intervals, 20,000 by {len(new):,} rows: memory beyond the data"
+    yield Row(work, f"{peak:.0f} MB", target="under 500 MB", met=peak < 500)
+
+
+def split(workload):
+    new = draw(workload.sized(1_000_000), 3)[0]
+    for task, what, peer, method in (
+        ("binary", "sets", SplitConformalClassifier, "predict_set"),
+        ("regression", "intervals", SplitConformalRegressor, "predict_interval"),
+    ):
+        mapie = peer(base_model(task), confidence_level=1 - _ALPHA).conformalize(*calibration_rows(task))
+        calls = (conformal(task).predict, getattr(mapie, method))
+        ours, theirs = median_times([lambda call=call: call(new) for call in calls], 7)
+        yield faster(f"Split {what}, {len(new):,} rows", ours, "MAPIE", theirs, at_least=1)
+
+
+def class_conditional(workload):
+    new, model = draw(workload.sized(100_000), 3)[0], conformal("binary", method="mondrian")
+    crepes = WrapClassifier(base_model("binary"))
+    crepes.calibrate(*calibration_rows("binary"), class_cond=True)
+    ours, theirs = median_times(
+        [lambda: model.predict(new), lambda: crepes.predict_set(new, confidence=0.9, smoothing=False)], 3
+    )
+    yield faster(f"Class-conditional sets, {len(new):,} rows", ours, "crepes", theirs, at_least=50)

@@ -69,7 +69,7 @@ def test_an_old_file_store_is_not_hidden_behind_a_new_database(capsys, monkeypat
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys; from mlflow_conformal.cli.app import run; run(['monitor', '--help']); print(*sys.modules)"
+    script = "import sys, mlflow_conformal.cli.app as a; a.run(['monitor', '--help']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--label-delay" in loaded
     assert not {"mlflow", "numpy", "pandas"} & set(loaded.split())

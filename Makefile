@@ -13,7 +13,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export DO_NOT_TRACK := 1
 export MLFLOW_MODEL_CATALOG_URI :=
 
-.PHONY: help demo ui test bench lint format
+.PHONY: help demo ui test bench lint format mutations compatibility
 .NOTPARALLEL:
 
 help:
@@ -32,6 +32,12 @@ test: $(VENV)/.installed-test
 
 bench: $(VENV)/.installed-test
 	$(BIN)/python -m tests.benchmarks
+
+mutations: $(VENV)/.installed-test
+	$(BIN)/python scripts/mutations.py
+
+compatibility:
+	bash scripts/compatibility.sh
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff format --check

@@ -107,7 +107,7 @@ def train(
     timezone: Timezone = None,
     table: Table = None,
     query: Query = None,
-    as_json: Json = False,
+    json: Json = False,
 ) -> None:
     """Fit XGBoost on a table, calibrate it, measure it on held-out rows and register it."""
     from mlflow_conformal.sources import ReadOptions
@@ -139,7 +139,7 @@ def train(
             options=ReadOptions(encoding, delimiter, decimal, time_format, timezone, table, query),
             progress=show,
         )
-    print_result(result, "test", as_json)
+    print_result(result, "test", json)
 
 
 def calibrate(
@@ -181,7 +181,7 @@ def calibrate(
     timezone: Timezone = None,
     table: Table = None,
     query: Query = None,
-    as_json: Json = False,
+    json: Json = False,
 ) -> None:
     """Wrap a logged model, or refresh a conformal one on recent rows, as a new version.
 
@@ -222,7 +222,7 @@ def calibrate(
             query=query,
             progress=show,
         )
-    print_result(result, "calibration", as_json)
+    print_result(result, "calibration", json)
 
 
 def predict(
@@ -248,7 +248,7 @@ def predict(
     timezone: Timezone = None,
     table: Table = None,
     query: Query = None,
-    as_json: Json = False,
+    json: Json = False,
 ) -> None:
     """Write a prediction, with its interval or set, for every row."""
     from mlflow_conformal.sources import ReadOptions, write_csv, write_table
@@ -268,11 +268,11 @@ def predict(
     )
     if output is not None:
         rows = write_table(frames, output)
-        if as_json:
+        if json:
             print_json({"model": model_uri, "rows": rows, "output": str(output)})
         else:
             say(f"Wrote {rows:,} predictions to {output}.")
-    elif as_json:
+    elif json:
         records = list(json_records(frames))
         print_json({"model": model_uri, "rows": len(records), "predictions": records})
     else:

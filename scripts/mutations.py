@@ -1,0 +1,91 @@
+"""Break each vital line in a copy of the package, and check that a test notices."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+_TESTS_FAILED = 1
+
+
+class Mutation(NamedTuple):
+    what: str
+    file: str
+    sound: str
+    broken: str
+    tests: str
+
+
+MUTATIONS = [
+    Mutation(
+        "the rank",
+        "stats/quantile.py",
+        "math.ceil((n + 1) * (1",
+        "math.ceil(n * (1",
+        "tests/stats/test_quantile.py",
+    ),
+    Mutation(
+        "the <= of sets", "stats/scores.py", "score) <= thresholds", "score) < thresholds", "tests/model"
+    ),
+    Mutation(
+        "the <= of intervals",
+        "stats/scores.py",
+        "truth <= forecast.upper",
+        "truth < forecast.upper",
+        "tests/model",
+    ),
+    Mutation(
+        "the alarm's threshold",
+        "stats/alarms/detector.py",
+        "np.log(BETS / level)",
+        "np.log(1 / level)",
+        "tests/stats/alarms",
+    ),
+    Mutation(
+        "the window's commit",
+        "tracking/ledger.py",
+        'f"commit.{number:09d}", name) != name:',
+        'f"commit.{number:09d}", name) is None:',
+        "tests/monitoring/test_commits.py",
+    ),
+    Mutation(
+        "the gate's decision",
+        "stats/margins.py",
+        "if self.low >= limit",
+        "if self.high >= limit",
+        "tests/workflows/test_gate_checks.py",
+    ),
+]
+
+
+def is_noticed(mutation: Mutation) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(
+            shutil.copytree(ROOT / "monitor" / "mlflow_conformal", Path(folder, "mlflow_conformal"))
+        )
+        source = (package / mutation.file).read_text()
+        if source.count(mutation.sound) != 1:
+            sys.exit(f"{mutation.file} must hold {mutation.sound!r} once. Bring this script up to date.")
+        (package / mutation.file).write_text(source.replace(mutation.sound, mutation.broken))
+        command = [sys.executable, "-m", "pytest", "--exitfirst", "--quiet", mutation.tests]
+        ended = subprocess.run(
+            command, cwd=ROOT, env={**os.environ, "PYTHONPATH": folder}, capture_output=True
+        )
+    return ended.returncode == _TESTS_FAILED and b"FAILED " in ended.stdout
+
+
+def main() -> int:
+    missed = 0
+    for mutation in MUTATIONS:
+        noticed = is_noticed(mutation)
+        print(f"Breaking {mutation.what}: {'a test fails' if noticed else 'NO TEST FAILS'}", flush=True)
+        missed += not noticed
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,132 @@
+"""A snapshot of all that programs rely on. It may grow, and nothing may leave it."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+import mlflow_conformal as mc
+from mlflow_conformal import names
+from mlflow_conformal.cli.app import app
+from mlflow_conformal.workflows.monitoring.settings import MonitorSettings
+from tests.support.monitored import command, rows
+
+SNAPSHOT = Path(__file__).with_name("interface.txt")
+REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+COMMANDS = typer.main.get_command(app).commands
+METRICS = sorted(
+    each
+    for name, value in vars(names).items()
+    if name.isupper()
+    for each in (value.values() if isinstance(value, dict) else [value])
+    if isinstance(each, str) and re.fullmatch(r"\w+/\w+", each)
+)
+# Their keys are the user's names, or metrics, which are pinned apart.
+OPEN_MAPPINGS = {"metrics", "class", "segment", "width", "set_size"}
+
+
+def signature(name, function):
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        position = "" if each.kind is each.KEYWORD_ONLY else f" at {place}"
+        default = "" if each.default is each.empty else f" = {each.default!r}"
+        yield f"{name}({each.name}{position}{default})"
+
+
+def python_names():
+    for module, prefix in ((mc, ""), (mc.stats, "stats."), (mc.plots, "plots.")):
+        for name in module.__all__:
+            yield prefix + name
+            if inspect.isfunction(value := getattr(module, name)):
+                yield from signature(prefix + name, value)
+    yield from signature("ConformalModel.predict", mc.ConformalModel.predict)
+    yield from signature("Report.reliability", mc.Report.reliability)
+    for kind in (mc.Alert, mc.Notice, mc.MonitorResult, mc.Decision):
+        yield from (f"{kind.__name__}.{each.name}" for each in dataclasses.fields(kind))
+
+
+def flags():
+    for name, each in COMMANDS.items():
+        yield f"command {name}"
+        for parameter in each.params:
+            yield from (f"command {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+
+
+def paths(prefix, value):
+    if isinstance(value, list):
+        for each in value:
+            yield from paths(f"{prefix}[]", each)
+    elif isinstance(value, dict):
+        for key, each in value.items():
+            yield f"{prefix}.{key}"
+            if key not in OPEN_MAPPINGS:
+                yield from paths(f"{prefix}.{key}", each)
+
+
+def json_fields(capsys):
+    for seed, (name, noise) in enumerate({"train": 1, "holdout": 1, "fresh": 2, "recent": 2}.items()):
+        rows(4 if name == "fresh" else 25, noise=noise, seed=seed).drop(columns="id").to_csv(
+            f"{name}.csv", index=False
+        )
+    Path("monitors.yaml").write_text("monitors: [{model: 'models:/absent/1', data: fresh.csv}]")
+    for line in (
+        "train train.csv --target y --name m --time ts",
+        "predict models:/m/1 fresh.csv --output out.csv",
+        "gate models:/m/1 holdout.csv --override drill",
+        "monitor models:/m/1 fresh.csv --time ts --segment region",
+        "calibrate models:/m/1 recent.csv",
+        "gate models:/m/2 fresh.csv --override drill",
+        "rollback m",
+        "status",
+        "run monitors.yaml",
+    ):
+        yield from paths(f"json {line.split()[0]}", json.loads(command(capsys, *line.split(), "--json")[1]))
+    alert = mc.Alert("id", "coverage_under", "warning", "firing", "", "")
+    yield from paths("json webhook", mc.Notice(alert, "", "", "").to_dict())
+
+
+def stored_names():
+    yield from (f"metric {name}" for name in METRICS)
+    for keyed in (names.class_coverage, names.drift_score, names.missing_change):
+        yield f"metric {keyed('a b')}"
+    yield f"metric {names.segment_coverage('a', 'b')}"
+    yield from (f"tag {value}" for name, value in vars(names).items() if name.startswith("TAG_"))
+
+
+def test_nothing_has_left_the_interface_and_additions_are_recorded(store, capsys):
+    now = {*python_names(), *flags(), *json_fields(capsys), *stored_names()}
+    pinned = set(SNAPSHOT.read_text().splitlines())
+    assert sorted(pinned - now) == []
+    if os.environ.get("UPDATE_INTERFACE"):
+        SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(now)))
+    else:
+        assert sorted(now - pinned) == []
+
+
+def test_the_reference_names_every_export_flag_and_metric():
+    options = {
+        each.opts[0] for one in COMMANDS.values() for each in one.params if each.opts[0].startswith("--")
+    }
+    assert [name for name in (*mc.__all__, *options, *METRICS) if f"`{name}" not in REFERENCE] == []
+
+
+def test_monitor_has_one_set_of_names_and_defaults_in_python_flags_and_yaml():
+    keywords = dict(inspect.signature(mc.monitor).parameters)
+    options = {each.name: each.default for each in COMMANDS["monitor"].params}
+    settings = dataclasses.asdict(MonitorSettings())
+    assert set(keywords) - {"on_alert"} == set(options) - {"json"} == {*settings, "model_uri", "data"}
+    for name, default in settings.items():
+        assert (keywords[name].default or None) == (default or None), name
+        assert options[name] in (default, None), name
+
+
+@pytest.mark.parametrize(
+    ("name", "function"), [("gate", "gate"), ("calibrate", "recalibrate"), ("rollback", "rollback")]
+)
+def test_a_commands_flags_are_its_functions_keywords(name, function):
+    options = {each.name for each in COMMANDS[name].params} - {"json", "markdown"}
+    assert options == set(inspect.signature(getattr(mc, function)).parameters) - {"progress"}

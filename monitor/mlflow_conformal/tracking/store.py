@@ -27,7 +27,7 @@ _VIEW = "?workflowType=machine_learning"
 # MLflow's own defaults wait four minutes for a server that is down.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "60"}
 _QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
-_CONTACT_SECONDS = 8
+_CONTACT_SECONDS = 6
 _CAUSES = {
     "connection refused|actively refused": "it refused the connection",
     "timed out|timeout expired": "it did not answer in time",

@@ -1,0 +1,184 @@
+"""A stored history that is long, damaged or deleted."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import mlflow
+import pytest
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from mlflow_conformal import names
+from mlflow_conformal.errors import JobError
+from mlflow_conformal.tracking import ledger as ledgers
+from mlflow_conformal.tracking.catalog import PREFIX_VARIABLE, find_catalog, records_experiment
+from mlflow_conformal.workflows.monitoring import publishing
+from tests.support.histories import days, history, notices, points, watched
+
+
+def steps(model):
+    return [step for step, _, _ in points(model.series.run_id)[names.COVERAGE]]
+
+
+def test_the_chain_of_commits_moves_on_to_new_runs_whatever_its_hint_says(sqlite, receiver, monkeypatch):
+    plain, rolled, client, hints = watched(), watched(), mlflow.MlflowClient(), []
+    for count in (2, 5):
+        plain.monitor(days(count), webhook=receiver.url)
+    monkeypatch.setattr(ledgers, "COMMITS_PER_RUN", 2)
+    for count in (2, 5):
+        rolled.monitor(days(count), webhook=receiver.url)
+        home, head = client.get_run(rolled.series.ledger_id), rolled.ledger.head
+        hints.append(home.data.tags[names.TAG_HEAD])
+        client.set_tag(home.info.run_id, names.TAG_HEAD, home.info.run_id)
+        assert rolled.ledger.head == head
+
+    assert len(home.data.params) == 2 and len({home.info.run_id, *hints}) == 3
+    assert rolled.ledger.head.number == plain.ledger.head.number == 6
+    assert history(rolled) == history(plain)
+    assert [len(keys) for keys in notices(receiver, rolled).values()] == [1, 1]
+
+
+def test_a_job_that_is_several_runs_behind_cannot_commit(sqlite, monkeypatch):
+    monkeypatch.setattr(ledgers, "COMMITS_PER_RUN", 2)
+    model = watched()
+    model.monitor(days(1))
+    behind, ahead = model.ledger, model.ledger
+    assert all(ahead.commit(ahead.head.state) for _ in range(5))
+
+    assert not behind.commit(behind.head.state)
+    assert behind.head == ahead.head and behind.head.number == 6
+
+
+def stored_file(model, part):
+    ledger, home = model.ledger, mlflow.get_run(model.series.ledger_id)
+    folder = Path(local_file_uri_to_path(home.info.artifact_uri), "history")
+    page = folder / f"{ledger.head.state.pages[0].file}.json"
+    batch = json.loads(page.read_text())["batches"]["1"]
+    head = home.data.params[max(home.data.params)]
+    return {"commit": folder / f"{head}.json", "page": page, "batch": folder / f"{batch}.json"}[part]
+
+
+def replacing(old, new):
+    return lambda path: path.write_text(path.read_text().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("part", "damage", "complaint"),
+    [
+        ("commit", lambda path: path.write_bytes(path.read_bytes()[:50]), "not valid JSON"),
+        ("commit", replacing('"format_version":1', '"format_version":2'), "Upgrade mlflow-conformal"),
+        ("page", replacing('"rows":1500', '"rows":1501'), "does not match its name"),
+        ("batch", Path.unlink, "is missing"),
+    ],
+)
+def test_a_damaged_file_is_named_and_restating_recovers(sqlite, part, damage, complaint):
+    model = watched()
+    # So that the restatement below is one that was made before, on the same rows.
+    model.monitor(days(3), restate=True)
+    path = stored_file(model, part)
+    damage(path)
+
+    with pytest.raises(JobError, match=f"{path.name}.*{complaint}.*--restate"):
+        model.monitor(days(4, bad=(1, 3)))
+    model.monitor(days(3), restate=True)
+    assert model.monitor(days(4)).new_windows == 1
+    assert (model.series.generation, steps(model)) == (1, [0, 1, 2, 3])
+
+
+def test_a_passing_fault_does_not_make_a_restatement_forget_who_was_told(sqlite, receiver):
+    model, download = watched(), mlflow.MlflowClient.download_artifacts
+    model.monitor(days(2), webhook=receiver.url)
+    old = model.series.ledger_id
+
+    def flaky(client, run_id, *rest):
+        if run_id == old:
+            raise OSError("Stale file handle")
+        return download(client, run_id, *rest)
+
+    with (
+        mock.patch.object(mlflow.MlflowClient, "download_artifacts", flaky),
+        pytest.raises(JobError, match=r"Stale file handle\. It is safe to run the job again"),
+    ):
+        model.monitor(days(1), restate=True, webhook=receiver.url)
+    model.monitor(days(1), restate=True, webhook=receiver.url)
+
+    assert [change[1] for change in notices(receiver, model)] == ["firing", "resolved"]
+
+
+def test_damage_to_a_former_champions_history_does_not_stop_its_successor(sqlite):
+    model, client = watched(), mlflow.MlflowClient()
+    model.add_version()
+    client.set_registered_model_alias(model.name, "champion", "1")
+    model.monitor(days(2), f"models:/{model.name}@champion")
+    stored_file(model, "commit").unlink()
+    client.set_registered_model_alias(model.name, "champion", "2")
+
+    assert model.monitor(days(1), f"models:/{model.name}@champion").status == "ok"
+
+
+@pytest.mark.parametrize("which", ["run_id", "ledger_id"])
+@pytest.mark.parametrize("purged", [False, True])
+def test_a_deleted_run_is_named_and_restating_recovers(sqlite, tmp_path, which, purged):
+    model = watched()
+    model.monitor(days(1))
+    run_id = getattr(model.series, which)
+    mlflow.delete_run(run_id)
+    if purged:
+        SqlAlchemyStore(sqlite, str(tmp_path))._hard_delete_run(run_id)
+
+    with pytest.raises(JobError, match=f"was deleted.*mlflow runs restore --run-id {run_id}.*--restate"):
+        model.monitor(days(2))
+    model.monitor(days(2), restate=True)
+    assert (model.series.generation, steps(model)) == (1, [0, 1])
+
+
+@pytest.mark.parametrize("which", ["model", "records"])
+def test_a_deleted_experiment_is_named_and_restoring_it_recovers(sqlite, monkeypatch, which):
+    model, client = watched(), mlflow.MlflowClient()
+    monkeypatch.setenv(PREFIX_VARIABLE, model.name)
+    model.monitor(days(1))
+    experiment = find_catalog(model.name).experiment_id if which == "model" else records_experiment()
+    client.delete_experiment(experiment)
+
+    with pytest.raises(JobError, match=f"was deleted.*mlflow experiments restore -x {experiment}"):
+        model.monitor(days(2))
+    client.restore_experiment(experiment)
+    model.monitor(days(2))
+    assert steps(model) == [0, 1]
+
+
+def cost_of_next_window(model, rows):
+    """Count a job's calls to the store, and the bytes of history that it reads."""
+    cost = Counter()
+
+    def counted(name, method):
+        def call(*arguments, **keywords):
+            answer = method(*arguments, **keywords)
+            cost[name] += 1
+            if name == "download_artifacts":
+                cost["bytes"] += Path(answer).stat().st_size
+            return answer
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, method in vars(mlflow.MlflowClient).items():
+            if callable(method) and not name.startswith("_"):
+                patch.setattr(mlflow.MlflowClient, name, counted(name, method))
+        assert model.monitor(rows).new_windows == 1
+    return cost
+
+
+def test_one_new_window_costs_no_more_after_a_longer_history(sqlite, monkeypatch):
+    # The report shows a fixed number of the latest windows, here fewer, to keep the histories short.
+    monkeypatch.setattr(publishing, "_WINDOWS_SHOWN", 64)
+    model, rows, costs = watched(), days(321, bad=(), rows=25), []
+    for count in (96, 320):
+        model.monitor(rows[: 25 * count])
+        costs.append(cost_of_next_window(model, rows[25 * count : 25 * (count + 1)]))
+    short, long = costs
+
+    assert 0 < long.pop("bytes") < 1.05 * short.pop("bytes")
+    assert long == short

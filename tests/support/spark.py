@@ -31,6 +31,7 @@ def spark(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYSPARK_PYTHON", sys.executable)
-        session = SparkSession.builder.master("local[1]").config(map=settings).getOrCreate()
+        # One core, and two attempts at each task.
+        session = SparkSession.builder.master("local[1,2]").config(map=settings).getOrCreate()
     yield session
     session.stop()

@@ -243,6 +243,19 @@ def test_a_worker_unpacks_the_model_once_for_many_partitions(spark):
     assert total.pop("loads") == len(total) < 8 and total.total() == 34
 
 
+def test_a_task_that_is_tried_again_counts_its_rows_once(spark):
+    def measure(chunk):
+        from pyspark import TaskContext
+
+        attempt = TaskContext.get().attemptNumber()
+        if attempt == 0 and chunk["id"].iloc[0] > 0:
+            raise OSError("The worker is lost after its first chunk.")
+        return Counter({attempt: len(chunk)})
+
+    rows = open_data(spark.range(0, 300_000, 1, 1), PLAIN)
+    assert reduce_chunks(rows, {"id": "number"}, measure) == {1: 300_000}
+
+
 def test_no_rows_are_no_sum(spark):
     assert seen(spark.range(0), {"id": "number"}) is None
 

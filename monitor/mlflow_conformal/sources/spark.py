@@ -30,7 +30,8 @@ class Reader:
 
     def tables(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         """Join Spark's small batches up to the size of a chunk."""
-        held, rows, size = [], 0, chunk_rows(len(self.columns))
+        held: list[pa.RecordBatch] = []
+        rows, size = 0, chunk_rows(len(self.columns))
         for batch in batches:
             if rows and rows + len(batch) > size:
                 yield pa.Table.from_batches(held)

@@ -60,35 +60,31 @@ def read_labels(where: LabelSource) -> LabelTable:
 def one_label_per_id(rows: pd.DataFrame, rules: LabelRules) -> LabelTable:
     """Count a repeated label once, and refuse different labels for one id unless a time orders them."""
     rows = rows[rows[rules.target].notna()]
-    table = pd.DataFrame(
-        {
-            "id": id_texts(rows[rules.id]),
-            "label": rows[rules.target].astype(object).array,
-            "meaning": _meanings(rows[rules.target]),
-        }
-    )
+    ids, labels = as_groups(rows[rules.id]), rows[rules.target].to_numpy(object)
+    table = pd.DataFrame({"id": ids.codes, "meaning": _meanings(rows[rules.target])})
     if rules.time is not None:
         # A label with no time is taken to be the oldest.
         table["time"] = rows[rules.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array
         table = table[table["time"] <= rules.as_of]
         table = table[table["time"] == table.groupby("id")["time"].transform("max")]
-    table = table.dropna(subset="id").drop_duplicates(["id", "meaning"])
+    table = table[table["id"] >= 0].drop_duplicates(["id", "meaning"])
     repeated = table["id"].duplicated(keep=False)
     # "N/A" may be a class, but beside another label for the same id it is a placeholder.
-    placeholder = repeated & table["meaning"].isin(spellings.MISSING - {"none"})
-    table = table[~placeholder]
-    if (clashes := table[table["id"].duplicated(keep=False)]).size:
-        first = clashes["id"].min()
-        found = " and ".join(sorted(map(repr, clashes.loc[clashes["id"] == first, "label"]))[:2])
-        remedy = (
-            "Give them different times."
-            if rules.time
-            else "Name a column that orders them with --label-time."
-        )
-        raise InputError(f"An id must have one label, but {rules.id} {first!r} has {found}. {remedy}")
-    dtype = "float64" if rules.kind == "number" else object
-    labels = pd.Series(table["label"].to_numpy(), pd.Index(table["id"], dtype=object), dtype, rules.target)
-    return LabelTable(rules.id, labels)
+    table = table[~(repeated & table["meaning"].isin(spellings.MISSING - {"none"}))]
+    index = pd.Index(np.array(ids.names, dtype=object)[table["id"]], dtype=object)
+    chosen = pd.Series(labels[table.index], index, float if rules.kind == "number" else object, rules.target)
+    if (clashing := table["id"].duplicated(keep=False).to_numpy()).any():
+        raise _conflict(chosen[clashing], rules)
+    return LabelTable(rules.id, chosen)
+
+
+def _conflict(labels: pd.Series, rules: LabelRules) -> InputError:
+    first = labels.index.min()
+    found = " and ".join(sorted(map(repr, labels[first]))[:2])
+    remedy = (
+        "Give them different times." if rules.time else "Name a column that orders them with --label-time."
+    )
+    return InputError(f"An id must have one label, but {rules.id} {first!r} has {found}. {remedy}")
 
 
 def _meanings(labels: pd.Series) -> np.ndarray:

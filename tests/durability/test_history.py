@@ -15,7 +15,8 @@ from mlflow_conformal.errors import JobError
 from mlflow_conformal.tracking import ledger as ledgers
 from mlflow_conformal.tracking.catalog import PREFIX_VARIABLE, find_catalog, records_experiment
 from mlflow_conformal.workflows.monitoring import publishing
-from tests.support.histories import days, history, notices, points, watched
+from tests.support.histories import days, history, notices, watched
+from tests.support.monitored import points
 
 
 def steps(model):
@@ -81,7 +82,7 @@ def test_a_damaged_file_is_named_and_restating_recovers(sqlite, part, damage, co
     damage(path)
 
     with pytest.raises(JobError, match=f"{path.name}.*{complaint}.*--restate"):
-        model.monitor(days(4, bad=(1, 3)))
+        model.monitor(days(4))
     model.monitor(days(3), restate=True)
     assert model.monitor(days(4)).new_windows == 1
     assert (model.series.generation, steps(model)) == (1, [0, 1, 2, 3])

@@ -14,7 +14,8 @@ from mlflow_conformal.history.state import Lease
 from mlflow_conformal.tracking.catalog import PREFIX_VARIABLE, open_catalog
 from mlflow_conformal.workflows.monitoring import delivery
 from tests.support.crashing import Task, before_each_write, together, undisturbed
-from tests.support.histories import days, history, notices, points, watched
+from tests.support.histories import days, history, notices, watched
+from tests.support.monitored import points
 
 
 @pytest.mark.slow

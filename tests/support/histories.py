@@ -17,6 +17,7 @@ from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.tracking.registry import resolve
 from mlflow_conformal.tracking.series import generations
 from tests.support.candidates import conformal, draw
+from tests.support.monitored import points
 
 START = pd.Timestamp("2026-03-01", tz="UTC")
 
@@ -98,20 +99,10 @@ def history(model):
     return json.loads(re.sub("|".join(map(re.escape, ids)), lambda found: ids[found[0]], json.dumps(seen)))
 
 
-def points(run_id):
-    client = mlflow.MlflowClient()
-    return {
-        key: sorted(
-            (each.step, each.timestamp, each.value) for each in client.get_metric_history(run_id, key)
-        )
-        for key in client.get_run(run_id).data.metrics
-    }
-
-
 def _lasting(tags):
     """The pulse holds the time of day, and the other tag a hash of the model's name."""
     return {
-        key: bool(value) if key in (names.TAG_PULSE, names.TAG_FOLLOWS) else value
+        key: bool(value) if key == names.TAG_PULSE else value
         for key, value in tags.items()
     }
 

@@ -128,4 +128,7 @@ Thresholds: TypeAlias = Split | Mondrian | Weighted | Localized
 
 
 def _cores() -> int:
+    # Spark sets this to a task's share of the machine.
+    if (allowed := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(allowed):
+        return int(allowed)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -39,17 +39,20 @@ class Notice:
     """A change in an alert's state or severity, as handed to a channel.
 
     ``model`` is a URI such as ``models:/churn/3``; ``url`` opens the series run in the MLflow UI.
+    ``tenure`` counts the times that the version has held its alias with this alert firing.
     """
 
     alert: Alert
     model: str
     stream: str
     url: str
+    tenure: int = 1
 
     @property
     def key(self) -> str:
         """The same for every attempt to deliver this change, so that a receiver can drop repeats."""
-        return f"{self.alert.id}-{self.alert.state}-{self.alert.severity}"
+        change = f"{self.alert.id}-{self.alert.state}-{self.alert.severity}"
+        return change if self.tenure == 1 else f"{change}-{self.tenure}"
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -21,6 +21,16 @@ def fold(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def as_known(name: str, known: Iterable[str]) -> str:
+    """Return a name in the spelling by which it is known, if it is.
+
+    >>> as_known("region ", ["age", "Region"])
+    'Region'
+    """
+    alike = [each for each in known if fold(each) == fold(name)]
+    return alike[0] if alike and name not in alike else name
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or lists the first few.
 

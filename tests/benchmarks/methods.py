@@ -59,7 +59,7 @@ def measure(X, y, setups, *, segment=None, weighted=False):
         for setup in setups:
             quantiles = pair if setup.get("score") == "cqr" else None
             model = calibrate(base, X.iloc[held], y.iloc[held], quantile_models=quantiles, **setup)
-            report = evaluate(model, X.iloc[test], y.iloc[test], segments=segment)
+            report = evaluate(model, X.iloc[test], y.iloc[test], segment=segment)
             name = ", ".join(f"{key}={value}" for key, value in setup.items()) or "method=split"
             rows.append({"setup": name, **report.metrics})
     return pd.DataFrame(rows).fillna(0).groupby("setup", sort=False).mean()

@@ -26,10 +26,10 @@ def test_it_logs_our_metrics_once_and_its_result_can_be_validated(conformal, sto
     uri = mc.log_model(conformal).model_uri
     with mlflow.start_run() as run:
         result = evaluate(
-            uri, evaluators="conformal", evaluator_config={"alpha": 0.2, "segments": ["colour"]}
+            uri, evaluators="conformal", evaluator_config={"alpha": 0.2, "segment": ["colour"]}
         )
     assert (
-        result.metrics == mc.evaluate(conformal, FRESH, FRESH.minutes, alpha=0.2, segments=["colour"]).metrics
+        result.metrics == mc.evaluate(conformal, FRESH, FRESH.minutes, alpha=0.2, segment=["colour"]).metrics
     )
     history = mlflow.MlflowClient().get_metric_history(run.info.run_id, "coverage/empirical")
     assert [point.value for point in history] == [result.metrics["coverage/empirical"]]

@@ -44,12 +44,12 @@ def test_equal_windows_of_constant_rows_stay_apart_and_are_recognised():
 
 
 def test_a_whole_input_that_continues_an_earlier_one_starts_after_it():
-    first = cut_whole(HASHES[:300], [])
-    assert cut_whole(HASHES[:300], [first.key]).start == 0
-    assert cut_whole(HASHES[100:500], [first.key]).start == 200
-    assert cut_whole(HASHES[300:], [first.key]).start == 0
+    known = keys(cut_whole(HASHES[:300], []))
+    assert spans(cut_whole(HASHES[:300], known)) == [(0, 300)]
+    assert spans(cut_whole(HASHES[100:500], known)) == [(0, 200), (200, 400)]
+    assert spans(cut_whole(HASHES[300:], known)) == [(0, 700)]
 
 
 def test_a_recurring_ending_marks_no_place():
     constant = np.full(500, 9, np.uint64)
-    assert cut_whole(constant, [cut_whole(constant[:200], []).key]).start == 0
+    assert spans(cut_whole(constant, keys(cut_whole(constant[:200], [])))) == [(0, 500)]

@@ -220,7 +220,7 @@ def test_the_reference_holds_every_column_that_could_be_a_segment():
     base, X, y = example("regression", 300)
     X = X.assign(hour=np.arange(300.0) % 3, member=np.arange(300) % 2 == 0, id=np.arange(300))
     segments = calibrate(
-        base, X, y, segments=pd.DataFrame({"team": ["a", "b"] * 150})
+        base, X, y, segment=pd.DataFrame({"team": ["a", "b"] * 150})
     ).spec.reference.summary.by_segment
     assert {name: sorted(values) for name, values in segments.items()} == {
         "region": ["APAC", "EU", "US"],
@@ -282,7 +282,7 @@ def test_sets_of_many_classes():
         ("binary", {"classes": ["x", "y"]}, "model's classes.* in row 0"),
         ("binary", {"classes": ["x", "y", "z"]}, "model's 2 distinct"),
         ("binary", {"recalibration": "platt", "alpha": 0.05}, "at least 38 calibration rows"),
-        ("binary", {"segments": ["regoin"]}, "Did you mean 'region'"),
+        ("binary", {"segment": ["regoin"]}, "Did you mean 'region'"),
         ("binary", {"time": "region"}, "ISO 8601.* in row 0"),
         ("binary", {"time": ["2025-01-01"]}, "same number of rows"),
         ("binary", {"time": np.arange(2000, 2030)}, "times rather than numbers"),

@@ -176,3 +176,77 @@ def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():
     assert [window.metrics["drift/share"] for window in result.windows] == [0, 0, 0.5, 0.5]
     pages = mlflow.MlflowClient().list_artifacts(result.run_id, "drift")
     assert [page.path for page in pages] == ["drift/window_000002.html"]
+
+
+@pytest.mark.parametrize(("past", "present", "status"), [(1, 2, "alert"), (2, 1, "ok")])
+def test_a_backfill_behind_the_present_neither_raises_nor_resolves(past, present, status):
+    uri, notices = register(), []
+    live = rows(4, first=20, noise=present)
+    mc.monitor(uri, live, time="ts", on_alert=notices.append)
+    told = len(notices)
+    result = mc.monitor(uri, pd.concat([rows(5, noise=past), live]), time="ts", on_alert=notices.append)
+    assert (result.status, len(notices)) == (status, told)
+    assert states(result)[:5] == ["ok" if past == 1 else "under"] * 5
+
+
+def test_a_corrected_copy_of_a_whole_input_adds_no_evidence():
+    uri, data = register(), rows(1, each=150, noise=1.25)
+    for row in range(6):
+        data.loc[row, "y"] += 0.01
+        result = mc.monitor(uri, data)
+    assert result.windows[0].metrics["coverage/empirical"] < 0.84
+    assert (result.windows[0].step, firing(result)) == (5, [])
+    assert "nearly repeats" in result.notes[0]
+
+
+def test_rows_that_fill_no_window_yet_are_not_silence():
+    uri, data = register(), rows(9)
+    for today in (5, 7, 9):
+        result = mc.monitor(uri, data, time="ts", window=1000, as_of=day(today), max_silence="1d")
+    assert (result.status, result.rows["held_back"]) == ("ok", 800)
+
+
+def test_naming_the_target_as_a_segment_alerts_on_classes():
+    uri, data = register(conformal("binary")), rows(15, task="binary", each=600)
+    margin = data["x"] - data["z"]
+    hard, easy = data[data["y"] & (margin < 0)], data[~data["y"] & (margin > 0)]
+    data = pd.concat([data.drop(easy.index), hard])
+    assert [alert.segment for alert in mc.monitor(uri, data, time="ts").alerts if alert.segment] == []
+    by_class = mc.monitor(uri, data, time="ts", segment="y", stream="classes")
+    assert [alert.segment for alert in by_class.alerts if alert.segment] == [("y", "True")]
+
+
+def test_a_new_version_is_not_charged_with_what_the_old_one_served():
+    client, notices = mlflow.MlflowClient(), []
+    old, new = rows(3, noise=2), rows(2, first=3)
+    for data in (old, pd.concat([old, new], ignore_index=True), pd.concat([old, new], ignore_index=True)):
+        if len(notices) < 2:
+            client.set_registered_model_alias("m", "champion", register()[-1])
+        log = conformal().predict(data).join(data[["ts", "y"]])
+        result = mc.monitor("models:/m@champion", log, time="ts", on_alert=notices.append)
+    assert (result.model, states(result)) == ("models:/m/2", ["ok", "ok"])
+    assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
+
+
+def test_runs_by_hand_lose_no_ending_and_a_rollback_pages_under_a_new_key():
+    client, notices, data = mlflow.MlflowClient(), [], rows(2, noise=2)
+    first = register()
+    register()
+    for holder, rows_now in (("1", data), ("2", rows(2, first=2)), ("1", data)):
+        client.set_registered_model_alias("m", "champion", holder)
+        mc.monitor("models:/m@champion", rows_now, time="ts")
+        mc.monitor("models:/m@champion", rows_now, time="ts", on_alert=notices.append)
+        mc.monitor(first, data, time="ts")
+    assert [each.alert.state for each in notices] == ["firing", "resolved", "firing"]
+    assert len({each.key for each in notices}) == 3
+
+
+def test_an_emptied_folder_is_silence_but_cannot_restate(tmp_path):
+    uri, folder = register(), tmp_path / "log"
+    folder.mkdir()
+    mc.monitor(uri, rows(2), time="ts")
+    assert firing(mc.monitor(uri, folder, time="ts", segment="region", max_silence="2d")) == ["stale_data"]
+    with pytest.raises(mc.InputError, match="holds no"):
+        mc.monitor(uri, folder, time="ts")
+    with pytest.raises(mc.InputError, match="restate needs the rows"):
+        mc.monitor(uri, rows(2)[:0], time="ts", restate=True)

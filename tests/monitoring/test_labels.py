@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
-from tests.support.monitored import conformal, day, firing, points, register, rows, states
+from tests.support.monitored import FEATURES, conformal, day, firing, points, register, rows, states
 
 pytestmark = pytest.mark.usefixtures("store")
 
@@ -156,3 +157,32 @@ def test_an_unknown_label_is_a_named_miss_and_no_known_label_is_an_error():
     assert any("'z'" in note for note in result.notes)
     with pytest.raises(mc.InputError, match="No label matches"):
         mc.monitor(uri, data.assign(y="z"))
+
+
+def test_a_growing_file_without_times_takes_late_labels():
+    uri, data = register(), rows(3, noise=2)
+    for end in (200, 400, 600):
+        result = mc.monitor(uri, data[:end].assign(y=data["y"][: end - 200]))
+    assert (states(result), result.status) == (["under", "under", "pending"], "alert")
+
+
+def test_a_recent_window_without_labels_does_not_freshen_a_gates_evidence():
+    uri, recent = register(), rows(1)
+    recent = recent.assign(ts=pd.Timestamp.now("UTC") - pd.Timedelta(days=2), y=recent["y"][:3])
+    mc.monitor(uri, pd.concat([rows(20), recent]), time="ts", label_delay="0")
+    decision = mc.gate(uri)
+    assert (decision.decision, decision.checks[0].name, decision.checks[0].decision) == (
+        "insufficient",
+        "history",
+        "insufficient",
+    )
+
+
+def test_a_rare_slow_class_keeps_a_window_pending_past_nine_labels_in_ten():
+    held, data = (each.assign(y=each["y"] > 2.6) for each in (rows(20, seed=5), rows(3, each=600)))
+    base = LogisticRegression().fit(held[FEATURES], held["y"])
+    uri = register(mc.calibrate(base, held[FEATURES], held["y"]))
+    assert 0.03 < data["y"].mean() < 0.1
+    early = mc.monitor(uri, data.assign(y=data["y"].astype("boolean").mask(data["y"])), time="ts")
+    assert (states(early), firing(early)) == (["pending"] * 3, [])
+    assert mc.monitor(uri, data[:-1].assign(y=data["y"][20:]), time="ts", stream="b").status == "ok"

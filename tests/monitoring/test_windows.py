@@ -210,3 +210,34 @@ def test_each_row_is_in_one_window_in_any_order_or_chunking(registered, monkeypa
     assert [each.metrics for each in shuffled.windows] == [
         pytest.approx(each.metrics) for each in plain.windows
     ]
+
+
+@pytest.mark.parametrize("stamp", ["h", "D"])
+def test_coarse_times_tell_other_rows_from_the_same_rows_rounded(stamp):
+    uri = register()
+    first, second = (each.assign(ts=each["ts"].dt.floor(stamp)) for each in (rows(1), rows(1, seed=1)))
+    counts = [
+        totals(mc.monitor(uri, each, time="ts", as_of=day(0.999)))[0]
+        for each in (first, first.round({"x": 2}), second)
+    ]
+    assert counts == [200, 200, 400]
+
+
+def test_the_same_rows_in_another_order_are_not_counted_again():
+    uri, data = register(), rows(1)
+    mc.monitor(uri, data, window=100)
+    with pytest.raises(mc.InputError, match="another order"):
+        mc.monitor(uri, data.sample(frac=1, random_state=0), window=100)
+
+
+def test_rows_mostly_without_a_time_are_not_green():
+    data = rows(1, each=1_000)
+    assert mc.monitor(register(), data.assign(ts=data["ts"][::20]), time="ts").status == "insufficient"
+
+
+def test_rows_multiplied_by_a_join_are_named_and_pass_no_gate():
+    uri, data = register(), pd.concat([rows(1, each=100, noise=0.8)] * 20)
+    assert any("repeat about 20" in note for note in mc.monitor(uri, data, time="ts").notes)
+    decision = mc.gate(uri, data)
+    assert [check.name for check in decision.checks if check.decision != "pass"] == ["repeats"]
+    assert not decision.promoted

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 def fold(watch, summary, reference, step, alarms=DEFAULTS, days=1.0):
-    watch = watch_width(watch, summary, reference, alarms, step=step, days=days)
+    watch = watch_width(watch, summary, reference, alarms, step=step)
     return watch_labels(watch, summary, reference, alarms, step=step, days=days, watch_classes=True)
 
 

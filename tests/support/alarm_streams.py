@@ -35,7 +35,7 @@ def follow(
     """Yield what is firing after each window."""
     watch = Watch()
     for step, summary in enumerate(windows):
-        watch = watch_width(watch, summary, reference, settings, step=step, days=days)
+        watch = watch_width(watch, summary, reference, settings, step=step)
         watch = watch_labels(watch, summary, reference, settings, step=step, days=days, **keywords)
         yield departures(watch, reference, settings)
 

@@ -48,7 +48,7 @@ def conformal(task="regression", timed=False, **options):
     fit, held = rows(10, task=task, seed=101), rows(20, task=task, seed=102)
     base = (LinearRegression() if task == "regression" else LogisticRegression()).fit(fit[FEATURES], fit["y"])
     time = held["ts"] if timed else None
-    return mc.calibrate(base, held[FEATURES], held["y"], segments=held[["region"]], time=time, **options)
+    return mc.calibrate(base, held[FEATURES], held["y"], segment=held[["region"]], time=time, **options)
 
 
 def register(model=None, name="m"):

@@ -172,7 +172,7 @@ def test_segments_are_checked_where_asked():
 
     held_out, rows = uneven(0), uneven(2)
     X = held_out[[*BOTH, "region"]]
-    pooled = calibrate(fit("regression"), X, held_out.y, segments=["region"])
+    pooled = calibrate(fit("regression"), X, held_out.y, segment=["region"])
     by_region = calibrate(fit("regression"), X, held_out.y, method="mondrian", by="region")
     assert examine(rows, pooled)[0] == examine(rows, by_region, segment="region")[0] == "pass"
     assert not_passed(examine(rows, pooled, segment="region")[1]) == {"coverage[region=US]": "fail"}

@@ -136,7 +136,7 @@ def test_a_refresh_keeps_the_settings_and_takes_new_scores(store):
     before, after = (each.assign(ts=days, shop=np.arange(300) % 3) for each in (HELD, RECENT))
     after["minutes"] = after.minutes.where(after.index >= 4) * 3
     settings = {"alpha": 0.2, "method": "mondrian", "by": "member", "rule": "absolute_width", "limit": 4.0}
-    first = mc.calibrate(boosted("minutes"), before, before.minutes, time="ts", segments=["shop"], **settings)
+    first = mc.calibrate(boosted("minutes"), before, before.minutes, time="ts", segment=["shop"], **settings)
     mc.log_model(first, registered_model_name="m", extra_pip_requirements=["six"])
 
     result = mc.recalibrate("models:/m/1", after)

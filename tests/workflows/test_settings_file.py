@@ -7,7 +7,7 @@ from mlflow_conformal import InputError, limits
 from mlflow_conformal.workflows.settings_file import load_settings
 
 
-@pydantic.with_config(extra="forbid")
+@pydantic.with_config({"extra": "forbid"})
 @dataclass(frozen=True)
 class Job:
     model: str

@@ -103,7 +103,7 @@ def test_each_method_trains_and_loads_with_the_same_figures(store, target, setti
     strata = np.zeros(2000, int) if target == "minutes" else pd.factorize(data[target], sort=True)[0]
     test, model = data.iloc[split_rows(strata, 0)[2]], mc.load_model(result.model)
     assert (
-        mc.evaluate(model, test, test[target], segments=settings.get("segment")).metrics
+        mc.evaluate(model, test, test[target], segment=settings.get("segment")).metrics
         == result.report.metrics
     )
     assert (model.method, model.quantile_models is None) == (

@@ -15,6 +15,7 @@ from mlflow_conformal.cli.options import (
     Table,
     TimeFormat,
     Timezone,
+    flag,
 )
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError
@@ -22,16 +23,11 @@ from mlflow_conformal.errors import InputError
 if TYPE_CHECKING:
     from mlflow_conformal.workflows.gate import Decision
 
-_POLICY = "Policy (flags win over the file)"
 Alias = Annotated[str, Option(help="The alias to move.", metavar="NAME")]
 
 
-def _rule(text: str, metavar: str = "X") -> object:
-    return Option(help=text, metavar=metavar, rich_help_panel=_POLICY)
-
-
 def _switch(text: str) -> object:
-    return Option(help=text, show_default=False, rich_help_panel=_POLICY)
+    return Option(help=text, show_default=False)
 
 
 def gate(
@@ -52,33 +48,29 @@ def gate(
         Path | None, Option(help="Append the decision to this file, as Markdown.", metavar="FILE")
     ] = None,
     json: Json = False,
-    policy: Annotated[Path | None, _rule("A YAML file with any of the settings below.", "FILE")] = None,
+    policy: Annotated[Path | None, flag("A YAML file with any of the settings below.", "FILE")] = None,
     coverage_margin: Annotated[
-        float | None, _rule("How far coverage may fall short. Default: 0.3 alpha.")
+        float | None, flag("How far coverage may fall short. Default: 0.3 alpha.")
     ] = None,
     by_class: Annotated[bool | None, _switch("Check the coverage of each class.")] = None,
-    segment: Annotated[
-        list[str] | None, _rule("Check the coverage of each value of a column.", "COL")
-    ] = None,
+    segment: Annotated[list[str] | None, flag("Check the coverage of each value of a column.", "COL")] = None,
     segment_margin: Annotated[
-        float | None, _rule("The margin of a class or segment. Default: twice the coverage margin.")
+        float | None, flag("The margin of a class or segment. Default: twice the coverage margin.")
     ] = None,
     compare: Annotated[bool | None, _switch("Compare with the incumbent. Default: on.")] = None,
     width_margin: Annotated[
-        float | None, _rule("How much wider than the incumbent. Default: 0.1, or 10%.")
+        float | None, flag("How much wider than the incumbent. Default: 0.1, or 10%.")
     ] = None,
-    brier_margin: Annotated[
-        float | None, _rule("How much worse a Brier score. Default: 0.05, or 5%.")
-    ] = None,
-    min_coverage: Annotated[float | None, _rule("The least coverage, whatever the model's alpha.")] = None,
-    max_width: Annotated[float | None, _rule("The largest mean width.")] = None,
-    max_brier: Annotated[float | None, _rule("The largest Brier score.")] = None,
+    brier_margin: Annotated[float | None, flag("How much worse a Brier score. Default: 0.05, or 5%.")] = None,
+    min_coverage: Annotated[float | None, flag("The least coverage, whatever the model's alpha.")] = None,
+    max_width: Annotated[float | None, flag("The largest mean width.")] = None,
+    max_brier: Annotated[float | None, flag("The largest Brier score.")] = None,
     max_full_share: Annotated[
-        float | None, _rule("The largest share of sets with every class. Default: 1 - 2.5 alpha.")
+        float | None, flag("The largest share of sets with every class. Default: 1 - 2.5 alpha.")
     ] = None,
-    min_rows: Annotated[int | None, _rule("The fewest labelled rows. Default: 100.", "N")] = None,
-    windows: Annotated[int | None, _rule("Settled windows to use without DATA. Default: 30.", "N")] = None,
-    max_age: Annotated[str | None, _rule("How old the last of those may be. Default: 7d.", "SPAN")] = None,
+    min_rows: Annotated[int | None, flag("The fewest labelled rows. Default: 100.", "N")] = None,
+    windows: Annotated[int | None, flag("Settled windows to use without DATA. Default: 30.", "N")] = None,
+    max_age: Annotated[str | None, flag("How old the last of those may be. Default: 7d.", "SPAN")] = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,

@@ -1,22 +1,19 @@
 """The commands ``monitor`` and ``test-alert``."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from mlflow_conformal.alerts import KINDS
 from mlflow_conformal.cli import options as shared
+from mlflow_conformal.cli.options import flag
 from mlflow_conformal.cli.output import complain, print_json, progress, say
 from mlflow_conformal.errors import InputError, JobError
 
 Text = str | None
 Texts = list[str] | None
-
-
-def _flag(text: str, metavar: str | None = None) -> Any:
-    return Option(help=text, metavar=metavar)
 
 
 def _pairs(values: Sequence[str] | None, flag: str, example: str) -> dict[str, str]:
@@ -31,33 +28,33 @@ def monitor(
     data: Annotated[
         str, Argument(help="A file, folder, glob, object-store or database URL, or spark:TABLE.")
     ],
-    target: Annotated[Text, _flag("The column of labels. Default: the model's target.", "COL")] = None,
-    time: Annotated[Text, _flag("The column that holds each row's time.", "COL")] = None,
+    target: Annotated[Text, flag("The column of labels. Default: the model's target.", "COL")] = None,
+    time: Annotated[Text, flag("The column that holds each row's time.", "COL")] = None,
     window: Annotated[
-        Text, _flag("1h, 1d, 1w, 1mo or rows. Default: 1d with --time, else the whole input.", "SIZE")
+        Text, flag("1h, 1d, 1w, 1mo or rows. Default: 1d with --time, else the whole input.", "SIZE")
     ] = None,
-    as_of: Annotated[Text, _flag("Act as if it were this time. Default: now.", "TIME")] = None,
+    as_of: Annotated[Text, flag("Act as if it were this time. Default: now.", "TIME")] = None,
     since: Annotated[
-        Text, _flag("Read from: open, all or a time. Default: open for tables and folders.", "WHEN")
+        Text, flag("Read from: open, all or a time. Default: open for tables and folders.", "WHEN")
     ] = None,
-    stream: Annotated[str, _flag("Keep a separate series under this name.", "NAME")] = "default",
+    stream: Annotated[str, flag("Keep a separate series under this name.", "NAME")] = "default",
     restate: Annotated[
         bool, Option("--restate", help="Rebuild the series from this input, in a new run.")
     ] = False,
-    labels: Annotated[Text, _flag("Where the labels are, if not in DATA.", "DATA")] = None,
-    labels_table: Annotated[Text, _flag("The table of labels, when --labels is a database.", "NAME")] = None,
-    labels_query: Annotated[Text, _flag("The SELECT for labels, when --labels is a database.", "SQL")] = None,
-    id: Annotated[Text, _flag("The column that joins labels to rows.", "COL")] = None,
-    label_time: Annotated[Text, _flag("When each label was given; an id's latest counts.", "COL")] = None,
+    labels: Annotated[Text, flag("Where the labels are, if not in DATA.", "DATA")] = None,
+    labels_table: Annotated[Text, flag("The table of labels, when --labels is a database.", "NAME")] = None,
+    labels_query: Annotated[Text, flag("The SELECT for labels, when --labels is a database.", "SQL")] = None,
+    id: Annotated[Text, flag("The column that joins labels to rows.", "COL")] = None,
+    label_time: Annotated[Text, flag("When each label was given; an id's latest counts.", "COL")] = None,
     label_delay: Annotated[
-        Text, _flag("Settle a window this long after its end. Default: at 90% labelled.", "SPAN")
+        Text, flag("Settle a window this long after its end. Default: at 90% labelled.", "SPAN")
     ] = None,
-    min_labels: Annotated[int, _flag("A window with fewer labels is insufficient.", "N")] = 20,
+    min_labels: Annotated[int, flag("A window with fewer labels is insufficient.", "N")] = 20,
     min_label_share: Annotated[
-        float, _flag("Labels are overdue below this share, after the delay.", "SHARE")
+        float, flag("Labels are overdue below this share, after the delay.", "SHARE")
     ] = 0.5,
-    max_silence: Annotated[Text, _flag("Alert when the newest row is older than this.", "SPAN")] = None,
-    segment: Annotated[Texts, _flag("Track and alert on coverage by this column. Repeatable.", "COL")] = None,
+    max_silence: Annotated[Text, flag("Alert when the newest row is older than this.", "SPAN")] = None,
+    segment: Annotated[Texts, flag("Track and alert on coverage by this column. Repeatable.", "COL")] = None,
     drift: Annotated[bool, Option("--drift", help="Measure feature drift with Evidently.")] = False,
     drift_pages: Annotated[
         bool, Option("--drift-pages", help="Also keep Evidently's page for every window.")
@@ -66,23 +63,23 @@ def monitor(
         bool, Option("--predictions", help="Use DATA's served predictions, not its features.")
     ] = False,
     column: Annotated[
-        Texts, _flag("A log's own name for an output, as in lower=y_lo. Repeatable.", "OUTPUT=COL")
+        Texts, flag("A log's own name for an output, as in lower=y_lo. Repeatable.", "OUTPUT=COL")
     ] = None,
-    alpha: Annotated[float | None, _flag("The alpha of another library's intervals.", "A")] = None,
+    alpha: Annotated[float | None, flag("The alpha of another library's intervals.", "A")] = None,
     n_calibration: Annotated[
-        int | None, _flag("The calibration size of another library's intervals.", "N")
+        int | None, flag("The calibration size of another library's intervals.", "N")
     ] = None,
     classes: Annotated[
-        Texts, _flag("A class of another library's sets, the positive last. Repeatable.", "CLASS")
+        Texts, flag("A class of another library's sets, the positive last. Repeatable.", "CLASS")
     ] = None,
     tolerance: Annotated[
-        float | None, _flag("The change in coverage that matters. Default: alpha / 5.", "SHARE")
+        float | None, flag("The change in coverage that matters. Default: alpha / 5.", "SHARE")
     ] = None,
-    width_tolerance: Annotated[float, _flag("The relative change in width that matters.", "SHARE")] = 0.1,
-    brier_tolerance: Annotated[float, _flag("The relative rise in Brier score that matters.", "SHARE")] = 0.1,
-    false_alarm: Annotated[float, _flag("The chance that a healthy stream ever alarms.", "SHARE")] = 0.05,
+    width_tolerance: Annotated[float, flag("The relative change in width that matters.", "SHARE")] = 0.1,
+    brier_tolerance: Annotated[float, flag("The relative rise in Brier score that matters.", "SHARE")] = 0.1,
+    false_alarm: Annotated[float, flag("The chance that a healthy stream ever alarms.", "SHARE")] = 0.05,
     fail_on: Annotated[
-        Texts, _flag(f"Exit 3 on: all (default), none, critical, {', '.join(KINDS)}.", "KIND")
+        Texts, flag(f"Exit 3 on: all (default), none, critical, {', '.join(KINDS)}.", "KIND")
     ] = None,
     webhook: shared.Webhook = None,
     slack: shared.Slack = False,

@@ -1,27 +1,27 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 
 
-def _reading(text: str, metavar: str) -> object:
+def flag(text: str, metavar: str | None = None) -> Any:
     return Option(help=text, metavar=metavar)
 
 
-Encoding = Annotated[str | None, _reading("Text encoding, such as cp1252. Default: detected.", "NAME")]
-Delimiter = Annotated[str | None, _reading("Column separator, or tab. Default: detected.", "CHAR")]
-Decimal = Annotated[str | None, _reading("Decimal mark, '.' or ','. Default: detected.", "CHAR")]
+Encoding = Annotated[str | None, flag("Text encoding, such as cp1252. Default: detected.", "NAME")]
+Delimiter = Annotated[str | None, flag("Column separator, or tab. Default: detected.", "CHAR")]
+Decimal = Annotated[str | None, flag("Decimal mark, '.' or ','. Default: detected.", "CHAR")]
 TimeFormat = Annotated[
-    str | None, _reading("As in %d/%m/%Y; or day-first, month-first, epoch-s, epoch-ms, excel.", "FORMAT")
+    str | None, flag("As in %d/%m/%Y; or day-first, month-first, epoch-s, epoch-ms, excel.", "FORMAT")
 ]
 Timezone = Annotated[
-    str | None, _reading("Zone of times that name none, and of window edges. Default: UTC.", "ZONE")
+    str | None, flag("Zone of times that name none, and of window edges. Default: UTC.", "ZONE")
 ]
-Table = Annotated[str | None, _reading("The table to read, when DATA is a database URL.", "NAME")]
-Query = Annotated[str | None, _reading("The SELECT to run, when DATA is a database URL.", "SQL")]
+Table = Annotated[str | None, flag("The table to read, when DATA is a database URL.", "NAME")]
+Query = Annotated[str | None, flag("The SELECT to run, when DATA is a database URL.", "SQL")]
 
 Webhook = Annotated[
     list[str] | None,

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -15,71 +15,56 @@ from mlflow_conformal.cli.options import (
     Table,
     TimeFormat,
     Timezone,
+    flag,
 )
 from mlflow_conformal.cli.output import complain, print_json, progress, say
 from mlflow_conformal.cli.training_text import json_records, print_result
 
-_METHOD, _RULES, _COLUMNS = "Choosing a method", "Reliable predictions", "Columns"
-
-
-def _flag(panel: str | None, metavar: str, text: str) -> Any:
-    return Option(help=text, metavar=metavar, rich_help_panel=panel)
-
-
-_ALPHA = _flag(_METHOD, "A", "The share of rows that may be missed: 0.1 promises 90% coverage.")
-_METHODS = _flag(_METHOD, "M", "split, mondrian (covers each class or --by group), kernel or localized.")
+_ALPHA = flag("The share of rows that may be missed: 0.1 promises 90% coverage.", "A")
+_METHODS = flag("split, mondrian (covers each class or --by group), kernel or localized.", "M")
 _STANDARDIZE = Option(
     "--standardize/--no-standardize",
     help="Whether the kernel scales the features first.",
-    rich_help_panel=_METHOD,
 )
-_LIMIT = _flag(_RULES, "L", "The rule's limit on bounds or width.")
-_REFERENCE_ROWS = _flag(
-    None, "N", "How many calibration rows to store for drift and diagnosis; 0 stores none."
-)
-_SEED = _flag(None, "N", "Fixes every random choice.")
+_LIMIT = flag("The rule's limit on bounds or width.", "L")
+_REFERENCE_ROWS = flag("How many calibration rows to store for drift and diagnosis; 0 stores none.", "N")
+_SEED = flag("Fixes every random choice.", "N")
 
 ModelUri = Annotated[str, Argument(help="A model, such as models:/churn/3 or models:/churn@champion.")]
 Data = Annotated[str, Argument(help="A file, folder, glob, object-store URL or database URL.")]
 Score = Annotated[
-    str | None, _flag(_METHOD, "S", "lac or aps for classes; absolute, normalized or cqr for a quantity.")
+    str | None, flag("lac or aps for classes; absolute, normalized or cqr for a quantity.", "S")
 ]
 Recalibration = Annotated[
-    str | None, _flag(_METHOD, "R", "Correct the probabilities: platt, isotonic, venn_abers or auto.")
+    str | None, flag("Correct the probabilities: platt, isotonic, venn_abers or auto.", "R")
 ]
 Bandwidth = Annotated[
-    float | None, _flag(_METHOD, "SIGMA", "The kernel's sigma. Default: from the distances among rows.")
+    float | None, flag("The kernel's sigma. Default: from the distances among rows.", "SIGMA")
 ]
-By = Annotated[
-    str | None, _flag(_METHOD, "COL", "The column whose groups mondrian covers. Default: the classes.")
-]
-Positive = Annotated[
-    str | None, _flag(_COLUMNS, "CLASS", "The class that a binary model's probability is of.")
-]
-Time = Annotated[
-    str | None, _flag(_COLUMNS, "COL", "The rows' timestamps, so that alarms allow for daily swings.")
-]
+By = Annotated[str | None, flag("The column whose groups mondrian covers. Default: the classes.", "COL")]
+Positive = Annotated[str | None, flag("The class that a binary model's probability is of.", "CLASS")]
+Time = Annotated[str | None, flag("The rows' timestamps, so that alarms allow for daily swings.", "COL")]
 Segment = Annotated[
-    list[str] | None, _flag(_COLUMNS, "COL", "Record coverage for each value of this column. Repeatable.")
+    list[str] | None, flag("Record coverage for each value of this column. Repeatable.", "COL")
 ]
-Drop = Annotated[list[str] | None, _flag(_COLUMNS, "COL", "A column that is not a feature. Repeatable.")]
+Drop = Annotated[list[str] | None, flag("A column that is not a feature. Repeatable.", "COL")]
 Rule = Annotated[
     str | None,
-    _flag(_RULES, "RULE", "Mark reliable rows: relative_bounds, absolute_width or relative_width."),
+    flag("Mark reliable rows: relative_bounds, absolute_width or relative_width.", "RULE"),
 ]
 MinProbability = Annotated[
-    float | None, _flag(_RULES, "P", "Only rows with at least this probability can be reliable.")
+    float | None, flag("Only rows with at least this probability can be reliable.", "P")
 ]
 
 
 def train(
     data: Data,
-    target: Annotated[str, _flag(None, "COL", "The column to predict.")],
+    target: Annotated[str, flag("The column to predict.", "COL")],
     name: Annotated[
         str, Option("--name", help="The registered model that gets the new version.", metavar="NAME")
     ],
     task: Annotated[
-        str | None, _flag(None, "KIND", "binary, multiclass or regression. Default: from the target.")
+        str | None, flag("binary, multiclass or regression. Default: from the target.", "KIND")
     ] = None,
     alpha: Annotated[float, _ALPHA] = 0.1,
     method: Annotated[str, _METHODS] = "split",
@@ -89,7 +74,7 @@ def train(
     standardize: Annotated[bool, _STANDARDIZE] = True,
     by: By = None,
     class_weight: Annotated[
-        str | None, _flag(_METHOD, "balanced", "Give every class the same weight in fitting.")
+        str | None, flag("Give every class the same weight in fitting.", "balanced")
     ] = None,
     positive: Positive = None,
     time: Time = None,
@@ -146,7 +131,7 @@ def calibrate(
     model_uri: ModelUri,
     data: Data,
     target: Annotated[
-        str | None, _flag(None, "COL", "The label column. Default: the one the model remembers.")
+        str | None, flag("The label column. Default: the one the model remembers.", "COL")
     ] = None,
     name: Annotated[
         str | None, Option("--name", help="The registered model. Default: the source's.", metavar="NAME")
@@ -161,7 +146,7 @@ def calibrate(
     positive: Positive = None,
     classes: Annotated[
         list[str] | None,
-        _flag(_COLUMNS, "CLASS", "The label of each of the model's probabilities, in order. Repeat it."),
+        flag("The label of each of the model's probabilities, in order. Repeat it.", "CLASS"),
     ] = None,
     time: Time = None,
     drop: Drop = None,
@@ -230,13 +215,13 @@ def predict(
     data: Data,
     output: Annotated[
         Path | None,
-        _flag(None, "FILE", "A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output."),
+        flag("A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.", "FILE"),
     ] = None,
     keep: Annotated[
-        list[str] | None, _flag(None, "COL", "Copy this column, such as an id, to the output. Repeatable.")
+        list[str] | None, flag("Copy this column, such as an id, to the output. Repeatable.", "COL")
     ] = None,
     alpha: Annotated[
-        float | None, _flag(None, "A", "The share of rows that may be missed. Default: the model's.")
+        float | None, flag("The share of rows that may be missed. Default: the model's.", "A")
     ] = None,
     rule: Rule = None,
     limit: Annotated[float | None, _LIMIT] = None,

@@ -1,7 +1,7 @@
 """One job's move of a series: windows grow, close and settle, and the alarms take them in."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlflow_conformal import names
@@ -19,11 +19,15 @@ from mlflow_conformal.stats.watch import Watch, departures, watch_labels, watch_
 
 @dataclass(frozen=True)
 class Past:
-    """A series before a job: at least the records that the job touches, and a way to their batches."""
+    """A series before a job: at least the records that the job touches, and a way to their batches.
+
+    ``aside`` are the steps that, if new, are to be kept from the alarms.
+    """
 
     state: State
     records: Mapping[int, Record]
     batch: Callable[[int], Batch]
+    aside: Collection[int] = ()
 
 
 @dataclass
@@ -31,7 +35,7 @@ class Move:
     """What a job changes. ``records`` includes the past's; ``batches`` is only of the ``changed`` steps.
 
     ``late`` says how the input differs from settled windows, which stay as they are. ``skipped`` counts
-    what could not be taken into unsettled ones.
+    what could not be taken into unsettled ones. ``side_watch`` gives a state to the windows set aside.
     """
 
     state: State
@@ -42,6 +46,7 @@ class Move:
     points: list[Point] = field(default_factory=list)
     late: dict[int, Difference] = field(default_factory=dict)
     skipped: Counter[str] = field(default_factory=Counter)
+    side_watch: Watch = field(default_factory=Watch)
 
 
 def advance(
@@ -49,10 +54,13 @@ def advance(
     arrivals: Mapping[int, Arrival],
     rules: Rules,
     more_metrics: Callable[[int], Mapping[str, float]] = lambda step: {},
+    *,
+    had_rows: bool,
 ) -> Move:
     """Take in the rows that arrived for each step. The same past, rows and rules give the same move.
 
-    ``more_metrics`` gives further label-free figures for a step as it closes.
+    ``more_metrics`` gives further label-free figures for a step as it closes. Without ``had_rows``, the
+    status cannot be ``ok``.
     """
     move = Move(replace(past.state, alarms=rules.alarms), dict(past.records))
     waiting = (step for step, record in past.records.items() if _may_move_unseen(record, rules))
@@ -62,10 +70,12 @@ def advance(
             _note_late(move, before, arrivals[step].whole, past.batch)
             continue
         batch = _extended(move, past, step, arrival)
-        record = _observe(move, before or _new_record(move.state, step, batch, rules), batch, rules)
+        record = before or replace(_new_record(move.state, step, batch, rules), aside=step in past.aside)
+        record = _observe(move, record, batch, rules)
         if not record.closed and rules.has_closed(record.window):
             record = _close(move, record, batch, rules, more_metrics(step))
-        if record.closed and rules.settles(record.window, batch.rows, batch.labelled, in_input=bool(arrival)):
+        ready = rules.settles(record.window, batch.rows, batch.labelled, in_input=bool(arrival))
+        if record.closed and ready and not rules.awaits_a_class(batch.summary):
             record = _settle(move, record, batch, rules)
         if record != before:
             move.records[step], move.batches[step] = record, batch
@@ -74,7 +84,7 @@ def advance(
     state = replace(state, spells=spells.follow_labels(state.spells, move.records.values(), rules))
     if move.changed:
         state = replace(state, changed_at=rules.as_of)
-    status = judge_status(state, move.records.values(), rules, had_rows=bool(arrivals))
+    status = judge_status(state, move.records.values(), rules, had_rows=had_rows)
     move.state = replace(state, status=status, spells=spells.trimmed(state))
     return move
 
@@ -144,9 +154,9 @@ def _close(move: Move, record: Record, batch: Batch, rules: Rules, more: Mapping
     move.points.append(Point(window.step, window.at, logged))
     window = replace(window, metrics={**window.metrics, **logged})
     record = replace(record, window=window, closed=True, logged=tuple(logged))
-    step, days = window.step, _days(move, window, rules)
-    watch = watch_width(move.state.watch, batch.summary, rules.reference, rules.alarms, step=step, days=days)
-    _follow(move, watch, record, rules)
+    if not record.aside:
+        watch = watch_width(move.state.watch, batch.summary, rules.reference, rules.alarms, step=window.step)
+        _follow(move, watch, record, rules)
     return record
 
 
@@ -155,15 +165,21 @@ def _settle(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
     logged = {name: value for name, value in window.metrics.items() if name not in record.logged}
     move.points.append(Point(window.step, window.at, logged))
     move.settled.append(window.step)
-    step, days = window.step, _days(move, window, rules)
-    watch = watch_labels(move.state.watch, batch.summary, rules.reference, rules.alarms, step=step, days=days)
-    _follow(move, watch, record, rules)
-    return replace(record, window=replace(window, state=_state_of(move.state, batch, rules)), logged=())
-
-
-def _days(move: Move, window: Window, rules: Rules) -> float | None:
     previous = move.records.get(window.step - 1)
-    return rules.days(window, previous.window if previous else None)
+    watch = watch_labels(
+        move.side_watch if record.aside else move.state.watch,
+        batch.summary,
+        rules.reference,
+        rules.alarms,
+        step=window.step,
+        days=rules.days(window, previous.window if previous else None),
+        watch_classes=rules.watch_classes,
+    )
+    if record.aside:
+        move.side_watch = watch
+    else:
+        _follow(move, watch, record, rules)
+    return replace(record, window=replace(window, state=_state_of(watch, batch, rules)), logged=())
 
 
 def _follow(move: Move, watch: Watch, record: Record, rules: Rules) -> None:
@@ -172,10 +188,8 @@ def _follow(move: Move, watch: Watch, record: Record, rules: Rules) -> None:
     move.state = replace(move.state, watch=watch, spells=followed)
 
 
-def _state_of(state: State, batch: Batch, rules: Rules) -> WindowState:
-    kinds = {alert.kind for alert in state.firing if alert.segment is None}
-    if batch.labelled and "coverage_under" in kinds:
-        return "under"
-    if batch.labelled and "coverage_over" in kinds:
-        return "over"
+def _state_of(watch: Watch, batch: Batch, rules: Rules) -> WindowState:
+    for departure in departures(watch, rules.reference, rules.alarms) if batch.labelled else ():
+        if departure.measure == "coverage" and departure.segment is None:
+            return departure.direction
     return "ok" if batch.labelled >= rules.min_labels else "insufficient"

@@ -1,5 +1,6 @@
 """The rows of one window, reduced; and how a later input extends them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -86,9 +87,11 @@ def extend(stored: Batch, arrival: Arrival) -> Extension:
     if not earlier.rows:
         return Extension(stored + later)
     difference = compare(stored.fingerprint, earlier.fingerprint)
-    if _rewritten(stored, earlier) or not difference.absent:
+    if not difference.absent or _rewritten(stored, earlier):
         withdrawn = max(stored.labelled - earlier.labelled, 0)
-        return Extension((stored if withdrawn else earlier) + later, withdrawn_labels=withdrawn)
+        # Without labels to go by, a rewrite is only the likelier reading.
+        doubtful = 0 if stored.labelled else difference.absent
+        return Extension((stored if withdrawn else earlier) + later, doubtful, withdrawn)
     if difference.new >= earlier.rows:
         return Extension(stored + earlier + later)
     if earlier.rows >= stored.rows:
@@ -98,5 +101,12 @@ def extend(stored: Batch, arrival: Arrival) -> Extension:
 
 def _rewritten(stored: Batch, again: Batch) -> bool:
     """Whether these are the same rows in other values, as after a change of precision or of file format."""
-    same_span = (stored.first, stored.last) == (again.first, again.last)
-    return same_span and stored.rows <= again.rows and (stored.first is None or stored.first != stored.last)
+    if (stored.rows, stored.first, stored.last) != (again.rows, again.first, again.last):
+        return False
+    if not stored.labelled:
+        return stored.first is None or stored.first != stored.last
+    before, now = stored.summary, again.summary
+    same_labels = before.by_class == now.by_class and math.isclose(
+        before.truth.mean, now.truth.mean, rel_tol=1e-6
+    )
+    return same_labels or stored.labelled != again.labelled

@@ -7,6 +7,7 @@ recorded windows lie in it, so an input that overlaps earlier ones is cut at the
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -69,14 +70,16 @@ def cut_by_count(hashes: Hashes, size: int, keys: Collection[str]) -> list[Cut]:
         start = stop
 
 
-def cut_whole(hashes: Hashes, keys: Collection[str]) -> Cut:
-    """Return the rows after the last recorded window that an input continues: all of them, if none.
+def cut_whole(hashes: Hashes, keys: Collection[str]) -> list[Cut]:
+    """Cut an input after each recorded window that it continues. The last cut is the rest, perhaps all of it.
 
-    The key holds the ending only. The caller adds the digest of the rows' content.
+    That one's key holds its ending only: the caller adds the digest of its content.
     """
     endings = _endings(hashes, _ENDING_ROWS)
     stops = _known_endings(endings, keys)
     # An ending that recurs in the input is a common pattern, and marks no place.
     occurrences = Counter(endings[stops].tolist())
     inside = [stop for stop in stops if 0 < stop < len(hashes) and occurrences[int(endings[stop])] == 1]
-    return Cut(max(inside, default=0), len(hashes), f"{int(endings[-1]):016x}")
+    latest = {key[:16]: key for key in keys}
+    cuts = [Cut(start, stop, latest[f"{int(endings[stop]):016x}"]) for start, stop in pairwise([0, *inside])]
+    return [*cuts, Cut(max(inside, default=0), len(hashes), f"{int(endings[-1]):016x}")]

@@ -1,5 +1,6 @@
 """When a window closes and settles, and what a series' status is."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -9,6 +10,8 @@ from mlflow_conformal.history.calendar import Calendar
 from mlflow_conformal.history.state import Record, State
 from mlflow_conformal.history.window import Status, Window
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.stats.tally import Tally
 from mlflow_conformal.stats.watch import AlarmSettings
 
 # Some labels never come.
@@ -32,6 +35,7 @@ class Rules:
     max_silence: timedelta | None = None
     min_labels: int = 20
     min_label_share: float = 0.5
+    watch_classes: bool = False
     alarms: AlarmSettings = field(default_factory=AlarmSettings)
 
     def has_closed(self, window: Window) -> bool:
@@ -61,6 +65,22 @@ class Rules:
             return nearly_all
         return labelled == rows or (self.is_due(window) and (in_input or nearly_all))
 
+    def awaits_a_class(self, summary: Summary) -> bool:
+        """Whether, with no delay declared, the missing labels look like those of one slow class.
+
+        A class of under a tenth of the rows could otherwise be wholly absent from a settled window.
+        """
+        before, total = self.reference.summary, summary.total
+        for name, tally in before.by_class.items() if self.label_delay is None else ():
+            expected = total.rows * tally.labelled / before.total.labelled
+            lacking = expected - summary.by_class.get(name, Tally()).labelled
+            if (
+                lacking > max(expected / 2, 3 * math.sqrt(expected))
+                and total.rows - total.labelled > lacking / 2
+            ):
+                return True
+        return False
+
     @property
     def patience(self) -> timedelta:
         """How long a series may stand still before its last window stops speaking for the present."""
@@ -77,15 +97,15 @@ def is_idle(state: State, rules: Rules) -> bool:
 
 
 def judge_status(state: State, records: Iterable[Record], rules: Rules, *, had_rows: bool) -> Status:
-    """Return ``ok`` only while the latest window that could be judged was healthy, and rows keep coming."""
+    """Return ``ok`` only while the latest window that could be judged was healthy, and news keeps coming."""
     if state.firing:
         return "alert"
     if not had_rows:
         return "insufficient"
-    closed = (record.window for record in records if record.closed)
+    closed = (record.window for record in records if record.closed and not record.aside)
     for window in sorted(closed, key=lambda each: each.step, reverse=True):
         if window.settled:
-            return "insufficient" if window.state == "insufficient" or is_idle(state, rules) else "ok"
+            return "ok" if window.state == "ok" and not is_idle(state, rules) else "insufficient"
         # Within a declared delay, pending is the normal state of the newest windows.
         if rules.label_delay is None or rules.is_due(window):
             break

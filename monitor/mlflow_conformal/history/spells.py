@@ -83,7 +83,8 @@ def _cannot_tell(spell: Spell, rules: Rules) -> bool:
 
 def follow_labels(spells: Spells, records: Iterable[Record], rules: Rules) -> Spells:
     """Raise ``labels_overdue`` while the latest windows past their delay have too small a share of labels."""
-    due = [each for each in records if each.closed and (each.window.settled or rules.is_due(each.window))]
+    closed = (each for each in records if each.closed and not each.aside)
+    due = [each for each in closed if each.window.settled or rules.is_due(each.window)]
     due.sort(key=lambda each: each.window.step, reverse=True)
     # Judged over enough rows that one unlabelled row in a quiet hour raises nothing.
     latest, rows = [], 0

@@ -43,7 +43,8 @@ class Record:
     """A window and what is needed to go on with it.
 
     ``digest`` and ``rows`` say which rows it holds. ``logged`` names the metrics that were logged at
-    closing, until the window settles.
+    closing, until the window settles. A window that is ``aside`` is no news of the present, being a
+    backfill or a near copy of another: it is logged, and moves no alert.
     """
 
     key: str
@@ -53,6 +54,7 @@ class Record:
     rows: int
     last_row: datetime | None
     logged: tuple[str, ...] = ()
+    aside: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,8 @@ class State:
     ``keys``. ``newest_row`` is the latest row's time, or without times, when it was first seen.
     ``changed_at`` is the ``as_of`` of the last job that changed a window. ``told`` maps a channel and an
     alert's id to the state and severity last delivered, or to "" if none has got through yet.
+    A log's rows before ``served_from`` were served by another version. ``inputs`` are digests of the
+    latest inputs that were cut by count.
     """
 
     shape: Shape
@@ -119,6 +123,9 @@ class State:
     changed_at: datetime
     status: Status = "insufficient"
     newest_row: datetime | None = None
+    served_from: datetime | None = None
+    held_back: int = 0
+    inputs: tuple[str, ...] = ()
     origin: int | None = None
     keys: tuple[str, ...] = ()
     pages: dict[int, PageEntry] = field(default_factory=dict)
@@ -128,6 +135,7 @@ class State:
     findings: Findings = field(default_factory=Findings)
     told: dict[str, dict[str, str]] = field(default_factory=dict)
     lease: Lease | None = None
+    tenure: int = 1
 
     @property
     def alerts(self) -> tuple[Alert, ...]:

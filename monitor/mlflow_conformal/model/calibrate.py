@@ -46,7 +46,7 @@ def calibrate(
     classes: Sequence[Any] | None = None,
     target: str | None = None,
     time: Any = None,
-    segments: Any = None,
+    segment: Any = None,
     rule: str | None = None,
     limit: float = 0.3,
     min_probability: float | None = None,
@@ -70,7 +70,7 @@ def calibrate(
         classes: the label of each column of probabilities, for a model fitted on 0, 1, ...
         target: the label's column in later data; by default y's name.
         time: a column of X, or one time for each row. Alarms then allow for swings from day to day.
-        segments: columns of X, or a table, whose coverage by value is recorded.
+        segment: columns of X, or a table, whose coverage by value is recorded.
         rule, limit, min_probability: a rule as in ``reliable``, which ``predict`` then applies.
         quantile_models: fitted (low, high) quantile regressors, for ``cqr``.
         reference_rows: how many rows to keep for drift reports; 0 keeps none.
@@ -101,14 +101,14 @@ def calibrate(
     require_rows(len(frame), options.alpha)
     time_column = str(find_column(frame, time).name) if isinstance(time, str) else None
     never = [name for name in (time_column, target) if name is not None]
-    maybe = [str(name) for name in (by, labels.name, *segment_names(segments)) if name is not None]
+    maybe = [str(name) for name in (by, labels.name, *segment_names(segment)) if name is not None]
     from_array = is_unnamed(frame) and not isinstance(X, pd.DataFrame)
     inputs, by = (
         infer_schema(frame, fitted_inputs(model), from_array=from_array, never=never, maybe=maybe)
         if schema is None
         else Schema.from_dict(schema)
     ).with_groups(frame, by)
-    groups, days = read_segments(frame, segments, inputs, {}), _days(frame, time)
+    groups, days = read_segments(frame, segment, inputs, {}), _days(frame, time)
 
     rows = _labelled_rows(model, pair, inputs, frame, labels, vocabulary, place)
     options = replace(options, by=by, score=(score := _settled_score(score, task, rows)))

@@ -13,11 +13,11 @@ from mlflow_conformal.stats.summary import Summary, summarise
 
 
 def evaluate(
-    conformal: ConformalModel, X: Any, y: Any, *, alpha: float | None = None, segments: Any = None
+    conformal: ConformalModel, X: Any, y: Any, *, alpha: float | None = None, segment: Any = None
 ) -> Report:
     """Return coverage, width and calibration on rows that the model was neither fitted nor calibrated on.
 
-    X and y pair by position, and rows without a label count towards width only. ``segments`` names columns
+    X and y pair by position, and rows without a label count towards width only. ``segment`` names columns
     of X, or is a table paired by position; coverage is also given for each of their values.
     """
     if not isinstance(conformal, ConformalModel):
@@ -28,7 +28,7 @@ def evaluate(
     if not len(frame):
         raise InputError("X must have rows to evaluate on, got none.")
     reference = spec.reference
-    groups = read_segments(frame, segments, spec.schema, reference.summary.by_segment)
+    groups = read_segments(frame, segment, spec.schema, reference.summary.by_segment)
     outcomes = conformal.assess(frame, y, alpha=alpha)
     summary = summarise(outcomes, groups)
     check_labels_match(summary, reference)

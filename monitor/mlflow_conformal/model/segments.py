@@ -10,6 +10,7 @@ from mlflow_conformal.model.frames import as_frame, find_column
 from mlflow_conformal.model.labels import as_groups, as_series
 from mlflow_conformal.model.schema import Schema
 from mlflow_conformal.stats.outcomes import Groups
+from mlflow_conformal.stats.summary import Summary
 
 
 def segment_names(segments: Any) -> list[str]:
@@ -26,8 +27,8 @@ def read_segments(
     if segments is None or isinstance(segments, str | Sequence):
         columns = {name: find_column(frame, name) for name in segment_names(segments)}
     else:
-        table = segments.to_frame() if isinstance(segments, pd.Series) else as_frame(segments, "segments")
-        columns = {str(name): as_series(values, len(frame), "segments") for name, values in table.items()}
+        table = segments.to_frame() if isinstance(segments, pd.Series) else as_frame(segments, "segment")
+        columns = {str(name): as_series(values, len(frame), "segment") for name, values in table.items()}
     inputs = {column.name: column for column in schema.columns if column.levels or column.kind == "boolean"}
     groups = {
         name: inputs[name].groups(values) if name in inputs else as_groups(values, known.get(name, ()))
@@ -35,5 +36,15 @@ def read_segments(
     }
     for name, each in groups.items():
         present = len(pd.unique(each.codes[each.codes >= 0]))
-        limits.enforce(present, limits.SEGMENT_VALUES, "values in a segment", f"Merge those of {name!r}.")
+        _check_size(name, present)
     return groups
+
+
+def check_segment_sizes(summary: Summary) -> None:
+    """Refuse a segment whose values, within the limit in each chunk, are past it together."""
+    for column, values in summary.by_segment.items():
+        _check_size(column, len(values))
+
+
+def _check_size(column: str, values: int) -> None:
+    limits.enforce(values, limits.SEGMENT_VALUES, "values in a segment", f"Merge those of {column!r}.")

@@ -92,7 +92,7 @@ class Spec:
 
     @property
     def settings(self) -> Mapping[str, Any]:
-        """Keywords with which ``calibrate`` repeats this calibration; add ``time`` and ``segments``."""
+        """Keywords with which ``calibrate`` repeats this calibration; add ``time`` and ``segment``."""
         return {**self.options, "schema": self.schema.to_dict()}
 
     @cached_property

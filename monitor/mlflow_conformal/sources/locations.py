@@ -25,6 +25,10 @@ _CONNECT_SECONDS = 5
 _REQUEST_SECONDS = 10
 
 
+class NoFilesError(InputError):
+    """A folder or glob is there, but empty."""
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
     """A file or folder. `name` is for people; `address` and `path` may hold secrets."""
@@ -79,7 +83,7 @@ def locate(address: str) -> tuple[list[Location], bool]:
             raise FileNotFoundError
         files = _listed(root)
     if not files:
-        raise InputError(f"{root.name} holds no CSV, TSV, JSON Lines or Parquet file. Check the path.")
+        raise NoFilesError(f"{root.name} holds no CSV, TSV, JSON Lines or Parquet file. Check the path.")
     return files, True
 
 

@@ -30,6 +30,12 @@ class Batch:
     from_text: bool = False
 
 
+_BARE_ARRAY = (
+    "A model calibrated on a bare array calls its inputs 0, 1, and so on. Name the columns so, or calibrate "
+    "it on a DataFrame."
+)
+
+
 class Part(Protocol):
     """One file, table or frame."""
 
@@ -66,7 +72,8 @@ class Header:
         """Return the place of the one column that this name means."""
         places = self.matches(name)
         if not places:
-            raise InputError(f"{self.owner} has no column {name!r}. {suggestion(name, self.names)}")
+            remedy = _BARE_ARRAY if name == "0" else suggestion(name, self.names)
+            raise InputError(f"{self.owner} has no column {name!r}. {remedy}")
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places[:5])
             raise InputError(

@@ -11,6 +11,8 @@ from mlflow_conformal.stats.arrays import Floats, Hashes, Ints
 KEPT_HASHES = 2**15
 _STANDARD_ERRORS = 3.5
 _RARE = 4
+# With fewer copies than this, intervals are too narrow by under a fifth.
+COPIES_THAT_MATTER = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +74,25 @@ def find_overlap(sketch: RowSketch, calibration: Hashes) -> Overlap:
     # A few kinds of row give the test no power, but equal counts of every kind are no accident.
     copied = len(hashes) > 2 and np.array_equal(fresh, old)
     return Overlap(float(fresh[old > 0].sum() / fresh.sum()), leaked=copied or excess > _STANDARD_ERRORS)
+
+
+def copies_per_row(counts: Ints, rows: int, calibration: Hashes) -> float:
+    """Return how many times more often ``rows`` repeat than the calibration rows suggest that they would.
+
+    ``counts`` are those of the distinct rows, or of a sample of them. A join gone wrong gives 2 or more.
+    Where a row naturally has several equals, drift could do the same, and the answer is 1.
+
+    >>> round(copies_per_row(np.full(40, 50), 2_000, np.arange(2_000, dtype=np.uint64)))
+    50
+    """
+    if not len(counts) or len(calibration) < 2:
+        return 1.0
+    known = np.unique(calibration, return_counts=True)[1].astype(np.float64)
+    # Three pairs more than were seen bound the chance that two rows are equal.
+    chance = (known @ (known - 1) + 6) / (len(calibration) * (len(calibration) - 1))
+    natural = 1 + (rows - 1) * chance
+    observed = float(counts @ counts.astype(np.float64) / counts.sum())
+    return max(observed / float(natural), 1.0) if natural < 2 else 1.0
 
 
 def _excess_pairs(fresh: Floats, old: Floats, fresh_share: float) -> float:

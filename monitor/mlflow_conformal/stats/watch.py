@@ -42,9 +42,8 @@ def watch_width(
     settings: AlarmSettings,
     *,
     step: int,
-    days: float | None = None,
 ) -> Watch:
-    """Take in a window that has closed. Width drift is only ever a warning, so ``days`` plays no part."""
+    """Take in a window that has closed."""
     return replace(watch, width=watch_widths(watch.width, summary, reference, settings, step=step))
 
 

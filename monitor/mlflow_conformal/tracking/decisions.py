@@ -23,7 +23,7 @@ from mlflow_conformal.model.storage_json import read_document
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.tracking.catalog import Catalog, read_params, write_once
 from mlflow_conformal.tracking.registry import ModelRef, set_description_block, set_version_tags
-from mlflow_conformal.tracking.store import client, is_absent, run_link, run_url
+from mlflow_conformal.tracking.store import active_run, client, run_link, run_url
 
 _ACTORS = ("MLFLOW_CONFORMAL_USER", "GITHUB_ACTOR", "GITLAB_USER_LOGIN", "MLFLOW_TRACKING_USERNAME")
 _USER = "mlflow.user"
@@ -113,7 +113,7 @@ def record_once(catalog: Catalog, record: Record) -> tuple[str, bool]:
 
 def publish_record(catalog: Catalog, run_id: str, versions: Sequence[ModelRef]) -> str:
     """Finish a run that counts, link it from its versions, and return its URL. Safe to repeat."""
-    if run := _active_run(run_id):
+    if run := active_run(run_id):
         if run.info.status != "FINISHED":
             client().set_terminated(run_id)
         attempts = f"tags.`{names.TAG_DECISION}` = '{run.data.tags[names.TAG_DECISION]}'"
@@ -126,21 +126,11 @@ def publish_record(catalog: Catalog, run_id: str, versions: Sequence[ModelRef]) 
 
 def read_record(run_id: str) -> dict[str, Any] | None:
     """Return a decision as it was recorded; None if its run was deleted."""
-    if not _active_run(run_id):
+    if not active_run(run_id):
         return None
     with tempfile.TemporaryDirectory() as scratch:
         stored = Path(client().download_artifacts(run_id, names.DECISION_FILE, scratch)).read_bytes()
     return read_document(stored, f"{names.DECISION_FILE} of run {run_id}")
-
-
-def _active_run(run_id: str) -> Any:
-    try:
-        run = client().get_run(run_id)
-    except MlflowException as error:
-        if is_absent(error):
-            return None
-        raise
-    return run if run.info.lifecycle_stage == "active" else None
 
 
 def _outcome_tag(ref: ModelRef) -> str:

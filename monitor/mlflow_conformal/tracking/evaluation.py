@@ -12,7 +12,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.report.training_plots import pictures
-from mlflow_conformal.tracking.training import log_files
+from mlflow_conformal.tracking.documents import upload
 
 _FOLDER = "conformal"
 
@@ -23,10 +23,10 @@ def log_evaluation(
     """Measure a pyfunc model of ours on MLflow's dataset, and return an ``EvaluationResult``."""
     conformal, X, y = _conformal(model, model_id), dataset.features_data, dataset.labels_data
     alpha = config.get("alpha")
-    report = evaluate(conformal, X, y, alpha=alpha, segments=config.get("segments"))
+    report = evaluate(conformal, X, y, alpha=alpha, segment=config.get("segment"))
     drawn = pictures(conformal, report, conformal.predict(X, alpha=alpha), y)
     files = {f"{_FOLDER}/{name}.png": data for name, data in drawn.items()}
-    log_files(run_id, files)
+    upload(run_id, files)
     # Given a model's id, MLflow logs the result's metrics itself.
     if model_id is None:
         mlflow.log_metrics(report.metrics, run_id=run_id)

@@ -5,8 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import mlflow
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
@@ -71,7 +73,12 @@ def _what_exists(name: str) -> str:
         model = client().get_registered_model(name)
     except MlflowException:
         known = [each.name for each in client().search_registered_models(max_results=200)]
-        return suggestion(name, known) if known else "The registry is empty: check MLFLOW_TRACKING_URI."
+        if known:
+            return suggestion(name, known)
+        # Where MLflow puts a script's models when no store is set.
+        nearby = ", which may be sqlite:///mlflow.db" if Path("mlflow.db").is_file() else ""
+        where = without_secrets(mlflow.get_registry_uri())
+        return f"The registry at {where} is empty. Set MLFLOW_TRACKING_URI to the model's store{nearby}."
     newest = max((int(each.version) for each in model.latest_versions), default=None)
     return f"Its newest version is {newest}, and its aliases are: {', '.join(model.aliases) or 'none'}."
 

@@ -58,12 +58,14 @@ class Series:
 class Pulse:
     """When a monitor last ran, by the clock, and after how many seconds its next run is expected.
 
-    ``follows`` is the URI that it was given, which may hold an alias.
+    ``follows`` is the URI that it was given, which may hold an alias. ``gaps`` are the seconds between
+    its latest runs.
     """
 
     ran_at: datetime
     interval: float
     follows: str
+    gaps: tuple[float, ...] = ()
 
 
 def _digest(*parts: str) -> str:
@@ -171,25 +173,21 @@ def pulse_tag(pulse: Pulse) -> dict[str, str]:
     return {names.TAG_PULSE: json.dumps(to_plain(pulse))}
 
 
-def follow_tag(uri: str, stream: str) -> dict[str, str]:
-    """Return the tag of the series that a job with this URI and stream last wrote to."""
-    return {names.TAG_FOLLOWS: _digest(uri, stream)}
+def follow_tag(uri: str, stream: str, *, following: bool = True) -> dict[str, str]:
+    """Return the tag of a series that a job with this URI and stream writes to, or has left."""
+    return {f"{names.TAG_FOLLOWS}.{_digest(uri, stream)}": "yes" if following else "no"}
 
 
-def predecessors(series: Series, uri: str) -> list[Series]:
-    """Return other versions' series that this job wrote to before its alias moved."""
-    tagged = f"tags.`{names.TAG_FOLLOWS}` = '{_digest(uri, series.stream)}'"
-    runs = [
-        run
-        for run in client().search_runs([series.experiment_id], tagged)
-        if run.info.run_id != series.run_id
-    ]
-    if not runs:
+def predecessors(ref: ModelRef, uri: str, stream: str) -> list[Series]:
+    """Return other versions' series that a job with this URI wrote to before its alias moved."""
+    if ref.uri == uri or (catalog := find_catalog(ref.name)) is None:
         return []
-    tags = client().get_experiment(series.experiment_id).tags
-    everything = all_series(Catalog(tags[names.TAG_NAME], series.experiment_id, tags[names.TAG_CATALOG]))
-    run_ids = {run.info.run_id for run in runs}
-    return [each[-1] for key, each in everything.items() if key != series.key and each[-1].run_id in run_ids]
+    [tag] = follow_tag(uri, stream)
+    run_ids = {
+        run.info.run_id for run in client().search_runs([catalog.experiment_id], f"tags.`{tag}` = 'yes'")
+    }
+    others = (each for key, each in all_series(catalog).items() if key != series_key(ref, stream))
+    return [each[-1] for each in others if each[-1].run_id in run_ids]
 
 
 def log_points(series: Series, points: Iterable[Point]) -> None:

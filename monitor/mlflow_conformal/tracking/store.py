@@ -159,10 +159,6 @@ def version_link(name: str, version: str) -> str:
     return f"#/models/{quote(name, safe='')}/versions/{version}{_VIEW}"
 
 
-def version_url(name: str, version: str) -> str:
-    return f"{_ui()}/{version_link(name, version)}"
-
-
 def registry_url(address: str | None = None) -> str:
     return f"{address or _ui()}/#/models{_VIEW}"
 

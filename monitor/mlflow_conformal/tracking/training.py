@@ -2,10 +2,8 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -14,6 +12,7 @@ from mlflow.tracking import fluent
 from mlflow_conformal import names
 from mlflow_conformal.flavor.saving import Staged
 from mlflow_conformal.tracking.catalog import model_experiment
+from mlflow_conformal.tracking.documents import upload
 from mlflow_conformal.tracking.registry import version_ref
 from mlflow_conformal.tracking.store import client, run_url, store_errors
 
@@ -28,14 +27,6 @@ class Version:
     number: int
     run_id: str
     url: str
-
-
-def log_files(run_id: str, files: Mapping[str, bytes]) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, data in files.items():
-            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).write_bytes(data)
-        client().log_artifacts(run_id, scratch)
 
 
 def record_version(
@@ -55,7 +46,7 @@ def record_version(
         mlflow.log_params(params)
         info = model.log(name="model", run_id=run_id, tags=dict(tags))
         mlflow.log_metrics(dict(metrics), model_id=info.model_id)
-        log_files(run_id, files)
+        upload(run_id, files)
         return _version(mlflow.register_model(info.model_uri, name, tags=dict(tags)), run_id)
 
 

@@ -26,7 +26,7 @@ def calibrate(
     classes: Sequence[Any] | None = None,
     target: str | None = None,
     time: Any = None,
-    segments: Any = None,
+    segment: Any = None,
     rule: str | None = None,
     limit: float = 0.3,
     min_probability: float | None = None,
@@ -54,7 +54,7 @@ def calibrate(
         classes: The classes in the order of the model's probabilities, if it does not know them.
         target: The label column's name, for later jobs; by default the name of ``y``.
         time: The rows' timestamps, or their column in ``X``.
-        segments: Columns of ``X``, or a DataFrame, by whose values coverage is recorded.
+        segment: Columns of ``X``, or a DataFrame, by whose values coverage is recorded.
         rule: The rule for reliable predictions that the model keeps, with ``limit`` and ``min_probability``.
         quantile_models: The fitted lower and upper quantile models of ``cqr``.
         reference_rows: How many rows are kept for drift and diagnosis; 0 keeps none.
@@ -81,7 +81,7 @@ def calibrate(
             classes=classes,
             target=target,
             time=time,
-            segments=segments,
+            segment=segment,
             rule=rule,
             limit=limit,
             min_probability=min_probability,

@@ -14,27 +14,30 @@ from mlflow_conformal.tracking.series import generations, version_series
 
 @dataclass(frozen=True)
 class Evidence:
-    """The sum of a stream's latest settled ``windows``, of which the last ended at ``until``."""
+    """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later."""
 
     summary: Summary
     windows: int
-    until: datetime | None
-    firing: tuple[Alert, ...]
+    until: datetime
     run_id: str
 
 
-def monitoring_evidence(ref: ModelRef, *, stream: str | None = None, windows: int = 30) -> Evidence | None:
-    """Return a stream's evidence, or None if it was never monitored."""
+def monitoring_evidence(ref: ModelRef, *, stream: str | None, windows: int, min_rows: int) -> Evidence | None:
+    """Return a stream's evidence, as old as its newest ``min_rows`` labels; None if it has no labels."""
     found = generations(ref, stream or names.DEFAULT_STREAM)
     if not found or (ledger := Ledger(found[-1].ledger_id)).head is None:
         return None
-    state = ledger.head.state
-    pending = sum(page.pending for page in state.pages.values())
+    pending = sum(page.pending for page in ledger.head.state.pages.values())
     records = ledger.latest_records(windows + pending).values()
-    settled = [record.window for record in records if record.window.settled][-windows:]
-    summary = summed(ledger, (window.step for window in settled))
+    settled = [record.window for record in records if record.window.settled and not record.aside][-windows:]
+    until, labels = None, 0.0
+    for window in reversed(settled):
+        if labels < min_rows and window.metrics[names.ROWS_LABELLED]:
+            until, labels = window.at, labels + window.metrics[names.ROWS_LABELLED]
+    if until is None:
+        return None
     return Evidence(
-        summary, len(settled), settled[-1].at if settled else None, state.firing, found[-1].run_id
+        summed(ledger, (window.step for window in settled)), len(settled), until, found[-1].run_id
     )
 
 

@@ -11,7 +11,7 @@ from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.sources import ReadOptions
-from mlflow_conformal.spellings import fold
+from mlflow_conformal.spellings import as_known
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.tracking.decisions import current_time, current_user, fingerprint
 from mlflow_conformal.tracking.promotions import AliasState, check_alias, find_version, read_alias
@@ -126,9 +126,8 @@ def _not_conformal(ref: ModelRef) -> str:
 
 
 def _as_calibrated(columns: Sequence[str], spec: Spec) -> tuple[str, ...]:
-    known = {fold(name): name for name in (*spec.inputs, *spec.reference.summary.by_segment)}
-    exact = {*spec.inputs, *spec.reference.summary.by_segment}
-    return tuple(dict.fromkeys(name if name in exact else known.get(fold(name), name) for name in columns))
+    known = (*spec.inputs, *spec.reference.summary.by_segment)
+    return tuple(dict.fromkeys(as_known(name, known) for name in columns))
 
 
 def _on_rows(

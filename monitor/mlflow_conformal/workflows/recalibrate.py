@@ -110,7 +110,7 @@ def recalibrate(
     say(f"Reading {source.name}")
     X, y = _read(source, logged, settings, time, segments, [drop] if isinstance(drop, str) else drop)
     say(f"Calibrating on {len(X):,} rows")
-    conformal = _calibrate(logged, X, y, {**settings, "time": time, "segments": segments or None})
+    conformal = _calibrate(logged, X, y, {**settings, "time": time, "segment": segments or None})
     if blank := len(X) - len(conformal.spec.calibration_hashes):
         notes.append(f"{blank:,} of {len(X):,} rows have no label and are left out.")
     if logged.conformal is None and not wrapped_rows.feature_names(logged):

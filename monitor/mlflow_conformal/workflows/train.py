@@ -119,7 +119,7 @@ def train(
         positive=positive,
         target=target,
         time=time,
-        segments=segments or None,
+        segment=segments or None,
         rule=rule,
         limit=limit,
         min_probability=min_probability,
@@ -167,7 +167,7 @@ def _register(
     notes: list[str],
 ) -> TrainResult:
     X, y = rows.table.iloc[test], rows.labels.iloc[test]
-    report = evaluate(conformal, X, y, segments=segments or None)
+    report = evaluate(conformal, X, y, segment=segments or None)
     notes = [*notes, *conformal.spec.notes, *class_notes(report), *report.notes]
     figures = {"feature_importance": training_plots.feature_importance(conformal)}
     if rows.task != "regression":

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.report.words import number
 from mlflow_conformal.stats.margins import FEWEST_ROWS, estimate_mean, estimate_rate, round_up, rows_to_show
 from mlflow_conformal.stats.moments import Moments
-from mlflow_conformal.stats.overlap import Overlap
+from mlflow_conformal.stats.overlap import COPIES_THAT_MATTER, Overlap
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.tally import Tally
-from mlflow_conformal.workflows.gating.check import Check, figure, rule_on
+from mlflow_conformal.workflows.gating.check import Check, rule_on
 from mlflow_conformal.workflows.gating.policy import Policy
 
 
@@ -51,6 +52,13 @@ def leakage_check(overlap: Overlap) -> Check:
     if overlap.share:
         return Check("leakage", "pass", f"{found}, as natural duplicates can.", overlap.share)
     return Check("leakage", "pass", "No row equals a calibration row.", 0.0)
+
+
+def repeats_check(copies: float) -> list[Check]:
+    if copies < COPIES_THAT_MATTER:
+        return []
+    message = f"Rows repeat about {copies:.1f} times, which makes every interval too narrow. Drop the copies."
+    return [Check("repeats", "insufficient", message, copies, limit=COPIES_THAT_MATTER, bound="at most")]
 
 
 def alerts_check(firing: Sequence[Alert]) -> Check:
@@ -130,5 +138,5 @@ def _informative(summary: Summary, reference: Reference, policy: Policy) -> Chec
 def _mean_within(name: str, what: str, values: Moments, limit: float) -> Check:
     if (estimate := estimate_mean(values)) is None:
         return replace(too_few(name, values.count, what), limit=limit, bound="at most")
-    finding = f"{what} is {figure(estimate.value)} and must be {figure(limit)} or less."
+    finding = f"{what} is {number(estimate.value)} and must be {number(limit)} or less."
     return rule_on(name, estimate, "at most", limit, finding)

@@ -48,12 +48,3 @@ def with_rows_needed(check: Check) -> Check:
     if check.rows_needed is None:
         return check
     return replace(check, message=f"{check.message} About {check.rows_needed:,} labelled rows are needed.")
-
-
-def figure(value: float) -> str:
-    """Return a number with about three significant digits.
-
-    >>> figure(0.86149), figure(12345.6), figure(-2.5e-7)
-    ('0.861', '12,346', '-2.5e-07')
-    """
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.3g}"

@@ -5,9 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from mlflow_conformal.report.markdown import escape
+from mlflow_conformal.report.words import number
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.margins import Ruling
-from mlflow_conformal.workflows.gating.check import Check, figure
+from mlflow_conformal.workflows.gating.check import Check
 
 HEADERS = ("Check", "Result", "Value", "95% interval", "Limit", "Reason")
 
@@ -113,8 +114,8 @@ def _row(check: Check) -> tuple[str, ...]:
     return (
         check.name,
         check.decision,
-        "" if check.value is None else figure(check.value),
-        "" if check.low is None or check.high is None else f"{figure(check.low)} to {figure(check.high)}",
-        "" if check.limit is None else f"{sign} {figure(check.limit)}",
+        "" if check.value is None else number(check.value),
+        "" if check.low is None or check.high is None else f"{number(check.low)} to {number(check.high)}",
+        "" if check.limit is None else f"{sign} {number(check.limit)}",
         check.message,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from mlflow_conformal.report.words import number
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.stats.comparison import Comparison, Contrast, Loss
@@ -10,7 +11,7 @@ from mlflow_conformal.stats.moments import Moments
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.workflows.gating.absolute import coverage_limit, too_few
-from mlflow_conformal.workflows.gating.check import Check, figure, overall, rule_on
+from mlflow_conformal.workflows.gating.check import Check, overall, rule_on
 from mlflow_conformal.workflows.gating.policy import Policy
 
 _SIZES: dict[Task, dict[Loss, str]] = {
@@ -109,8 +110,8 @@ def _no_worse(name: str, what: str, contrast: Contrast, margin: float, least: fl
         return too_few(name, min(ours.count, theirs.count), what)
     allowed = margin * max(theirs.mean, least)
     finding = (
-        f"{what} is {figure(ours.mean)} against the incumbent's {figure(theirs.mean)}, "
-        f"and may be up to {figure(allowed)} more."
+        f"{what} is {number(ours.mean)} against the incumbent's {number(theirs.mean)}, "
+        f"and may be up to {number(allowed)} more."
     )
     # Equal models differ by rounding, which a margin of zero must not count against the candidate.
     return rule_on(name, excess, "at most", max(allowed, 1e-9 * theirs.mean), finding)

@@ -5,18 +5,17 @@ from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
-from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.labels import check_labels_match
-from mlflow_conformal.model.segments import read_segments
+from mlflow_conformal.model.segments import check_segment_sizes, read_segments
 from mlflow_conformal.sources import Kind, Source
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.comparison import Comparison, compare_rows
 from mlflow_conformal.stats.evaluation import Report
-from mlflow_conformal.stats.overlap import RowSketch, find_overlap
+from mlflow_conformal.stats.overlap import RowSketch, copies_per_row, find_overlap
 from mlflow_conformal.stats.summary import Summary, summarise
-from mlflow_conformal.workflows.gating.absolute import absolute_checks, leakage_check
+from mlflow_conformal.workflows.gating.absolute import absolute_checks, leakage_check, repeats_check
 from mlflow_conformal.workflows.gating.decision import Findings
 from mlflow_conformal.workflows.gating.policy import Policy
 from mlflow_conformal.workflows.gating.relative import (
@@ -39,10 +38,7 @@ class Trial:
 
     def __add__(self, other: "Trial") -> "Trial":
         summary = self.summary + other.summary
-        for column, values in summary.by_segment.items():
-            limits.enforce(
-                len(values), limits.SEGMENT_VALUES, "values in a segment", f"Merge those of {column!r}."
-            )
+        check_segment_sizes(summary)
         return Trial(
             summary, self.sketch + other.sketch, self.comparison + other.comparison, self.fault or other.fault
         )
@@ -136,6 +132,7 @@ def examine_rows(
         checks += target_checks(spec.reference, rival.spec.reference, policy)
         checks += relative_checks(trial.comparison, trial.summary, spec.reference, policy, compare_at)
     checks.append(leakage_check(find_overlap(trial.sketch, spec.calibration_hashes)))
+    checks += repeats_check(copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes))
     report = Report(trial.summary, spec.reference)
     return Findings(
         tuple(checks),

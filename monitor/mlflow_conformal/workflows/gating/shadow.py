@@ -34,14 +34,16 @@ def examine_history(
 ) -> Findings:
     """Check a candidate on its latest settled windows. ``incumbent`` may say why it cannot be loaded."""
     ref, reference = candidate
-    evidence = monitoring_evidence(ref, stream=stream, windows=policy.windows)
+    evidence = monitoring_evidence(ref, stream=stream, windows=policy.windows, min_rows=policy.min_rows)
     summary = evidence.summary if evidence else Summary()
     checks = [_history_check("history", "candidate", evidence, policy)]
     checks += absolute_checks(summary, reference, policy)
     if isinstance(incumbent, str):
         checks.append(cannot_compare(incumbent))
     elif incumbent is not None:
-        theirs = monitoring_evidence(incumbent[0], stream=stream, windows=policy.windows)
+        theirs = monitoring_evidence(
+            incumbent[0], stream=stream, windows=policy.windows, min_rows=policy.min_rows
+        )
         checks += _against(summary, reference, theirs, incumbent[1], policy)
     digest = hashlib.sha256(json.dumps(summary.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
     source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
@@ -66,14 +68,13 @@ def _against(
 
 
 def _history_check(name: str, who: str, evidence: Evidence | None, policy: Policy) -> Check:
-    if evidence is None or not evidence.windows:
-        return Check(name, "insufficient", f"The {who} has no settled window. Monitor it, or gate on rows.")
-    if evidence.until is None:
-        message = f"The {who}'s windows have no time, so their age is unknown. Gate on rows."
-        return Check(name, "insufficient", message)
+    if evidence is None:
+        return Check(name, "insufficient", f"The {who} has no settled labels. Monitor it, or gate on rows.")
     allowed = parse_duration(policy.max_age, "max_age")
     age = datetime.now(UTC) - evidence.until
-    found = f"The last of the {who}'s {evidence.windows:,} settled windows ended on {evidence.until:%Y-%m-%d}"
+    found = (
+        f"The newest labels in the {who}'s {evidence.windows:,} windows date from {evidence.until:%Y-%m-%d}"
+    )
     if age > allowed:
         message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."
     else:

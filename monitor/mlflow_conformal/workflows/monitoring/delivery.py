@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
-from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.history import outbox
@@ -39,24 +38,36 @@ class Delivery:
 def deliver_all(job: Job, series: Series, ledger: Ledger, channels: Sequence[Channel]) -> Delivery:
     """Send this series' changes, and end the alerts of versions that the job's alias has left."""
     delivery = Delivery()
-    # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
-    runs.set_run_tags(series, runs.follow_tag(job.uri if job.ref.version else series.model, series.stream))
+    if job.uri != job.ref.uri:
+        # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
+        runs.set_run_tags(series, runs.follow_tag(job.uri, series.stream))
     _deliver(series, ledger, channels, lambda state: state.alerts, delivery)
+    for old in runs.predecessors(job.ref, job.uri, series.stream):
+        if _take_leave(job, old, channels, delivery):
+            runs.set_run_tags(old, runs.follow_tag(job.uri, series.stream, following=False))
+    return delivery
+
+
+def _take_leave(job: Job, old: Series, channels: Sequence[Channel], delivery: Delivery) -> bool:
+    """Send an old version's alerts as resolved. False while a channel has yet to hear that."""
     message = f"{job.uri} now means {job.ref.title}, so this alert's version is no longer monitored."
     now = job.rules.as_of.isoformat()
-    for old in runs.predecessors(series, job.uri):
-        # Damage to an old version's history must not fail every job of the new one.
-        with suppress(DamagedHistoryError):
-            _deliver(
-                old,
-                Ledger(old.ledger_id),
-                channels,
-                lambda state: outbox.farewells(state.alerts, state.told, message, now),
-                delivery,
-            )
-        if not delivery.failed:
-            runs.set_run_tags(old, {names.TAG_FOLLOWS: ""})
-    return delivery
+    # Damage to an old version's history must not fail every job of the new one.
+    with suppress(DamagedHistoryError):
+        ledger = Ledger(old.ledger_id)
+        _deliver(
+            old,
+            ledger,
+            channels,
+            lambda state: outbox.farewells(state.alerts, state.told, message, now),
+            delivery,
+        )
+        while ledger.head and ledger.head.state.firing and not ledger.head.state.told:
+            # After a rollback the same alerts fire again, and a receiver must not drop them as repeats.
+            if ledger.commit(replace(ledger.head.state, tenure=ledger.head.state.tenure + 1)):
+                break
+        return not (ledger.head and ledger.head.state.told)
+    return True
 
 
 def _deliver(
@@ -70,11 +81,12 @@ def _deliver(
     working = {channel.key: channel for channel in channels}
     while claim := _claim(ledger, list(working.values()), alerts_of):
         (lease, due), done = claim, []
+        tenure = ledger.head.state.tenure if ledger.head else 1
         try:
             while due:
                 key, alert = due.pop(0)
                 try:
-                    working[key].send(Notice(alert, series.model, series.stream, series.url))
+                    working[key].send(Notice(alert, series.model, series.stream, series.url, tenure))
                 except JobError as error:
                     delivery.failed.append(str(error))
                     del working[key]

@@ -57,11 +57,11 @@ class DriftCheck:
 def investigate(job: Job, intake: Intake, move: Move, drifts: DriftCheck) -> State:
     """Return the state with fresh findings, and with what they show added to the firing alerts."""
     state = move.state
-    if not move.points:
+    if all(move.records[point.step].aside for point in move.points):
         return state
     firing = [each for each in state.spells if each.alert.state == "firing" and each.onset_step is not None]
     onset = min((each.onset_step or 0 for each in firing), default=None)
-    closed = [step for step, record in sorted(move.records.items()) if record.closed]
+    closed = [step for step, record in sorted(move.records.items()) if record.closed and not record.aside]
     steps = _recent([step for step in closed if move.records[step].window.settled], onset)
     batches = (move.batches.get(step) or intake.past.batch(step) for step in steps)
     recent = sum((batch.summary for batch in batches), Summary())

@@ -1,31 +1,32 @@
 """Reading a job's input, and finding the step of each of its windows."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-import numpy as np
-
-from mlflow_conformal import limits, names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.history.advance import Past
 from mlflow_conformal.history.batch import Arrival, Batch
 from mlflow_conformal.history.calendar import Calendar
-from mlflow_conformal.history.cuts import Cut, cut_by_count, cut_whole
 from mlflow_conformal.history.state import State, page_of
 from mlflow_conformal.model.labels import check_labels_match
-from mlflow_conformal.stats.arrays import Hashes, Ints
+from mlflow_conformal.model.segments import check_segment_sizes
 from mlflow_conformal.stats.summary import Summary
+from mlflow_conformal.tracking.documents import DamagedHistoryError
 from mlflow_conformal.tracking.ledger import Ledger
+from mlflow_conformal.tracking.series import predecessors
+from mlflow_conformal.workflows.monitoring.cutting import plan_cuts, whole_key
 from mlflow_conformal.workflows.monitoring.job import Job
-from mlflow_conformal.workflows.monitoring.meter import LEFT_OUT, Meter, Scan, check_span, ticks
+from mlflow_conformal.workflows.monitoring.meter import Meter, Scan, check_span
 from mlflow_conformal.workflows.monitoring.sample import Sample
-from mlflow_conformal.workflows.reduce import is_distributed, reduce_chunks
+from mlflow_conformal.workflows.reduce import reduce_chunks
 
-# Settled windows that are read again, to notice late rows.
+# Settled windows that are read again, to notice late rows. A new window behind them is a backfill.
 _LOOK_BACK = 2
 # Records that every job opens: enough to judge the status and find the latest evidence.
 _LATEST = 64
+_INPUTS_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,12 @@ class Intake:
     without_time: int
     in_future: int
     held_back: int = 0
-    repeated: int = 0
     read_from: datetime | None = None
+
+    @property
+    def is_evidence(self) -> bool:
+        """Whether it has rows, and they are most of the input. A time range keeps all rows without a time."""
+        return bool(self.arrivals) and (bool(self.read_from) or self.without_time <= self.summary.total.rows)
 
     @property
     def digest(self) -> str:
@@ -64,13 +69,29 @@ def _by_calendar(job: Job, calendar: Calendar, state: State, ledger: Ledger | No
         for step, record in known.items()
         if record.last_row and not record.window.settled
     }
+    state = replace(state, served_from=_served_from(job, calendar, state))
     read_from = _read_from(job, calendar, state, max(known, default=None))
+    if state.served_from and job.settings.start is None:
+        read_from = max(read_from or state.served_from, state.served_from)
     scan = _scan(job, replace(job.meter, seen_until=seen_until), read_from)
     if state.origin is None and scan.arrivals:
         origin = min(scan.arrivals)
         state = replace(state, origin=origin)
     steps = {slot: slot - origin for slot in sorted(scan.arrivals)}
-    return replace(_intake(job, scan, steps, state, ledger), read_from=read_from)
+    intake = _intake(job, scan, steps, state, ledger)
+    judged = [step for step, record in known.items() if record.window.state in ("ok", "under", "over")]
+    backfill = {step for step in steps.values() if judged and step < max(judged) - _LOOK_BACK}
+    return replace(intake, past=replace(intake.past, aside=backfill), read_from=read_from)
+
+
+def _served_from(job: Job, calendar: Calendar, state: State) -> datetime | None:
+    """Return the first edge after the last logged row of the version that held the job's alias before."""
+    edges = [state.served_from] if state.served_from else []
+    for old in predecessors(job.ref, job.uri, job.settings.stream) if job.subject.is_log else ():
+        with suppress(DamagedHistoryError):
+            if (head := Ledger(old.ledger_id).head) and head.state.newest_row and head.state.shape.timed:
+                edges.append(calendar.start(calendar.number(head.state.newest_row) + 1))
+    return max(edges, default=None)
 
 
 def _read_from(job: Job, calendar: Calendar, state: State, last_step: int | None) -> datetime | None:
@@ -86,70 +107,30 @@ def _read_from(job: Job, calendar: Calendar, state: State, last_step: int | None
 
 
 def _by_content(job: Job, size: int | None, state: State, ledger: Ledger | None) -> Intake:
-    meter, left_over = job.meter, {}
-    if is_distributed(job.source):
-        if size is not None:
+    plan = plan_cuts(job, size, state.keys)
+    if size is not None and not {cut.key for cut in plan.cuts} <= set(state.keys):
+        if plan.digest in state.inputs:
             raise InputError(
-                "Spark's rows have no order to count them in. Give --time and a --window such as 1d."
+                "These rows were recorded earlier in another order, so windows by count would count them "
+                "twice. Keep their order, or give --time."
             )
-        cuts = [Cut(0, 0, "0" * 16)]
-    else:
-        numbers, hashes, rows = _ordered_rows(job)
-        if size is None:
-            cuts = [cut_whole(hashes, state.keys)]
-            left_over["repeated"] = cuts[0].start
-        else:
-            limits.enforce(
-                len(hashes) // size, limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window."
-            )
-            cuts = cut_by_count(hashes, size, state.keys)
-            left_over["held_back"] = len(hashes) - (cuts[-1].stop if cuts else 0)
-        slots = np.full(rows + 1, LEFT_OUT, np.int64)
-        for slot, cut in enumerate(cuts):
-            slots[numbers[cut.start : cut.stop]] = slot
-        meter = replace(meter, slots=slots)
-    scan = _scan(job, meter, None)
+        state = replace(state, inputs=(*state.inputs, plan.digest)[-_INPUTS_KEPT:])
+    scan = _scan(job, replace(job.meter, slots=plan.slots), None)
     places = {key: step for step, key in enumerate(state.keys)}
-    steps = {}
+    steps, copies = {}, set()
     for slot, arrival in sorted(scan.arrivals.items()):
-        key = cuts[slot].key if size else _whole_key(cuts[slot], arrival.whole, state, ledger)
+        key = plan.cuts[slot].key
+        if size is None and slot == len(plan.cuts) - 1:
+            key, is_copy = whole_key(key, arrival.whole, state.keys, ledger)
+            copies |= {len(places)} if is_copy else set()
         steps[slot] = places.setdefault(key, len(places))
+    # Rows that fill no window yet still show that rows are coming.
+    if plan.held_back and plan.held_back != state.held_back:
+        seen = plan.newest_row or job.rules.as_of
+        newest = max(seen, state.newest_row or seen)
+        state = replace(state, newest_row=newest, changed_at=job.rules.as_of, held_back=plan.held_back)
     intake = _intake(job, scan, steps, replace(state, keys=tuple(places)), ledger)
-    return replace(intake, **left_over)  # type: ignore[arg-type]
-
-
-def _whole_key(cut: Cut, batch: Batch, state: State, ledger: Ledger | None) -> str:
-    """Return the key of the window with this content, or with these rows while labels were still to come."""
-    digest = batch.fingerprint.digest
-    same_rows = [step for step, key in enumerate(state.keys) if key[17:33] == digest[:16]]
-    records = ledger.records(map(page_of, same_rows)) if ledger else {}
-    candidates = [records[step] for step in reversed(same_rows)]
-    for record in candidates:
-        if record.digest == digest:
-            return record.key
-    for record in candidates:
-        if min(batch.labelled, record.window.metrics[names.ROWS_LABELLED]) < record.rows:
-            return record.key
-    return f"{cut.key}-{digest}"
-
-
-def _ordered_rows(job: Job) -> tuple[Ints, Hashes, int]:
-    """Return the usable rows' numbers and hashes, by time if there is one, and the count of all rows."""
-    meter, rows = job.meter, 0
-    numbers, hashes, clock = [np.empty(0, np.int64)], [np.empty(0, np.uint64)], [np.empty(0, np.int64)]
-    needed = {
-        name: kind for name, kind in meter.columns.items() if name in (*meter.subject.inputs, meter.time)
-    }
-    for chunk in job.source.chunks(needed):
-        rows += len(chunk)
-        if (times := meter.times(chunk)) is not None:
-            chunk, times = chunk[times <= meter.as_of], times[times <= meter.as_of]
-            clock.append(ticks(times))
-        numbers.append(chunk.index.to_numpy(np.int64))
-        hashes.append(meter.row_hashes(chunk, times))
-    joined = np.concatenate(hashes)
-    order = slice(None) if meter.time is None else np.lexsort((joined, np.concatenate(clock)))
-    return np.concatenate(numbers)[order], joined[order], rows
+    return replace(intake, past=replace(intake.past, aside=copies), held_back=plan.held_back)
 
 
 def _scan(job: Job, meter: Meter, read_from: datetime | None) -> Scan:
@@ -157,25 +138,20 @@ def _scan(job: Job, meter: Meter, read_from: datetime | None) -> Scan:
     scan = reduce_chunks(
         job.source, meter.columns, meter, since=since, labels=job.labels, progress=job.progress
     )
-    if (
-        scan
-        and scan.without_time
-        and not (scan.arrivals or scan.in_future or since or meter.slots is not None)
-    ):
-        raise InputError(f"No row has a time in {meter.time!r}. Name another column with --time.")
-    if scan and scan.arrivals:
+    if scan is None:
+        return Scan()
+    if scan.arrivals:
         check_span(min(scan.arrivals), max(scan.arrivals), meter.calendar)
-    return scan or Scan()
+    elif scan.without_time and meter.calendar and not (scan.in_future or since):
+        raise InputError(f"No row has a time in {meter.time!r}. Name another column with --time.")
+    return scan
 
 
 def _intake(job: Job, scan: Scan, steps: Mapping[int, int], state: State, ledger: Ledger | None) -> Intake:
     arrivals = {step: scan.arrivals[slot] for slot, step in steps.items()}
     summary = sum((arrival.whole.summary for arrival in arrivals.values()), Summary())
     check_labels_match(summary, job.rules.reference)
-    for column, values in summary.by_segment.items():
-        limits.enforce(
-            len(values), limits.SEGMENT_VALUES, "values in a segment", f"Merge those of {column!r}."
-        )
+    check_segment_sizes(summary)
     samples = {steps[slot]: sample for slot, sample in scan.samples.items()}
     past = _past(state, ledger, job, tuple(arrivals))
     return Intake(past, arrivals, samples, summary, scan.without_time, scan.in_future)

@@ -1,12 +1,14 @@
 """A monitoring job made ready: its model loaded, its sources open and its columns found."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from mlflow_conformal import drift, spellings
+import pandas as pd
+
+from mlflow_conformal import drift, flavor
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.history.rules import Rules
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.sources import Kind, NoFilesError, ReadOptions, Source
+from mlflow_conformal.spellings import as_known
 from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.series import series_key
 from mlflow_conformal.workflows.labels import LabelRules, LabelSource
@@ -41,8 +43,7 @@ def prepare(uri: str, data: object, settings: MonitorSettings, progress: Progres
     """Check all that can be checked before any row is read."""
     if wants_drift(settings):
         drift.require_drift()
-    source = open_data(data, settings.reading)
-    ref = resolve(uri)
+    source, ref = _open_rows(data, uri, settings), resolve(uri)
     progress(f"Loading {ref.title}")
     subject = load_subject(ref, source, settings)
     if wants_drift(settings):
@@ -54,12 +55,17 @@ def prepare(uri: str, data: object, settings: MonitorSettings, progress: Progres
     if labels is None and settings.target is None and target and source.find(target) is None:
         target = None
 
+    wanted = listed(settings.segment)
+    if rules.reference.classes:
+        # The target's values are the classes, which are always tallied.
+        others = tuple(name for name in wanted if as_known(str(name), [rules.target]) != rules.target)
+        rules, wanted = replace(rules, watch_classes=others != wanted), others
     known = (*subject.inputs, *subject.reference.summary.by_segment)
     owed = listed(
         subject.reference.owed_by_column if source.find(subject.reference.owed_by_column or "") else None
     )
-    segments = tuple(dict.fromkeys(_spelled(name, known) for name in (*listed(settings.segment), *owed)))
-    time = settings.time and _spelled(settings.time, subject.inputs)
+    segments = tuple(dict.fromkeys(as_known(str(name), known) for name in (*wanted, *owed)))
+    time = settings.time and as_known(str(settings.time), subject.inputs)
     columns: dict[str, Kind] = dict.fromkeys((*segments, *listed(labels and labels.rules.id)), "text")
     if time:
         columns[time] = "time"
@@ -75,10 +81,16 @@ def prepare(uri: str, data: object, settings: MonitorSettings, progress: Progres
     return Job(uri, ref, settings, rules, source, labels, meter, progress)
 
 
-def _spelled(name: str, known: Iterable[str]) -> str:
-    """Return a column's name as the model spells it, so that its metrics and reference are found."""
-    alike = [each for each in known if spellings.fold(each) == spellings.fold(str(name))]
-    return alike[0] if alike and name not in alike else str(name)
+def _open_rows(data: object, uri: str, settings: MonitorSettings) -> Source:
+    """Open the input. To a job that watches for silence, an empty folder is no rows rather than a fault."""
+    try:
+        return open_data(data, settings.reading)
+    except NoFilesError:
+        if settings.silence is None or (spec := flavor.load_spec(resolve(uri).uri)) is None:
+            raise
+    named = (*spec.inputs, *spec.output_columns, *settings.column.values(), *listed(settings.segment))
+    columns = {*named, settings.time, settings.id, settings.target or spec.target} - {None}
+    return open_data(pd.DataFrame(columns=list(columns)), ReadOptions())
 
 
 def _require_features(subject: Subject, ref: ModelRef) -> None:

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from mlflow_conformal.durations import describe_duration
 from mlflow_conformal.history.advance import Move
 from mlflow_conformal.history.messages import when
 from mlflow_conformal.history.rules import NEARLY_ALL, is_idle
+from mlflow_conformal.report.words import counted
 from mlflow_conformal.stats.evaluation import Report
+from mlflow_conformal.stats.overlap import COPIES_THAT_MATTER, copies_per_row
 from mlflow_conformal.workflows.monitoring.intake import Intake
 from mlflow_conformal.workflows.monitoring.job import DRIFT_WINDOWS, Job
 from mlflow_conformal.workflows.monitoring.subject import wants_drift
@@ -31,11 +35,9 @@ def _late(move: Move) -> Iterator[str]:
     if late := [each for each in move.late.values() if each.new or each.relabelled]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
-        yield (
-            f"The input has {about}{rows:,} late or changed rows and {about}{labels:,} late or corrected "
-            f"labels for {len(late):,} settled windows, which stay as recorded. Use --restate to take "
-            "them in."
-        )
+        found = ((rows, "late or changed row"), (labels, "late or corrected label"))
+        listed = " and ".join(about + counted(count, noun) for count, noun in found if count)
+        yield f"Not in the figures: {listed}, for {counted(len(late), 'settled window')}. Use --restate."
     if rows := move.skipped["rows"]:
         yield (
             f"{rows:,} rows of unsettled windows are not counted: the input repeats only part of what "
@@ -63,14 +65,24 @@ def _left_out(job: Job, intake: Intake, move: Move) -> Iterator[str]:
             f"{intake.held_back:,} rows are held back until they fill a window. Give them again with the "
             "next rows."
         )
-    if intake.repeated:
-        yield f"The first {intake.repeated:,} rows were recorded earlier; the window holds the rest."
-    if intake.read_from:
+    if aside := sum(move.records[step].aside for step in move.changed):
+        why = (
+            "older than those already judged" if job.rules.calendar else "that nearly repeats a recorded one"
+        )
+        yield f"Logged, but moving no alert: {counted(aside, 'window')} {why}."
+    if intake.read_from and intake.read_from == move.state.served_from:
+        yield f"Rows before {when(intake.read_from, zone)} were served by an earlier version, and not read."
+    elif intake.read_from:
         yield f"Rows before {when(intake.read_from, zone)} were not read. Check them with --since all."
     if not intake.arrivals:
         yield "The input has no rows to judge."
     elif is_idle(move.state, job.rules):
         yield f"Nothing new has arrived for {describe_duration(job.rules.as_of - move.state.changed_at)}."
+    elif (newest := move.state.newest_row) and job.rules.as_of - newest > job.rules.patience:
+        yield (
+            f"The newest row is {describe_duration(job.rules.as_of - newest)} old. --max-silence alerts "
+            "on that."
+        )
 
 
 def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
@@ -84,7 +96,9 @@ def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
         yield f"No row's {job.labels.rules.id!r} has a label in {job.labels.source.name} yet."
     elif pending and job.rules.label_delay is None:
         yield (
-            f"{len(pending):,} windows wait for {NEARLY_ALL:.0%} of their labels. "
+            f"Pending for {NEARLY_ALL:.0%} of the labels, or for a slow class: "
+            ""
+            f"{counted(len(pending), 'window')}. "
             "With --label-delay they settle on the labels that have come by then."
         )
     if absent := [each.window for step, each in pending.items() if step not in intake.arrivals]:
@@ -97,6 +111,12 @@ def _method(job: Job, intake: Intake) -> Iterator[str]:
         yield "The input is taken as a log of predictions, as it does not hold the model's features."
     if wants_drift(job.settings) and len(intake.arrivals) > DRIFT_WINDOWS:
         yield f"Drift is measured for the latest {DRIFT_WINDOWS} windows only."
+    if job.subject.spec and not job.subject.is_log and intake.arrivals:
+        seen = intake.arrivals[max(intake.arrivals)].whole.fingerprint
+        counts = np.unique(seen.rows ^ seen.labels, return_counts=True)[1]
+        copies = copies_per_row(counts, seen.count, job.subject.spec.calibration_hashes)
+        if seen.labels.all() and copies >= COPIES_THAT_MATTER:
+            yield f"Rows repeat about {copies:.1f} times, and each copy counts as evidence. Drop the copies."
     for column in job.meter.segments:
         if column not in job.rules.reference.summary.by_segment:
             yield (

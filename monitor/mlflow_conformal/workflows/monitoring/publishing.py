@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
-from statistics import median
+from statistics import median, median_low
 
 from mlflow_conformal import names
 from mlflow_conformal.history import messages
@@ -28,6 +28,7 @@ from mlflow_conformal.workflows.evidence import summed
 from mlflow_conformal.workflows.monitoring.job import Job
 
 _WINDOWS_SHOWN = 400
+_GAPS_KEPT = 7
 
 
 def publish(job: Job, series: Series, ledger: Ledger, notes: Sequence[str], *, redraw: bool) -> None:
@@ -138,13 +139,13 @@ def _show(job: Job, series: Series, view: SeriesView) -> None:
 
 
 def beat(job: Job, series: Series, every: timedelta | None) -> None:
-    """Note that the monitor ran, and when it is next expected: by its schedule, else by its last gap."""
+    """Note that the monitor ran, and when it is next expected: by its schedule, else by its usual gap."""
     now, calendar = datetime.now(UTC), job.rules.calendar
+    before = runs.read_pulse(runs.require_run_tags(series))
+    gaps = (*before.gaps, (now - before.ran_at).total_seconds())[-_GAPS_KEPT:] if before else ()
     if every is None:
-        before = runs.read_pulse(runs.require_run_tags(series))
-        every = max(
-            calendar.length if calendar else timedelta(days=1), now - before.ran_at if before else timedelta()
-        )
-    follows = job.uri if job.ref.version else series.model
-    pulse = Pulse(now, every.total_seconds(), follows)
+        # The median, so that neither an outage nor a run by hand passes for the schedule.
+        usual = timedelta(seconds=median_low(gaps or [0]))
+        every = max(calendar.length if calendar else timedelta(days=1), usual)
+    pulse = Pulse(now, every.total_seconds(), job.uri if job.ref.version else series.model, gaps)
     runs.set_run_tags(series, runs.pulse_tag(pulse))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlflow_conformal import names
-from mlflow_conformal.errors import JobError
+from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.history.advance import Move, advance
 from mlflow_conformal.history.spells import inherit
 from mlflow_conformal.history.state import State
@@ -42,6 +42,8 @@ def _attempt(job: Job) -> Recorded | None:
     series, ledger, intake, origin = found[-1] if found else None, None, None, ""
     if settings.restate:
         intake = take_in(job, fresh, None)
+        if not intake.arrivals:
+            raise InputError("restate needs the rows to rebuild the series from, got none. Check the input.")
         origin = f"{intake.digest}-{settings.digest}"
         # A retry of a restatement goes on with the series that it began.
         if series is None or series.restated_from != origin or not _is_whole(series):
@@ -55,7 +57,7 @@ def _attempt(job: Job) -> Recorded | None:
     intake = intake or take_in(job, fresh, None)
 
     drifts = DriftCheck(job, intake)
-    move = advance(intake.past, intake.arrivals, rules, drifts.metrics)
+    move = advance(intake.past, intake.arrivals, rules, drifts.metrics, had_rows=intake.is_evidence)
     move.state = investigate(job, intake, move, drifts)
     # Nothing has been written so far, so bad input leaves no trace.
     if series is None or ledger is None:
@@ -85,7 +87,6 @@ def _after_predecessors(job: Job, state: State, series: Series, earlier: list[Se
         names.TAG_SUPERSEDED_BY: series.run_id,
         names.TAG_STATUS: "superseded",
         names.TAG_ALERTS: "none",
-        names.TAG_FOLLOWS: "",
         names.TAG_RUN_DESCRIPTION: superseded_note(series.link(f"artifacts/{names.REPORT_PAGE}")),
     }
     for old in earlier:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from mlflow_conformal import names
@@ -84,7 +85,7 @@ class MonitorSettings:
         stream = self.stream
         if not (isinstance(stream, str) and stream.strip() and len(stream) <= _LONGEST_STREAM):
             raise InputError(f"stream must be a name of 1 to {_LONGEST_STREAM} characters, got {stream!r}.")
-        if not (isinstance(self.min_labels, int) and self.min_labels >= 1):
+        if not (isinstance(self.min_labels, Integral) and self.min_labels >= 1):
             raise InputError(f"min_labels must be a whole number from 1, got {self.min_labels!r}. Try 20.")
         if not (isinstance(self.min_label_share, int | float) and 0 <= self.min_label_share <= 1):
             raise InputError(f"min_label_share must be from 0 to 1, got {self.min_label_share!r}. Try 0.5.")

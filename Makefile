@@ -21,6 +21,7 @@ help:
 	@echo "make ui       open mlruns/ in the MLflow UI"
 	@echo "make test     run the tests"
 	@echo "make bench    run the benchmarks"
+	@echo "make mutations, make compatibility   the further checks of CI"
 	@echo "make lint     check formatting, style, types and layers"
 	@echo "make format   fix formatting and style"
 

@@ -28,8 +28,9 @@ fi
 echo "Installing mlflow-conformal[$extras] into $venv"
 set -- --quiet --constraint constraints.txt --editable ".[$extras]"
 
+# Modules are compiled as they are first used, unless Python may not keep the result.
 if "$uv" --version >/dev/null 2>&1; then
-    "$uv" pip install --python "$venv/bin/python" "$@" && exit
+    "$uv" pip install ${PYTHONDONTWRITEBYTECODE:+--compile-bytecode} --python "$venv/bin/python" "$@" && exit
     # uv does not read pip's settings for mirrors and certificates.
     echo "uv failed, so trying pip." >&2
 fi
@@ -39,4 +40,4 @@ if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1 && ! "$venv/bin/python"
     exit 1
 fi
 echo "With pip this takes a few minutes, once."
-"$venv/bin/python" -m pip install --disable-pip-version-check --no-compile "$@"
+"$venv/bin/python" -m pip install --disable-pip-version-check --no-compile ${PYTHONDONTWRITEBYTECODE:+--compile} "$@"

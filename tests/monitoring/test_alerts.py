@@ -1,11 +1,14 @@
 """The life of alerts, and who hears of it."""
 
+from importlib.util import find_spec
+
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
+from tests.support.components import unavailable
 from tests.support.monitored import conformal, day, firing, register, rows, states
 from tests.support.receiver import receiving
 
@@ -168,7 +171,8 @@ def test_a_promotion_starts_a_clean_series_and_ends_the_old_versions_alert():
 
 
 def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():
-    pytest.importorskip("evidently")
+    if find_spec("evidently") is None:
+        unavailable("the drift extra is not installed")
     data = pd.concat([rows(2, each=500), rows(2, first=2, each=500).eval("x = x * 100")])
     result = mc.monitor(register(), data, time="ts", drift=True)
     assert result.advice.cause == "fix_pipeline"

@@ -65,11 +65,13 @@ def test_only_alerts_about_all_rows_and_that_measure_are_shaded():
     view = views.troubled_view()
     others = [views.alert_of("width_drift", since=3, until=5), views.alert_of(since=-9, until=-2)]
     view = replace(view, alerts=[*view.alerts, *others, views.alert_of("coverage_over", since=-1, until=1)])
-    assert sorted(coverage_layers(view)[1]["Alert"].x) == [
+    layers = coverage_layers(view)[1]
+    assert sorted([*layers["Alert"].x, *layers["Over-coverage"].x]) == [
         (day(0), day(1)),
         (day(15), day(20)),
         (day(45), day(60)),
     ]
+    assert (day(0), day(1)) in layers["Over-coverage"].x
     assert trends.width_chart(Timeline.of(view)).layers[0].x == [(day(3), day(5))]
 
 

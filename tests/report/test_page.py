@@ -40,7 +40,7 @@ def test_the_verdict_the_remedy_since_when_and_for_whom_come_before_any_chart(ta
     assert f"Alert (critical) {view.headline} What to do: Ranking is intact, so recalibrate." in top
     assert "mlflow-conformal calibrate models:/churn/3 RECENT_DATA" in top
     assert "Since 16 May 2025" in top and "As of 31 May 2025, 06:00 UTC" in top
-    assert f"Worst: region = EU, {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
+    assert f"Largest fall: region = EU, {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,6 @@ def test_a_store_out_of_reach_is_one_line_without_secrets(endpoint):
 
 
 def test_a_signed_link(endpoint):
-    pytest.importorskip("aiohttp")
     client = boto3.client("s3", endpoint_url=endpoint)
     link = client.generate_presigned_url("get_object", {"Bucket": "logs", "Key": "rows.csv.gz"})
     assert open_source(link).name == f"{endpoint}/logs/rows.csv.gz"

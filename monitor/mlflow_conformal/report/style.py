@@ -20,6 +20,7 @@ PURPLE = "#7b4ea3"
 WHISKER = "#9db4c6"
 BAND = "#bfdcf0"
 ALERT_SPAN = "#f8cfcb"
+OVER_SPAN = "#f7e3b5"
 AREA_OPACITY = 0.55
 
 FONT = "DejaVu Sans"

@@ -81,7 +81,7 @@ class Timeline:
         """Return the spells of the alerts of some kinds that are about all rows."""
         if not self.timed:
             # One job stamps all its windows alike, so an alert's times do not say which it was about.
-            return _departed(self.view.windows) if "coverage_under" in kinds else []
+            return _departed(self.view.windows, kinds)
         low, high = float(self.starts.min()), float(self.ends.max())
         spans = [
             (_seconds(alert.since), _seconds(alert.until) if alert.until else high)
@@ -97,8 +97,8 @@ def _seconds(time: str) -> float:
     return datetime.fromisoformat(time).timestamp()
 
 
-def _departed(windows: Sequence[Window]) -> list[Span]:
-    runs = groupby(windows, lambda window: window.state in ("under", "over"))
+def _departed(windows: Sequence[Window], kinds: Sequence[Kind]) -> list[Span]:
+    runs = groupby(windows, lambda window: f"coverage_{window.state}" in kinds)
     steps = [[window.step for window in run] for departed, run in runs if departed]
     return [(min(run) - 0.5, max(run) + 0.5) for run in steps]
 

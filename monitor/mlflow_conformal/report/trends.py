@@ -50,7 +50,9 @@ def coverage_chart(timeline: Timeline) -> Chart:
     plotted = (coverage >= y.low) & (coverage <= y.high)
     whiskers = plotted & ~np.isnan(low + high)
     bars = strokes(centres[whiskers], centres[whiskers]), strokes(low[whiskers], high[whiskers]).clip(*y.span)
-    alerts = _alert_layers(timeline.alert_spans("coverage_under", "coverage_over"), y)
+    alerts = _alert_layers(timeline.alert_spans("coverage_under"), y)
+    # Too much coverage costs only width, and must not look like a broken promise.
+    alerts.append(Areas(timeline.alert_spans("coverage_over"), y.span, style.OVER_SPAN, "Over-coverage"))
     lane: list[Layer] = []
     if not plotted.all():
         depth = (y.high - y.low) / 12

@@ -17,6 +17,7 @@ from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.tracking.store import client, despite_races, is_absent, without_secrets
 
 _REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
+_LAST_BLOCK = "<!-- conformal:gate -->"
 _FORMS = "Write it as models:/NAME/VERSION or models:/NAME@ALIAS."
 
 
@@ -136,13 +137,16 @@ def set_description_block(ref: ModelRef, marker: str, markdown: str) -> None:
 
 
 def with_block(text: str, marker: str, markdown: str) -> str:
-    """Return text with the block named ``marker`` replaced, or added at the end."""
+    """Return text with the block named ``marker`` replaced, or added after the owner's text."""
     opening, closing = f"<!-- conformal:{marker} -->", f"<!-- /conformal:{marker} -->"
     block = f"{opening}\n\n{markdown.strip()}\n\n{closing}"
     # The last pair, so that an owner's text after a marker whose partner they deleted is never swallowed.
     end = text.rfind(closing)
     start = text.rfind(opening, 0, max(end, 0))
     if start < 0:
+        # The status is what the person on call came for, so it goes above the gate's list.
+        if (below := text.find(_LAST_BLOCK)) >= 0 and opening != _LAST_BLOCK:
+            return f"{text[:below]}{block}\n\n{text[below:]}"
         return f"{text}\n\n{block}" if text else block
     end = text.find(closing, start)
     return text[:start] + block + text[end + len(closing) :]

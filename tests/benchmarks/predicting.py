@@ -73,7 +73,13 @@ def class_conditional(workload):
     new, model = draw(workload.sized(100_000), 3)[0], conformal("binary", method="mondrian")
     crepes = WrapClassifier(base_model("binary"))
     crepes.calibrate(*calibration_rows("binary"), class_cond=True)
-    ours, theirs = median_times(
-        [lambda: model.predict(new), lambda: crepes.predict_set(new, confidence=0.9, smoothing=False)], 3
+    ours, alone, theirs = median_times(
+        [
+            lambda: model.predict(new),
+            lambda: model.base.predict_proba(new),
+            lambda: crepes.predict_set(new, confidence=0.9, smoothing=False),
+        ],
+        5,
     )
     yield faster(f"Class-conditional sets, {len(new):,} rows", ours, "crepes", theirs, at_least=50)
+    yield faster("The same rows through XGBoost alone", alone, "crepes", theirs)

@@ -25,9 +25,7 @@ def evaluate(model, data=FRESH, **options):
 def test_it_logs_our_metrics_once_and_its_result_can_be_validated(conformal, store):
     uri = mc.log_model(conformal).model_uri
     with mlflow.start_run() as run:
-        result = evaluate(
-            uri, evaluators="conformal", evaluator_config={"alpha": 0.2, "segment": ["colour"]}
-        )
+        result = evaluate(uri, evaluators="conformal", evaluator_config={"alpha": 0.2, "segment": ["colour"]})
     assert (
         result.metrics == mc.evaluate(conformal, FRESH, FRESH.minutes, alpha=0.2, segment=["colour"]).metrics
     )

@@ -101,10 +101,7 @@ def history(model):
 
 def _lasting(tags):
     """The pulse holds the time of day, and the other tag a hash of the model's name."""
-    return {
-        key: bool(value) if key == names.TAG_PULSE else value
-        for key, value in tags.items()
-    }
+    return {key: bool(value) if key == names.TAG_PULSE else value for key, value in tags.items()}
 
 
 def _files(run_id):

@@ -105,7 +105,8 @@ def sensitivity_sentence(reach: Sensitivity | None) -> str:
         return "With so few labels in a window, this monitor cannot expect to see a fall in coverage."
 
     def fall(size: float, windows: int | None) -> str:
-        return f"a lasting fall of {100 * size:.1f} points within about {windows} windows"
+        plural = "" if windows == 1 else "s"
+        return f"a lasting fall of {100 * size:.1f} points within about {windows} window{plural}"
 
     seen = f"This monitor can expect to see {fall(reach.fall, reach.windows)}"
     if reach.critical_fall == reach.fall:

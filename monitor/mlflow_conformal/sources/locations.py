@@ -149,7 +149,7 @@ def _remote(scheme: str, address: str) -> tuple[fs.FileSystem, str]:
         with contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
             filesystem, path = fs.FileSystem.from_uri(address)
             return filesystem, path
-    import fsspec  # type: ignore[import-untyped]
+    import fsspec
 
     filesystem, path = fsspec.core.url_to_fs(address)
     return fs.PyFileSystem(fs.FSSpecHandler(filesystem)), path

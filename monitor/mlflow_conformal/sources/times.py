@@ -26,6 +26,7 @@ INSTANT = pa.timestamp("us", "UTC")
 # From 1973 to 2200. Within that span, an epoch's size tells its unit.
 _EPOCH_SECONDS = (10**8, 7_258_118_400)
 _YEARS = (np.datetime64("0001-01-01", "us"), np.datetime64("9999-12-31T23:59:59.999999", "us"))
+_MARGIN = np.timedelta64(2, "D")
 _EXCEL_DAYS_TO_1970 = 25_569
 _ISO_DAY = r"^\d{4}-\d\d-\d\d"
 _DIGITS_OF_A_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
@@ -166,7 +167,10 @@ def _epochs(ticks: NDArray[np.int64], fraction: NDArray[np.float64], unit: str |
 
 
 def _from_wall_clock(times: Times, options: ReadOptions) -> Times:
-    zone, clock = ZoneInfo(options.timezone or "UTC"), pd.DatetimeIndex(times)
+    zone = ZoneInfo(options.timezone or "UTC")
+    # pandas 2 overflows at the calendar's ends, so placeholders there go through the loop below.
+    inner = (times > _YEARS[0] + _MARGIN) & (times < _YEARS[1] - _MARGIN)
+    clock = pd.DatetimeIndex(np.where(inner, times, NO_TIME))
     instants = _in_utc(clock.tz_localize(zone, ambiguous="NaT", nonexistent="NaT"))
     for position in np.flatnonzero(np.isnat(instants) & ~np.isnat(times)):
         wall = times[position].item()

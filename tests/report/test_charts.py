@@ -24,7 +24,8 @@ from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.summary import Summary
 from tests.support import views
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+# An older matplotlib trips deprecations in pyparsing as it is imported.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning", "ignore:.* deprecated")
 
 
 def coverage_layers(view):

@@ -27,12 +27,12 @@ demo_in() {
     (cd "$venv/elsewhere" && "$venv/bin/mlflow-conformal" demo) | grep 'holds the alias champion again'
 }
 
-# The tests that need no server, browser or extra, on the versions that the environment has.
+# The tests that need no MLflow server, browser, data set or extra, on the versions that the environment has.
 tests_in() {
     local venv=$work/$1
     "$uv" pip freeze --quiet --python "$venv" | grep '==' >"$venv/frozen.txt"
     "$uv" pip install --quiet --python "$venv" --constraint "$venv/frozen.txt" "${wheel}[test]"
-    (cd "$root" && CONFORMAL_REQUIRE_COMPONENTS='' PATH="$venv/bin:$PATH" python -m pytest --quiet \
+    (cd "$root" && CONFORMAL_REQUIRE_COMPONENTS='' CONFORMAL_TEST_DATA='' PATH="$venv/bin:$PATH" python -m pytest --quiet \
         --numprocesses auto --maxprocesses 4 --dist loadfile -m 'not slow' -W ignore \
         tests/{cli,flavor,formats,history,model,monitoring,notify,report,sources,stats,tracking,workflows})
 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from mlflow_conformal.errors import InputError
 
 VARIABLE = "MLFLOW_TRACKING_URI"
+_MAKE_NO_STORE = ("ui", "test-alert")
 
 
 def local_uri() -> str:
@@ -21,6 +22,9 @@ def as_default(arguments: Sequence[str]) -> Iterator[None]:
         yield
         return
     _refuse_file_store(Path("mlruns"))
+    if arguments[0] not in _MAKE_NO_STORE:
+        # MLflow 3.1 makes the database, but not its folder.
+        Path("mlruns").mkdir(exist_ok=True)
     os.environ[VARIABLE] = local_uri()
     try:
         yield

@@ -56,6 +56,7 @@ def test_ui_serves_the_store_and_stops_with_its_server(store):
 
 def test_ui_without_a_store_says_what_to_do(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     code, _, err = command(capsys, "ui")
     assert (code, list(tmp_path.iterdir())) == (2, [])
     assert "mlflow-conformal demo" in err

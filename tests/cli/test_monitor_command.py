@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -59,8 +60,9 @@ def test_a_test_message_is_sent_or_its_failure_named(capsys):
     assert command(capsys, "test-alert")[0] == 2
 
 
-def test_an_old_file_store_is_not_hidden_behind_a_new_database(capsys, monkeypatch):
-    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+def test_an_old_file_store_is_not_hidden_behind_a_new_database(capsys):
+    # Not by monkeypatch, which would put the value back after the store's fixture has cleared it.
+    del os.environ["MLFLOW_TRACKING_URI"]
     Path("mlruns/0").mkdir(parents=True)
     Path("mlruns/0/meta.yaml").touch()
     code, _, err = command(capsys, "status")

@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
-Kind = Literal[
+AlertKind = Literal[
     "coverage_under", "coverage_over", "width_drift", "calibration_drift", "stale_data", "labels_overdue"
 ]
 Severity = Literal["warning", "critical"]
 
-KINDS: tuple[Kind, ...] = get_args(Kind)
+KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 
@@ -21,7 +21,7 @@ class Alert:
     """
 
     id: str
-    kind: Kind
+    kind: AlertKind
     severity: Severity
     state: Literal["firing", "resolved"]
     message: str

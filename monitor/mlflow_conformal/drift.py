@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.diagnosis.bins import Bins, bin_column
-from mlflow_conformal.diagnosis.columns import Column, paired_columns, shorten
+from mlflow_conformal.diagnosis.columns import CodedColumn, paired_columns, quotable
 from mlflow_conformal.diagnosis.shift import ColumnDrift, Drift
 from mlflow_conformal.errors import InputError
 
@@ -55,7 +55,7 @@ def measure_drift(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> Drift
         return Drift(len(sample), False, tuple(_measure(now, before, len(pairs)) for now, before in pairs))
 
 
-def _measure(now: Column, before: Column, columns: int) -> ColumnDrift:
+def _measure(now: CodedColumn, before: CodedColumn, columns: int) -> ColumnDrift:
     from evidently import ColumnType
     from evidently.legacy.calculations.stattests import jensenshannon_stat_test
 
@@ -85,7 +85,7 @@ def drift_page(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> str:
         )
     pairs = paired_columns(sample, reference_sample)
     furthest = sorted(range(len(pairs)), key=lambda index: -drift.columns[index].score)[:_COLUMNS_DRAWN]
-    titles = _distinct([shorten(drift.columns[index].name) for index in furthest])
+    titles = _distinct([quotable(drift.columns[index].name) for index in furthest])
     binned = {title: bin_column(*pairs[index]) for title, index in zip(titles, furthest, strict=True)}
     with _quiet_evidently():
         return _draw(binned, {title: _threshold(bins, len(pairs)) for title, bins in binned.items()})

@@ -4,6 +4,7 @@ import re
 from datetime import timedelta
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.phrases import counted
 
 _SECONDS = {"w": 604_800, "d": 86_400, "h": 3_600, "min": 60, "m": 60, "s": 1}
 _FORM = re.compile(rf"(\d{{1,6}}(?:\.\d+)?)\s*({'|'.join(_SECONDS)})")
@@ -39,6 +40,5 @@ def describe_duration(span: timedelta) -> str:
     seconds = span.total_seconds()
     for unit, size in (("day", 86_400), ("hour", 3_600), ("minute", 60)):
         if seconds >= 2 * size or seconds == size:
-            count = round(seconds / size)
-            return f"{count:,} {unit}{'' if count == 1 else 's'}"
+            return counted(round(seconds / size), unit)
     return f"{seconds:.0f} s"

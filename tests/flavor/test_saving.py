@@ -15,7 +15,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import mlflow_conformal as mc
 from mlflow_conformal import flavor
-from mlflow_conformal.flavor.serving import Served
+from mlflow_conformal.flavor.serving import PyfuncAdapter
 from mlflow_conformal.flavor.trust import is_trusted
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
@@ -196,7 +196,7 @@ def test_an_infinite_bound_is_served_as_null():
     unbounded = SimpleNamespace(
         predict=lambda X, alpha: pd.DataFrame({"lower": [-np.inf, 0.0], "upper": [1.0, np.inf]})
     )
-    answer = Served(unbounded).predict(X).to_dict("list")
+    answer = PyfuncAdapter(unbounded).predict(X).to_dict("list")
     assert json.dumps(answer, allow_nan=False) == '{"lower": [null, 0.0], "upper": [1.0, null]}'
 
 

@@ -137,7 +137,7 @@ def test_a_window_is_named_by_the_time_it_covers(hours, zone, name):
     window = replace(
         views.healthy_view().windows[0], end=datetime(2025, 4, 1, tzinfo=UTC) + timedelta(hours=hours)
     )
-    assert words.window_name(window, words.zone_of(zone)) == name
+    assert words.window_name(window, zone) == name
 
 
 def test_svg_maps_values_to_pixels_and_lifts_the_pen_at_a_gap():

@@ -9,7 +9,7 @@ from moto.server import ThreadedMotoServer
 
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.sources import open_source
-from mlflow_conformal.sources.secrecy import one_line, public_name
+from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from tests.support.components import free_port
 from tests.support.reading import read_column, utc
 
@@ -113,4 +113,4 @@ def test_other_stores_go_through_fsspec():
 )
 def test_names_and_messages_hold_no_secret(address, name):
     assert public_name(address) == name
-    assert one_line(OSError(f"403 for '{address}'\nmore"), address) == f"403 for '{name}'"
+    assert safe_cause(OSError(f"403 for '{address}'\nmore"), address) == f"403 for '{name}'"

@@ -19,7 +19,7 @@ from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.tally import Tally
 from mlflow_conformal.workflows.gating.absolute import absolute_checks
 from mlflow_conformal.workflows.gating.policy import Policy, read_policy
-from mlflow_conformal.workflows.gating.rows import Measure
+from mlflow_conformal.workflows.gating.rows import TrialMeter
 from tests.support.candidates import BOTH, ONE, conformal, draw, examine, fit
 from tests.support.components import real_data
 
@@ -212,7 +212,7 @@ def test_the_shoppers_own_duplicates_are_not_leakage(features):
 
 
 def test_the_measure_travels_and_its_results_add():
-    measure = Measure(conformal("binary", 2), "y", ("region",), conformal("binary", 1))
+    measure = TrialMeter(conformal("binary", 2), "y", ("region",), conformal("binary", 1))
     measure, rows = pickle.loads(pickle.dumps(measure)), draw("binary", 3000, 0)
     whole, added = measure(rows), pickle.loads(pickle.dumps(measure(rows[900:]))) + measure(rows[:900])
     assert added.sketch.digest == whole.sketch.digest and added.summary.by_segment == whole.summary.by_segment

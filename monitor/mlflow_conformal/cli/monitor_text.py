@@ -6,6 +6,7 @@ from mlflow_conformal import names
 from mlflow_conformal.cli.output import print_notes, print_table, say
 from mlflow_conformal.history.messages import sensitivity_sentence
 from mlflow_conformal.history.window import Window
+from mlflow_conformal.phrases import between, counted
 from mlflow_conformal.workflows.monitoring.result import MonitorResult
 
 _RESOLVED_SHOWN = 5
@@ -23,8 +24,8 @@ _COLUMNS = {
 def print_result(result: MonitorResult, *, shown: int = 15) -> None:
     """Print the latest ``shown`` windows, the alerts, and where to read more."""
     say(
-        f"{result.model}: {len(result.windows):,} windows, {result.new_windows:,} new. Status: "
-        f"{result.status}."
+        f"{result.model}: {counted(len(result.windows), 'window')}, {result.new_windows:,} new. "
+        f"Status: {result.status}."
     )
     if windows := result.windows[-shown:]:
         if len(result.windows) > shown:
@@ -46,7 +47,7 @@ def print_result(result: MonitorResult, *, shown: int = 15) -> None:
 def print_alerts(result: MonitorResult) -> None:
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
     if len(resolved) > _RESOLVED_SHOWN:
-        say(f"{len(resolved) - _RESOLVED_SHOWN:,} earlier resolved alerts are in the report.")
+        say(f"The report also has {counted(len(resolved) - _RESOLVED_SHOWN, 'earlier resolved alert')}.")
     for alert in resolved[-_RESOLVED_SHOWN:]:
         say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
     for alert in result.alerts:
@@ -76,7 +77,7 @@ def _row(window: Window) -> dict[str, str]:
 def interval(metrics: Mapping[str, float]) -> str:
     if names.COVERAGE not in metrics:
         return "-"
-    return f"{100 * metrics[names.COVERAGE_LOW]:.1f}-{100 * metrics[names.COVERAGE_HIGH]:.1f}"
+    return between((metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH]))
 
 
 def _name(window: Window) -> str:

@@ -17,6 +17,7 @@ from mlflow_conformal.cli.options import Json
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.durations import describe_duration, parse_duration
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.phrases import counted
 
 if TYPE_CHECKING:
     from mlflow_conformal.workflows.schedule import Outcome
@@ -87,8 +88,8 @@ def _print_outcome(outcome: "Outcome", *, json: bool) -> None:
     title, result = _titled(outcome.model, outcome.stream), outcome.result
     if result and not json:
         say(
-            f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {title}: {result.status}, {result.new_windows:,} "
-            f"new windows. {result.url}"
+            f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {title}: {result.status}, "
+            f"{counted(result.new_windows, 'new window')}. {result.url}"
         )
         print_alerts(result)
         print_notes(result.notes)

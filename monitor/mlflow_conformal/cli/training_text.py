@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mlflow_conformal import names
 from mlflow_conformal.cli.output import print_json, print_notes, print_table, say
+from mlflow_conformal.phrases import exact_percent
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +40,7 @@ def print_result(result: "TrainResult", part: str, as_json: bool) -> None:
     say(f"{made} {result.model} ({report.reference.task}){origin}.")
     say(
         f"On {report.summary.total.labelled:,} {part} rows, with a target of "
-        f"{100 * metrics[names.COVERAGE_TARGET]:g}%:\n"
+        f"{exact_percent(metrics[names.COVERAGE_TARGET])}:\n"
     )
     classes = sorted(report.summary.by_class.items(), key=lambda item: -item[1].labelled)[:_SHOWN_CLASSES]
     tallies = [("all", report.summary.total), *((f"class {label}", tally) for label, tally in classes)]

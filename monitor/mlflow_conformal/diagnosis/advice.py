@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from mlflow_conformal.diagnosis.columns import shorten
+from mlflow_conformal.diagnosis.columns import quotable
 from mlflow_conformal.diagnosis.inputs import BrokenInput, Fault
 from mlflow_conformal.diagnosis.ranking import Ranking, compare_ranking
 from mlflow_conformal.diagnosis.shift import Drift
+from mlflow_conformal.phrases import exact_percent, with_interval
 from mlflow_conformal.stats.brier import split_brier
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
@@ -117,10 +118,9 @@ def _coverage(recent: Summary, reference: Reference) -> _Finding | None:
     least = 1 - alpha if reference.guaranteed or measured is None else measured
     gap = max(least - coverage, coverage - least - reference.tie_share)
     noise = math.sqrt(alpha * (1 - alpha) * (1 / labels + 1 / max(reference.n_calibration, 1)))
-    low, high = recent.total.interval
     return _Finding(
-        f"Coverage is {coverage:.1%} ({100 * low:.1f}-{100 * high:.1f}) on {labels:,} rows, "
-        f"against a target of {100 * (1 - alpha):.4g}%.",
+        f"Coverage is {with_interval(coverage, recent.total.interval)} on {labels:,} rows, "
+        f"against a target of {exact_percent(1 - alpha)}.",
         gap > max(_COVERAGE_GAP_THAT_MATTERS * alpha, _STANDARD_ERRORS * noise),
     )
 
@@ -170,13 +170,13 @@ def _drift_evidence(drift: Drift | None) -> list[str]:
     drifted = sorted((each for each in drift.columns if each.drifted), key=lambda each: -each.score)
     if not drifted:
         return ["No input has drifted."]
-    named = ", ".join(shorten(each.name) for each in drifted[:_COLUMNS_NAMED])
+    named = ", ".join(quotable(each.name) for each in drifted[:_COLUMNS_NAMED])
     return [f"{len(drifted)} of {len(drift.columns)} inputs drifted, led by {named}."]
 
 
 def _pipeline_sentence(broken: Sequence[BrokenInput]) -> str:
     more = f" ({len(broken)} inputs look broken)" if len(broken) > 1 else ""
-    return f"Input {shorten(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
+    return f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
 
 
 def _train(model: str, target: str | None, reference: Reference) -> str:

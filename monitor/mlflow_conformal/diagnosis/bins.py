@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import chdtri
 
-from mlflow_conformal.diagnosis.columns import Column, cut_points
+from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points
 from mlflow_conformal.stats.arrays import Floats, Ints
 
 _MOST_RANGES = 10
@@ -28,7 +28,7 @@ class Bins:
         return float(np.sqrt(chdtri(freedom, false_alarm) * (1 / len(self.now) + 1 / len(self.before)) / 8))
 
 
-def bin_column(now: Column, before: Column) -> Bins:
+def bin_column(now: CodedColumn, before: CodedColumn) -> Bins:
     """Cut numbers at the deciles of both samples together; keep common categories and pool the rest."""
     pooled = np.concatenate([now.values, before.values])
     ordered = np.sort(pooled[~np.isnan(pooled)])
@@ -45,7 +45,7 @@ def bin_column(now: Column, before: Column) -> Bins:
     return Bins((*labels, "(missing)"), codes[: len(now.values)], codes[len(now.values) :])
 
 
-def _ranges(values: Floats, cuts: Floats, column: Column) -> tuple[list[str], Ints]:
+def _ranges(values: Floats, cuts: Floats, column: CodedColumn) -> tuple[list[str], Ints]:
     shown = [column.show(cut) for cut in cuts]
     between = [f"{low} to {high}" for low, high in pairwise(shown)]
     return [f"up to {shown[0]}", *between, f"over {shown[-1]}"], cuts.searchsorted(values)

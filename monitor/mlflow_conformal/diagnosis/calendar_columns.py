@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from mlflow_conformal.diagnosis.columns import Column
+from mlflow_conformal.diagnosis.columns import CodedColumn
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _CALENDAR_WORD = re.compile(
@@ -23,7 +23,7 @@ _CALENDAR_VALUE = re.compile(
 _EARLIEST_EPOCH_SECONDS = 1e8
 
 
-def follows_calendar(now: Column, before: Column) -> bool:
+def follows_calendar(now: CodedColumn, before: CodedColumn) -> bool:
     """Say whether a column's name, or its values both now and before, are those of a date or its parts."""
     words = [word.lower() for word in _WORDS.findall(before.name)]
     if any(map(_CALENDAR_WORD.fullmatch, words)) and not any(map(_MEASURE_WORD.fullmatch, words)):

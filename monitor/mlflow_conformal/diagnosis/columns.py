@@ -13,7 +13,7 @@ _LONGEST_TEXT = 40
 
 
 @dataclass(frozen=True)
-class Column:
+class CodedColumn:
     """``values`` are numbers, or positions in ``levels`` for a category; NaN where missing."""
 
     name: str
@@ -30,38 +30,40 @@ class Column:
         return 1 - len(self.present) / len(self.values)
 
     def show(self, value: float) -> str:
-        return f"{value + 0.0:.15g}" if self.levels is None else shorten(self.levels[int(value)])
+        return f"{value + 0.0:.15g}" if self.levels is None else quotable(self.levels[int(value)])
 
 
-def read_column(name: object, series: pd.Series) -> Column:
+def read_column(name: object, series: pd.Series) -> CodedColumn:
     """Return a column of a frame. An infinite number counts as missing."""
     if pd.api.types.is_numeric_dtype(series):
         values = series.to_numpy(np.float64, na_value=np.nan)
-        return Column(str(name), np.where(np.isfinite(values), values, np.nan))
+        return CodedColumn(str(name), np.where(np.isfinite(values), values, np.nan))
     codes, levels = pd.factorize(series)
-    return Column(str(name), np.where(codes < 0, np.nan, codes), tuple(map(str, levels.tolist())))
+    return CodedColumn(str(name), np.where(codes < 0, np.nan, codes), tuple(map(str, levels.tolist())))
 
 
-def paired_columns(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> list[tuple[Column, Column]]:
+def paired_columns(
+    sample: pd.DataFrame, reference_sample: pd.DataFrame
+) -> list[tuple[CodedColumn, CodedColumn]]:
     """Return each reference column now and before, with shared levels. An absent one is all missing."""
     pairs = []
     for name, series in reference_sample.items():
         before = read_column(name, series)
-        absent = Column(str(name), np.full(len(sample), np.nan), before.levels)
+        absent = CodedColumn(str(name), np.full(len(sample), np.nan), before.levels)
         now = read_column(name, sample[name]) if name in sample else absent
         pairs.append((now, before) if now.levels is before.levels else _share_levels(now, before))
     return pairs
 
 
-def _share_levels(now: Column, before: Column) -> tuple[Column, Column]:
+def _share_levels(now: CodedColumn, before: CodedColumn) -> tuple[CodedColumn, CodedColumn]:
     texts = [_texts(column) for column in (now, before)]
     codes, levels = pd.factorize(np.concatenate(texts), sort=True)
     values, shared = np.where(codes < 0, np.nan, codes), tuple(levels.tolist())
     rows = len(now.values)
-    return Column(now.name, values[:rows], shared), Column(before.name, values[rows:], shared)
+    return CodedColumn(now.name, values[:rows], shared), CodedColumn(before.name, values[rows:], shared)
 
 
-def _texts(column: Column) -> np.ndarray:
+def _texts(column: CodedColumn) -> np.ndarray:
     if column.levels is None:
         return np.array([None if math.isnan(each) else column.show(each) for each in column.values], object)
     texts: np.ndarray = np.array([*column.levels, None], object)
@@ -91,7 +93,7 @@ def _shortest(low: float, high: float) -> float:
     return next((each for each in decimals if low <= each < high), low)
 
 
-def shorten(text: str) -> str:
+def quotable(text: str) -> str:
     """Return a user's text on one line, short enough for a sentence."""
     text = "".join(each if each.isprintable() else " " for each in text[: _LONGEST_TEXT + 1])
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"

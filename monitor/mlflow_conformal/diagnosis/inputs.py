@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.diagnosis.calendar_columns import follows_calendar
-from mlflow_conformal.diagnosis.columns import Column, paired_columns
+from mlflow_conformal.diagnosis.columns import CodedColumn, paired_columns
 from mlflow_conformal.stats.arrays import Floats
 
 Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
@@ -61,7 +61,7 @@ def broken_inputs(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> tuple
     return tuple(each for each in found if each)
 
 
-def _fault(now: Column, before: Column, alone: Callable[[], bool]) -> BrokenInput | None:
+def _fault(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool]) -> BrokenInput | None:
     if evidence := _missing(now, before):
         return BrokenInput(now.name, "missing", evidence)
     if min(len(now.present), len(before.present)) < _LEAST_ROWS or follows_calendar(now, before):
@@ -75,7 +75,7 @@ def _fault(now: Column, before: Column, alone: Callable[[], bool]) -> BrokenInpu
     return None
 
 
-def _missing(now: Column, before: Column) -> str | None:
+def _missing(now: CodedColumn, before: CodedColumn) -> str | None:
     share, usual = now.missing_share, before.missing_share
     emptied = share == 1 and (1 - usual) * len(now.values) >= _LEAST_ROWS and usual <= 0.9
     if not (emptied or _rose(share, usual, len(now.values), len(before.values))):
@@ -83,7 +83,7 @@ def _missing(now: Column, before: Column) -> str | None:
     return f"{now.name} is missing in {share:.0%} of rows, against {usual:.0%} at calibration."
 
 
-def _unseen(now: Column, before: Column) -> str | None:
+def _unseen(now: CodedColumn, before: CodedColumn) -> str | None:
     if before.levels is None:
         return None
     known, counts = np.unique(before.present, return_counts=True)
@@ -102,7 +102,7 @@ def _rose(share: float, usual: float, rows: int, usual_rows: int) -> bool:
     return share - usual >= max(_SHARE_THAT_MATTERS, 4 * noise)
 
 
-def _constant(now: Column, before: Column, alone: Callable[[], bool]) -> str | None:
+def _constant(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool]) -> str | None:
     value, share = _commonest(now.present)
     others = before.present[before.present != value]
     usual = 1 - len(others) / len(before.present)
@@ -127,7 +127,7 @@ def _is_filler(value: float, before: Floats) -> bool:
     return value in (999, 9999, 99999) and bool(value > 2 * before[-1])
 
 
-def _rescaled(now: Column, before: Column, alone: Callable[[], bool]) -> str | None:
+def _rescaled(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool]) -> str | None:
     # Zero is zero in any unit.
     new, old = (column.present[column.present != 0] for column in (now, before))
     if before.levels is not None or min(len(new), len(old)) < _LEAST_ROWS or new[0] == new[-1]:
@@ -147,7 +147,7 @@ def _rescaled(now: Column, before: Column, alone: Callable[[], bool]) -> str | N
     return f"{now.name} is about {size} its size at calibration, as after a change of units."
 
 
-def _other_temperature_scale(now: Column, before: Column) -> str | None:
+def _other_temperature_scale(now: CodedColumn, before: CodedColumn) -> str | None:
     if before.levels is not None or _distance(now.present, before.present) < 0.9:
         return None
     for change, (slope, offset) in _TEMPERATURES.items():
@@ -168,7 +168,7 @@ def _same_shape(new: Floats, old: Floats) -> bool:
     return bool(np.all((low - room <= deciles) & (deciles <= high + room)))
 
 
-def _steady_columns(pairs: Sequence[tuple[Column, Column]]) -> dict[str, bool]:
+def _steady_columns(pairs: Sequence[tuple[CodedColumn, CodedColumn]]) -> dict[str, bool]:
     """Say of each column that the calendar does not drive whether it looks as it did at calibration."""
     return {
         now.name: _distance(now.present, before.present)
@@ -178,7 +178,7 @@ def _steady_columns(pairs: Sequence[tuple[Column, Column]]) -> dict[str, bool]:
     }
 
 
-def _is_flat(column: Column) -> bool:
+def _is_flat(column: CodedColumn) -> bool:
     """Columns that one failed join flattens together must not excuse one another."""
     return len(column.present) >= _LONG_WINDOW and bool(column.present[0] == column.present[-1])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import gammaln, xlogy
 
-from mlflow_conformal.diagnosis.columns import Column, cut_points, read_column
+from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points, read_column
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.arrays import Bools, Floats
 from mlflow_conformal.stats.tally import Tally
@@ -42,7 +42,7 @@ class Slice:
 class _Conditions:
     """The conditions tried on a column: (relation, value) for each, and the rows that meet it."""
 
-    column: Column
+    column: CodedColumn
     terms: list[tuple[str, float]]
     rows: Bools
 
@@ -67,7 +67,7 @@ def worst_slice(sample: pd.DataFrame, covered: Bools) -> Slice | None:
     covered, half = np.asarray(covered, dtype=bool)[order], len(order) // 2
     missed = ~covered[:half]
     columns = (read_column(name, series) for name, series in sample.items())
-    tried = (_conditions(Column(each.name, each.values[order], each.levels), half) for each in columns)
+    tried = (_conditions(CodedColumn(each.name, each.values[order], each.levels), half) for each in columns)
     promising = heapq.nlargest(_COLUMNS_PAIRED, tried, key=lambda each: _alone(each, missed).max(initial=0))
     if not (chosen := _search(promising, missed)):
         return None
@@ -79,8 +79,8 @@ def worst_slice(sample: pd.DataFrame, covered: Bools) -> Slice | None:
     return Slice(description, tally, rest, _is_worse(tally, rest))
 
 
-def _conditions(column: Column, half: int) -> _Conditions:
-    ordered = Column(column.name, column.values[:half]).present
+def _conditions(column: CodedColumn, half: int) -> _Conditions:
+    ordered = CodedColumn(column.name, column.values[:half]).present
     distinct, counts = np.unique(ordered, return_counts=True)
     equal = cuts = ordered[:0]
     if column.levels is not None or len(distinct) <= _FEW_NUMBERS:

@@ -14,7 +14,7 @@ from mlflow_conformal.errors import InputError
 CONDA_FILE, PYTHON_FILE, REQUIREMENTS_FILE = "conda.yaml", "python_env.yaml", "requirements.txt"
 
 _PACKAGE = Path(__file__).parents[1]
-_BUNDLED = ("errors.py", "limits.py", "names.py", "spellings.py", "alerts.py", "durations.py")
+_BUNDLED = ("errors.py", "limits.py", "names.py", "phrases.py", "spellings.py", "alerts.py", "durations.py")
 _BUNDLED_FOLDERS = ("flavor", "model", "stats")
 _ALWAYS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "scikit-learn", "scipy", "threadpoolctl")
 _OUR_NAME = "mlflow-conformal"
@@ -53,7 +53,7 @@ def _version(name: str) -> str:
         return str(import_module(name).__version__)
 
 
-def listed(given: str | Path | Sequence[str] | None) -> list[str]:
+def requirement_lines(given: str | Path | Sequence[str] | None) -> list[str]:
     """Return requirements given as MLflow takes them: a list, or the path of a file."""
     if not isinstance(given, str | Path):
         return list(given or ())
@@ -66,7 +66,11 @@ def listed(given: str | Path | Sequence[str] | None) -> list[str]:
 def requirements_of(folder: Path) -> list[str]:
     """Return a saved model's requirements, less those that point at files beside them."""
     file = folder / REQUIREMENTS_FILE
-    return [line for line in listed(file) if not line.startswith(("-c", "-r"))] if file.is_file() else []
+    return (
+        [line for line in requirement_lines(file) if not line.startswith(("-c", "-r"))]
+        if file.is_file()
+        else []
+    )
 
 
 def merged(*lists: Sequence[str]) -> list[str]:

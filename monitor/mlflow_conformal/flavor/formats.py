@@ -10,11 +10,11 @@ from typing import Any
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
-from mlflow_conformal.flavor.trees import Encoding, TreeClassifier, TreeRegressor, Trees
+from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
 from mlflow_conformal.flavor.trust import is_trusted
-from mlflow_conformal.model.storage_json import read_document
+from mlflow_conformal.model.storage_json import FORMAT_VERSION, read_document
 
-Entry = dict[str, Any]
+BaseEntry = dict[str, Any]
 """What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
 
 _XGBOOST_FILE, _LIGHTGBM_FILE, _SKOPS_FILE, _PICKLE_FILE = (
@@ -34,7 +34,7 @@ class _NeedsPickleError(Exception):
     """No safe format holds the model; the message says why."""
 
 
-def write_base(model: Any, folder: Path, *, allow_pickle: bool) -> Entry:
+def write_base(model: Any, folder: Path, *, allow_pickle: bool) -> BaseEntry:
     folder.mkdir()
     try:
         return _write_safely(model, folder)
@@ -64,7 +64,7 @@ def read_base(entry: Mapping[str, Any], folder: Path) -> Any:
         ) from error
 
 
-def _write_safely(model: Any, folder: Path) -> Entry:
+def _write_safely(model: Any, folder: Path) -> BaseEntry:
     library, name = type(model).__module__.partition(".")[0], type(model).__name__
     if isinstance(model, Trees):
         return _write_trees(model, folder)
@@ -78,14 +78,16 @@ def _write_safely(model: Any, folder: Path) -> Entry:
 
 
 def _write_details(folder: Path, **details: Any) -> None:
-    (folder / _DETAILS_FILE).write_text(json.dumps({"format_version": 1, **details}, allow_nan=False))
+    (folder / _DETAILS_FILE).write_text(
+        json.dumps({"format_version": FORMAT_VERSION, **details}, allow_nan=False)
+    )
 
 
 def _read_details(folder: Path) -> dict[str, Any]:
     return read_document((folder / _DETAILS_FILE).read_bytes(), f"{folder.name}/{_DETAILS_FILE}")
 
 
-def _write_trees(model: Trees, folder: Path) -> Entry:
+def _write_trees(model: Trees, folder: Path) -> BaseEntry:
     model.booster.save_model(folder / _XGBOOST_FILE)
     own = {name: getattr(model, name) for name in ("classes", "offset", "scale") if hasattr(model, name)}
     _write_details(folder, features=model.encoding.features, levels=model.encoding.levels, **own)
@@ -94,13 +96,13 @@ def _write_trees(model: Trees, folder: Path) -> Entry:
 
 def _read_trees(entry: Mapping[str, Any], folder: Path) -> Trees:
     details, booster = _read_details(folder), _read_xgboost({"class": "Booster"}, folder)
-    encoding = Encoding(details["features"], details["levels"])
+    encoding = FeatureCoding(details["features"], details["levels"])
     if "classes" in details:
         return TreeClassifier(booster, encoding, details["classes"])
     return TreeRegressor(booster, encoding, details["offset"], details["scale"])
 
 
-def _write_xgboost(model: Any, folder: Path) -> Entry:
+def _write_xgboost(model: Any, folder: Path) -> BaseEntry:
     model.save_model(folder / _XGBOOST_FILE)
     entry = {"format": "xgboost", "libraries": ["xgboost"], "class": type(model).__name__}
     # The one setting that changes predictions and that XGBoost's own file leaves out.
@@ -118,7 +120,7 @@ def _read_xgboost(entry: Mapping[str, Any], folder: Path) -> Any:
     return model
 
 
-def _write_lightgbm(model: Any, folder: Path) -> Entry:
+def _write_lightgbm(model: Any, folder: Path) -> BaseEntry:
     entry = {"format": "lightgbm", "libraries": ["lightgbm"], "class": type(model).__name__}
     if entry["class"] != "Booster":
         # LightGBM's own file has no place for a wrapper's classes and settings.
@@ -175,7 +177,7 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
     return skops.io.loads(data, trusted=types)
 
 
-def _write_pyfunc(model: PyfuncBase, folder: Path) -> Entry:
+def _write_pyfunc(model: PyfuncBase, folder: Path) -> BaseEntry:
     shutil.copytree(model.folder, folder / _PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
     _write_details(folder, classes=getattr(model, "classes", None))
     return {"format": "pyfunc", "libraries": []}
@@ -185,7 +187,7 @@ def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> PyfuncBase:
     return load_pyfunc_base(folder / _PYFUNC_FOLDER, _read_details(folder)["classes"])
 
 
-def _write_pickle(model: Any, folder: Path) -> Entry:
+def _write_pickle(model: Any, folder: Path) -> BaseEntry:
     import cloudpickle
 
     try:

@@ -2,7 +2,6 @@
 
 FLAVOR = "conformal"
 LOADER = "mlflow_conformal.flavor"
-FORMAT_VERSION = 1
 
 MLMODEL = "MLmodel"
 SPEC = "conformal"

@@ -12,7 +12,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 from mlflow_conformal.flavor.fetching import fetch, fetch_model, our_flavor, read_mlmodel
 from mlflow_conformal.flavor.formats import read_base
-from mlflow_conformal.flavor.serving import Served
+from mlflow_conformal.flavor.serving import PyfuncAdapter
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.spec import Spec
@@ -54,6 +54,6 @@ def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
     return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
 
 
-def _load_pyfunc(path: str) -> Served:
+def _load_pyfunc(path: str) -> PyfuncAdapter:
     """Load a model for ``mlflow.pyfunc``, which calls this by name."""
-    return Served(load_model(path))
+    return PyfuncAdapter(load_model(path))

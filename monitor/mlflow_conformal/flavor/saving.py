@@ -23,6 +23,7 @@ from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.model.storage import save_spec
+from mlflow_conformal.model.storage_json import FORMAT_VERSION
 from mlflow_conformal.stats.evaluation import Report
 
 Requirements = str | Path | Sequence[str] | None
@@ -111,13 +112,15 @@ def staged(
         }
         save_spec(spec, folder / layout.SPEC)
         environment.bundle_code(folder / layout.CODE, code_paths or ())
-        needed = environment.listed(pip_requirements) or _requirements(models, parts, inherited_requirements)
+        needed = environment.requirement_lines(pip_requirements) or _requirements(
+            models, parts, inherited_requirements
+        )
         environment.write_environment(
-            folder, environment.merged(needed, environment.listed(extra_pip_requirements))
+            folder, environment.merged(needed, environment.requirement_lines(extra_pip_requirements))
         )
         _save_example(described, input_example, scratch)
         flavor = {
-            "format_version": layout.FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "parts": parts,
             "code": layout.CODE if code_paths else None,
         }

@@ -23,7 +23,7 @@ class RefusedRequestError(MlflowException, InputError):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Served:
+class PyfuncAdapter:
     conformal: ConformalModel
 
     def predict(self, model_input: Any, params: Mapping[str, Any] | None = None) -> pd.DataFrame:

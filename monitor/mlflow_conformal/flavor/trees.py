@@ -18,7 +18,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
-class Encoding:
+class FeatureCoding:
     """The features in order, and the levels of those that are categories."""
 
     features: Sequence[str]
@@ -47,7 +47,7 @@ class Encoding:
 @dataclass(frozen=True)
 class Trees:
     booster: Any
-    encoding: Encoding
+    encoding: FeatureCoding
 
     @property
     def feature_names_in_(self) -> NDArray[np.object_]:

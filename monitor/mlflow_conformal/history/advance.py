@@ -1,4 +1,4 @@
-"""One job's move of a series: windows grow, close and settle, and the alarms take them in."""
+"""One job's update of a series: windows grow, close and settle, and the alarms take them in."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -11,8 +11,7 @@ from mlflow_conformal.history.calendar import in_zone
 from mlflow_conformal.history.fingerprint import Difference, compare
 from mlflow_conformal.history.rules import Rules, judge_status
 from mlflow_conformal.history.state import Point, Record, State
-from mlflow_conformal.history.window import State as WindowState
-from mlflow_conformal.history.window import Window
+from mlflow_conformal.history.window import Window, WindowState
 from mlflow_conformal.stats.evaluation import Report, label_free_metrics, label_metrics
 from mlflow_conformal.stats.watch import Watch, departures, watch_labels, watch_width
 
@@ -31,7 +30,7 @@ class Past:
 
 
 @dataclass
-class Move:
+class Update:
     """What a job changes. ``records`` includes the past's; ``batches`` is only of the ``changed`` steps.
 
     ``late`` says how the input differs from settled windows, which stay as they are. ``skipped`` counts
@@ -56,40 +55,40 @@ def advance(
     more_metrics: Callable[[int], Mapping[str, float]] = lambda step: {},
     *,
     had_rows: bool,
-) -> Move:
-    """Take in the rows that arrived for each step. The same past, rows and rules give the same move.
+) -> Update:
+    """Take in the rows that arrived for each step. The same past, rows and rules give the same update.
 
     ``more_metrics`` gives further label-free figures for a step as it closes. Without ``had_rows``, the
     status cannot be ``ok``.
     """
-    move = Move(replace(past.state, alarms=rules.alarms), dict(past.records))
-    waiting = (step for step, record in past.records.items() if _may_move_unseen(record, rules))
+    update = Update(replace(past.state, alarms=rules.alarms), dict(past.records))
+    waiting = (step for step, record in past.records.items() if _may_change_unseen(record, rules))
     for step in sorted({*arrivals, *waiting}):
         before, arrival = past.records.get(step), arrivals.get(step)
         if before and before.window.settled:
-            _note_late(move, before, arrivals[step].whole, past.batch)
+            _note_late(update, before, arrivals[step].whole, past.batch)
             continue
-        batch = _extended(move, past, step, arrival)
-        record = before or replace(_new_record(move.state, step, batch, rules), aside=step in past.aside)
-        record = _observe(move, record, batch, rules)
+        batch = _extended(update, past, step, arrival)
+        record = before or replace(_new_record(update.state, step, batch, rules), aside=step in past.aside)
+        record = _observe(update, record, batch, rules)
         if not record.closed and rules.has_closed(record.window):
-            record = _close(move, record, batch, rules, more_metrics(step))
+            record = _close(update, record, batch, rules, more_metrics(step))
         ready = rules.settles(record.window, batch.rows, batch.labelled, in_input=bool(arrival))
         if record.closed and ready and not rules.awaits_a_class(batch.summary):
-            record = _settle(move, record, batch, rules)
+            record = _settle(update, record, batch, rules)
         if record != before:
-            move.records[step], move.batches[step] = record, batch
-            move.changed.append(step)
-    state = replace(move.state, spells=spells.follow_silence(move.state, rules))
-    state = replace(state, spells=spells.follow_labels(state.spells, move.records.values(), rules))
-    if move.changed:
+            update.records[step], update.batches[step] = record, batch
+            update.changed.append(step)
+    state = replace(update.state, spells=spells.follow_silence(update.state, rules))
+    state = replace(state, spells=spells.follow_labels(state.spells, update.records.values(), rules))
+    if update.changed:
         state = replace(state, changed_at=rules.as_of)
-    status = judge_status(state, move.records.values(), rules, had_rows=had_rows)
-    move.state = replace(state, status=status, spells=spells.trimmed(state))
-    return move
+    status = judge_status(state, update.records.values(), rules, had_rows=had_rows)
+    update.state = replace(state, status=status, spells=spells.trimmed(state))
+    return update
 
 
-def _may_move_unseen(record: Record, rules: Rules) -> bool:
+def _may_change_unseen(record: Record, rules: Rules) -> bool:
     """Whether time alone closes or settles a window."""
     window = record.window
     if window.settled or not record.closed:
@@ -97,22 +96,22 @@ def _may_move_unseen(record: Record, rules: Rules) -> bool:
     return rules.settles(window, record.rows, int(window.metrics[names.ROWS_LABELLED]), in_input=False)
 
 
-def _note_late(move: Move, record: Record, batch: Batch, stored: Callable[[int], Batch]) -> None:
+def _note_late(update: Update, record: Record, batch: Batch, stored: Callable[[int], Batch]) -> None:
     step = record.window.step
     if (batch.rows, batch.fingerprint.digest) != (record.rows, record.digest):
         difference = compare(stored(step).fingerprint, batch.fingerprint)
         if difference.new or difference.relabelled or difference.unchecked:
-            move.late[step] = difference
+            update.late[step] = difference
 
 
-def _extended(move: Move, past: Past, step: int, arrival: Arrival | None) -> Batch:
+def _extended(update: Update, past: Past, step: int, arrival: Arrival | None) -> Batch:
     if arrival is None:
         return past.batch(step)
     before, whole = past.records.get(step), arrival.whole
     if before is None or (whole.rows, whole.fingerprint.digest) == (before.rows, before.digest):
         return whole
     extension = extend(past.batch(step), arrival)
-    move.skipped.update(rows=extension.unmerged_rows, labels=extension.withdrawn_labels)
+    update.skipped.update(rows=extension.unmerged_rows, labels=extension.withdrawn_labels)
     return extension.batch
 
 
@@ -127,13 +126,13 @@ def _new_record(state: State, step: int, batch: Batch, rules: Rules) -> Record:
     return Record(key, window, closed=False, digest="", rows=0, last_row=None)
 
 
-def _observe(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
+def _observe(update: Update, record: Record, batch: Batch, rules: Rules) -> Record:
     """Bring an unsettled window's provisional figures up to date."""
     if (batch.rows, batch.fingerprint.digest) == (record.rows, record.digest):
         return record
     if batch.rows > record.rows:
         seen = batch.last or rules.as_of
-        move.state = replace(move.state, newest_row=max(seen, move.state.newest_row or seen))
+        update.state = replace(update.state, newest_row=max(seen, update.state.newest_row or seen))
     metrics = label_free_metrics(batch.summary, rules.reference)
     if record.closed:
         # These were logged at closing and cannot be taken back, so rows since then are counted apart.
@@ -148,26 +147,28 @@ def _observe(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
     )
 
 
-def _close(move: Move, record: Record, batch: Batch, rules: Rules, more: Mapping[str, float]) -> Record:
+def _close(update: Update, record: Record, batch: Batch, rules: Rules, more: Mapping[str, float]) -> Record:
     window = record.window
     logged = {**label_free_metrics(batch.summary, rules.reference), **more}
-    move.points.append(Point(window.step, window.at, logged))
+    update.points.append(Point(window.step, window.at, logged))
     window = replace(window, metrics={**window.metrics, **logged})
     record = replace(record, window=window, closed=True, logged=tuple(logged))
     if not record.aside:
-        watch = watch_width(move.state.watch, batch.summary, rules.reference, rules.alarms, step=window.step)
-        _follow(move, watch, record, rules)
+        watch = watch_width(
+            update.state.watch, batch.summary, rules.reference, rules.alarms, step=window.step
+        )
+        _follow(update, watch, record, rules)
     return record
 
 
-def _settle(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
+def _settle(update: Update, record: Record, batch: Batch, rules: Rules) -> Record:
     window = record.window
     logged = {name: value for name, value in window.metrics.items() if name not in record.logged}
-    move.points.append(Point(window.step, window.at, logged))
-    move.settled.append(window.step)
-    previous = move.records.get(window.step - 1)
+    update.points.append(Point(window.step, window.at, logged))
+    update.settled.append(window.step)
+    previous = update.records.get(window.step - 1)
     watch = watch_labels(
-        move.side_watch if record.aside else move.state.watch,
+        update.side_watch if record.aside else update.state.watch,
         batch.summary,
         rules.reference,
         rules.alarms,
@@ -176,16 +177,16 @@ def _settle(move: Move, record: Record, batch: Batch, rules: Rules) -> Record:
         watch_classes=rules.watch_classes,
     )
     if record.aside:
-        move.side_watch = watch
+        update.side_watch = watch
     else:
-        _follow(move, watch, record, rules)
+        _follow(update, watch, record, rules)
     return replace(record, window=replace(window, state=_state_of(watch, batch, rules)), logged=())
 
 
-def _follow(move: Move, watch: Watch, record: Record, rules: Rules) -> None:
+def _follow(update: Update, watch: Watch, record: Record, rules: Rules) -> None:
     firing = departures(watch, rules.reference, rules.alarms)
-    followed = spells.follow_departures(move.state.spells, firing, record, move.records, rules)
-    move.state = replace(move.state, watch=watch, spells=followed)
+    followed = spells.follow_departures(update.state.spells, firing, record, update.records, rules)
+    update.state = replace(update.state, watch=watch, spells=followed)
 
 
 def _state_of(watch: Watch, batch: Batch, rules: Rules) -> WindowState:

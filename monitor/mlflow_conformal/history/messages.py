@@ -1,15 +1,14 @@
 """What alerts say: the size of the effect, since when, and what to do."""
 
 from collections.abc import Iterable
-from datetime import datetime
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.durations import describe_duration
-from mlflow_conformal.history.calendar import in_zone
 from mlflow_conformal.history.rules import Rules, label_share
 from mlflow_conformal.history.state import Record, State
 from mlflow_conformal.history.window import Window
+from mlflow_conformal.phrases import counted, exact_percent, percent, when, with_interval
 from mlflow_conformal.stats.sensitivity import Sensitivity
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.watch import Departure
@@ -26,20 +25,6 @@ _RECOVERIES = {
 _LABELS_TO_NAME_A_GROUP = 20
 
 
-def when(time: datetime | str, zone: str) -> str:
-    """Return a time as people say it.
-
-    >>> when("2025-06-03T00:00:00+00:00", "UTC"), when("2025-06-03T00:00:00+00:00", "Europe/Paris")
-    ('3 June 2025', '3 June 2025 02:00')
-    """
-    local = in_zone(datetime.fromisoformat(time) if isinstance(time, str) else time, zone)
-    return f"{local.day} {local:%B %Y}" + (f" {local:%H:%M}" if local.hour or local.minute else "")
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.1f}".removesuffix(".0") + "%"
-
-
 def _where(segment: tuple[str, str] | None) -> str:
     return f" for {segment[0]}={segment[1]}" if segment else ""
 
@@ -47,12 +32,13 @@ def _where(segment: tuple[str, str] | None) -> str:
 def departure_message(departure: Departure, segment: tuple[str, str] | None, since: str, rules: Rules) -> str:
     if departure.measure == "coverage":
         is_target = abs(departure.expected - (1 - rules.reference.alpha)) < 1e-9
-        expected = _percent(departure.expected)
-        effect = (
-            f"coverage{_where(segment)} is {100 * departure.value:.1f}% "
-            f"({100 * departure.low:.1f}-{100 * departure.high:.1f}) against "
-            + (f"a target of {expected}" if is_target else f"its reference of {expected}")
+        expected = (
+            f"a target of {exact_percent(departure.expected)}"
+            if is_target
+            else f"its reference of {percent(departure.expected)}"
         )
+        found = with_interval(departure.value, (departure.low, departure.high))
+        effect = f"coverage{_where(segment)} is {found} against {expected}"
     else:
         change = f", {departure.value / departure.expected - 1:+.0%}" if departure.expected > 0 else ""
         effect = (
@@ -94,7 +80,7 @@ def stale_message(since: str, rules: Rules) -> str:
 def overdue_message(record: Record, rules: Rules) -> str:
     assert rules.label_delay is not None
     return (
-        f"{rules.title}: {label_share(record):.0%} of {record.rows:,} rows up to "
+        f"{rules.title}: {label_share(record):.0%} of {counted(record.rows, 'row')} up to "
         f"{when(record.window.at, rules.timezone)} have a label, {describe_duration(rules.label_delay)} "
         "later. Check the source of labels, and that the input still holds those rows."
     )
@@ -105,8 +91,7 @@ def sensitivity_sentence(reach: Sensitivity | None) -> str:
         return "With so few labels in a window, this monitor cannot expect to see a fall in coverage."
 
     def fall(size: float, windows: int | None) -> str:
-        plural = "" if windows == 1 else "s"
-        return f"a lasting fall of {100 * size:.1f} points within about {windows} window{plural}"
+        return f"a lasting fall of {100 * size:.1f} points within about {counted(windows or 0, 'window')}"
 
     seen = f"This monitor can expect to see {fall(reach.fall, reach.windows)}"
     if reach.critical_fall == reach.fall:
@@ -124,11 +109,12 @@ def headline(state: State, windows: Iterable[Window], title: str) -> str:
     until = when(settled[-1].at, state.shape.timezone) if settled else None
     if state.status == "ok" and settled:
         metrics = settled[-1].metrics
+        found = with_interval(
+            metrics[names.COVERAGE], (metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH])
+        )
         return (
             f"{title} is healthy up to {until}: coverage in the last settled window was "
-            f"{metrics[names.COVERAGE]:.1%} ({100 * metrics[names.COVERAGE_LOW]:.1f}-"
-            f"{100 * metrics[names.COVERAGE_HIGH]:.1f}) against a target of "
-            f"{_percent(metrics[names.COVERAGE_TARGET])}."
+            f"{found} against a target of {exact_percent(metrics[names.COVERAGE_TARGET])}."
         )
     evidence = f"The last settled window ended {until}." if until else "No window has settled yet."
     if state.status == "pending":

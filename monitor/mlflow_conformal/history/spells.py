@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
-from mlflow_conformal.alerts import Alert, Kind, Severity
+from mlflow_conformal.alerts import Alert, AlertKind, Severity
 from mlflow_conformal.history import messages
 from mlflow_conformal.history.calendar import in_zone
 from mlflow_conformal.history.rules import Rules, label_share
@@ -108,11 +108,13 @@ def follow_labels(spells: Spells, records: Iterable[Record], rules: Rules) -> Sp
     return _raise(spells, "labels_overdue", "warning", since, message, rules)
 
 
-def _firing_of(spells: Spells, kind: Kind) -> Spell | None:
+def _firing_of(spells: Spells, kind: AlertKind) -> Spell | None:
     return next((spell for spell in spells if _is_firing(spell) and spell.alert.kind == kind), None)
 
 
-def _raise(spells: Spells, kind: Kind, severity: Severity, since: str, message: str, rules: Rules) -> Spells:
+def _raise(
+    spells: Spells, kind: AlertKind, severity: Severity, since: str, message: str, rules: Rules
+) -> Spells:
     if current := _firing_of(spells, kind):
         renewed = replace(current, alert=replace(current.alert, message=message))
         return tuple(renewed if spell is current else spell for spell in spells)
@@ -121,7 +123,7 @@ def _raise(spells: Spells, kind: Kind, severity: Severity, since: str, message: 
     return (*spells, Spell(alert, raised_at=rules.as_of))
 
 
-def _lift(spells: Spells, kind: Kind, rules: Rules) -> Spells:
+def _lift(spells: Spells, kind: AlertKind, rules: Rules) -> Spells:
     current = _firing_of(spells, kind)
     return tuple(_resolved(spell, rules.as_of, rules) if spell is current else spell for spell in spells)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
-State: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient"]
+WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient"]
 Status: TypeAlias = Literal["ok", "alert", "pending", "insufficient"]
 
 
@@ -21,7 +21,7 @@ class Window:
     start: datetime | None
     end: datetime | None
     at: datetime
-    state: State
+    state: WindowState
     metrics: dict[str, float]
     verdict: str | None = None
 

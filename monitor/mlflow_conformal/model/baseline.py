@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mlflow_conformal import limits
-from mlflow_conformal.model.fitting import Rows
+from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.options import Options
 from mlflow_conformal.model.outcomes import flag_pooled_classes, make_forecast, own_scores
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
@@ -21,7 +21,7 @@ from mlflow_conformal.stats.summary import summarise
 
 
 def own_outcomes(
-    rows: Rows, scorer: Scorer, thresholds: Thresholds, options: Options, classes: tuple[str, ...]
+    rows: CalibrationRows, scorer: Scorer, thresholds: Thresholds, options: Options, classes: tuple[str, ...]
 ) -> Outcomes:
     """Assess the rows that gave the scores. Under ``kernel``, each is left out of its own threshold."""
     estimate, truth = rows.estimate(scorer), rows.truth
@@ -38,7 +38,7 @@ def own_outcomes(
 
 def make_reference(
     outcomes: Outcomes,
-    rows: Rows,
+    rows: CalibrationRows,
     thresholds: Thresholds,
     segments: Mapping[str, Groups],
     days: Floats | None,
@@ -77,7 +77,7 @@ def _tie_share(thresholds: Thresholds, alpha: float) -> float:
     return sum(tied_beyond_rank(pool, alpha) for pool in pools) / sum(map(len, pools))
 
 
-def _input_segments(rows: Rows, by: str | None) -> dict[str, Groups]:
+def _input_segments(rows: CalibrationRows, by: str | None) -> dict[str, Groups]:
     """Return the inputs that could be asked for as segments later: those with a few discrete values."""
     segments = {}
     for column in rows.schema.columns:
@@ -96,7 +96,7 @@ def _has_fractions(numbers: Floats) -> bool:
 
 
 def recalibration_report(
-    rows: Rows, scorer: Scorer, after: Outcomes, options: Options
+    rows: CalibrationRows, scorer: Scorer, after: Outcomes, options: Options
 ) -> RecalibrationReport:
     raw = Scorer(scorer.score)
     before = own_outcomes(rows, raw, Split(np.sort(rows.scores(raw))), options, after.classes)

@@ -14,7 +14,7 @@ from mlflow_conformal.model.cells import as_seconds, refuse_rows
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.estimators import check_fitted
 from mlflow_conformal.model.fitted_inputs import fitted_inputs
-from mlflow_conformal.model.fitting import Rows, fit
+from mlflow_conformal.model.fitting import CalibrationRows, fit
 from mlflow_conformal.model.frames import as_frame, find_column, is_unnamed
 from mlflow_conformal.model.labels import as_series, read_truth
 from mlflow_conformal.model.options import Options, column_classes, positive_column
@@ -174,7 +174,7 @@ def _labelled_rows(
     labels: pd.Series,
     classes: Vocabulary,
     place: int,
-) -> Rows:
+) -> CalibrationRows:
     truth, unknown = read_truth(labels, len(frame), classes)
     if unknown is not None:
         rule = f"the model's classes, {list(classes.values[:12])}"
@@ -194,10 +194,10 @@ def _labelled_rows(
         output = class_output(model, features, inputs.index, len(classes.values), place)
     else:
         output = regression_output(model, pair, features, inputs.index)
-    return Rows(schema, positions, inputs, output, truth[positions])
+    return CalibrationRows(schema, positions, inputs, output, truth[positions])
 
 
-def _settled_score(score: str | None, task: Task, rows: Rows) -> str:
+def _settled_score(score: str | None, task: Task, rows: CalibrationRows) -> str:
     if task != "regression":
         return score or "lac"
     has_quantiles = rows.output.shape[1] == 3

@@ -17,7 +17,7 @@ _FARTHEST = 1e100
 
 
 @dataclass(frozen=True)
-class Axis:
+class Coordinate:
     """One coordinate: ``(value - centre) / scale`` of a column, or of one category ``level``'s indicator.
 
     A missing or infinite number stands at ``fill``, the mean at calibration.
@@ -30,31 +30,31 @@ class Axis:
     scale: float = 1.0
 
 
-Axes: TypeAlias = tuple[Axis, ...]
+Axes: TypeAlias = tuple[Coordinate, ...]
 
 
 def fit_axes(schema: Schema, inputs: pd.DataFrame, *, standardize: bool) -> Axes:
     """Return an axis for each number, and for each common level of each category. Free text has none."""
-    axes: list[Axis] = []
+    axes: list[Coordinate] = []
     for at, column in enumerate(schema.columns[: schema.n_features]):
         if column.levels is not None:
             counts = np.bincount(column.vocabulary.match(inputs[column.name])[0] + 1)[1:]
             commonest = np.argsort(-counts, kind="stable")[:_COMMONEST_LEVELS]
-            axes += [Axis(at, level) for level in sorted(commonest.tolist()) if counts[level]]
+            axes += [Coordinate(at, level) for level in sorted(commonest.tolist()) if counts[level]]
         elif column.kind != "text":
             axes.append(_number_axis(at, column.numbers(inputs[column.name]), standardize))
     return tuple(axes)
 
 
-def _number_axis(at: int, numbers: Floats, standardize: bool) -> Axis:
+def _number_axis(at: int, numbers: Floats, standardize: bool) -> Coordinate:
     present = numbers[np.isfinite(numbers)].clip(-_FARTHEST, _FARTHEST)
     if not len(present):
-        return Axis(at)
+        return Coordinate(at)
     constant = present.min() == present.max()
     mean = float(present[0] if constant else present.mean())
     if not standardize:
-        return Axis(at, fill=mean)
-    return Axis(at, fill=mean, centre=mean, scale=1.0 if constant else float(present.std()) or 1.0)
+        return Coordinate(at, fill=mean)
+    return Coordinate(at, fill=mean, centre=mean, scale=1.0 if constant else float(present.std()) or 1.0)
 
 
 def weigh_axes(axes: Axes, weights: Sequence[float]) -> Axes:

@@ -10,7 +10,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.embedding import embed, fit_axes, weigh_axes
 from mlflow_conformal.model.options import Options
 from mlflow_conformal.model.schema import Schema
-from mlflow_conformal.model.scoring import Estimate, Scorer
+from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted
 from mlflow_conformal.stats.arrays import Floats, Ints
 from mlflow_conformal.stats.difficulty import fit_difficulty
@@ -24,7 +24,7 @@ _LEAST_ROWS_TO_FIT = 10
 
 
 @dataclass(frozen=True)
-class Rows:
+class CalibrationRows:
     """Labelled calibration rows: their ``positions`` in X, restored inputs, base model output and truth."""
 
     schema: Schema
@@ -33,19 +33,19 @@ class Rows:
     output: Floats
     truth: Floats
 
-    def take(self, rows: Ints) -> "Rows":
-        return Rows(
+    def take(self, rows: Ints) -> "CalibrationRows":
+        return CalibrationRows(
             self.schema, self.positions[rows], self.inputs.iloc[rows], self.output[rows], self.truth[rows]
         )
 
-    def estimate(self, scorer: Scorer) -> Estimate:
+    def estimate(self, scorer: Scorer) -> RowEstimates:
         return scorer.estimate(self.output, self.schema, self.inputs)
 
     def scores(self, scorer: Scorer) -> Floats:
         return scorer.scores(self.estimate(scorer), self.truth)
 
 
-def fit(rows: Rows, options: Options, score: str) -> tuple[Scorer, Thresholds, Rows]:
+def fit(rows: CalibrationRows, options: Options, score: str) -> tuple[Scorer, Thresholds, CalibrationRows]:
     """Return the scorer, the thresholds, and the rows whose scores set them."""
     rng = np.random.default_rng(options.seed)
     fits_scorer = options.recalibration is not None or score == "normalized"
@@ -64,7 +64,9 @@ def fit(rows: Rows, options: Options, score: str) -> tuple[Scorer, Thresholds, R
     return scorer, replace(unscored, scores=np.sort(relative)), scored
 
 
-def _share_out(rows: Rows, parts: int, alpha: float, rng: np.random.Generator) -> list[Rows]:
+def _share_out(
+    rows: CalibrationRows, parts: int, alpha: float, rng: np.random.Generator
+) -> list[CalibrationRows]:
     """Split rows at random into equal parts. Stratifying would break their exchangeability with new rows."""
     count = len(rows.truth)
     if parts == 1:
@@ -79,7 +81,7 @@ def _share_out(rows: Rows, parts: int, alpha: float, rng: np.random.Generator) -
     return [rows.take(np.sort(part)) for part in np.array_split(rng.permutation(count), parts)]
 
 
-def _fit_scorer(rows: Rows, options: Options, score: str) -> Scorer:
+def _fit_scorer(rows: CalibrationRows, options: Options, score: str) -> Scorer:
     if score == "normalized":
         axes = fit_axes(rows.schema, rows.inputs, standardize=False)
         point = rows.output[:, rows.output.shape[1] // 2]
@@ -92,7 +94,7 @@ def _fit_scorer(rows: Rows, options: Options, score: str) -> Scorer:
     return Scorer(score, None if method is None else fit_recalibrator(method, rows.output, truth))
 
 
-def _fit_mondrian(rows: Rows, scores: Floats, by: str | None) -> Mondrian:
+def _fit_mondrian(rows: CalibrationRows, scores: Floats, by: str | None) -> Mondrian:
     if by is None:
         return Mondrian(
             np.sort(scores), GroupScores.of(scores, rows.truth.astype(np.int64), rows.output.shape[1])
@@ -106,7 +108,9 @@ def _fit_mondrian(rows: Rows, scores: Floats, by: str | None) -> Mondrian:
     )
 
 
-def _fit_kernel(rows: Rows, scores: Floats, options: Options, rng: np.random.Generator) -> Weighted:
+def _fit_kernel(
+    rows: CalibrationRows, scores: Floats, options: Options, rng: np.random.Generator
+) -> Weighted:
     axes = fit_axes(rows.schema, rows.inputs, standardize=options.standardize)
     if not axes or len(scores) < 2:
         raise InputError(

@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from mlflow_conformal.model.reliable import Rule
-from mlflow_conformal.model.scoring import Estimate
-from mlflow_conformal.model.thresholds import Cut, Mondrian, Thresholds
+from mlflow_conformal.model.scoring import RowEstimates
+from mlflow_conformal.model.thresholds import Cutoffs, Mondrian, Thresholds
 from mlflow_conformal.stats.arrays import Bools, Floats
 from mlflow_conformal.stats.outcomes import Flag, Forecast
 from mlflow_conformal.stats.scores import Band, class_forecast
 
 
-def make_forecast(estimate: Estimate, cut: Cut, score: str, alpha: float, rule: Rule | None) -> Forecast:
+def make_forecast(
+    estimate: RowEstimates, cut: Cutoffs, score: str, alpha: float, rule: Rule | None
+) -> Forecast:
     if isinstance(estimate, Band):
         forecast = estimate.forecast(cut.thresholds[:, 0], alpha)
     else:
@@ -35,6 +37,6 @@ def flag_pooled_classes(forecast: Forecast, thresholds: Thresholds, truth: Float
     return flagged(forecast, {"pooled": np.isin(truth, small)})
 
 
-def own_scores(estimate: Estimate, truth: Floats) -> Floats | None:
+def own_scores(estimate: RowEstimates, truth: Floats) -> Floats | None:
     """Return the scores from which a regressor's ``levels`` are worked out."""
     return estimate.scores(truth) if isinstance(estimate, Band) else None

@@ -15,7 +15,7 @@ from mlflow_conformal.stats.difficulty import Difficulty
 from mlflow_conformal.stats.recalibration import Recalibrator
 from mlflow_conformal.stats.scores import Band, both_classes, class_scores
 
-Estimate: TypeAlias = Floats | Band
+RowEstimates: TypeAlias = Floats | Band
 
 
 def class_output(model: Any, features: Any, index: pd.Index, n_classes: int, positive: int) -> Floats:
@@ -55,7 +55,7 @@ class Scorer:
     difficulty: Difficulty | None = None
     axes: Axes = ()
 
-    def estimate(self, output: Floats, schema: Schema, inputs: pd.DataFrame) -> Estimate:
+    def estimate(self, output: Floats, schema: Schema, inputs: pd.DataFrame) -> RowEstimates:
         if self.score in ("lac", "aps"):
             return output if self.recalibrator is None else self.recalibrator.apply(output)
         point = np.ascontiguousarray(output[:, output.shape[1] // 2])
@@ -66,7 +66,7 @@ class Scorer:
         features = np.vstack([embed(schema, self.axes, inputs).T, point]).T
         return Band(point, point, point, self.difficulty.scale(features))
 
-    def scores(self, estimate: Estimate, truth: Floats) -> Floats:
+    def scores(self, estimate: RowEstimates, truth: Floats) -> Floats:
         """Return the scores of labelled rows."""
         if isinstance(estimate, Band):
             return estimate.covering_scores(truth)

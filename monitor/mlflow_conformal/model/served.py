@@ -20,7 +20,7 @@ from mlflow_conformal.model.log_layout import check_enough, foreign_classes, loc
 from mlflow_conformal.model.outcomes import flag_pooled_classes, flagged, make_forecast
 from mlflow_conformal.model.set_cells import read_sets
 from mlflow_conformal.model.spec import Spec
-from mlflow_conformal.model.thresholds import Cut, Localized, Mondrian, Split
+from mlflow_conformal.model.thresholds import Cutoffs, Localized, Mondrian, Split
 from mlflow_conformal.model.vocabulary import Vocabulary
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Task
 from mlflow_conformal.stats.histogram import Histogram, width_keys
@@ -98,7 +98,7 @@ class Served:
     def _bounds(self, frame: pd.DataFrame) -> tuple[Floats, Floats]:
         return self._numbers(frame, "lower", -np.inf), self._numbers(frame, "upper", np.inf)
 
-    def _cut(self, frame: pd.DataFrame, own: Floats | None = None) -> Cut | None:
+    def _cut(self, frame: pd.DataFrame, own: Floats | None = None) -> Cutoffs | None:
         """Return the thresholds, where they do not depend on features that the log lacks."""
         spec = self.spec
         if spec is None or not isinstance(spec.thresholds, Split | Mondrian) or (spec.by and not self.groups):

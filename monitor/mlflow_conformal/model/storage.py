@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.embedding import Axis
+from mlflow_conformal.model.embedding import Coordinate
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.schema import Schema
 from mlflow_conformal.model.scoring import Scorer
@@ -155,7 +155,7 @@ def _scorer(stored: Stored, arrays: Arrays) -> Scorer:
         return Scorer(stored["score"], Recalibrator(fitted["method"], tables))
     if fitted := stored["difficulty"]:
         difficulty = Difficulty(arrays["difficulty_edges"], arrays["difficulty_effects"], fitted["typical"])
-        return Scorer(stored["score"], None, difficulty, tuple(Axis(**axis) for axis in fitted["axes"]))
+        return Scorer(stored["score"], None, difficulty, tuple(Coordinate(**axis) for axis in fitted["axes"]))
     return Scorer(stored["score"])
 
 
@@ -183,7 +183,7 @@ def _thresholds(method: str, stored: Stored, arrays: Arrays) -> Thresholds:
         groups = GroupScores(arrays["group_scores"], arrays["group_starts"])
         return Mondrian(scores, groups, stored["by"], tuple(stored["names"]))
     kernel = Kernel(arrays["kernel_features"], arrays["kernel_scores"], float(stored["bandwidth"]))
-    weighted = Weighted(kernel, tuple(Axis(**axis) for axis in stored["axes"]))
+    weighted = Weighted(kernel, tuple(Coordinate(**axis) for axis in stored["axes"]))
     if kernel.features.shape != (len(kernel.scores), len(weighted.axes)):
         raise ValueError("the kernel's features do not match its axes")
     return weighted if method == "kernel" else Localized(scores, weighted, stored["alpha"], stored["shifts"])

@@ -21,7 +21,7 @@ _SCALE_FLOOR = 0.05
 
 
 @dataclass(frozen=True)
-class Cut:
+class Cutoffs:
     """Thresholds that broadcast to (rows, classes), or to (rows, 1) for a regressor.
 
     ``pooled`` marks rows that fell back to the pooled threshold. ``levels`` is as in ``Outcomes``, and is
@@ -39,9 +39,9 @@ class Split:
 
     scores: Floats
 
-    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cut:
+    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cutoffs:
         levels = None if own is None else score_levels(self.scores, own)
-        return Cut(np.array([[sorted_quantile(self.scores, alpha)]]), levels)
+        return Cutoffs(np.array([[sorted_quantile(self.scores, alpha)]]), levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +57,13 @@ class Mondrian:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.names)
 
-    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cut:
+    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cutoffs:
         quantiles = self.groups.quantiles(self.scores, alpha)
         if self.by is None:
-            return Cut(quantiles[None, :-1])
+            return Cutoffs(quantiles[None, :-1])
         codes, _ = self._vocabulary.match(inputs[self.by])
         levels = None if own is None else self.groups.levels(self.scores, alpha, own, codes)
-        return Cut(quantiles[codes, None], levels, self.groups.too_small(alpha)[codes])
+        return Cutoffs(quantiles[codes, None], levels, self.groups.too_small(alpha)[codes])
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class Weighted:
         alpha: float,
         own: Floats | None,
         left_out: Ints | None = None,
-    ) -> Cut:
+    ) -> Cutoffs:
         thresholds, levels = np.empty(len(inputs)), np.empty(len(inputs))
         step = _CELLS_AT_A_TIME // max(len(self.axes), 16)
         for part in (slice(start, start + step) for start in range(0, len(inputs), step)):
@@ -95,7 +95,7 @@ class Weighted:
                 left_out=None if left_out is None else left_out[part],
                 workers=_cores(),
             )
-        return Cut(thresholds[:, None], None if own is None else levels)
+        return Cutoffs(thresholds[:, None], None if own is None else levels)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,10 +118,10 @@ class Localized:
             return local, 1.0
         return 0.0, local + (_SCALE_FLOOR * float(self.local.scores.mean()) or 1.0)
 
-    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cut:
+    def cut(self, schema: Schema, inputs: pd.DataFrame, alpha: float, own: Floats | None) -> Cutoffs:
         offset, scale = self.yardstick(schema, inputs)
         levels = None if own is None else score_levels(self.scores, (own - offset) / scale)
-        return Cut(np.reshape(offset + sorted_quantile(self.scores, alpha) * scale, (-1, 1)), levels)
+        return Cutoffs(np.reshape(offset + sorted_quantile(self.scores, alpha) * scale, (-1, 1)), levels)
 
 
 Thresholds: TypeAlias = Split | Mondrian | Weighted | Localized

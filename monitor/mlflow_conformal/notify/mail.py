@@ -13,7 +13,7 @@ from mlflow_conformal.notify import variables
 from mlflow_conformal.notify.channel import digest
 from mlflow_conformal.notify.retries import deliver
 from mlflow_conformal.notify.smtp import MailServer, open_mail_server
-from mlflow_conformal.notify.wording import facts, headline, one_line, shorten
+from mlflow_conformal.notify.wording import facts, fit_bytes, headline, one_line
 
 SUBJECT_SIZE = 200
 LINE_SIZE = 998
@@ -74,7 +74,7 @@ def _checked_address(address: str, setting: str) -> str:
 
 
 def _subject(notice: Notice) -> str:
-    subject = shorten(headline(notice), SUBJECT_SIZE)
+    subject = fit_bytes(headline(notice), SUBJECT_SIZE)
     # Mail programs decode anything shaped like =?...?=, so such a name is itself sent encoded.
     charset = "us-ascii" if subject.isascii() and "=?" not in subject else "utf-8"
     return Header(subject, charset, header_name="Subject").encode()

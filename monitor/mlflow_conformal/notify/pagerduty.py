@@ -9,7 +9,7 @@ from mlflow_conformal.notify import variables
 from mlflow_conformal.notify.channel import digest
 from mlflow_conformal.notify.posting import checked_url, post_json
 from mlflow_conformal.notify.retries import deliver
-from mlflow_conformal.notify.wording import facts, one_line, shorten, web_link
+from mlflow_conformal.notify.wording import facts, fit_bytes, one_line, web_link
 
 DEFAULT_URL = "https://events.pagerduty.com/v2/enqueue"
 SUMMARY_SIZE = 1024
@@ -49,10 +49,10 @@ def _trigger(notice: Notice) -> dict[str, Any]:
         "client": "mlflow-conformal",
         "links": [{"href": link, "text": "Open in MLflow"}] if link else [],
         "payload": {
-            "summary": shorten(message, SUMMARY_SIZE),
-            "source": shorten(one_line(notice.model), FIELD_SIZE),
+            "summary": fit_bytes(message, SUMMARY_SIZE),
+            "source": fit_bytes(one_line(notice.model), FIELD_SIZE),
             "severity": alert.severity,
             "class": alert.kind,
-            "custom_details": {label: shorten(value, DETAIL_SIZE) for label, value in details.items()},
+            "custom_details": {label: fit_bytes(value, DETAIL_SIZE) for label, value in details.items()},
         },
     }

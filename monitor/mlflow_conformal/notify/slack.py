@@ -11,7 +11,7 @@ from mlflow_conformal.notify import variables
 from mlflow_conformal.notify.channel import digest
 from mlflow_conformal.notify.posting import checked_url, post_json, without_login
 from mlflow_conformal.notify.retries import deliver
-from mlflow_conformal.notify.wording import facts, headline, one_line, shorten, web_link
+from mlflow_conformal.notify.wording import facts, fit_bytes, headline, one_line, web_link
 
 HEADER_SIZE = 150
 TEXT_SIZE = 3000
@@ -68,6 +68,6 @@ def _plain(text: str, size: int) -> dict[str, Any]:
 def _escaped(text: str, size: int) -> str:
     """Escape Slack's control characters, &, < and >. The text is cut first, so that no escape is split."""
     room = size
-    while len(escaped := html.escape(shorten(text, room), quote=False)) > size:
+    while len(escaped := html.escape(fit_bytes(text, room), quote=False)) > size:
         room = room * 9 // 10
     return escaped

@@ -15,10 +15,10 @@ def one_line(text: str) -> str:
     return _UNPRINTABLE.sub(" ", text).strip()
 
 
-def shorten(text: str, size: int) -> str:
+def fit_bytes(text: str, size: int) -> str:
     """Fit text in ``size`` bytes of UTF-8. The middle goes, since an alert ends with what to do.
 
-    >>> shorten("coverage fell a long way, so recalibrate", 30)
+    >>> fit_bytes("coverage fell a long way, so recalibrate", 30)
     'coverage fell a lo...calibrate'
     """
     data = text.encode()

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mlflow_conformal.report import style, words
+from mlflow_conformal.phrases import when
+from mlflow_conformal.report import style
 from mlflow_conformal.report.curves import reliability_chart, verdict_meaning, why_no_curve
-from mlflow_conformal.report.drawing import Areas, Chart, Layer, Line, Marks, Shape
+from mlflow_conformal.report.drawing import Areas, Chart, Layer, Line, Marker, Marks
 from mlflow_conformal.report.timeline import Timeline
 from mlflow_conformal.report.trends import coverage_chart
 from mlflow_conformal.report.view import SeriesView
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MARKERS: dict[Shape, str] = {"dot": "o", "down": "v", "up": "^", "ring": "o", "cross": "x", "square": "s"}
+_MARKERS: dict[Marker, str] = {"dot": "o", "down": "v", "up": "^", "ring": "o", "cross": "x", "square": "s"}
 _POINTS_PER_PIXEL = 0.75
 
 
 def coverage_png(view: SeriesView) -> bytes:
     """Return coverage over time, with the healthy band, the intervals and the spells of alerts."""
     figure = style.new_figure(7.0, 3.2)
-    as_of = words.moment(view.as_of, words.zone_of(view.timezone), clock=True)
+    as_of = when(view.as_of, view.timezone, clock=True, short=True)
     _write(figure, 0.012, 0.935, f"Coverage of {style.plain(view.title, 36)}", fontsize=10.5, color=style.INK)
     _write(figure, 0.98, 0.935, f"as of {as_of} {style.plain(view.timezone)}", ha="right", fontsize=8)
     if view.windows:

@@ -3,6 +3,7 @@
 from urllib.parse import quote
 
 from mlflow_conformal import names
+from mlflow_conformal.phrases import when
 from mlflow_conformal.report import words
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.report.view import SeriesView
@@ -16,7 +17,7 @@ def status_block(view: SeriesView, *, run_id: str, run_link: str, report_link: s
     It is under 2,500 characters, and dated, since it stays on the page when the jobs stop.
     """
     stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(view.stream, 120)}"
-    as_of = f"{words.moment(view.as_of, words.zone_of(view.timezone), clock=True)} {escape(view.timezone)}"
+    as_of = f"{when(view.as_of, view.timezone, clock=True, short=True)} {escape(view.timezone)}"
     others = [alert for alert in view.firing if alert.message not in view.headline]
     alerts = [
         f"- **{each.severity.capitalize()}:** {_fit(each.message, 340)}" for each in others[:_ALERTS_SHOWN]

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlflow_conformal.stats.arrays import Floats
 
-Shape: TypeAlias = Literal["dot", "down", "up", "ring", "cross", "square"]
+Marker: TypeAlias = Literal["dot", "down", "up", "ring", "cross", "square"]
 Span: TypeAlias = tuple[float, float]
 Ticks: TypeAlias = Sequence[tuple[float, str]]
 
@@ -54,7 +54,7 @@ class Marks:
     y: Floats
     colour: str
     label: str = ""
-    shape: Shape = "dot"
+    shape: Marker = "dot"
     radius: float = 3.0
 
     @property

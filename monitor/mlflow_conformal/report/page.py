@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from mlflow_conformal import names
+from mlflow_conformal import names, phrases
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.report import curves, style, trends, words
 from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, Group, breakdowns
@@ -29,13 +29,13 @@ _CLASS_CURVES = 8
 
 def render_page(view: SeriesView) -> str:
     """Return the page. The same view gives the same text."""
-    zone, tables = words.zone_of(view.timezone), breakdowns(view)
+    tables = breakdowns(view)
     page = _template().render(
         view=view,
         status=words.status(view),
         target=1 - view.reference.alpha,
-        moment=partial(words.moment, zone=zone),
-        window_name=partial(words.window_name, zone=zone),
+        moment=partial(phrases.when, zone=view.timezone, short=True),
+        window_name=partial(words.window_name, zone=view.timezone),
         worst=_worst_group(tables),
         tables=tables[:_TABLES],
         tables_left_out=len(tables[_TABLES:]),
@@ -63,11 +63,12 @@ def _template() -> "Template":
         auto_reload=False,
         optimized=False,
     )
-    spellings = (words.percent, words.exact_percent, words.between, words.points, words.number, words.counted)
+    spellings = (phrases.percent, phrases.exact_percent, phrases.counted, words.points, words.number)
     environment.filters |= {
         each.__name__: each for each in (*spellings, words.compact, words.shorten, words.clip)
     }
     environment.filters |= {"whole": "{:,.0f}".format, "kind_name": words.ALERT_KIND.get, "along": _along}
+    environment.filters["between"] = partial(phrases.between, dash="\N{EN DASH}")
     environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
     return environment.get_template("report.html")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mlflow_conformal.report import style
-from mlflow_conformal.report.drawing import Areas, Axis, Chart, Layer, Line, Marks, Shape
+from mlflow_conformal.report.drawing import Areas, Axis, Chart, Layer, Line, Marker, Marks
 from mlflow_conformal.report.words import showable
 from mlflow_conformal.stats.arrays import Floats
 
@@ -121,7 +121,7 @@ def _marks(marks: Marks, points: list[tuple[float, float]]) -> str:
     return f'<path d="{path}" fill="{marks.colour}"/>'
 
 
-def _outline(shape: Shape, radius: float) -> str:
+def _outline(shape: Marker, radius: float) -> str:
     """Return the path of a shape, relative to its centre."""
     r, d = f"{radius:.3g}", f"{2 * radius:.3g}"
     circle = f"m-{r} 0a{r} {r} 0 1 0 {d} 0a{r} {r} 0 1 0 -{d} 0"

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
 from itertools import groupby
+from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from mlflow_conformal.alerts import Kind
+from mlflow_conformal.alerts import AlertKind
 from mlflow_conformal.history.window import Window
-from mlflow_conformal.report import words
+from mlflow_conformal.phrases import MONTHS
 from mlflow_conformal.report.drawing import Axis, Span, Ticks, round_ticks
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.stats.arrays import Floats
@@ -61,7 +62,7 @@ class Timeline:
         low, high = float(self.starts.min()), float(self.ends.max())
         margin = (high - low) / 100
         if self.timed:
-            ticks = _time_ticks(low, high, words.zone_of(self.view.timezone), most_ticks)
+            ticks = _time_ticks(low, high, ZoneInfo(self.view.timezone), most_ticks)
             return Axis(low - margin, high + margin, ticks)
         steps = round_ticks(low, high, min(most_ticks, round(high - low)), "{:,.0f}".format)
         return Axis(low - margin, high + margin, steps, "Window")
@@ -77,7 +78,7 @@ class Timeline:
         gaps = np.flatnonzero(self.starts[1:] - self.ends[:-1] > 0.9 * np.median(self.ends - self.starts)) + 1
         return np.insert(self.centres, gaps, np.nan), np.insert(values, gaps, np.nan)
 
-    def alert_spans(self, *kinds: Kind) -> list[Span]:
+    def alert_spans(self, *kinds: AlertKind) -> list[Span]:
         """Return the spells of the alerts of some kinds that are about all rows."""
         if not self.timed:
             # One job stamps all its windows alike, so an alert's times do not say which it was about.
@@ -97,7 +98,7 @@ def _seconds(time: str) -> float:
     return datetime.fromisoformat(time).timestamp()
 
 
-def _departed(windows: Sequence[Window], kinds: Sequence[Kind]) -> list[Span]:
+def _departed(windows: Sequence[Window], kinds: Sequence[AlertKind]) -> list[Span]:
     runs = groupby(windows, lambda window: f"coverage_{window.state}" in kinds)
     steps = [[window.step for window in run] for departed, run in runs if departed]
     return [(min(run) - 0.5, max(run) + 0.5) for run in steps]
@@ -123,12 +124,12 @@ def _time_ticks(low: float, high: float, zone: tzinfo, most: int) -> Ticks:
 
 
 def _clock_label(time: datetime, *, dated: bool) -> str:
-    day = f"{time.day} {words.MONTHS[time.month - 1]}"
+    day = f"{time.day} {MONTHS[time.month - 1][:3]}"
     if not (time.hour or time.minute):
         return day
     return f"{day} {time:%H:%M}" if dated else f"{time:%H:%M}"
 
 
 def _month_label(time: datetime, *, dated: bool) -> str:
-    month = words.MONTHS[time.month - 1]
+    month = MONTHS[time.month - 1][:3]
     return f"{month} {time.year}" if dated or time.month == 1 else month

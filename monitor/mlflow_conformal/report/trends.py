@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from mlflow_conformal import names
-from mlflow_conformal.history.window import State
+from mlflow_conformal.history.window import WindowState
+from mlflow_conformal.phrases import counted, exact_percent, percent
 from mlflow_conformal.report import style, words
 from mlflow_conformal.report.drawing import (
     Areas,
@@ -13,8 +14,8 @@ from mlflow_conformal.report.drawing import (
     Chart,
     Layer,
     Line,
+    Marker,
     Marks,
-    Shape,
     Span,
     level,
     round_ticks,
@@ -24,14 +25,14 @@ from mlflow_conformal.report.timeline import Timeline
 from mlflow_conformal.stats.arrays import Bools, Floats
 
 # Bottom first. "No alarm" is not "healthy": the alarm needs some windows to be sure.
-_STATES: dict[State, tuple[str, Shape, str]] = {
+_STATES: dict[WindowState, tuple[str, Marker, str]] = {
     "insufficient": ("Too few labels", "cross", style.MUTED),
     "pending": ("Pending", "ring", style.MUTED),
     "over": ("Too high", "up", style.AMBER),
     "under": ("Too low", "down", style.RED),
     "ok": ("No alarm", "dot", style.BLUE),
 }
-_PARTS: tuple[tuple[str, str, str, Span | None, Shape], ...] = (
+_PARTS: tuple[tuple[str, str, str, Span | None, Marker], ...] = (
     (names.UNCERTAINTY, "Uncertainty", style.GREY, (1.5, 2.0), "square"),
     (names.DISCRIMINATION, "Discrimination", style.BLUE, (5.0, 2.0), "ring"),
     (names.MISCALIBRATION, "Miscalibration", style.PURPLE, None, "dot"),
@@ -65,7 +66,7 @@ def coverage_chart(timeline: Timeline) -> Chart:
         *alerts,
         Areas([x.span], view.band, style.BAND, "Healthy band"),
         Line(*bars, style.WHISKER, width=min(1.4, radius / 2)),
-        level(x, target, style.INK, f"Target {words.exact_percent(target)}"),
+        level(x, target, style.INK, f"Target {exact_percent(target)}"),
         Line(*timeline.joined(np.where(judged, coverage, np.nan)), style.BLUE, width=min(1.4, radius / 2)),
     ]
     for state, (label, shape, colour) in _STATES.items():
@@ -76,11 +77,11 @@ def coverage_chart(timeline: Timeline) -> Chart:
 
 def with_coverage_hints(chart: Chart, timeline: Timeline) -> Chart:
     """Return the coverage chart with each window's figures under the pointer."""
-    zone, hints = words.zone_of(timeline.view.timezone), []
+    zone, hints = timeline.view.timezone, []
     for centre, window in zip(timeline.centres.tolist(), timeline.view.windows, strict=True):
         coverage, labelled = window.metrics.get(names.COVERAGE), window.metrics.get(names.ROWS_LABELLED)
-        figure = "no labels" if coverage is None else words.percent(coverage)
-        rows = f" of {words.counted(labelled, 'row')}" if labelled and coverage is not None else ""
+        figure = "no labels" if coverage is None else percent(coverage)
+        rows = f" of {counted(labelled, 'row')}" if labelled and coverage is not None else ""
         hints.append(
             (centre, f"{words.window_name(window, zone)}: {figure}{rows}. {_STATES[window.state][0]}.")
         )
@@ -178,7 +179,7 @@ def _coverage_axis(levels: list[float], coverage: Floats, low: Floats, high: Flo
     reach = max(top - bottom, 0.002)
     bottom = max(np.nanmin(low, initial=bottom), bottom - reach / 2) - reach / 12
     top = min(np.nanmax(high, initial=top), top + reach / 2) + reach / 12
-    ticks = round_ticks(max(bottom, 0), min(top, 1), 7, words.exact_percent)
+    ticks = round_ticks(max(bottom, 0), min(top, 1), 7, exact_percent)
     return Axis(max(bottom, -reach / 24), min(top, 1 + reach / 24), ticks)
 
 

@@ -1,23 +1,23 @@
-"""Numbers, times and states as the pages spell them."""
+"""Names, figures and states as the pages spell them."""
 
 import hashlib
 import re
-from datetime import UTC, datetime, timedelta, tzinfo
+from datetime import timedelta
+from functools import partial
 from zoneinfo import ZoneInfo
 
-from mlflow_conformal.alerts import Kind
+from mlflow_conformal.alerts import AlertKind
 from mlflow_conformal.history.window import Status, Window
+from mlflow_conformal.phrases import when
 from mlflow_conformal.report.view import SeriesView
 
-# Not strftime's, which follow the process's locale.
-MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _STATUS: dict[Status, str] = {
     "ok": "Healthy",
     "alert": "Alert",
     "pending": "Waiting for labels",
     "insufficient": "Too little evidence",
 }
-ALERT_KIND: dict[Kind, str] = {
+ALERT_KIND: dict[AlertKind, str] = {
     "coverage_under": "Coverage too low",
     "coverage_over": "Coverage too high",
     "width_drift": "Width drifted",
@@ -55,25 +55,6 @@ def clip(text: str, limit: int = 600) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1].rstrip()}…"
 
 
-def percent(share: float) -> str:
-    """Return a share to a tenth of a point, never rounded to all or none.
-
-    >>> percent(0.8412), percent(0.99996), percent(1)
-    ('84.1%', '>99.9%', '100.0%')
-    """
-    if 0 < share < 0.0005:
-        return "<0.1%"
-    return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
-
-
-def exact_percent(share: float) -> str:
-    return f"{100 * share:.6g}%"
-
-
-def between(interval: tuple[float, float]) -> str:
-    return f"{100 * interval[0]:.1f}\N{EN DASH}{100 * interval[1]:.1f}"
-
-
 def points(change: float) -> str:
     """Return a change of a share, in percentage points."""
     size = f"{100 * abs(change):.1f}"
@@ -101,31 +82,14 @@ def compact(count: float) -> str:
     return f"{count:.0f}"
 
 
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
-
-
-def zone_of(name: str) -> tzinfo:
-    return UTC if name == "UTC" else ZoneInfo(name)
-
-
-def moment(time: datetime | str, zone: tzinfo, *, clock: bool = False) -> str:
-    """Return a time in a zone; as a date alone if it is midnight there, unless ``clock`` is set."""
-    local = (datetime.fromisoformat(time) if isinstance(time, str) else time).astimezone(zone)
-    day = f"{local.day} {MONTHS[local.month - 1]} {local.year}"
-    return f"{day}, {local.hour:02}:{local.minute:02}" if clock or local.hour or local.minute else day
-
-
-def window_name(window: Window, zone: tzinfo) -> str:
+def window_name(window: Window, zone: str) -> str:
     """Return the days or times that a window covers, or its step if its rows have no time."""
     if window.start is None or window.end is None:
         return f"Window {window.step}"
-    first = moment(window.start, zone)
-    start, end = window.start.astimezone(zone), window.end.astimezone(zone)
+    moment = partial(when, zone=zone, short=True)
+    start, end = window.start.astimezone(ZoneInfo(zone)), window.end.astimezone(ZoneInfo(zone))
     if start.hour or start.minute or end.hour or end.minute or start == end:
-        last = (
-            f"{end.hour:02}:{end.minute:02}" if start.date() == end.date() else moment(end, zone, clock=True)
-        )
-        return f"{moment(start, zone, clock=True)} to {last}"
-    last = moment(end - timedelta(days=1), zone)
+        last = f"{end.hour:02}:{end.minute:02}" if start.date() == end.date() else moment(end, clock=True)
+        return f"{moment(start, clock=True)} to {last}"
+    first, last = moment(start), moment(end - timedelta(days=1))
     return first if last == first else f"{first} to {last}"

@@ -2,13 +2,12 @@
 
 from mlflow_conformal.sources.locations import NoFilesError
 from mlflow_conformal.sources.opening import open_source
-from mlflow_conformal.sources.options import Kind, ReadOptions
+from mlflow_conformal.sources.options import ReadOptions
 from mlflow_conformal.sources.source import Source
 from mlflow_conformal.sources.times import parse_time
 from mlflow_conformal.sources.writing import write_csv, write_table
 
 __all__ = [
-    "Kind",
     "NoFilesError",
     "ReadOptions",
     "Source",

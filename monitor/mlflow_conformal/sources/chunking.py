@@ -15,18 +15,18 @@ _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.bool
 
 
 @dataclass(frozen=True)
-class Rows:
+class NumberedRows:
     """Converted columns, with each row's number in the source."""
 
     numbers: NDArray[np.int64]
     columns: dict[str, pa.Array]
 
-    def __getitem__(self, span: slice) -> "Rows":
-        return Rows(self.numbers[span], {name: values[span] for name, values in self.columns.items()})
+    def __getitem__(self, span: slice) -> "NumberedRows":
+        return NumberedRows(self.numbers[span], {name: values[span] for name, values in self.columns.items()})
 
 
-def regroup(pieces: Iterable[Rows], size: int) -> Iterator[pd.DataFrame]:
-    held: list[Rows] = []
+def regroup(pieces: Iterable[NumberedRows], size: int) -> Iterator[pd.DataFrame]:
+    held: list[NumberedRows] = []
     room = size
     for piece in pieces:
         while len(piece.numbers) >= room:
@@ -39,7 +39,7 @@ def regroup(pieces: Iterable[Rows], size: int) -> Iterator[pd.DataFrame]:
         yield join(held)
 
 
-def join(pieces: Sequence[Rows]) -> pd.DataFrame:
+def join(pieces: Sequence[NumberedRows]) -> pd.DataFrame:
     index = pd.Index(np.concatenate([piece.numbers for piece in pieces]))
     columns = {name: _joined([piece.columns[name] for piece in pieces]) for name in pieces[0].columns}
     if not columns:

@@ -14,15 +14,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.cells import holds, is_text, mask, plain, refuse, tidy
 from mlflow_conformal.sources.dates import date_readings
 from mlflow_conformal.sources.numbers import MARKS, evident_mark, number_readings, read_numbers
-from mlflow_conformal.sources.options import DATE_ORDERS, Kind
-from mlflow_conformal.sources.parts import Batch
+from mlflow_conformal.sources.options import DATE_ORDERS
+from mlflow_conformal.sources.parts import RawRows
 
 Readings = Mapping[str, NDArray[Any]]
-Reader = Callable[[pa.Array], Readings]
-Scan = Callable[[Mapping[str, Kind]], Iterator[Batch]]
+CellReader = Callable[[pa.Array], Readings]
+ReadRaw = Callable[[Mapping[str, Kind]], Iterator[RawRows]]
 
 _GLANCE_ROWS = 200
 
@@ -30,7 +31,7 @@ _GLANCE_ROWS = 200
 class Conventions:
     """Remembers what is known, since a search may cost a pass over the source."""
 
-    def __init__(self, scan: Scan, columns: Sequence[str], *, semicolons: bool) -> None:
+    def __init__(self, scan: ReadRaw, columns: Sequence[str], *, semicolons: bool) -> None:
         self._scan = scan
         self._columns = columns
         self._semicolons = semicolons
@@ -70,7 +71,7 @@ class Conventions:
         return mark
 
     def _choose(
-        self, key: tuple[str, Kind], text: pa.Array, read: Reader, choices: tuple[str, ...]
+        self, key: tuple[str, Kind], text: pa.Array, read: CellReader, choices: tuple[str, ...]
     ) -> tuple[str, NDArray[np.bool_]]:
         """Return a convention that fits the column, and the values that another one would read otherwise."""
         viable = self._viable.get(key, choices)
@@ -86,7 +87,7 @@ class Conventions:
         self._viable[key] = viable
         return viable[0], doubtful
 
-    def _search(self, key: tuple[str, Kind], read: Reader, viable: tuple[str, ...]) -> tuple[str, ...]:
+    def _search(self, key: tuple[str, Kind], read: CellReader, viable: tuple[str, ...]) -> tuple[str, ...]:
         for batch in self._scan(dict([key])):
             for values in map(plain, batch.columns.values()):
                 if is_text(values):

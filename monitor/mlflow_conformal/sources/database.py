@@ -14,10 +14,11 @@ import sqlalchemy as sa
 from sqlalchemy.sql import quoted_name
 
 from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.cells import from_objects
-from mlflow_conformal.sources.options import EPOCH_TICKS_PER_SECOND, Kind, ReadOptions
-from mlflow_conformal.sources.parts import Batch, Header, Since, chunk_rows
-from mlflow_conformal.sources.secrecy import one_line, public_name
+from mlflow_conformal.sources.options import EPOCH_TICKS_PER_SECOND, ReadOptions
+from mlflow_conformal.sources.parts import Header, RawRows, Since, chunk_rows
+from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from mlflow_conformal.spellings import fold, suggestion
 
 _CONNECT_SECONDS = 10
@@ -48,7 +49,7 @@ class DatabasePart:
             nothing: sa.Select[Any] = sa.select(sa.text("*")).select_from(self._rows).where(sa.false())
             self.header = Header(self.name, list(connection.execute(nothing).keys()))
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         selected = [self._column(name).label(f"c{n}") for n, name in enumerate(columns)]
         statement = sa.select(*selected).select_from(self._rows)
         size = max(1, chunk_rows(len(columns)) // _FETCHES_PER_CHUNK)
@@ -58,7 +59,7 @@ class DatabasePart:
             with connection.execute(statement, execution_options={"stream_results": True}) as result:
                 while rows := result.fetchmany(size):
                     cells = zip(columns.items(), zip(*rows, strict=True), strict=True)
-                    yield Batch(len(rows), {name: self._array(each, kind) for (name, kind), each in cells})
+                    yield RawRows(len(rows), {name: self._array(each, kind) for (name, kind), each in cells})
 
     def _array(self, cells: tuple[Any, ...], kind: Kind) -> pa.Array:
         first = next((cell for cell in cells if cell is not None), None)
@@ -116,7 +117,7 @@ class DatabasePart:
         except ImportError as error:
             raise InputError(f"{self._database} needs the driver {error.name!r}. Install it.") from None
         except (sa.exc.ArgumentError, ValueError) as error:
-            problem = one_line(error, self._address)
+            problem = safe_cause(error, self._address)
             raise InputError(f"{self._database} is not a usable SQLAlchemy URL: {problem}.") from None
         # SQLite would create the file.
         if engine.name == "sqlite" and "uri" not in url.query and not Path(url.database or "").is_file():
@@ -131,7 +132,7 @@ class DatabasePart:
                 connected = True
                 yield connection
         except sa.exc.SQLAlchemyError as error:
-            problem = one_line(getattr(error, "orig", None) or error, self._address)
+            problem = safe_cause(getattr(error, "orig", None) or error, self._address)
             if not connected:
                 raise JobError(f"Cannot reach {self._database}: {problem}.") from None
             # SQLite reports a faulty query as an operational error too.

@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.frames import single
 from mlflow_conformal.sources.layout import find_layout
 from mlflow_conformal.sources.locations import Location
-from mlflow_conformal.sources.options import Kind, ReadOptions
-from mlflow_conformal.sources.parts import Batch, Header, Since
+from mlflow_conformal.sources.options import ReadOptions
+from mlflow_conformal.sources.parts import Header, RawRows, Since
 from mlflow_conformal.sources.streams import CutOffError, blocks, decode, last_line_end
 
 _BLANK = r"^[\s\x1a]*$"
@@ -36,7 +37,7 @@ class DelimitedFile:
         before = re.escape(self._layout.delimiter.encode()) + (b" " if self._layout.padded else b"")
         self._closed_quotes = re.compile(rb'(?:[^"]++|(?<=[^%b\r\n])"|"(?:[^"]++|"")*+")*+' % before)
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         places = {name: self.header.place(name) for name in columns}
         seen, tail = 0, b""
         try:
@@ -44,7 +45,7 @@ class DelimitedFile:
                 cells = self._parse(block, sorted(set(places.values())), seen)
                 text = {name: self._decoded(cells[place], name, seen) for name, place in places.items()}
                 rows = len(next(iter(text.values())))
-                yield Batch(rows, text, from_text=True)
+                yield RawRows(rows, text, from_text=True)
                 seen, tail = seen + rows, block if rows else tail
         except CutOffError:
             raise InputError(

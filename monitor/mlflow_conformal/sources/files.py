@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.delimited import DelimitedFile
 from mlflow_conformal.sources.json_lines import JsonLinesFile
 from mlflow_conformal.sources.locations import Location, data_suffix
-from mlflow_conformal.sources.options import Kind, ReadOptions
+from mlflow_conformal.sources.options import ReadOptions
 from mlflow_conformal.sources.parquet import ParquetFile
-from mlflow_conformal.sources.parts import BadValueError, Batch, Header, Part, Since
+from mlflow_conformal.sources.parts import BadValueError, Header, Part, RawRows, Since
 from mlflow_conformal.sources.streams import check_lines, first_bytes, last_line_end, pieces
 from mlflow_conformal.sources.times import to_times
 
@@ -46,7 +47,7 @@ class FilePart:
         added = [key for key in self._keys.names if not inner.matches(key)]
         return Header(self.name, [*inner.cells, *added], semicolons=inner.semicolons) if added else inner
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         # As in Spark and Hive, a folder's value stands above a column of the same name in the file.
         constants = {name: self._partition(name) for name in columns if self._keys.matches(name)}
         if since and since[0] in constants:
@@ -59,7 +60,7 @@ class FilePart:
             if batch.columns:
                 arrays = {name: batch.columns[name] for name in stored}
                 arrays |= {name: pa.repeat(value, batch.rows) for name, value in constants.items()}
-                batch = Batch(batch.rows, arrays, batch.from_text)
+                batch = RawRows(batch.rows, arrays, batch.from_text)
             yield batch
 
     def _partition(self, name: str) -> pa.Scalar:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.cells import from_objects
-from mlflow_conformal.sources.options import Kind
-from mlflow_conformal.sources.parts import Batch, Header, Since, chunk_rows
+from mlflow_conformal.sources.parts import Header, RawRows, Since, chunk_rows
 
 
 class FramePart:
@@ -25,14 +25,14 @@ class FramePart:
         ]
         self.header = Header(self.name, labels + [str(frame.index.names[level]) for level in self._levels])
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         series = {name: self._column(self.header.place(name)) for name in columns}
         size = chunk_rows(len(columns))
         for start in range(0, len(self._frame), size):
             arrays = {
                 name: _array(series[name].iloc[start : start + size], columns[name]) for name in columns
             }
-            yield Batch(min(size, len(self._frame) - start), arrays)
+            yield RawRows(min(size, len(self._frame) - start), arrays)
 
     def _column(self, place: int) -> pd.Series:
         width = self._frame.shape[1]
@@ -68,12 +68,12 @@ class ArrowPart:
         self._table = pa.table(data)
         self.header = Header(self.name, self._table.column_names)
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         places = {name: self.header.place(name) for name in columns}
         size = chunk_rows(len(columns))
         for start in range(0, len(self._table), size):
             rows = self._table.slice(start, size)
-            yield Batch(len(rows), {name: single(rows.column(place)) for name, place in places.items()})
+            yield RawRows(len(rows), {name: single(rows.column(place)) for name, place in places.items()})
 
 
 def single(values: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -8,13 +8,14 @@ import pyarrow as pa
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.cells import as_text, from_objects
 from mlflow_conformal.sources.locations import Location
-from mlflow_conformal.sources.options import Kind, ReadOptions
-from mlflow_conformal.sources.parts import Batch, Header, Since
+from mlflow_conformal.sources.options import ReadOptions
+from mlflow_conformal.sources.parts import Header, RawRows, Since
 from mlflow_conformal.sources.streams import blocks, decode, last_line_end
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 class JsonLinesFile:
@@ -25,29 +26,29 @@ class JsonLinesFile:
         self._file = file
         self._encoding = options.encoding
         # Writers leave out null fields, so any line may bring a new column.
-        keys: Record = {}
+        keys: JsonObject = {}
         for records in self._records():
             for record in records:
                 keys.update(record)
             limits.enforce(len(keys), limits.COLUMNS, "columns", f"Write fewer keys to {file.name}.")
         self.header = Header(file.name, list(keys))
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         # A key that only other files have is null throughout this one.
         header = self.header
         keys = {name: header.cells[header.place(name)] if header.matches(name) else name for name in columns}
         for records in self._records():
             arrays = {name: _column(records, keys[name], kind) for name, kind in columns.items()}
-            yield Batch(len(records), arrays, from_text=True)
+            yield RawRows(len(records), arrays, from_text=True)
 
-    def _records(self) -> Iterator[list[Record]]:
+    def _records(self) -> Iterator[list[JsonObject]]:
         seen = 0
         for block in blocks(self._file, self._encoding, last_line_end, 0):
             lines = [line for line in block.splitlines() if line.strip()]
             yield [self._record(line, seen + n) for n, line in enumerate(lines, 1)]
             seen += len(lines)
 
-    def _record(self, line: bytes, row: int) -> Record:
+    def _record(self, line: bytes, row: int) -> JsonObject:
         text = decode(line)
         if text is None:
             raise InputError(f"{self.name}, row {row}: this is not UTF-8. Name the encoding with --encoding.")
@@ -63,7 +64,7 @@ class JsonLinesFile:
         return record
 
 
-def _column(records: list[Record], key: str, kind: Kind) -> pa.Array:
+def _column(records: list[JsonObject], key: str, kind: Kind) -> pa.Array:
     cells = [record.get(key) for record in records]
     if kind == "text":
         return pa.array([as_text(cell, kind) for cell in cells], pa.string())

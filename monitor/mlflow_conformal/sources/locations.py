@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.sources.secrecy import one_line, public_name
+from mlflow_conformal.sources.secrecy import public_name, safe_cause
 
 _DATA_SUFFIXES = {"", ".csv", ".tsv", ".tab", ".txt", ".psv", ".jsonl", ".ndjson", ".json"}
 _DATA_SUFFIXES |= {".parquet", ".parq", ".pq"}
@@ -53,7 +53,7 @@ class Location:
             if not isinstance(error, OSError) and not isinstance(self.filesystem, fs.PyFileSystem):
                 raise
             failure = InputError if isinstance(self.filesystem, fs.LocalFileSystem) else JobError
-            raise failure(f"Cannot read {self.name}: {one_line(error, self.address)}.") from None
+            raise failure(f"Cannot read {self.name}: {safe_cause(error, self.address)}.") from None
 
 
 def data_suffix(name: str) -> str:
@@ -107,11 +107,11 @@ def _root(address: str) -> Location:
         filesystem, remote_path = _s3(address) if scheme in ("s3", "s3a") else _remote(scheme, address)
     except (ImportError, ValueError, pa.ArrowNotImplementedError) as error:
         raise InputError(
-            f"Cannot open {name}: {one_line(error, address)}. Check the address; other stores than S3, "
+            f"Cannot open {name}: {safe_cause(error, address)}. Check the address; other stores than S3, "
             "Google Cloud Storage, Azure and HDFS need fsspec and its package for that store."
         ) from None
     except OSError as error:
-        raise JobError(f"Cannot reach {name}: {one_line(error, address)}.") from None
+        raise JobError(f"Cannot reach {name}: {safe_cause(error, address)}.") from None
     return Location(name, address, filesystem, remote_path.rstrip("/"))
 
 

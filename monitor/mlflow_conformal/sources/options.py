@@ -2,14 +2,11 @@
 
 import zoneinfo
 from dataclasses import dataclass
-from typing import Literal
 
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.spellings import suggestion
-
-Kind = Literal["number", "boolean", "text", "time"]
 
 DATE_ORDERS = ("day-first", "month-first", "year-first")
 EPOCH_TICKS_PER_SECOND = {"epoch-s": 1, "epoch-ms": 10**3, "epoch-us": 10**6, "epoch-ns": 10**9}

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.locations import Location
-from mlflow_conformal.sources.options import Kind
-from mlflow_conformal.sources.parts import Batch, Header, Since, chunk_rows
+from mlflow_conformal.sources.parts import Header, RawRows, Since, chunk_rows
 
 _BUFFER_BYTES = 2**20
 
@@ -23,7 +23,7 @@ class ParquetFile:
         with self._opened() as reader:
             self.header = Header(file.name, reader.schema_arrow.names)
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         stored = {name: self.header.cells[self.header.place(name)] for name in columns}
         wanted, size = list(dict.fromkeys(stored.values())), chunk_rows(len(columns))
         with self._opened() as reader:
@@ -31,10 +31,10 @@ class ParquetFile:
             early = _early_groups(reader.metadata, stored[since[0]], since[1]) if since else set()
             for is_early, run in itertools.groupby(groups, early.__contains__):
                 if is_early:
-                    yield Batch(sum(reader.metadata.row_group(group).num_rows for group in run), {})
+                    yield RawRows(sum(reader.metadata.row_group(group).num_rows for group in run), {})
                     continue
                 for batch in reader.iter_batches(size, list(run), wanted):
-                    yield Batch(len(batch), {name: batch.column(stored[name]) for name in columns})
+                    yield RawRows(len(batch), {name: batch.column(stored[name]) for name in columns})
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.sources.options import Kind
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.spellings import fold, suggestion
 
 CHUNK_ROWS = 250_000
@@ -22,7 +22,7 @@ _UNNAMED = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__|__null_dask_in
 
 
 @dataclass(frozen=True)
-class Batch:
+class RawRows:
     """Rows as stored, under the names that were asked for. Without columns: rows that were passed over."""
 
     rows: int
@@ -45,7 +45,7 @@ class Part(Protocol):
     @property
     def header(self) -> "Header": ...
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         """Yield the rows, leaving out at most those that are certain to lie before `since`."""
 
 

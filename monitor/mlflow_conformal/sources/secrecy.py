@@ -26,7 +26,7 @@ def public_name(address: str) -> str:
     return f"{scheme}://{re.split('[?#;]', place)[0]}"
 
 
-def one_line(error: BaseException, address: str) -> str:
+def safe_cause(error: BaseException, address: str) -> str:
     """Return the first line of a library's message, without any secret part of the address."""
     text = next(iter(str(error).strip().splitlines()), type(error).__name__)
     text = re.sub(r"\w[\w+]*://[^\s'\"]+", lambda found: public_name(found[0]), text)

@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.cells import NO_TEXT, holds, mask, plain, to_booleans
-from mlflow_conformal.sources.chunking import Rows, join, regroup
+from mlflow_conformal.sources.chunking import NumberedRows, join, regroup
 from mlflow_conformal.sources.conventions import Conventions
 from mlflow_conformal.sources.inference import kind_of, survey
 from mlflow_conformal.sources.numbers import to_numbers
-from mlflow_conformal.sources.options import Kind, ReadOptions
-from mlflow_conformal.sources.parts import BadValueError, Batch, Header, Part, Since, chunk_rows
+from mlflow_conformal.sources.options import ReadOptions
+from mlflow_conformal.sources.parts import BadValueError, Header, Part, RawRows, Since, chunk_rows
 from mlflow_conformal.sources.times import INSTANT, to_times
 
 _SHOWN_CHARACTERS = 60
@@ -77,18 +78,18 @@ class Source:
         if pieces := list(self._rows(columns, None)):
             return join(pieces)
         empty = {name: self._convert(name, kind, pa.nulls(0), False) for name, kind in columns.items()}
-        return join([Rows(np.arange(0), empty)])
+        return join([NumberedRows(np.arange(0), empty)])
 
     def _require(self, columns: Iterable[str]) -> None:
         for name in columns:
             self._header.place(name)
 
-    def _scan(self, columns: Mapping[str, Kind]) -> Iterator[Batch]:
+    def _scan(self, columns: Mapping[str, Kind]) -> Iterator[RawRows]:
         for part in self._parts:
             if held := {name: kind for name, kind in columns.items() if len(part.header.matches(name)) == 1}:
                 yield from part.batches(held, None)
 
-    def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Rows]:
+    def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[NumberedRows]:
         wanted: dict[str, Kind] = {since[0]: "time", **columns} if since else dict(columns)
         before = 0
         for part in self._parts:
@@ -97,18 +98,18 @@ class Source:
                 if batch.columns and batch.rows:
                     numbers = np.arange(seen + 1, seen + batch.rows + 1)
                     rows = self._read_batch(part.name, batch, numbers, columns, since)
-                    yield Rows(rows.numbers + before, rows.columns)
+                    yield NumberedRows(rows.numbers + before, rows.columns)
                 seen += batch.rows
             before += seen
 
     def _read_batch(
         self,
         where: str,
-        batch: Batch,
+        batch: RawRows,
         numbers: NDArray[np.int64],
         columns: Mapping[str, Kind],
         since: Since | None,
-    ) -> Rows:
+    ) -> NumberedRows:
         raw = dict(batch.columns)
 
         def convert(name: str, kind: Kind) -> pa.Array:
@@ -126,7 +127,7 @@ class Source:
             if early.any():
                 kept = np.flatnonzero(~early)
                 numbers, raw = numbers[kept], {name: _storable(raw[name]).take(kept) for name in columns}
-        return Rows(numbers, {name: convert(name, kind) for name, kind in columns.items()})
+        return NumberedRows(numbers, {name: convert(name, kind) for name, kind in columns.items()})
 
     def _convert(self, name: str, kind: Kind, values: pa.Array, from_text: bool) -> pa.Array:
         if kind == "text":

@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.frames import single
-from mlflow_conformal.sources.options import EPOCH_TICKS_PER_SECOND, Kind, ReadOptions
-from mlflow_conformal.sources.parts import Batch, Header, Since, chunk_rows
+from mlflow_conformal.sources.options import EPOCH_TICKS_PER_SECOND, ReadOptions
+from mlflow_conformal.sources.parts import Header, RawRows, Since, chunk_rows
 from mlflow_conformal.sources.source import Source
 from mlflow_conformal.sources.times import INSTANT
 
@@ -19,7 +20,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
-class Reader:
+class PartitionReader:
     """Turns a worker's rows, whose first columns are ``columns`` in order, into chunks."""
 
     name: str
@@ -62,14 +63,14 @@ class SparkSource(Source):
         self.session = frame.sparkSession
         super().__init__(name, [self._part], options, grows=grows)
 
-    def select(self, columns: Mapping[str, Kind], since: Since | None = None) -> tuple[Any, Reader]:
+    def select(self, columns: Mapping[str, Kind], since: Since | None = None) -> tuple[Any, PartitionReader]:
         """Return a Spark DataFrame of the columns, named c0, c1 and so on, and the reader of its rows."""
         frame = self._part.select(columns)
         if since:
             place = list(columns).index(since[0])
             early = _early(frame[place], frame.dtypes[place][1], since[1], self._options.time_format)
             frame = frame if early is None else frame.where(frame[place].isNull() | ~early)
-        return frame, Reader(self.name, columns, self._options, self._part.from_text, since)
+        return frame, PartitionReader(self.name, columns, self._options, self._part.from_text, since)
 
 
 class _SparkPart:
@@ -85,7 +86,7 @@ class _SparkPart:
             *(f"at{self.header.place(name)} AS c{number}" for number, name in enumerate(columns))
         )
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         fetched = dict(zip(columns, self.select(columns).toArrow().columns, strict=True))
         return _HeldPart(self.name, fetched, self.from_text).batches(columns, since)
 
@@ -97,9 +98,9 @@ class _HeldPart:
         self._columns = columns
         self._from_text = from_text
 
-    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[Batch]:
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         arrays = {name: _in_utc(single(self._columns[name])) for name in columns}
-        yield Batch(len(next(iter(self._columns.values()))), arrays, self._from_text)
+        yield RawRows(len(next(iter(self._columns.values()))), arrays, self._from_text)
 
 
 def _in_utc(values: pa.Array) -> pa.Array:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.sources.secrecy import one_line
+from mlflow_conformal.sources.secrecy import safe_cause
 
 _SEALED = re.compile(r"InputError: <([0-9a-f]+)>")
 _PYTHON_ERROR = re.compile(r"^\s*([\w.]+(?:Error|Exception): .*)$", re.MULTILINE)
@@ -41,4 +41,4 @@ def first_cause(error: Exception, address: str) -> str:
     if "Traceback (most recent call last)" in text:
         text = next(iter(_PYTHON_ERROR.findall(text.partition("Traceback (most")[2])), text)
     text = re.sub(r"\AAn error occurred while calling .*\n: ", "", text)
-    return one_line(Exception(text), address)
+    return safe_cause(Exception(text), address)

@@ -12,7 +12,7 @@ _LEAST_DAYS = 7
 _LEAST_ROWS_PER_DAY = 2
 _CONFIDENCE = 0.9
 
-Rows = TypeVar("Rows", float, Floats)
+Counts = TypeVar("Counts", float, Floats)
 
 
 def day_correlation(misses: Bools, days: Ints) -> tuple[float, float] | None:
@@ -35,12 +35,12 @@ def day_correlation(misses: Bools, days: Ints) -> tuple[float, float] | None:
     return min(max((inflation - 1) / (typical_size - 1), 0.0), 1.0), rows_per_day
 
 
-def calibration_effect(reference: Reference, share: Rows) -> Rows:
+def calibration_effect(reference: Reference, share: Counts) -> Counts:
     """Return the design effect of a ``share`` of the calibration rows: how many are worth one."""
     return _design_effect(reference, share * (reference.rows_per_day or 1.0))
 
 
-def window_effect(reference: Reference, rows: Rows, total: float, days: float | None) -> Rows:
+def window_effect(reference: Reference, rows: Counts, total: float, days: float | None) -> Counts:
     """Return the design effect of ``rows`` among a window's ``total``, spread over ``days``.
 
     A part of a day is charged at the whole day's volume, so that 24 hourly windows are together worth
@@ -53,6 +53,6 @@ def window_effect(reference: Reference, rows: Rows, total: float, days: float | 
     return _design_effect(reference, rows / total * daily)
 
 
-def _design_effect(reference: Reference, rows_per_day: Rows) -> Rows:
+def _design_effect(reference: Reference, rows_per_day: Counts) -> Counts:
     others = (rows_per_day - 1) * (rows_per_day > 1)
     return 1 + others * (reference.day_correlation or 0.0)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.phrases import counted
 from mlflow_conformal.stats import reliability
 from mlflow_conformal.stats.brier import area_under_curve, split_brier
 from mlflow_conformal.stats.reference import Reference
@@ -23,10 +24,10 @@ _COUNTED_WHEN_PRESENT = {
     "unbounded": names.ROWS_UNBOUNDED,
 }
 _COUNT_NOTES = {
-    "unseen_category": "rows have a category unseen at calibration, which is treated as missing.",
-    "pooled": "rows use the pooled threshold, as their group was too small or unseen at calibration.",
-    "crossed": "rows have crossed bounds, which count as an empty interval.",
-    "unbounded": "rows have an infinite interval, so width is undefined.",
+    "unseen_category": "a category unseen at calibration, which is treated as missing.",
+    "pooled": "the pooled threshold, for a group that was too small or unseen at calibration.",
+    "crossed": "crossed bounds, which count as an empty interval.",
+    "unbounded": "an infinite interval, so width is undefined.",
 }
 
 
@@ -71,12 +72,13 @@ class Report:
     def notes(self) -> list[str]:
         """What a reader should know before trusting the figures."""
         counts = self.summary.counts
-        notes = [f"{counts[flag]:,} {text}" for flag, text in _COUNT_NOTES.items() if counts.get(flag)]
-        if unknown := counts.get("unknown_label"):
-            shown = ", ".join(map(repr, self.summary.unknown_labels))
-            notes.append(
-                f"{unknown:,} rows have a label that the model never knew ({shown}), and are misses."
-            )
+        shown = ", ".join(map(repr, self.summary.unknown_labels))
+        texts = {**_COUNT_NOTES, "unknown_label": f"a label that the model never knew ({shown}), so a miss."}
+        notes = [
+            f"{counted(counts[flag], 'row has', 'rows have')} {text}"
+            for flag, text in texts.items()
+            if counts.get(flag)
+        ]
         if self.reference.task == "regression" and self.reference.constant_width:
             notes.append("Width is constant under this score, so it cannot drift.")
         return notes

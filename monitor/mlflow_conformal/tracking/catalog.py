@@ -87,7 +87,7 @@ def hidden_run(title: str, tags: Mapping[str, str]) -> str:
         note = (
             "The monitoring history and gate records of mlflow-conformal. Do not edit or delete these runs."
         )
-        _create_experiment(_records_name(), {"mlflow.note.content": note})
+        _create_experiment(_records_name(), {names.TAG_RUN_DESCRIPTION: note})
         experiment = _find_experiment(_records_name())
     return finished_run(experiment.experiment_id, title, tags)
 

@@ -19,7 +19,7 @@ from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.model.storage_json import read_document
+from mlflow_conformal.model.storage_json import FORMAT_VERSION, read_document
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.tracking.catalog import Catalog, read_params, write_once
 from mlflow_conformal.tracking.registry import ModelRef, set_description_block, set_version_tags
@@ -31,7 +31,7 @@ _LISTED = 10
 
 
 @dataclass(frozen=True)
-class Record:
+class DecisionRecord:
     """What a decision's run holds. ``key`` is the same for every attempt at one decision.
 
     ``outcomes`` gives, for each version concerned, the word for what happened to it.
@@ -67,7 +67,7 @@ def current_time() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def draft_record(catalog: Catalog, record: Record) -> str:
+def draft_record(catalog: Catalog, record: DecisionRecord) -> str:
     """Write a run that does not count yet, and return its id."""
     tags = {
         names.TAG_ROLE: record.role,
@@ -77,7 +77,7 @@ def draft_record(catalog: Catalog, record: Record) -> str:
         **{_outcome_tag(ref): outcome for ref, outcome in record.outcomes.items()},
     }
     info = client().create_run(catalog.experiment_id, tags=tags, run_name=record.title[:240]).info
-    document = json.dumps({"format_version": 1, **record.document}, indent=2, allow_nan=False)
+    document = json.dumps({"format_version": FORMAT_VERSION, **record.document}, indent=2, allow_nan=False)
     try:
         client().log_batch(
             info.run_id,
@@ -99,7 +99,7 @@ def discard_draft(run_id: str) -> None:
         client().delete_run(run_id)
 
 
-def record_once(catalog: Catalog, record: Record) -> tuple[str, bool]:
+def record_once(catalog: Catalog, record: DecisionRecord) -> tuple[str, bool]:
     """Record a decision that moves nothing. Return the run that counts, and whether this call wrote it."""
     key = f"decision.{record.key}"
     if standing := read_params(catalog.run_id).get(key):

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from mlflow_conformal import names
-from mlflow_conformal.history.advance import Move
+from mlflow_conformal.history.advance import Update
 from mlflow_conformal.history.batch import Batch
 from mlflow_conformal.history.state import PageEntry, Point, Record, State, page_of
 from mlflow_conformal.tracking.catalog import hidden_run, records_experiment, write_once
@@ -107,14 +107,14 @@ class Ledger:
         for step in self.records(self.head.state.pages if self.head else ()):
             self.batch(step)
 
-    def commit_move(self, move: Move) -> bool:
+    def commit_update(self, update: Update) -> bool:
         """Commit a job's windows and state. False if another job committed first."""
-        pages = dict(move.state.pages)
-        for number, steps in groupby(sorted(move.changed), page_of):
-            pages[number] = self._stage_page(number, list(steps), move.records, move.batches)
-        news = News(tuple(move.points), tuple(move.settled))
-        named = self._documents.stage(to_plain(news)) if move.points else None
-        return self.commit(replace(move.state, pages=pages), named)
+        pages = dict(update.state.pages)
+        for number, steps in groupby(sorted(update.changed), page_of):
+            pages[number] = self._stage_page(number, list(steps), update.records, update.batches)
+        news = News(tuple(update.points), tuple(update.settled))
+        named = self._documents.stage(to_plain(news)) if update.points else None
+        return self.commit(replace(update.state, pages=pages), named)
 
     def _stage_page(
         self, number: int, steps: Sequence[int], records: Mapping[int, Record], batches: Mapping[int, Batch]

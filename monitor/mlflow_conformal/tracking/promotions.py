@@ -18,7 +18,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.storage_json import read_document
+from mlflow_conformal.model.storage_json import FORMAT_VERSION, read_document
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.tracking.catalog import find_catalog, open_catalog, read_params, write_once
 from mlflow_conformal.tracking.registry import ModelRef, alias_holder, version_ref
@@ -112,7 +112,7 @@ def claim_move(state: AliasState, move: Move) -> bool:
     expected = {state.holder, state.pending.version} if state.pending else {state.holder}
     if alias_holder(state.name, state.alias) not in expected:
         return False
-    stored = {**vars(move), "earlier": move.earlier[-_EARLIER_KEPT:], "format_version": 1}
+    stored = {**vars(move), "earlier": move.earlier[-_EARLIER_KEPT:], "format_version": FORMAT_VERSION}
     del stored["done"]
     text = json.dumps(stored)
     return write_once(open_catalog(state.name).run_id, f"{state.key}.{len(state.moves)}", text) == text

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.flavor.trees import Encoding, TreeClassifier, TreeRegressor
+from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor
 from mlflow_conformal.stats.arrays import Floats, Ints
 
 TREES = 200
@@ -52,11 +52,11 @@ def fit_regressor(X: pd.DataFrame, y: Floats, *, seed: int, quantile: float | No
 
 def _boost(
     X: pd.DataFrame, y: Ints | Floats, objective: Mapping[str, Any], seed: int, weights: Floats | None = None
-) -> tuple[Any, Encoding]:
+) -> tuple[Any, FeatureCoding]:
     import xgboost
 
     levels = {name: list(X[name].cat.categories) for name in X.select_dtypes("category")}
-    encoding = Encoding(list(X.columns), levels)
+    encoding = FeatureCoding(list(X.columns), levels)
     rows = xgboost.QuantileDMatrix(
         encoding.matrix(X), y, weight=weights, feature_types=encoding.feature_types, enable_categorical=True
     )

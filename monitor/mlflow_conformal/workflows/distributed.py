@@ -14,9 +14,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_conformal.sources import Kind
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.sources.parts import Since
-from mlflow_conformal.sources.spark import Reader, SparkSource
+from mlflow_conformal.sources.spark import PartitionReader, SparkSource
 from mlflow_conformal.sources.spark_errors import sealing_errors, spark_errors
 from mlflow_conformal.workflows.distributed_labels import join_labels
 from mlflow_conformal.workflows.labels import LabelSource
@@ -55,7 +55,7 @@ def _unpacked(measure: bytes) -> Any:
 
 
 def _measure_partition(
-    reader: Reader, measure: bytes, batches: Iterable[pa.RecordBatch]
+    reader: PartitionReader, measure: bytes, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     return _packed_sum(_unpacked(measure)(chunk) for chunk in reader.chunks(batches))
 

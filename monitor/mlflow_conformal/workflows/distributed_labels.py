@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from mlflow_conformal.model.vocabulary import canonical
 from mlflow_conformal.sources import Source
 from mlflow_conformal.sources.parts import Since
-from mlflow_conformal.sources.spark import WHOLE_TYPES, Reader, SparkSource
+from mlflow_conformal.sources.spark import WHOLE_TYPES, PartitionReader, SparkSource
 from mlflow_conformal.sources.spark_errors import sealing_errors, spark_errors
 from mlflow_conformal.workflows.labels import (
     LabelRules,
@@ -23,7 +23,7 @@ from mlflow_conformal.workflows.labels import (
 )
 
 
-def join_labels(rows: Any, reader: Reader, where: LabelSource) -> Any:
+def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
     """Return Spark's rows with each one's label as a last column."""
     if isinstance(where.source, SparkSource):
         labels = _one_label_per_key(where.source, where.rules)
@@ -59,7 +59,7 @@ def _as_arrow(table: LabelTable) -> pa.Table:
     return pa.table({"key": pa.array(labels.index, pa.string()), "label": values})
 
 
-def _with_key(frame: Any, reader: Reader, id: str) -> Any:
+def _with_key(frame: Any, reader: PartitionReader, id: str) -> Any:
     """Add the column ``key``, which holds ``id_texts``."""
     place = list(reader.columns).index(id)
     keyed = frame.withColumn("key", frame[place].cast("string"))
@@ -68,7 +68,9 @@ def _with_key(frame: Any, reader: Reader, id: str) -> Any:
     return frame.mapInArrow(partial(_add_keys, reader, id), keyed.schema.toNullable())
 
 
-def _add_keys(reader: Reader, id: str, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _add_keys(
+    reader: PartitionReader, id: str, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     with sealing_errors():
         for table in reader.tables(batches):
             ids = reader.source(table).read({id: reader.columns[id]})[id]
@@ -83,7 +85,7 @@ def _one_label_per_key(source: SparkSource, rules: LabelRules) -> Any:
 
 
 def _choose_labels(
-    reader: Reader, rules: LabelRules, batches: Iterable[pa.RecordBatch]
+    reader: PartitionReader, rules: LabelRules, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     with sealing_errors():
         for table in _whole_keys(reader.tables(batches)):

@@ -13,7 +13,7 @@ from mlflow_conformal.tracking.series import generations, version_series
 
 
 @dataclass(frozen=True)
-class Evidence:
+class MonitoringEvidence:
     """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later."""
 
     summary: Summary
@@ -22,7 +22,9 @@ class Evidence:
     run_id: str
 
 
-def monitoring_evidence(ref: ModelRef, *, stream: str | None, windows: int, min_rows: int) -> Evidence | None:
+def monitoring_evidence(
+    ref: ModelRef, *, stream: str | None, windows: int, min_rows: int
+) -> MonitoringEvidence | None:
     """Return a stream's evidence, as old as its newest ``min_rows`` labels; None if it has no labels."""
     found = generations(ref, stream or names.DEFAULT_STREAM)
     if not found or (ledger := Ledger(found[-1].ledger_id)).head is None:
@@ -36,7 +38,7 @@ def monitoring_evidence(ref: ModelRef, *, stream: str | None, windows: int, min_
             until, labels = window.at, labels + window.metrics[names.ROWS_LABELLED]
     if until is None:
         return None
-    return Evidence(
+    return MonitoringEvidence(
         summed(ledger, (window.step for window in settled)), len(settled), until, found[-1].run_id
     )
 

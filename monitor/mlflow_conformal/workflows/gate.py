@@ -20,7 +20,7 @@ from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.workflows.evidence import firing_alerts
 from mlflow_conformal.workflows.gating.absolute import alerts_check
 from mlflow_conformal.workflows.gating.check import overall, with_rows_needed
-from mlflow_conformal.workflows.gating.decision import Decision, Findings
+from mlflow_conformal.workflows.gating.decision import Decision, Examination
 from mlflow_conformal.workflows.gating.policy import Policy, read_policy
 from mlflow_conformal.workflows.gating.recording import enact
 from mlflow_conformal.workflows.gating.rows import examine_rows
@@ -29,7 +29,7 @@ from mlflow_conformal.workflows.reduce import Progress, open_data
 
 __all__ = ["Decision", "gate"]
 
-Examine: TypeAlias = Callable[[ModelRef | None], Findings]
+Examine: TypeAlias = Callable[[ModelRef | None], Examination]
 _ATTEMPTS = 8
 
 
@@ -142,7 +142,7 @@ def _on_rows(
         raise InputError(f"{candidate.uri} does not know its label column. Name it with target (--target).")
     source, model = open_data(data, options), load_model(candidate.uri)
 
-    def examine(incumbent: ModelRef | None) -> Findings:
+    def examine(incumbent: ModelRef | None) -> Examination:
         rival: ConformalModel | str | None
         try:
             rival = load_model(incumbent.uri) if incumbent else None
@@ -154,7 +154,7 @@ def _on_rows(
 
 
 def _on_history(candidate: ModelRef, spec: Spec, stream: str | None, policy: Policy) -> Examine:
-    def examine(incumbent: ModelRef | None) -> Findings:
+    def examine(incumbent: ModelRef | None) -> Examination:
         rival: tuple[ModelRef, Reference] | str | None = None
         if incumbent:
             theirs = load_spec(incumbent.uri)

@@ -8,8 +8,9 @@ import pandas as pd
 
 from mlflow_conformal import spellings
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.labels import as_groups
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.sources import Source
 
 
 @dataclass(frozen=True)

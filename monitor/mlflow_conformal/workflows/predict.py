@@ -7,8 +7,10 @@ import pandas as pd
 
 from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.reliable import Rule, reliable
-from mlflow_conformal.sources import Kind, ReadOptions, open_source
+from mlflow_conformal.phrases import counted
+from mlflow_conformal.sources import ReadOptions, open_source
 from mlflow_conformal.tracking.registry import resolve
 from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.workflows.training_rows import column_of
@@ -60,7 +62,8 @@ def predict_rows(
         }
         yield pd.concat([pd.DataFrame(copied, index=chunk.index), predictions], axis=1)
     if unseen and note is not None:
-        note(f"{unseen:,} rows have a category unseen at calibration, which is treated as missing.")
+        rows = counted(unseen, "row has", "rows have")
+        note(f"{rows} a category unseen at calibration, which is treated as missing.")
 
 
 def _rule(stored: Mapping[str, Any], **given: Any) -> Rule | None:

@@ -15,12 +15,14 @@ from mlflow_conformal.flavor.foreign import Logged, open_logged
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, for_labels
 from mlflow_conformal.flavor.saving import check_registered_name, staged
 from mlflow_conformal.model.calibrate import calibrate
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.estimators import own_classes
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.model.spec import Spec
+from mlflow_conformal.phrases import exact_percent, with_interval
 from mlflow_conformal.report.training_plots import pictures
-from mlflow_conformal.sources import Kind, ReadOptions, Source, open_source
+from mlflow_conformal.sources import ReadOptions, Source, open_source
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.tracking.autologging import without_autologging
 from mlflow_conformal.tracking.registry import ModelRef, resolve
@@ -218,10 +220,9 @@ def _calibrate(logged: Logged, X: pd.DataFrame, y: pd.Series, settings: Mapping[
 
 def _coverage_before(earlier: ConformalModel, ref: ModelRef, X: pd.DataFrame, y: pd.Series) -> str:
     total = evaluate(earlier, X, y).summary.total
-    low, high = total.interval
     return (
-        f"{ref.title} covered {total.coverage:.1%} ({100 * low:.1f}-{100 * high:.1f}) of these rows, "
-        f"against its target of {100 * (1 - earlier.alpha):g}%."
+        f"{ref.title} covered {with_interval(total.coverage or 0, total.interval)} of these rows, "
+        f"against its target of {exact_percent(1 - earlier.alpha)}."
     )
 
 

@@ -6,7 +6,8 @@ from typing import Protocol, Self, TypeAlias, TypeVar
 
 import pandas as pd
 
-from mlflow_conformal.sources import Kind, ReadOptions, Source, open_source
+from mlflow_conformal.model.columns import Kind
+from mlflow_conformal.sources import ReadOptions, Source, open_source
 from mlflow_conformal.sources.spark import SparkSource
 from mlflow_conformal.sources.spark_opening import is_spark, open_spark
 from mlflow_conformal.workflows.distributed import reduce_on_spark

@@ -7,7 +7,7 @@ from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.tracking.catalog import open_catalog
 from mlflow_conformal.tracking.decisions import (
-    Record,
+    DecisionRecord,
     current_time,
     current_user,
     discard_draft,
@@ -107,7 +107,7 @@ def _destination(state: AliasState, wanted: str | None) -> tuple[ModelRef, tuple
     )
 
 
-def _record(state: AliasState, restored: ModelRef, reason: str | None, key: str) -> Record:
+def _record(state: AliasState, restored: ModelRef, reason: str | None, key: str) -> DecisionRecord:
     replaced = find_version(state.name, state.holder) if state.holder else None
     document = {
         "model": restored.uri,
@@ -123,7 +123,7 @@ def _record(state: AliasState, restored: ModelRef, reason: str | None, key: str)
         f"Decided at {document['decided_at']} by {document['decided_by']}",
     ]
     title = f"The alias {state.alias} was rolled back to {restored.uri}."
-    return Record(
+    return DecisionRecord(
         key=key,
         role="rollback",
         title=f"rollback of {state.alias} to v{restored.version}",

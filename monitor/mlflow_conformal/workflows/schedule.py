@@ -21,7 +21,7 @@ from mlflow_conformal.workflows.settings_file import load_settings
 
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, kw_only=True)
-class Entry(MonitorSettings):
+class MonitorEntry(MonitorSettings):
     """One monitor in the file."""
 
     model: str
@@ -39,7 +39,7 @@ class MonitorsFile(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
     defaults: dict[str, Any] = Field(default_factory=dict)
-    monitors: list[Entry] = Field(min_length=1)
+    monitors: list[MonitorEntry] = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +49,7 @@ class MonitorsFile(BaseModel):
         defaults, monitors = document.get("defaults"), document.get("monitors")
         if not (isinstance(defaults, dict) and isinstance(monitors, list)):
             return document
-        known = [each.name for each in fields(Entry)]
+        known = [each.name for each in fields(MonitorEntry)]
         if unknown := sorted(set(defaults).difference(known)):
             raise InputError(f"defaults.{unknown[0]} is not a setting. {suggestion(unknown[0], known)}")
         return {
@@ -80,7 +80,7 @@ class Outcome:
         }
 
 
-def load_monitors(path: Path) -> list[Entry]:
+def load_monitors(path: Path) -> list[MonitorEntry]:
     entries = load_settings(path, MonitorsFile).monitors
     seen: dict[tuple[str, str], int] = {}
     for number, entry in enumerate(entries):
@@ -93,7 +93,7 @@ def load_monitors(path: Path) -> list[Entry]:
 
 
 def run_pass(
-    entries: list[Entry], folder: Path, every: timedelta | None, progress: Progress
+    entries: list[MonitorEntry], folder: Path, every: timedelta | None, progress: Progress
 ) -> Iterator[Outcome]:
     """Run each monitor once. Paths are relative to ``folder``. One failure does not stop the rest."""
     for entry in entries:

@@ -7,8 +7,9 @@ import pandas as pd
 
 from mlflow_conformal import limits, spellings
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.labels import as_groups, parse_target
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.workflows.suspects import is_id
 

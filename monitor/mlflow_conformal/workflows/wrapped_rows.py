@@ -7,9 +7,10 @@ import pandas as pd
 
 from mlflow_conformal.flavor.foreign import Logged
 from mlflow_conformal.flavor.pyfunc_base import as_signature_type
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.fitted_inputs import fitted_inputs
 from mlflow_conformal.model.frames import find_columns
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.sources import Source
 
 _KINDS: dict[str, Kind] = {"string": "text", "boolean": "boolean", "datetime": "time"}
 _KINDS |= dict.fromkeys(("double", "float", "long", "integer"), "number")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from mlflow_conformal.alerts import Kind, Severity
+from mlflow_conformal.alerts import AlertKind, Severity
 from mlflow_conformal.stats.alarms.detector import Detector
 from mlflow_conformal.stats.moments import Moments
 from mlflow_conformal.stats.tally import rate_interval
@@ -22,7 +22,7 @@ class Departure:
     ``rows`` since then.
     """
 
-    kind: Kind
+    kind: AlertKind
     severity: Severity
     direction: Direction
     segment: tuple[str, str] | None

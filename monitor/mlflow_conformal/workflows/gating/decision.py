@@ -14,7 +14,7 @@ HEADERS = ("Check", "Result", "Value", "95% interval", "Limit", "Reason")
 
 
 @dataclass(frozen=True)
-class Findings:
+class Examination:
     """The checks on one body of evidence, with its name, its hash and the candidate's figures on it."""
 
     checks: tuple[Check, ...]

@@ -9,7 +9,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.tracking.catalog import Catalog, open_catalog
 from mlflow_conformal.tracking.decisions import (
-    Record,
+    DecisionRecord,
     discard_draft,
     draft_record,
     fingerprint,
@@ -73,7 +73,7 @@ def _published(catalog: Catalog, decision: Decision, candidate: ModelRef) -> Dec
     return replace(decision, url=publish_record(catalog, str(decision.run_id), [candidate]))
 
 
-def _record(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Record:
+def _record(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> DecisionRecord:
     outcome = "override" if decision.override else decision.decision
     rulings = [(check.name, check.decision) for check in decision.checks]
     document = {
@@ -82,7 +82,7 @@ def _record(decision: Decision, candidate: ModelRef, state: AliasState, request:
         if key not in ("run_id", "url", "repeated", "dry_run")
     }
     facts = ("model", "incumbent", "alias", "decision", "promoted", "override", "data_hash")
-    return Record(
+    return DecisionRecord(
         key=fingerprint(request, len(state.moves), decision.incumbent, rulings),
         role="gate",
         title=f"gate v{candidate.version} for {state.alias}: {outcome}",

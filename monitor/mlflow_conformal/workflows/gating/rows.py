@@ -6,17 +6,19 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.labels import check_labels_match
 from mlflow_conformal.model.segments import check_segment_sizes, read_segments
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.phrases import counted
+from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.comparison import Comparison, compare_rows
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.overlap import RowSketch, copies_per_row, find_overlap
 from mlflow_conformal.stats.summary import Summary, summarise
 from mlflow_conformal.workflows.gating.absolute import absolute_checks, leakage_check, repeats_check
-from mlflow_conformal.workflows.gating.decision import Findings
+from mlflow_conformal.workflows.gating.decision import Examination
 from mlflow_conformal.workflows.gating.policy import Policy
 from mlflow_conformal.workflows.gating.relative import (
     cannot_compare,
@@ -45,7 +47,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Measure:
+class TrialMeter:
     """Turns a chunk into a trial. It is picklable, so it can run wherever the rows are."""
 
     candidate: ConformalModel
@@ -101,7 +103,7 @@ def examine_rows(
     target: str,
     policy: Policy,
     progress: Progress | None = None,
-) -> Findings:
+) -> Examination:
     """Check a candidate on labelled rows. ``incumbent`` may be a sentence on why it cannot be loaded."""
     spec = candidate.spec
     if fold(target) in map(fold, spec.inputs):
@@ -112,9 +114,9 @@ def examine_rows(
     if isinstance(incumbent, ConformalModel):
         obstacle = _obstacle(source, candidate, incumbent, target)
     rival = incumbent if isinstance(incumbent, ConformalModel) and not obstacle else None
-    measure = Measure(candidate, target, policy.segment, rival)
+    measure = TrialMeter(candidate, target, policy.segment, rival)
 
-    def run(measure: Measure) -> Trial:
+    def run(measure: TrialMeter) -> Trial:
         return reduce_chunks(source, measure.columns, measure, progress=progress) or Trial()
 
     def compare_at(alpha: float) -> Comparison | None:
@@ -134,7 +136,7 @@ def examine_rows(
     checks.append(leakage_check(find_overlap(trial.sketch, spec.calibration_hashes)))
     checks += repeats_check(copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes))
     report = Report(trial.summary, spec.reference)
-    return Findings(
+    return Examination(
         tuple(checks),
         source.name,
         trial.sketch.digest,
@@ -164,7 +166,8 @@ def _obstacle(
 
 def _data_notes(report: Report) -> list[str]:
     total = report.summary.total
-    blank = [f"{total.rows - total.labelled:,} rows have no label."] if total.labelled < total.rows else []
+    unlabelled = total.rows - total.labelled
+    blank = [f"{counted(unlabelled, 'row has', 'rows have')} no label."] if unlabelled else []
     # Without the reference's own summary, the notes are those about these rows alone.
     return [*blank, *Report(report.summary, replace(report.reference, summary=Summary())).notes]
 
@@ -175,7 +178,7 @@ def _blank_segments(summary: Summary) -> tuple[str, ...]:
         for column, tallies in summary.by_segment.items()
     }
     return tuple(
-        f"{rows:,} rows have no value of {column!r}, and count only towards overall coverage."
+        f"{counted(rows, 'row has', 'rows have')} no value of {column!r}, and so no segment."
         for column, rows in blanks.items()
         if rows
     )

@@ -5,15 +5,16 @@ import json
 from datetime import UTC, datetime
 
 from mlflow_conformal.durations import describe_duration, parse_duration
+from mlflow_conformal.phrases import counted
 from mlflow_conformal.stats.comparison import compare_summaries
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.tracking.registry import ModelRef
-from mlflow_conformal.workflows.evidence import Evidence, monitoring_evidence
+from mlflow_conformal.workflows.evidence import MonitoringEvidence, monitoring_evidence
 from mlflow_conformal.workflows.gating.absolute import absolute_checks
 from mlflow_conformal.workflows.gating.check import Check
-from mlflow_conformal.workflows.gating.decision import Findings
+from mlflow_conformal.workflows.gating.decision import Examination
 from mlflow_conformal.workflows.gating.policy import Policy
 from mlflow_conformal.workflows.gating.relative import (
     cannot_compare,
@@ -31,7 +32,7 @@ def examine_history(
     *,
     stream: str | None,
     policy: Policy,
-) -> Findings:
+) -> Examination:
     """Check a candidate on its latest settled windows. ``incumbent`` may say why it cannot be loaded."""
     ref, reference = candidate
     evidence = monitoring_evidence(ref, stream=stream, windows=policy.windows, min_rows=policy.min_rows)
@@ -47,11 +48,15 @@ def examine_history(
         checks += _against(summary, reference, theirs, incumbent[1], policy)
     digest = hashlib.sha256(json.dumps(summary.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
     source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
-    return Findings(tuple(checks), source, digest, Report(summary, reference), (_NO_HASHES,))
+    return Examination(tuple(checks), source, digest, Report(summary, reference), (_NO_HASHES,))
 
 
 def _against(
-    summary: Summary, reference: Reference, evidence: Evidence | None, incumbent: Reference, policy: Policy
+    summary: Summary,
+    reference: Reference,
+    evidence: MonitoringEvidence | None,
+    incumbent: Reference,
+    policy: Policy,
 ) -> list[Check]:
     if reason := mismatch(reference, incumbent):
         return [cannot_compare(reason)]
@@ -67,14 +72,13 @@ def _against(
     ]
 
 
-def _history_check(name: str, who: str, evidence: Evidence | None, policy: Policy) -> Check:
+def _history_check(name: str, who: str, evidence: MonitoringEvidence | None, policy: Policy) -> Check:
     if evidence is None:
         return Check(name, "insufficient", f"The {who} has no settled labels. Monitor it, or gate on rows.")
     allowed = parse_duration(policy.max_age, "max_age")
     age = datetime.now(UTC) - evidence.until
-    found = (
-        f"The newest labels in the {who}'s {evidence.windows:,} windows date from {evidence.until:%Y-%m-%d}"
-    )
+    windows = counted(evidence.windows, "window")
+    found = f"The newest labels in the {who}'s {windows} date from {evidence.until:%Y-%m-%d}"
     if age > allowed:
         message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."
     else:

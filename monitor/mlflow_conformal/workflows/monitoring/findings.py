@@ -9,7 +9,7 @@ from mlflow_conformal.diagnosis.advice import advise
 from mlflow_conformal.diagnosis.inputs import broken_inputs
 from mlflow_conformal.diagnosis.shift import Drift
 from mlflow_conformal.diagnosis.slices import worst_slice
-from mlflow_conformal.history.advance import Move
+from mlflow_conformal.history.advance import Update
 from mlflow_conformal.history.messages import worst_group
 from mlflow_conformal.history.state import Findings, Spell, State
 from mlflow_conformal.stats.summary import Summary
@@ -45,25 +45,25 @@ class DriftCheck:
     def metrics(self, step: int) -> dict[str, float]:
         return found.metrics() if (found := self.of(step)) else {}
 
-    def pages(self, move: Move) -> dict[str, str]:
+    def pages(self, update: Update) -> dict[str, str]:
         """Return Evidently's pages, which are large: where an alert starts, or on request for all."""
         known = {alert.id for alert in self.intake.past.state.alerts}
-        steps = {each.fired_step for each in move.state.spells if each.alert.id not in known}
-        steps |= set(move.changed) if self.job.settings.drift_pages else set()
+        steps = {each.fired_step for each in update.state.spells if each.alert.id not in known}
+        steps |= set(update.changed) if self.job.settings.drift_pages else set()
         wanted = ((step, self._frames(step)) for step in steps if step is not None)
         return {names.drift_page(step): drift.drift_page(*frames) for step, frames in wanted if frames}
 
 
-def investigate(job: Job, intake: Intake, move: Move, drifts: DriftCheck) -> State:
+def investigate(job: Job, intake: Intake, update: Update, drifts: DriftCheck) -> State:
     """Return the state with fresh findings, and with what they show added to the firing alerts."""
-    state = move.state
-    if all(move.records[point.step].aside for point in move.points):
+    state = update.state
+    if all(update.records[point.step].aside for point in update.points):
         return state
     firing = [each for each in state.spells if each.alert.state == "firing" and each.onset_step is not None]
     onset = min((each.onset_step or 0 for each in firing), default=None)
-    closed = [step for step, record in sorted(move.records.items()) if record.closed and not record.aside]
-    steps = _recent([step for step in closed if move.records[step].window.settled], onset)
-    batches = (move.batches.get(step) or intake.past.batch(step) for step in steps)
+    closed = [step for step, record in sorted(update.records.items()) if record.closed and not record.aside]
+    steps = _recent([step for step in closed if update.records[step].window.settled], onset)
+    batches = (update.batches.get(step) or intake.past.batch(step) for step in steps)
     recent = sum((batch.summary for batch in batches), Summary())
 
     findings = Findings(tuple(steps), drift=drifts.of(closed[-1]) or None)

@@ -7,7 +7,8 @@ import pandas as pd
 from mlflow_conformal import drift, flavor
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.history.rules import Rules
-from mlflow_conformal.sources import Kind, NoFilesError, ReadOptions, Source
+from mlflow_conformal.model.columns import Kind
+from mlflow_conformal.sources import NoFilesError, ReadOptions, Source
 from mlflow_conformal.spellings import as_known
 from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.series import series_key

@@ -11,10 +11,11 @@ from mlflow_conformal import limits
 from mlflow_conformal.history.batch import Arrival, Batch
 from mlflow_conformal.history.calendar import Calendar
 from mlflow_conformal.history.fingerprint import Fingerprint
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.hashing import hash_columns
 from mlflow_conformal.model.labels import as_groups, label_hashes
 from mlflow_conformal.model.segments import read_segments
-from mlflow_conformal.sources import Kind, ReadOptions, open_source
+from mlflow_conformal.sources import ReadOptions, open_source
 from mlflow_conformal.stats.arrays import Hashes, Ints
 from mlflow_conformal.stats.outcomes import Groups
 from mlflow_conformal.stats.summary import summarise

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from mlflow_conformal.durations import describe_duration
-from mlflow_conformal.history.advance import Move
-from mlflow_conformal.history.messages import when
+from mlflow_conformal.history.advance import Update
 from mlflow_conformal.history.rules import NEARLY_ALL, is_idle
-from mlflow_conformal.report.words import counted
+from mlflow_conformal.phrases import counted, when
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.overlap import COPIES_THAT_MATTER, copies_per_row
 from mlflow_conformal.workflows.monitoring.intake import Intake
@@ -16,77 +15,76 @@ from mlflow_conformal.workflows.monitoring.job import DRIFT_WINDOWS, Job
 from mlflow_conformal.workflows.monitoring.subject import wants_drift
 
 
-def job_notes(job: Job, intake: Intake, move: Move) -> tuple[str, ...]:
+def job_notes(job: Job, intake: Intake, update: Update) -> tuple[str, ...]:
     return (
-        *_late(move),
-        *_left_out(job, intake, move),
-        *_waiting(job, intake, move),
+        *_late(update),
+        *_left_out(job, intake, update),
+        *_waiting(job, intake, update),
         *_method(job, intake),
         *Report(intake.summary, job.rules.reference).notes,
     )
 
 
-def _late(move: Move) -> Iterator[str]:
-    if unchecked := sum(each.unchecked for each in move.late.values()):
+def _late(update: Update) -> Iterator[str]:
+    if unchecked := sum(each.unchecked for each in update.late.values()):
         yield (
-            f"{unchecked:,} rows fall in settled windows, and are too few beside those to tell whether they "
-            "are repeats. If they are late, use --restate on all the rows."
+            f"{counted(unchecked, 'row falls', 'rows fall')} in settled windows, too few beside those to "
+            "tell repeats from late rows. For late rows, use --restate on all the rows."
         )
-    if late := [each for each in move.late.values() if each.new or each.relabelled]:
+    if late := [each for each in update.late.values() if each.new or each.relabelled]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
         found = ((rows, "late or changed row"), (labels, "late or corrected label"))
         listed = " and ".join(about + counted(count, noun) for count, noun in found if count)
         yield f"Not in the figures: {listed}, for {counted(len(late), 'settled window')}. Use --restate."
-    if rows := move.skipped["rows"]:
+    if rows := update.skipped["rows"]:
         yield (
-            f"{rows:,} rows of unsettled windows are not counted: the input repeats only part of what "
-            "earlier "
-            "jobs saw there. Give all the rows of those windows."
+            f"{counted(rows, 'row is', 'rows are')} not counted in unsettled windows: the input repeats only "
+            "part of what earlier jobs saw there. Give all the rows of those windows."
         )
-    if labels := move.skipped["labels"]:
+    if labels := update.skipped["labels"]:
         yield (
-            f"The input lacks {labels:,} labels that an earlier job saw, so those windows keep their earlier "
-            "figures. Give all the labels so far, not only the new ones."
+            f"The input lacks {counted(labels, 'label')} that an earlier job saw, so those windows keep "
+            "their earlier figures. Give all the labels so far, not only the new ones."
         )
 
 
-def _left_out(job: Job, intake: Intake, move: Move) -> Iterator[str]:
+def _left_out(job: Job, intake: Intake, update: Update) -> Iterator[str]:
     zone = job.rules.timezone
     if intake.without_time:
-        yield f"{intake.without_time:,} rows have no time, and are in no window."
+        yield f"{counted(intake.without_time, 'row has', 'rows have')} no time, and so no window."
     if intake.in_future:
         yield (
-            f"{intake.in_future:,} rows are later than {when(job.rules.as_of, zone)}, and wait for a "
-            "later job."
+            f"{counted(intake.in_future, 'row is', 'rows are')} later than {when(job.rules.as_of, zone)}, "
+            "and left for a later job."
         )
     if intake.held_back:
         yield (
-            f"{intake.held_back:,} rows are held back until they fill a window. Give them again with the "
-            "next rows."
+            f"{counted(intake.held_back, 'row is', 'rows are')} held back until a window is full. Give the "
+            "same rows again with the next ones."
         )
-    if aside := sum(move.records[step].aside for step in move.changed):
+    if aside := sum(update.records[step].aside for step in update.changed):
         why = (
             "older than those already judged" if job.rules.calendar else "that nearly repeats a recorded one"
         )
         yield f"Logged, but moving no alert: {counted(aside, 'window')} {why}."
-    if intake.read_from and intake.read_from == move.state.served_from:
+    if intake.read_from and intake.read_from == update.state.served_from:
         yield f"Rows before {when(intake.read_from, zone)} were served by an earlier version, and not read."
     elif intake.read_from:
         yield f"Rows before {when(intake.read_from, zone)} were not read. Check them with --since all."
     if not intake.arrivals:
         yield "The input has no rows to judge."
-    elif is_idle(move.state, job.rules):
-        yield f"Nothing new has arrived for {describe_duration(job.rules.as_of - move.state.changed_at)}."
-    elif (newest := move.state.newest_row) and job.rules.as_of - newest > job.rules.patience:
+    elif is_idle(update.state, job.rules):
+        yield f"Nothing new has arrived for {describe_duration(job.rules.as_of - update.state.changed_at)}."
+    elif (newest := update.state.newest_row) and job.rules.as_of - newest > job.rules.patience:
         yield (
             f"The newest row is {describe_duration(job.rules.as_of - newest)} old. --max-silence alerts "
             "on that."
         )
 
 
-def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
-    pending = {step: each for step, each in move.records.items() if each.closed and not each.window.settled}
+def _waiting(job: Job, intake: Intake, update: Update) -> Iterator[str]:
+    pending = {step: each for step, each in update.records.items() if each.closed and not each.window.settled}
     if job.meter.target is None:
         yield (
             "The input has no labels. Name their column with --target, or their source with --labels and "
@@ -97,13 +95,15 @@ def _waiting(job: Job, intake: Intake, move: Move) -> Iterator[str]:
     elif pending and job.rules.label_delay is None:
         yield (
             f"Pending for {NEARLY_ALL:.0%} of the labels, or for a slow class: "
-            ""
-            f"{counted(len(pending), 'window')}. "
-            "With --label-delay they settle on the labels that have come by then."
+            f"{counted(len(pending), 'window')}. With --label-delay they settle on the labels that have come "
+            "by then."
         )
     if absent := [each.window for step, each in pending.items() if step not in intake.arrivals]:
         start = f", from {when(absent[0].start, job.rules.timezone)}," if absent[0].start else ""
-        yield f"{len(absent):,} pending windows{start} can take labels only while the input holds their rows."
+        yield (
+            f"{counted(len(absent), 'pending window')}{start} can take labels only while the input holds the "
+            "rows that they belong to."
+        )
 
 
 def _method(job: Job, intake: Intake) -> Iterator[str]:

@@ -10,6 +10,7 @@ from mlflow_conformal.history import messages
 from mlflow_conformal.history.state import State, page_of
 from mlflow_conformal.history.window import Window
 from mlflow_conformal.model.storage_json import FORMAT_VERSION
+from mlflow_conformal.phrases import when
 from mlflow_conformal.report.charts import coverage_png, reliability_png
 from mlflow_conformal.report.description import run_note, status_block
 from mlflow_conformal.report.page import render_page
@@ -52,11 +53,7 @@ def _curves(job: Job, ledger: Ledger, steps: Sequence[int]) -> dict[str, str]:
     for step in steps:
         report, window = Report(ledger.batch(step).summary, job.rules.reference), records[step].window
         if report.summary.brier.count or len(report.summary.levels):
-            title = (
-                f"From {messages.when(window.start, job.rules.timezone)}"
-                if window.start
-                else f"Window {step}"
-            )
+            title = f"From {when(window.start, job.rules.timezone)}" if window.start else f"Window {step}"
             curves[names.reliability_file(step)] = reliability_svg(report, title)
     return curves
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.history.advance import Move, advance
+from mlflow_conformal.history.advance import Update, advance
 from mlflow_conformal.history.spells import inherit
 from mlflow_conformal.history.state import State
 from mlflow_conformal.report.description import superseded_note
@@ -24,7 +24,7 @@ class Recorded:
     series: Series
     ledger: Ledger
     intake: Intake
-    move: Move
+    update: Update
 
 
 def record(job: Job) -> Recorded:
@@ -57,20 +57,20 @@ def _attempt(job: Job) -> Recorded | None:
     intake = intake or take_in(job, fresh, None)
 
     drifts = DriftCheck(job, intake)
-    move = advance(intake.past, intake.arrivals, rules, drifts.metrics, had_rows=intake.is_evidence)
-    move.state = investigate(job, intake, move, drifts)
+    update = advance(intake.past, intake.arrivals, rules, drifts.metrics, had_rows=intake.is_evidence)
+    update.state = investigate(job, intake, update, drifts)
     # Nothing has been written so far, so bad input leaves no trace.
     if series is None or ledger is None:
         series = runs.elect(job.ref, settings.stream, len(found), origin)
         if (ledger := Ledger(series.ledger_id)).head is not None:
             return None
     if ledger.head is None:
-        move.state = _after_predecessors(job, move.state, series, found[: series.generation])
-    elif not move.changed and move.state == ledger.head.state:
-        return Recorded(series, ledger, intake, move)
+        update.state = _after_predecessors(job, update.state, series, found[: series.generation])
+    elif not update.changed and update.state == ledger.head.state:
+        return Recorded(series, ledger, intake, update)
     job.progress("Recording")
-    upload(series.run_id, drifts.pages(move))
-    return Recorded(series, ledger, intake, move) if ledger.commit_move(move) else None
+    upload(series.run_id, drifts.pages(update))
+    return Recorded(series, ledger, intake, update) if ledger.commit_update(update) else None
 
 
 def _is_whole(series: Series) -> bool:

@@ -33,9 +33,9 @@ def run_monitor(
         job = prepare(uri, data, settings, progress)
         recorded = record(job)
         series, ledger = recorded.series, recorded.ledger
-        notes = job_notes(job, recorded.intake, recorded.move)
+        notes = job_notes(job, recorded.intake, recorded.update)
         try:
-            publish(job, series, ledger, notes, redraw=bool(recorded.move.late))
+            publish(job, series, ledger, notes, redraw=bool(recorded.update.late))
         finally:
             # A page that cannot be written must not keep an alert from its people.
             delivery = deliver_all(job, series, ledger, channels)
@@ -44,9 +44,9 @@ def run_monitor(
 
 
 def _result(job: Job, recorded: Recorded, notes: tuple[str, ...], delivery: Delivery) -> MonitorResult:
-    intake, move, state = recorded.intake, recorded.move, recorded.move.state
-    latest = [record.window for _, record in sorted(move.records.items())]
-    windows = tuple(move.records[step].window for step in intake.arrivals)
+    intake, update, state = recorded.intake, recorded.update, recorded.update.state
+    latest = [record.window for _, record in sorted(update.records.items())]
+    windows = tuple(update.records[step].window for step in intake.arrivals)
     failing = any({alert.kind, alert.severity} & job.settings.failing for alert in state.firing)
     known = set(intake.past.state.alerts)
     resolved = [
@@ -69,8 +69,8 @@ def _result(job: Job, recorded: Recorded, notes: tuple[str, ...], delivery: Deli
         sensitivity=reach(job, recorded.ledger.head.state if recorded.ledger.head else state, latest),
         coverage_by=coverage_tables(intake.summary),
         rows={
-            "late": sum(each.new for each in move.late.values()),
-            "relabelled": sum(each.relabelled for each in move.late.values()),
+            "late": sum(each.new for each in update.late.values()),
+            "relabelled": sum(each.relabelled for each in update.late.values()),
             "without_time": intake.without_time,
             "in_future": intake.in_future,
             "held_back": intake.held_back,

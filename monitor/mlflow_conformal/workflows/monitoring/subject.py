@@ -7,10 +7,11 @@ import pandas as pd
 
 from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.served import Served, served_columns
 from mlflow_conformal.model.spec import Spec
-from mlflow_conformal.sources import Kind, Source
+from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Hashes
 from mlflow_conformal.stats.outcomes import Outcomes
 from mlflow_conformal.stats.reference import Reference

@@ -82,7 +82,7 @@ def test_predict_lets_flags_replace_parts_of_the_stored_rule(model):
 def test_predict_counts_unseen_categories_apart_from_its_output(model):
     FRESH.head(3).assign(colour=["red", "teal", None]).to_csv("new.csv", index=False)
     result = CliRunner().invoke(app, "predict models:/m/1 new.csv")
-    assert result.stderr.startswith("Note: 1 rows have a category unseen at calibration")
+    assert result.stderr.startswith("Note: 1 row has a category unseen at calibration")
     assert len(result.stdout.splitlines()) == 4
 
 

@@ -118,7 +118,11 @@ def test_monitor_has_one_set_of_names_and_defaults_in_python_flags_and_yaml():
     keywords = dict(inspect.signature(mc.monitor).parameters)
     options = {each.name: each.default for each in COMMANDS["monitor"].params}
     settings = dataclasses.asdict(MonitorSettings())
-    assert set(keywords) - {"on_alert"} == set(options) - {"json"} == {*settings, "model_uri", "data"}
+    assert (
+        set(keywords) - {"on_alert", "progress"}
+        == set(options) - {"json"}
+        == {*settings, "model_uri", "data"}
+    )
     for name, default in settings.items():
         assert (keywords[name].default or None) == (default or None), name
         assert options[name] in (default, None), name

@@ -82,6 +82,13 @@ def test_another_librarys_intervals():
     assert unbounded["rows/unbounded"] == 1 and "width/mean" not in unbounded
 
 
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_swapped_bounds_are_refused(task):
+    spec, log, y, _ = served_rows(task, "split", "lac" if task == "binary" else "absolute")
+    with pytest.raises(InputError, match=r"'upper' above 'lower' in .* rows and below it in none"):
+        log_metrics(spec, log, y, {"lower": "upper", "upper": "lower"})
+
+
 def test_another_librarys_sets():
     log = pd.DataFrame({"set_a": [1, 0], "set_b": [1, 0], "set_c": [0, 1], "set_size": [2, 1]})
     metrics = log_metrics(None, log, ["b", "a"], **FOREIGN)

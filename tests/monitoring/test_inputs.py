@@ -1,5 +1,6 @@
 """Prediction logs, files as people save them, and settings that are refused."""
 
+from datetime import timedelta
 from pathlib import Path
 
 import mlflow
@@ -112,7 +113,9 @@ def test_bad_input_names_its_cause_and_writes_nothing():
         ({"label_delay": "7"}, "with a unit"),
         ({"as_of": "soon"}, "as_of"),
         ({"timezone": "Mars/Olympus"}, "Mars/Olympus"),
-        ({"fail_on": "coverage_undr"}, "Did you mean 'coverage_under'"),
+        ({"fail_on": "coverage"}, "The kinds are coverage_under, coverage_over"),
+        ({"tolerance": 0.85}, "a change in coverage, not a level"),
+        ({"time": "ts", "window": timedelta(seconds=90)}, "fits the calendar"),
         ({"false_alarm": 5}, "false_alarm must be"),
         ({"min_labels": 0}, "min_labels must be"),
         ({"min_label_share": 50}, "min_label_share must be"),

@@ -116,7 +116,7 @@ def test_a_pending_window_outside_the_input_is_not_settled_without_its_labels():
     mc.monitor(uri, features[:200], as_of=day(1), **options)
     result = mc.monitor(uri, features[600:], as_of=day(4), **options)
     assert firing(result) == ["labels_overdue"]
-    assert any("only while the input holds their rows" in note for note in result.notes)
+    assert any("only while the input holds the rows" in note for note in result.notes)
     assert states(mc.monitor(uri, features, as_of=day(5), **options)) == ["ok"] * 4
 
 

@@ -1,6 +1,7 @@
 """Each row is in one window, and each window is recorded once."""
 
 import json
+from itertools import product
 
 import mlflow
 import numpy as np
@@ -176,6 +177,14 @@ def test_a_stray_time_is_refused_and_nothing_is_written():
         mc.monitor(uri, data, time="ts", window="1h")
     assert [each.name for each in mlflow.search_experiments()] == ["Default"]
     assert sum(totals(mc.monitor(uri, data, time="ts", window="1h", since="2025-01-01"))) == 199
+
+
+def test_a_placeholder_in_the_year_one_is_refused():
+    uri, data = register(), rows(1).astype({"ts": str})
+    data.loc[3, "ts"] = "0001-01-01 00:00:00+00:00"
+    for window, zone in product(["1h", "1d", "2w", "1mo"], ["UTC", "Asia/Tokyo", "America/New_York"]):
+        with pytest.raises(mc.InputError, match="--since TIME"):
+            mc.monitor(uri, data, time="ts", window=window, timezone=zone)
 
 
 def test_a_folder_is_read_from_the_windows_still_open(tmp_path):

@@ -60,7 +60,7 @@ summaries = st.builds(segmented, EU=tallies, US=tallies)
     guaranteed=st.booleans(),
     correlation=st.sampled_from([None, 0.0, 0.05, 1.0]),
     days=st.sampled_from([None, 0.0, 1 / 24, 31.0]),
-    tolerance=st.sampled_from([None, 0, 0.95]),
+    tolerance=st.sampled_from([None, 0, 0.5]),
 )
 def test_extreme_counts_give_finite_state_and_figures(
     before, windows, guaranteed, correlation, days, tolerance

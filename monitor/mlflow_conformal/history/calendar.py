@@ -61,13 +61,19 @@ class Calendar:
 
     def start(self, number: int) -> datetime:
         """Return when a window starts, with the zone's offset at that time."""
-        zone = ZoneInfo(self.zone)
-        if self.unit == "mo":
-            years, month = divmod(number * self.count, 12)
-            clock = datetime(1970 + years, month + 1, 1)
-        else:
-            clock = self._origin + number * self.length
-        return in_zone(clock.replace(tzinfo=UTC if self._elapsed else zone), self.zone)
+        try:
+            if self.unit == "mo":
+                years, month = divmod(number * self.count, 12)
+                clock = datetime(1970 + years, month + 1, 1)
+            else:
+                clock = self._origin + number * self.length
+            return in_zone(clock.replace(tzinfo=UTC if self._elapsed else ZoneInfo(self.zone)), self.zone)
+        except (OverflowError, ValueError):
+            year = 1 if number < 0 else 9999
+            raise InputError(
+                f"A window must lie within the years 1 to 9999, got a time at the edge of the year {year}. "
+                "Blank that placeholder, or skip it with --since TIME."
+            ) from None
 
 
 def in_zone(time: datetime, zone: str) -> datetime:
@@ -76,13 +82,21 @@ def in_zone(time: datetime, zone: str) -> datetime:
     return local.astimezone(timezone(local.utcoffset() or timedelta()))
 
 
-def parse_window(window: str | int, zone: str) -> Calendar | int:
+def _spelled(span: timedelta) -> str:
+    """Return a span in the largest unit that divides it, or "" if none does."""
+    parts = ((unit, *divmod(span, timedelta(seconds=_SECONDS[unit]))) for unit in ("w", "d", "h", "min"))
+    return next((f"{count}{unit}" for unit, count, rest in parts if not rest), "")
+
+
+def parse_window(window: str | int | timedelta, zone: str) -> Calendar | int:
     """Return a calendar, or a number of rows.
 
     >>> parse_window("500", "UTC"), parse_window("24h", "UTC")
     (500, Calendar(count=1, unit='d', zone='UTC'))
+    >>> str(parse_window(timedelta(days=7), "UTC")), str(parse_window(timedelta(minutes=15), "UTC"))
+    ('1w', '15min')
     """
-    text = str(window).strip().lower()
+    text = _spelled(window) if isinstance(window, timedelta) else str(window).strip().lower()
     if re.fullmatch(r"[0-9]{1,12}", text) and int(text) > 0:
         return int(text)
     if (match := _FORM.fullmatch(text)) and (count := int(match[1])):

@@ -33,6 +33,7 @@ from mlflow_conformal.stats.summary import Summary
 
 # Logs often round each probability to two decimals.
 _ROUNDING_PER_CLASS = 0.005
+_ROWS_TO_SHOW_A_SWAP = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,14 @@ class Served:
         return numbers
 
     def _bounds(self, frame: pd.DataFrame) -> tuple[Floats, Floats]:
-        return self._numbers(frame, "lower", -np.inf), self._numbers(frame, "upper", np.inf)
+        lower, upper = self._numbers(frame, "lower", -np.inf), self._numbers(frame, "upper", np.inf)
+        # Quantile models cross on some rows. Bounds that only ever cross are each other's, and would page.
+        if (crossed := np.count_nonzero(lower > upper)) >= _ROWS_TO_SHOW_A_SWAP and not (lower < upper).any():
+            raise InputError(
+                f"The lower bound must not be above the upper one, got {self.columns['lower']!r} above "
+                f"{self.columns['upper']!r} in {crossed:,} rows and below it in none. Check --column."
+            )
+        return lower, upper
 
     def _cut(self, frame: pd.DataFrame, own: Floats | None = None) -> Cutoffs | None:
         """Return the thresholds, where they do not depend on features that the log lacks."""

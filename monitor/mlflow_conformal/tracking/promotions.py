@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Literal
 
@@ -22,7 +23,7 @@ from mlflow_conformal.model.storage_json import FORMAT_VERSION, read_document
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.tracking.catalog import find_catalog, open_catalog, read_params, write_once
 from mlflow_conformal.tracking.registry import ModelRef, alias_holder, version_ref
-from mlflow_conformal.tracking.store import client, despite_races, is_absent, store_errors
+from mlflow_conformal.tracking.store import active_run, client, despite_races, is_absent, store_errors
 
 _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.IGNORECASE)
 # As many as fit well inside one param.
@@ -132,6 +133,14 @@ def finish_move(state: AliasState) -> None:
             moves = latest
             _point(state, moves[-1])
         write_once(catalog.run_id, f"{state.key}.{len(moves) - 1}.done", "true")
+
+
+def moved_at(ref: ModelRef, alias: str) -> datetime | None:
+    """Return when the gate or a rollback gave a version its alias, if that is how it came by it."""
+    last = read_alias(ref.name, alias).last
+    if last is None or last.version != ref.version or (run := active_run(last.run_id)) is None:
+        return None
+    return datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
 
 
 def bypassed_aliases(name: str) -> list[str]:

@@ -53,6 +53,10 @@ def resolve(uri: str) -> ModelRef:
     return version_ref(version)
 
 
+def alias_in(uri: str) -> str | None:
+    return parts["alias"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
+
+
 def version_ref(version: Any) -> ModelRef:
     name, number = version.name, str(version.version)
     return ModelRef(f"models:/{name}/{number}", name, number, f"{name}/{number}/{version.creation_timestamp}")

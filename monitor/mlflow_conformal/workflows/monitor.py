@@ -9,6 +9,7 @@ from mlflow_conformal.errors import JobError
 from mlflow_conformal.workflows.monitoring.result import MonitorResult
 from mlflow_conformal.workflows.monitoring.settings import MonitorSettings
 from mlflow_conformal.workflows.monitoring.steps import run_monitor
+from mlflow_conformal.workflows.reduce import Progress
 
 __all__ = ["MonitorResult", "monitor"]
 
@@ -19,7 +20,7 @@ def monitor(
     *,
     target: str | None = None,
     time: str | None = None,
-    window: str | int | None = None,
+    window: str | int | timedelta | None = None,
     as_of: str | datetime | None = None,
     since: str | datetime | None = None,
     stream: str = "default",
@@ -59,6 +60,7 @@ def monitor(
     timezone: str | None = None,
     table: str | None = None,
     query: str | None = None,
+    progress: Progress | None = None,
 ) -> MonitorResult:
     """Cut fresh rows into windows, log each once to the version's series run, and alert on what changed.
 
@@ -66,17 +68,17 @@ def monitor(
     with ``table`` or ``query``. It holds the model's features, or what the model served. ``window`` is
     ``1h``, ``1d``, ``1w``, ``1mo`` or a number of rows; by default ``1d`` with ``time``, and else the whole
     input. Labels are in ``data``, or in ``labels`` joined by ``id``. ``on_alert`` is called with a
-    ``Notice`` when an alert changes. Each other keyword means what its flag does in
-    ``mlflow-conformal monitor --help``.
+    ``Notice`` when an alert changes, and ``progress`` with a few words on each step. Each other keyword
+    means what its flag does in ``mlflow-conformal monitor --help``.
 
     Running it again on the same or overlapping rows records and sends nothing twice. A failing model is a
     result. Bad input raises ``InputError`` with nothing written. ``JobError`` means that the store could
     not be used, or that the windows were recorded but a notice was not delivered; the next job retries it.
     """
     given = {**locals(), "column": dict(column or {}), "min_severity": dict(min_severity or {})}
-    for name in ("model_uri", "data", "on_alert"):
+    for name in ("model_uri", "data", "on_alert", "progress"):
         del given[name]
-    result = run_monitor(model_uri, data, MonitorSettings(**given), on_alert=on_alert)
+    result = run_monitor(model_uri, data, MonitorSettings(**given), on_alert=on_alert, progress=progress)
     if result.undelivered:
         raise JobError(f"{result.message} This was recorded, but: {' '.join(result.undelivered)}")
     return result

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.tracking.training import earlier_version, keep_first, record_version
 from mlflow_conformal.workflows import wrapped_rows
+from mlflow_conformal.workflows.reduce import Progress
 from mlflow_conformal.workflows.train_result import (
     TrainResult,
     class_notes,
@@ -72,7 +73,7 @@ def recalibrate(
     timezone: str | None = None,
     table: str | None = None,
     query: str | None = None,
-    progress: Callable[[str], None] | None = None,
+    progress: Progress | None = None,
 ) -> TrainResult:
     """Register a new version of a logged model, calibrated on labelled rows that it was not fitted on.
 

@@ -6,6 +6,8 @@ from numbers import Real
 
 from mlflow_conformal.errors import InputError
 
+_WIDEST_TOLERANCE = 0.5
+
 
 def checked_number(name: str, value: object, *, below: float, zero: bool, example: float) -> float:
     """Return ``value`` as a float if it is positive, or an allowed ``zero``, and ``below`` its limit."""
@@ -27,7 +29,13 @@ class AlarmSettings:
 
     def __post_init__(self) -> None:
         if self.tolerance is not None:
-            checked_number("tolerance", self.tolerance, below=1, zero=True, example=0.02)
+            tolerance = checked_number("tolerance", self.tolerance, below=1, zero=True, example=0.02)
+            # Taken for a floor, such a value would leave the alarm unable to fire.
+            if tolerance > _WIDEST_TOLERANCE:
+                raise InputError(
+                    f"tolerance must be {_WIDEST_TOLERANCE} or less, got {tolerance}. It is a change in "
+                    "coverage, not a level: with a target of 90%, 0.05 lets 85% pass."
+                )
         checked_number("width_tolerance", self.width_tolerance, below=math.inf, zero=True, example=0.1)
         checked_number("brier_tolerance", self.brier_tolerance, below=math.inf, zero=True, example=0.1)
         checked_number("false_alarm", self.false_alarm, below=1, zero=False, example=0.05)

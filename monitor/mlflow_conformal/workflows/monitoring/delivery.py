@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
@@ -135,7 +136,11 @@ def _release(ledger: Ledger, lease: Lease, done: Sends) -> None:
 
 
 def _host() -> str:
-    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:12]
+    """Name the place in which a process id means one process. Containers may share a host's name."""
+    place = socket.gethostname()
+    with suppress(OSError):
+        place += str(Path("/proc/self/ns/pid").readlink())
+    return hashlib.sha256(place.encode()).hexdigest()[:12]
 
 
 def _is_live(lease: Lease, first_seen: float) -> bool:

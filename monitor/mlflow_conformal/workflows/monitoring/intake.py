@@ -1,7 +1,6 @@
 """Reading a job's input, and finding the step of each of its windows."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -13,10 +12,9 @@ from mlflow_conformal.history.state import State, page_of
 from mlflow_conformal.model.labels import check_labels_match
 from mlflow_conformal.model.segments import check_segment_sizes
 from mlflow_conformal.stats.summary import Summary
-from mlflow_conformal.tracking.documents import DamagedHistoryError
 from mlflow_conformal.tracking.ledger import Ledger
-from mlflow_conformal.tracking.series import predecessors
 from mlflow_conformal.workflows.monitoring.cutting import plan_cuts, whole_key
+from mlflow_conformal.workflows.monitoring.handover import served_from
 from mlflow_conformal.workflows.monitoring.job import Job
 from mlflow_conformal.workflows.monitoring.meter import Meter, Scan, check_span
 from mlflow_conformal.workflows.monitoring.sample import Sample
@@ -69,7 +67,7 @@ def _by_calendar(job: Job, calendar: Calendar, state: State, ledger: Ledger | No
         for step, record in known.items()
         if record.last_row and not record.window.settled
     }
-    state = replace(state, served_from=_served_from(job, calendar, state))
+    state = replace(state, served_from=served_from(job, calendar, state))
     read_from = _read_from(job, calendar, state, max(known, default=None))
     if state.served_from and job.settings.start is None:
         read_from = max(read_from or state.served_from, state.served_from)
@@ -82,16 +80,6 @@ def _by_calendar(job: Job, calendar: Calendar, state: State, ledger: Ledger | No
     judged = [step for step, record in known.items() if record.window.state in ("ok", "under", "over")]
     backfill = {step for step in steps.values() if judged and step < max(judged) - _LOOK_BACK}
     return replace(intake, past=replace(intake.past, aside=backfill), read_from=read_from)
-
-
-def _served_from(job: Job, calendar: Calendar, state: State) -> datetime | None:
-    """Return the first edge after the last logged row of the version that held the job's alias before."""
-    edges = [state.served_from] if state.served_from else []
-    for old in predecessors(job.ref, job.uri, job.settings.stream) if job.subject.is_log else ():
-        with suppress(DamagedHistoryError):
-            if (head := Ledger(old.ledger_id).head) and head.state.newest_row and head.state.shape.timed:
-                edges.append(calendar.start(calendar.number(head.state.newest_row) + 1))
-    return max(edges, default=None)
 
 
 def _read_from(job: Job, calendar: Calendar, state: State, last_step: int | None) -> datetime | None:

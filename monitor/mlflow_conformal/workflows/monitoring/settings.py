@@ -17,7 +17,6 @@ from mlflow_conformal.history.rules import Rules
 from mlflow_conformal.history.state import Shape
 from mlflow_conformal.notify import Channel, open_channels
 from mlflow_conformal.sources import ReadOptions, parse_time
-from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stats.watch import AlarmSettings
 
@@ -37,7 +36,7 @@ class MonitorSettings:
 
     target: str | None = None
     time: str | None = None
-    window: str | int | None = None
+    window: str | int | timedelta | None = None
     as_of: str | datetime | None = None
     since: str | datetime | None = None
     stream: str = names.DEFAULT_STREAM
@@ -141,9 +140,10 @@ class MonitorSettings:
         chosen = {part.strip() for each in listed(self.fail_on) for part in str(each).split(",")}
         known = (*KINDS, "critical", "all", "none")
         if unknown := sorted(chosen.difference(known)):
+            # The nearest match to "coverage" is coverage_over, which would let a fall in coverage exit 0.
             raise InputError(
                 f"fail_on takes kinds of alert, critical, all or none, got {unknown[0]!r}. "
-                + suggestion(unknown[0], known)
+                f"The kinds are {', '.join(KINDS)}."
             )
         return frozenset(KINDS) if "all" in chosen else frozenset(chosen)
 

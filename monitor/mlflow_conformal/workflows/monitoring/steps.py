@@ -25,12 +25,12 @@ def run_monitor(
     *,
     on_alert: Callable[[Notice], object] | None = None,
     every: timedelta | None = None,
-    progress: Progress = lambda text: None,
+    progress: Progress | None = None,
 ) -> MonitorResult:
     """Run one job. ``every`` is its schedule, if known. A failed delivery is in the result, not raised."""
     channels = settings.channels(on_alert)
     with store_errors():
-        job = prepare(uri, data, settings, progress)
+        job = prepare(uri, data, settings, progress or (lambda text: None))
         recorded = record(job)
         series, ledger = recorded.series, recorded.ledger
         notes = job_notes(job, recorded.intake, recorded.update)

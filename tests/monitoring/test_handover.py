@@ -1,0 +1,50 @@
+"""A log of what an alias served is not charged to the version that has just taken the alias."""
+
+import mlflow
+import pandas as pd
+import pytest
+
+import mlflow_conformal as mc
+from tests.support.monitored import conformal, day, register, rows
+
+pytestmark = pytest.mark.usefixtures("store")
+TODAY = (pd.Timestamp.now(tz="UTC") - day(0)).days
+
+
+def served(days, first, noise):
+    data = rows(days, first=first, noise=noise)
+    return conformal().predict(data).join(data[["ts", "y"]])
+
+
+def promote():
+    assert mc.gate(register(), rows(10, seed=7), compare=False).promoted
+
+
+def monitor(log, **options):
+    return mc.monitor("models:/m@champion", log, time="ts", **options)
+
+
+def test_rows_between_the_last_job_and_a_promotion_are_the_old_versions():
+    promote()
+    log = pd.concat([served(4, TODAY - 3, noise=3), served(3, TODAY + 1, noise=1)])
+    assert monitor(log, as_of=day(TODAY - 1)).status == "alert"
+    promote()
+    result = monitor(log, as_of=day(TODAY + 4))
+    assert (result.model, result.status, result.alerts) == ("models:/m/2", "ok", ())
+    # The clock may have passed midnight since the module was loaded.
+    assert result.windows[0].start in (day(TODAY + 1), day(TODAY + 2))
+    assert any("served by an earlier version" in note for note in result.notes)
+    assert monitor(log, as_of=day(TODAY + 4)).windows == result.windows
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_replay_of_the_past_goes_on_after_the_last_row_recorded(by_hand):
+    promote()
+    log = pd.concat([served(2, 0, noise=3), served(2, 2, noise=1)])
+    assert monitor(log[log["ts"] < day(2)]).status == "alert"
+    if by_hand:
+        mlflow.MlflowClient().set_registered_model_alias("m", "champion", register()[-1])
+    else:
+        promote()
+    result = monitor(log)
+    assert (result.status, [window.start for window in result.windows]) == ("ok", [day(2), day(3)])

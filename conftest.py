@@ -1,6 +1,5 @@
 """Settings and fixtures for every test. Nothing here leaves the machine."""
 
-import gc
 import os
 
 os.environ.update(
@@ -12,8 +11,6 @@ os.environ.update(
 )
 # Test workers share the cores, and idle OpenMP threads would spin on them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# Searching the libraries' million objects for cycles, at the default rate, would take a tenth of the time.
-gc.set_threshold(50_000)
 for inherited in [name for name in os.environ if name.startswith("MLFLOW_CONFORMAL_")]:
     del os.environ[inherited]
 for inherited in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME"):

@@ -25,7 +25,7 @@ os.environ.update(
 for inherited in ("MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME", "PYTHONDONTWRITEBYTECODE", "SPARK_REMOTE"):
     os.environ.pop(inherited, None)
 
-from tests.benchmarks import monitoring, predicting  # noqa: E402
+from tests.benchmarks import monitoring, predicting, reading  # noqa: E402
 from tests.benchmarks.workload import Workload  # noqa: E402
 
 ROWS = {
@@ -33,6 +33,7 @@ ROWS = {
     "kernel-memory": predicting.kernel_memory,
     "split": predicting.split,
     "class-conditional": predicting.class_conditional,
+    "reading": reading.reading,
     "floor": monitoring.floor,
     "growth": monitoring.growth,
     "backfill": monitoring.backfill,

@@ -6,15 +6,22 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer
 
 import mlflow_conformal as mc
 from mlflow_conformal import names
+from mlflow_conformal.alerts import AlertKind, Severity
 from mlflow_conformal.cli.app import app
+from mlflow_conformal.history.window import Status, Window, WindowState
+from mlflow_conformal.stats.margins import Ruling
+from mlflow_conformal.workflows.gating.check import Check
 from mlflow_conformal.workflows.monitoring.settings import MonitorSettings
-from tests.support.monitored import command, rows
+from mlflow_conformal.workflows.rollback import Rollback
+from mlflow_conformal.workflows.train_result import TrainResult
+from tests.support.monitored import command, conformal, rows
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
@@ -26,6 +33,16 @@ METRICS = sorted(
     for each in (value.values() if isinstance(value, dict) else [value])
     if isinstance(each, str) and re.fullmatch(r"\w+/\w+", each)
 )
+RESULTS = {
+    **{kind.__name__: kind for kind in (mc.Alert, mc.Notice, mc.MonitorResult, mc.Decision)},
+    "MonitorResult.windows[]": Window,
+    "Decision.checks[]": Check,
+    "recalibrate()": TrainResult,
+    "rollback()": Rollback,
+}
+MODEL_ATTRIBUTES = ("task", "alpha", "method", "score", "classes", "target", "base")
+REPORT_ATTRIBUTES = ("metrics", "verdict", "notes", "to_dict")
+WORDS = {"kind": AlertKind, "severity": Severity, "state": WindowState, "status": Status, "decision": Ruling}
 # Their keys are the user's names, or metrics, which are pinned apart.
 OPEN_MAPPINGS = {"metrics", "class", "segment", "width", "set_size"}
 
@@ -45,8 +62,23 @@ def python_names():
                 yield from signature(prefix + name, value)
     yield from signature("ConformalModel.predict", mc.ConformalModel.predict)
     yield from signature("Report.reliability", mc.Report.reliability)
-    for kind in (mc.Alert, mc.Notice, mc.MonitorResult, mc.Decision):
-        yield from (f"{kind.__name__}.{each.name}" for each in dataclasses.fields(kind))
+    for name, kind in RESULTS.items():
+        yield from (f"{name}.{each.name}" for each in dataclasses.fields(kind))
+        yield from (f"{name}.{each}" for each in vars(kind) if not each.startswith("_"))
+    model = conformal()
+    for value, documented in (
+        (model, MODEL_ATTRIBUTES),
+        (mc.evaluate(model, rows(1), rows(1).y), REPORT_ATTRIBUTES),
+    ):
+        yield from (f"{type(value).__name__}.{each}" for each in documented if hasattr(value, each))
+
+
+def values():
+    """The columns of ``predict``, and the words that programs compare a field with."""
+    for task in ("binary", "multiclass", "regression"):
+        yield from (f"column {task} {name}" for name in conformal(task).predict(rows(1)))
+    for field, kind in WORDS.items():
+        yield from (f"value {field} {word}" for word in get_args(kind))
 
 
 def flags():
@@ -94,11 +126,19 @@ def stored_names():
     for keyed in (names.class_coverage, names.drift_score, names.missing_change):
         yield f"metric {keyed('a b')}"
     yield f"metric {names.segment_coverage('a', 'b')}"
+    artifacts = (names.REPORT_PAGE, names.ALERTS_FILE, names.DECISION_FILE, names.DECISION_PAGE)
+    pictures = (
+        names.COVERAGE_PICTURE,
+        names.RELIABILITY_PICTURE,
+        names.reliability_file(7),
+        names.drift_page(7),
+    )
+    yield from (f"artifact {name}" for name in (*artifacts, *pictures))
     yield from (f"tag {value}" for name, value in vars(names).items() if name.startswith("TAG_"))
 
 
 def test_nothing_has_left_the_interface_and_additions_are_recorded(store, capsys):
-    now = {*python_names(), *flags(), *json_fields(capsys), *stored_names()}
+    now = {*python_names(), *values(), *flags(), *json_fields(capsys), *stored_names()}
     pinned = set(SNAPSHOT.read_text().splitlines())
     assert sorted(pinned - now) == []
     if os.environ.get("UPDATE_INTERFACE"):

@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until a command runs, so that help is instant."""
 
 import gc
+import logging
 import os
 import sys
 import warnings
@@ -62,6 +63,8 @@ def main() -> None:
     os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
     if not (sys.warnoptions or os.environ.get(DEBUG_VARIABLE)):
         warnings.simplefilter("ignore")
+        # Under an older MLflow, Alembic reports on the schema whenever a database is opened.
+        logging.getLogger("alembic.runtime.migration").addFilter(lambda line: line.levelno > logging.INFO)
     # Searching the libraries' million objects for cycles, as they load and at exit, would cost two seconds.
     gc.set_threshold(50_000)
     code = run(sys.argv[1:])

@@ -1,0 +1,32 @@
+"""The reader beside pyarrow's own."""
+
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from mlflow_conformal.sources import ReadOptions, open_source
+from tests.benchmarks.measuring import faster, median_times
+from tests.benchmarks.workload import FEATURES
+
+_COLUMNS = {**dict.fromkeys((*FEATURES, "id", "y"), "number"), "time": "time"}
+
+
+def _ours(path):
+    return sum(len(chunk) for chunk in open_source(path, ReadOptions()).chunks(_COLUMNS))
+
+
+def _arrow(batches):
+    return sum(len(batch.to_pandas()) for batch in batches())
+
+
+def reading(workload):
+    parquet = workload.parquet(rows := workload.sized(2_000_000), 10)
+    pa.csv.write_csv(pq.read_table(parquet), csv := parquet.with_suffix(".csv"))
+    for name, path, batches in (
+        ("Parquet", parquet, lambda: pq.ParquetFile(parquet).iter_batches()),
+        ("CSV", csv, lambda: pa.csv.open_csv(csv)),
+    ):
+        ours, theirs = median_times([partial(_ours, path), partial(_arrow, batches)], 3)
+        yield faster(f"Reading {name}, {rows:,} rows", ours, "pyarrow", theirs)

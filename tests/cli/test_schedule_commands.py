@@ -89,8 +89,10 @@ def test_status_shows_a_replaced_version_and_an_alias_moved_around_the_gate(caps
     assert mc.gate(register(), rows(20)).promoted
     mc.monitor("models:/m@champion", rows(2, noise=2), time="ts")
     mlflow.MlflowClient().set_registered_model_alias("m", "champion", register()[-1])
+    assert "models:/m@champion now means m v2, which no job has monitored yet" in command(capsys, "status")[1]
     mc.monitor("models:/m@champion", rows(2, first=2), time="ts")
     code, out, _ = command(capsys, "status", "--json")
     overview = json.loads(out)
     assert (code, [each["status"] for each in overview["monitors"]]) == (0, ["replaced", "ok"])
-    assert "champion" in overview["bypassed"][0]
+    assert ("champion" in overview["bypassed"][0], overview["notes"]) == (True, [])
+    assert "coverage_under" not in command(capsys, "status")[1]

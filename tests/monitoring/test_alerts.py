@@ -254,3 +254,49 @@ def test_an_emptied_folder_is_silence_but_cannot_restate(tmp_path):
         mc.monitor(uri, folder, time="ts")
     with pytest.raises(mc.InputError, match="restate needs the rows"):
         mc.monitor(uri, rows(2)[:0], time="ts", restate=True)
+
+
+def test_an_alias_that_leaves_does_not_end_an_alert_that_another_still_follows():
+    client, notices = mlflow.MlflowClient(), []
+    first, second = register(), register()
+
+    def job(alias, uri, data):
+        client.set_registered_model_alias("m", alias, uri[-1])
+        mc.monitor(f"models:/m@{alias}", data, time="ts", on_alert=notices.append)
+
+    for alias in ("champion", "challenger"):
+        job(alias, first, rows(2, noise=2))
+    job("challenger", second, rows(2))
+    job("champion", first, rows(2, noise=2))
+    assert heard(notices) == [("coverage_under", "firing")]
+    job("champion", second, rows(2))
+    job("challenger", second, rows(2))
+    assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
+
+
+def test_a_fault_that_was_mended_before_its_labels_came_is_still_blamed_on_the_pipeline():
+    broken, mended = (
+        rows(2, first=2, each=500).eval("x = x * 1000"),
+        rows(5, first=4, each=500).assign(y=np.nan),
+    )
+    result = mc.monitor(
+        register(), pd.concat([rows(2), broken, mended]), time="ts", as_of=day(9), label_delay="6d"
+    )
+    assert result.advice.cause == "fix_pipeline"
+
+
+def test_a_fallen_segment_is_refreshed_with_a_threshold_of_its_own():
+    def shifted(days, seed):
+        data = rows(days, each=600, seed=seed)
+        return data.assign(y=data["y"] + 1.3 * (data["region"] == "EU"))
+
+    uri = register()
+    advice = mc.monitor(uri, shifted(3, 0), time="ts", segment="region").advice
+    assert advice.command.endswith("--method mondrian --by region")
+    pooled = mc.recalibrate(uri, shifted(6, 1))
+    assert any("for region=EU" in note and "--method mondrian" in note for note in pooled.notes)
+    assert any(
+        "region=EU" in note for note in mc.monitor(pooled.model, shifted(1, 2), segment="region").notes
+    )
+    grouped = mc.recalibrate(uri, shifted(6, 1), method="mondrian", by="region")
+    assert not any("region=EU" in note for note in grouped.notes)

@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
+from mlflow_conformal.history.state import BEGINNING, Shape, State
+from mlflow_conformal.tracking.documents import from_plain, to_plain
 from tests.support.monitored import conformal, day, register, rows
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -33,8 +35,38 @@ def test_rows_between_the_last_job_and_a_promotion_are_the_old_versions():
     assert (result.model, result.status, result.alerts) == ("models:/m/2", "ok", ())
     # The clock may have passed midnight since the module was loaded.
     assert result.windows[0].start in (day(TODAY + 1), day(TODAY + 2))
-    assert any("served by an earlier version" in note for note in result.notes)
-    assert monitor(log, as_of=day(TODAY + 4)).windows == result.windows
+    assert result.rows["other_version"] == len(log) - 200 * len(result.windows)
+    for options in ({}, {"restate": True}, {"since": day(TODAY - 3)}, {"stream": "another"}):
+        assert monitor(log, as_of=day(TODAY + 4), **options).windows == result.windows
+    assert monitor(log[log["ts"] < day(TODAY)], stream="counted", window=100).windows == ()
+
+
+def test_a_rollback_keeps_a_versions_own_earlier_rows_and_the_rest_still_show_life():
+    promote()
+    log = served(6, TODAY - 3, noise=1)
+    unlabelled = log.assign(y=float("nan"))
+    options = {"label_delay": "1d", "max_silence": "3h", "window": "1d", "as_of": day(TODAY + 1)}
+    assert monitor(unlabelled, label_delay="9d", as_of=day(TODAY - 1)).status == "pending"
+    promote()
+    assert monitor(log, **options).alerts == ()
+    mc.rollback("m")
+    result = monitor(log, **{**options, "as_of": day(TODAY + 3)})
+    assert (result.model, result.alerts) == ("models:/m/1", ())
+    assert [window.state for window in result.windows[:2]] == ["ok", "ok"]
+
+
+def test_a_time_of_switch_within_a_window_leaves_that_window_out():
+    log = pd.concat([served(2, 0, noise=3), served(1, 2, noise=1)])
+    result = mc.monitor(register(), log, time="ts", since=day(1.99))
+    assert (result.status, [window.start for window in result.windows]) == ("ok", [day(2)])
+
+
+def test_a_stored_state_may_give_its_absence_by_its_end():
+    stored = to_plain(State(Shape("1d", "UTC", True, 0.1), day(0), day(0))) | {
+        "served_from": day(2).isoformat()
+    }
+    del stored["absences"]
+    assert from_plain(State, stored, "").absences == ((BEGINNING, day(2)),)
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -47,4 +79,5 @@ def test_a_replay_of_the_past_goes_on_after_the_last_row_recorded(by_hand):
     else:
         promote()
     result = monitor(log)
-    assert (result.status, [window.start for window in result.windows]) == ("ok", [day(2), day(3)])
+    for each in (result, monitor(log, restate=True), monitor(log, stream="another")):
+        assert (each.status, [window.start for window in each.windows]) == ("ok", [day(2), day(3)])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import sqlalchemy
 from mapie.regression import SplitConformalRegressor
+from sklearn.linear_model import LinearRegression
 
 import mlflow_conformal as mc
 from mlflow_conformal.sources import write_table
@@ -137,3 +138,16 @@ def test_bad_input_names_its_cause_and_writes_nothing():
     with pytest.raises(mc.InputError, match="'z'"):
         mc.monitor(uri, data.drop(columns="z"))
     assert [each.name for each in mlflow.search_experiments()] == ["Default"]
+
+
+def test_traffic_that_lacks_one_feature_is_not_taken_for_this_versions_log():
+    def with_third(data):
+        return data.assign(w=data["x"] * data["z"])
+
+    fit, held, columns = with_third(rows(5, seed=1)), with_third(rows(5, seed=2)), [*FEATURES, "w"]
+    uri = register(mc.calibrate(LinearRegression().fit(fit[columns], fit["y"]), held[columns], held["y"]))
+    traffic = rows(2).pipe(lambda data: data.join(conformal().predict(data)))
+    with pytest.raises(mc.InputError, match=r"not \['w'\].*--predictions"):
+        mc.monitor(uri, traffic)
+    assert mc.monitor(uri, traffic, predictions=True).status == "ok"
+    assert mc.monitor(uri, traffic.drop(columns="z"), stream="log").status == "ok"

@@ -1,5 +1,7 @@
 """Labels that come late, apart from their rows, or not at all."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -186,3 +188,44 @@ def test_a_rare_slow_class_keeps_a_window_pending_past_nine_labels_in_ten():
     early = mc.monitor(uri, data.assign(y=data["y"].astype("boolean").mask(data["y"])), time="ts")
     assert (states(early), firing(early)) == (["pending"] * 3, [])
     assert mc.monitor(uri, data[:-1].assign(y=data["y"][20:]), time="ts", stream="b").status == "ok"
+
+
+def test_an_outage_of_one_classs_labels_is_overdue_and_no_fall_in_coverage():
+    held, data = (each.assign(y=each["y"] > 1.8) for each in (rows(20, seed=5), rows(4, each=600)))
+    uri = register(
+        mc.calibrate(LogisticRegression().fit(held[FEATURES], held["y"]), held[FEATURES], held["y"])
+    )
+    job = partial(mc.monitor, uri, time="ts", label_delay="3d", as_of=day(8))
+    outage = job(data.assign(y=data["y"].astype("boolean").where(data["y"])))
+    assert (states(outage), firing(outage)) == (["pending"] * 4, ["labels_overdue"])
+    assert any("4 windows wait for the labels of a class" in note for note in outage.notes)
+    mended = job(data)
+    assert (states(mended), mended.status) == (["ok"] * 4, "ok")
+
+    audited = job(data.assign(y=data["y"].astype("boolean").where(data["id"] % 5 == 0)), stream="sample")
+    assert states(audited) == ["ok"] * 4
+    # Rows that appear only with their label: at first the quick class alone, and then a real change of mix.
+    assert states(job(data[data["y"]], stream="joined", as_of=day(4)))[-2:] == ["pending"] * 2
+    assert states(job(data[data["y"]], stream="joined")) == ["under"] * 4
+
+
+def test_labels_for_old_rows_do_not_keep_a_dead_feed_green():
+    uri, (features, labels) = register(), apart(rows(8), 8)
+    job = partial(
+        mc.monitor, uri, features, time="ts", labels=labels, id="id", label_time="given", label_delay="9d"
+    )
+    assert [job(as_of=day(today)).status for today in (8, 10, 12, 14)] == [
+        "pending",
+        "ok",
+        "ok",
+        "insufficient",
+    ]
+
+
+def test_a_folder_that_has_no_labels_yet_is_waited_for_within_a_delay(tmp_path):
+    (tmp_path / "labels").mkdir()
+    job = partial(mc.monitor, register(), rows(2).drop(columns="y"), time="ts", labels="labels", id="id")
+    with pytest.raises(mc.InputError, match="holds no CSV"):
+        job()
+    assert job(label_delay="3d", as_of=day(2)).status == "pending"
+    assert firing(job(label_delay="3d", as_of=day(6))) == ["labels_overdue"]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlflow_conformal.stats.overlap import KEPT_HASHES, RowSketch, find_overlap
+from mlflow_conformal.stats.overlap import KEPT_HASHES, RareRows, RowSketch, find_overlap
 
 
 def unique(rows, seed):
@@ -45,3 +45,19 @@ def test_natural_duplicates_are_not_leakage(kinds, rows, drift):
 def test_overlap_is_found_among_common_rows(kinds, shared):
     calibration, fresh = np.random.default_rng(0).choice(unique(kinds, 0), (2, 2000))
     assert leaked(np.concatenate([calibration[:shared], fresh[shared:]]), calibration)
+
+
+@pytest.mark.parametrize("kinds", [30, 1_000, 20_000, 10**6, 10**12])
+def test_fresh_rows_are_not_taken_for_reused_ones_however_often_rows_repeat(kinds):
+    rng = np.random.default_rng(kinds)
+    for rows in [20, 200, 5_000] * 30:
+        rare = RareRows.of(rng.integers(kinds, size=2_000).astype(np.uint64))
+        matches = rare.first_matches(rng.integers(kinds, size=rows).astype(np.uint64))
+        assert not rare.are_reused(matches.sum(), rows)
+
+
+def test_reused_rows_are_seen_but_not_a_feed_stuck_on_one():
+    calibration = np.arange(2_000, dtype=np.uint64) * np.uint64(2)
+    rare, fresh = RareRows.of(calibration), calibration[:180] + np.uint64(1)
+    assert rare.are_reused(rare.first_matches(np.append(fresh, calibration[-20:])).sum(), 200)
+    assert rare.first_matches(np.full(200, calibration[5])).sum() == 1

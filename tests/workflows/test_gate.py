@@ -140,6 +140,18 @@ def test_an_incumbent_that_cannot_be_compared_blocks_until_the_policy_says_so(ki
     assert model.gate(2, compare=False).promoted and model.holder == "2"
 
 
+def test_wrapping_the_plain_holder_needs_no_comparison():
+    model = register("plain")
+    model.move_by_hand(1)
+    wrapped = mc.recalibrate(f"models:/{model.name}@champion", draw("regression", 4000, 1), target="y").model
+    decision = mc.gate(wrapped, ROWS)
+    assert (decision.promoted, decision.incumbent) == (True, model.uri(1))
+    assert "wraps the incumbent" in decision.notes[0]
+    # A refresh has an incumbent with intervals, and must beat it.
+    refreshed = mc.recalibrate(wrapped, draw("regression", 4000, 2, noise=2)).model
+    assert [check.name for check in mc.gate(refreshed, ROWS).checks if check.decision != "pass"] == ["width"]
+
+
 @pytest.mark.parametrize(
     ("version", "keywords", "message"),
     [
@@ -305,7 +317,7 @@ def test_a_retried_rollback_does_not_go_further(monkeypatch):
     assert model.holder == "3"
     assert mc.rollback(model.name).repeated and mc.rollback(model.name, to=2).repeated
     assert model.holder == "2" and len(model.records) == 4
-    with pytest.raises(mc.InputError, match="to must be an earlier holder"):
+    with pytest.raises(mc.InputError, match="to must be a version that held"):
         mc.rollback(model.name, to=3)
     with pytest.raises(mc.InputError, match="Did you mean"):
         mc.rollback(model.name + "x")

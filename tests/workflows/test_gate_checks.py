@@ -15,11 +15,12 @@ from sklearn.preprocessing import OneHotEncoder
 
 from mlflow_conformal import InputError
 from mlflow_conformal.model.calibrate import calibrate
+from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.stats.tally import Tally
 from mlflow_conformal.workflows.gating.absolute import absolute_checks
 from mlflow_conformal.workflows.gating.policy import Policy, read_policy
-from mlflow_conformal.workflows.gating.rows import TrialMeter
+from mlflow_conformal.workflows.gating.rows import TrialMeter, examine_rows
 from tests.support.candidates import BOTH, ONE, conformal, draw, examine, fit
 from tests.support.components import real_data
 
@@ -196,6 +197,32 @@ def test_calibration_rows_are_found_in_any_order_and_format(tmp_path):
     rows.assign(y=rows.y.map({0: "FALSE", 1: "true"})).iloc[:, ::-1].to_csv(tmp_path / "rows.csv")
     leakage = examine(tmp_path / "rows.csv", conformal("binary", 1))[1]["leakage"]
     assert (leakage.decision, leakage.value) == ("fail", 0.05)
+
+
+@pytest.mark.parametrize("task", ["binary", "regression"])
+@pytest.mark.parametrize(
+    "export", [lambda rows: rows.round(6), lambda rows: rows.astype({"a": "float32", "b": "float32"})]
+)
+def test_calibration_rows_are_found_at_another_precision(task, export):
+    leakage = examine(export(draw(task, 2000, 1)), conformal(task, 1))[1]["leakage"]
+    assert (leakage.decision, leakage.value) == ("fail", pytest.approx(1, abs=0.01))
+
+
+def test_fresh_rows_of_one_feature_are_no_leak_when_rounded():
+    for seed in range(1, 41):
+        model = conformal("binary", seed, features=ONE)
+        assert examine(draw("binary", 2000, [9, seed]), model)[1]["leakage"].decision == "pass"
+
+
+def test_a_change_of_positive_class_is_noted():
+    rows, policy = (
+        open_source(draw("binary", 500, 0)),
+        Policy().settled(conformal("binary", 1).spec.reference),
+    )
+    for positive, noted in ((0, True), (1, False)):
+        candidate = conformal("binary", 2, positive=positive)
+        notes = examine_rows(rows, candidate, conformal("binary", 1), target="y", policy=policy).notes
+        assert any("probability is of '0', and the incumbent's of '1'" in note for note in notes) == noted
 
 
 @pytest.mark.parametrize("features", [None, ["Month", "VisitorType", "Weekend", "Region", "TrafficType"]])

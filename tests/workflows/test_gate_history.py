@@ -53,3 +53,23 @@ def test_a_critical_alert_on_any_stream_blocks_sound_rows():
     model = register("good")
     assert shadow(model.uri(1), noise=3, stream="mobile").status == "alert"
     assert not_passed(model.gate(1)) == {"alerts": "fail"} and model.holder is None
+
+
+def test_a_history_counts_only_after_the_last_calibration_rows():
+    model, today = register("good"), pd.Timestamp.now("UTC").floor("D")
+    calibration, earlier, later = (draw("regression", 2000, seed) for seed in (1, 101, 102))
+
+    def monitor(*days):
+        dated = (rows.assign(ts=today - pd.Timedelta(days=4 - at)) for at, rows in enumerate(days))
+        return mc.monitor(model.uri(1), pd.concat(dated), time="ts")
+
+    mixed = pd.concat([calibration[:200], draw("regression", 1800, 103)])
+    assert any(
+        "1 window holds rows that the model was calibrated on" in each
+        for each in monitor(earlier, mixed).notes
+    )
+    refused = model.gate(1, None)
+    assert refused.decision == "insufficient" and "apart from 2 windows" in refused.checks[0].message
+    monitor(earlier, mixed, later)
+    decision = model.gate(1, None)
+    assert (decision.promoted, decision.metrics["rows/labelled"]) == (True, 2000)

@@ -44,8 +44,10 @@ def test_the_field_decides_what_a_value_means(load, encoding):
     assert load(text.encode(encoding), Job) == expected
 
 
-def test_an_empty_file_and_a_null_give_defaults(load):
-    assert load("# nothing yet\n") == load("jobs:\n") == Jobs()
+def test_a_null_gives_its_default_and_an_empty_file_is_refused(load):
+    assert load("jobs:\n") == Jobs()
+    with pytest.raises(InputError, match="must hold settings, got none"):
+        load("# nothing yet\n")
 
 
 def test_anchors_share_settings_and_own_keys_win(load):

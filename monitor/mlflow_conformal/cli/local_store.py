@@ -23,7 +23,7 @@ def as_default(arguments: Sequence[str]) -> Iterator[None]:
         return
     _refuse_file_store(Path("mlruns"))
     if arguments[0] not in _MAKE_NO_STORE:
-        # MLflow 3.1 makes the database, but not its folder.
+        # An older MLflow makes the database, but not its folder.
         Path("mlruns").mkdir(exist_ok=True)
     os.environ[VARIABLE] = local_uri()
     try:

@@ -36,8 +36,6 @@ def print_result(result: MonitorResult, *, shown: int = 15) -> None:
         if any(not window.settled and names.COVERAGE in window.metrics for window in windows):
             say("Figures of pending windows are provisional.")
     print_alerts(result)
-    if result.advice and result.advice.command:
-        say(f"Next: {result.advice.command}")
     if result.windows:
         say(sensitivity_sentence(result.sensitivity))
     print_notes(result.notes)
@@ -53,6 +51,9 @@ def print_alerts(result: MonitorResult) -> None:
     for alert in result.alerts:
         if alert.state == "firing":
             say(f"FIRING {alert.kind} ({alert.severity}): {alert.message}")
+    if result.advice and result.advice.command:
+        say(f"Next: {result.advice.command}")
+        say("RECENT_DATA is a table of features and labels from since the change. Keep some for the gate.")
     if result.status != "alert":
         say(result.message)
     for line in result.sent:

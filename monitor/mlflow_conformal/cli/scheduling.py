@@ -109,6 +109,7 @@ def status(
     """Show each monitored model, and whether its monitor still runs."""
     from mlflow_conformal.cli.monitor_text import interval
     from mlflow_conformal.sources import parse_time
+    from mlflow_conformal.tracking.store import store_name
     from mlflow_conformal.workflows.status import status as read_status
 
     now = parse_time(as_of, timezone=None, setting="as_of") if as_of else datetime.now(UTC)
@@ -126,16 +127,22 @@ def status(
             f"{describe_duration(max(now - datetime.fromisoformat(each.last_run), timedelta()))} ago"
             if each.last_run
             else "never",
-            ", ".join(dict.fromkeys(f"{alert.kind} ({alert.severity})" for alert in each.alerts)) or "-",
+            ", ".join(
+                dict.fromkeys(
+                    f"{alert.kind} ({alert.severity})" for alert in each.alerts if each.status != "replaced"
+                )
+            )
+            or "-",
         ]
         for each in overview.monitors
     ]
     if rows:
         print_table(
-            ["model", "status", "coverage", "95% interval", "evidence until", "last run", "firing"], rows
+            ["model", "status", "last coverage", "95% interval", "evidence until", "last run", "firing"], rows
         )
     else:
-        say("Nothing is monitored yet. Start with `mlflow-conformal monitor`.")
+        say(f"Nothing is monitored yet in {store_name()}. Start with `mlflow-conformal monitor`.")
+    print_notes(overview.notes)
     for sentence in overview.bypassed:
         say(f"Warning: {sentence}")
     raise typer.Exit(overview.exit_code)

@@ -38,6 +38,8 @@ def print_result(result: "TrainResult", part: str, as_json: bool) -> None:
     made = "Registered" if result.created else "These rows and settings have already made"
     origin = f", from {result.source}" if result.source not in (None, result.model) else ""
     say(f"{made} {result.model} ({report.reference.task}){origin}.")
+    if report.reference.task == "binary":
+        say(f"Its probability is of the class {report.reference.classes[1]!r}; --positive chooses the other.")
     say(
         f"On {report.summary.total.labelled:,} {part} rows, with a target of "
         f"{exact_percent(metrics[names.COVERAGE_TARGET])}:\n"

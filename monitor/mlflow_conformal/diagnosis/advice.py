@@ -58,11 +58,14 @@ def advise(
     *,
     model: str,
     target: str | None = None,
+    time: str | None = None,
+    by: str | None = None,
 ) -> Advice:
     """Say whether to fix the pipeline, retrain or recalibrate, or that the evidence does not decide.
 
     A broken input comes first, since a model fitted or calibrated on it would learn the fault.
-    ``model`` is a URI, and ``target`` the name of its label column.
+    ``model`` is a URI. ``target``, ``time`` and ``by`` name the columns of the labels, of the times, and of
+    a segment that has fallen apart from the rest.
     """
     ranking = compare_ranking(recent, reference.summary)
     probabilities = _miscalibration(recent, reference.summary)
@@ -79,12 +82,16 @@ def advise(
     if doubt := _doubt(recent, reference, ranking):
         return Advice("undecided", f"The cause is undecided: {doubt}.", evidence)
     if ranking and ranking.lost:
-        return Advice("retrain", "Ranking is lost, so retrain.", evidence, _train(model, target, reference))
+        return Advice(
+            "retrain", "Ranking is lost, so retrain.", evidence, _train(model, target, time, reference)
+        )
     if not any(each.shifted for each in findings):
         return Advice(
             "undecided", "Over all recent rows, coverage and ranking show no clear change.", evidence
         )
     flags = ["--recalibration", "auto"] if probabilities and probabilities.shifted else []
+    # One threshold for all would cover the fallen segment at the others' expense, and still leave it short.
+    flags += ["--method", "mondrian", "--by", by] if by and by != reference.owed_by_column else []
     command = shlex.join(["mlflow-conformal", "calibrate", model, "RECENT_DATA", *flags])
     return Advice("recalibrate", "Ranking is intact, so recalibrate.", evidence, command)
 
@@ -179,7 +186,8 @@ def _pipeline_sentence(broken: Sequence[BrokenInput]) -> str:
     return f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
 
 
-def _train(model: str, target: str | None, reference: Reference) -> str:
+def _train(model: str, target: str | None, time: str | None, reference: Reference) -> str:
     name = registered[1] if (registered := _REGISTERED.fullmatch(model)) else "NAME"
     flags = ["--target", target or "TARGET", "--name", name, "--alpha", str(reference.alpha)]
+    flags += ["--time", time] if time else []
     return shlex.join(["mlflow-conformal", "train", "RECENT_DATA", *flags])

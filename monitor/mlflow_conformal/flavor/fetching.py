@@ -74,8 +74,11 @@ def fetch(uri: str, part: str, into: Path) -> Path:
         with _without_progress_bar():
             # This call would take what follows an @ in a model's name for an alias.
             if not (part or re.fullmatch(r"models:/[^/]*@[^/]*/\d+", uri)):
-                return Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(into)))
-            return Path(get_artifact_repository(uri).download_artifacts(part, str(into)))
+                fetched = mlflow.artifacts.download_artifacts(uri, dst_path=str(into))
+            else:
+                fetched = get_artifact_repository(uri).download_artifacts(part, str(into))
+        # For a run without that model, MLflow 3.0 answers None where later versions raise.
+        return Path(fetched or into / part)
     except MlflowException as error:
         if error.error_code not in _ABSENT:
             raise

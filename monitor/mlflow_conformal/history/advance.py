@@ -34,13 +34,15 @@ class Update:
     """What a job changes. ``records`` includes the past's; ``batches`` is only of the ``changed`` steps.
 
     ``late`` says how the input differs from settled windows, which stay as they are. ``skipped`` counts
-    what could not be taken into unsettled ones. ``side_watch`` gives a state to the windows set aside.
+    what could not be taken into unsettled ones. ``skewed`` are the steps that only a class's missing labels
+    keep from settling. ``side_watch`` gives a state to the windows set aside.
     """
 
     state: State
     records: dict[int, Record]
     changed: list[int] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
+    skewed: list[int] = field(default_factory=list)
     batches: dict[int, Batch] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
     late: dict[int, Difference] = field(default_factory=dict)
@@ -74,7 +76,9 @@ def advance(
         if not record.closed and rules.has_closed(record.window):
             record = _close(update, record, batch, rules, more_metrics(step))
         ready = rules.settles(record.window, batch.rows, batch.labelled, in_input=bool(arrival))
-        if record.closed and ready and not rules.awaits_a_class(batch.summary):
+        if record.closed and ready and rules.awaits_a_class(record.window, batch.summary):
+            update.skewed.append(step)
+        elif record.closed and ready:
             record = _settle(update, record, batch, rules)
         if record != before:
             update.records[step], update.batches[step] = record, batch
@@ -82,7 +86,12 @@ def advance(
     state = replace(update.state, spells=spells.follow_silence(update.state, rules))
     state = replace(state, spells=spells.follow_labels(state.spells, update.records.values(), rules))
     if update.changed:
-        state = replace(state, changed_at=rules.as_of)
+        grew = any(
+            step not in past.records or update.records[step].rows > past.records[step].rows
+            for step in update.changed
+        )
+        since = None if grew else state.only_labels_since or rules.as_of
+        state = replace(state, changed_at=rules.as_of, only_labels_since=since)
     status = judge_status(state, update.records.values(), rules, had_rows=had_rows)
     update.state = replace(state, status=status, spells=spells.trimmed(state))
     return update

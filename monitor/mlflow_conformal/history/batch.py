@@ -12,12 +12,16 @@ from mlflow_conformal.stats.summary import Summary
 
 @dataclass(frozen=True)
 class Batch:
-    """What some rows showed, which rows they were, and the times of the first and the last."""
+    """What some rows showed, which rows they were, and the times of the first and the last.
+
+    ``calibration_rows`` counts those that equal one of the model's calibration rows.
+    """
 
     summary: Summary = field(default_factory=Summary)
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     first: datetime | None = None
     last: datetime | None = None
+    calibration_rows: int = 0
 
     @property
     def rows(self) -> int:
@@ -36,6 +40,7 @@ class Batch:
             self.fingerprint + other.fingerprint,
             min(times, default=None),
             max(times, default=None),
+            self.calibration_rows + other.calibration_rows,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -43,14 +48,14 @@ class Batch:
             "summary": self.summary.to_dict(),
             "fingerprint": self.fingerprint.to_dict(),
             "times": [time and time.isoformat() for time in (self.first, self.last)],
+            "calibration_rows": self.calibration_rows,
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Batch":
         first, last = (time and datetime.fromisoformat(time) for time in stored["times"])
-        return cls(
-            Summary.from_dict(stored["summary"]), Fingerprint.from_dict(stored["fingerprint"]), first, last
-        )
+        summary, seen = Summary.from_dict(stored["summary"]), Fingerprint.from_dict(stored["fingerprint"])
+        return cls(summary, seen, first, last, stored.get("calibration_rows", 0))
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """What alerts say: the size of the effect, since when, and what to do."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.durations import describe_duration
+from mlflow_conformal.history.calendar import in_zone
 from mlflow_conformal.history.rules import Rules, label_share
 from mlflow_conformal.history.state import Record, State
 from mlflow_conformal.history.window import Window
@@ -23,6 +25,8 @@ _RECOVERIES = {
     "labels_overdue": "labels are no longer overdue",
 }
 _LABELS_TO_NAME_A_GROUP = 20
+# The lowest of several groups is below the whole by chance alone.
+_GAP_TO_NAME_A_GROUP = 0.02
 
 
 def _where(segment: tuple[str, str] | None) -> str:
@@ -58,7 +62,7 @@ def worst_group(recent: Summary, rules: Rules) -> str:
             for value, tally in tallies.items()
             if tally.labelled >= _LABELS_TO_NAME_A_GROUP
         ]
-        if groups and (worst := min(groups))[0] < (recent.total.coverage or 0):
+        if groups and (worst := min(groups))[0] < (recent.total.coverage or 0) - _GAP_TO_NAME_A_GROUP:
             return f"Worst: {worst[1]}={worst[2]}, {worst[3]:.0%}."
     return ""
 
@@ -81,7 +85,7 @@ def overdue_message(record: Record, rules: Rules) -> str:
     assert rules.label_delay is not None
     return (
         f"{rules.title}: {label_share(record):.0%} of {counted(record.rows, 'row')} up to "
-        f"{when(record.window.at, rules.timezone)} have a label, {describe_duration(rules.label_delay)} "
+        f"{_end(record.window.at, rules.timezone)} have a label, {describe_duration(rules.label_delay)} "
         "later. Check the source of labels, and that the input still holds those rows."
     )
 
@@ -101,12 +105,18 @@ def sensitivity_sentence(reach: Sensitivity | None) -> str:
     return f"{seen}, and to call critical {fall(reach.critical_fall, reach.critical_windows)}."
 
 
+def _end(time: datetime, zone: str) -> str:
+    """Return when a window ends. A bare date would be taken to include that day."""
+    local = in_zone(time, zone)
+    return when(time, zone) if local.hour or local.minute else f"the start of {when(time, zone)}"
+
+
 def headline(state: State, windows: Iterable[Window], title: str) -> str:
     """Return the verdict on a series in a sentence."""
     if state.firing:
         return state.firing[0].message
     settled = [window for window in windows if window.settled]
-    until = when(settled[-1].at, state.shape.timezone) if settled else None
+    until = _end(settled[-1].at, state.shape.timezone) if settled else None
     if state.status == "ok" and settled:
         metrics = settled[-1].metrics
         found = with_interval(
@@ -116,7 +126,7 @@ def headline(state: State, windows: Iterable[Window], title: str) -> str:
             f"{title} is healthy up to {until}: coverage in the last settled window was "
             f"{found} against a target of {exact_percent(metrics[names.COVERAGE_TARGET])}."
         )
-    evidence = f"The last settled window ended {until}." if until else "No window has settled yet."
+    evidence = f"The last settled window ended at {until}." if until else "No window has settled yet."
     if state.status == "pending":
         return f"{title} is waiting for labels, or for a window to end. {evidence}"
     return f"{title} has too few recent labelled rows to judge. {evidence}"

@@ -65,19 +65,26 @@ class Rules:
             return nearly_all
         return labelled == rows or (self.is_due(window) and (in_input or nearly_all))
 
-    def awaits_a_class(self, summary: Summary) -> bool:
-        """Whether, with no delay declared, the missing labels look like those of one slow class.
-
-        A class of under a tenth of the rows could otherwise be wholly absent from a settled window.
-        """
+    def awaits_a_class(self, window: Window, summary: Summary) -> bool:
+        """Whether a window that could settle seems to lack the labels of one class, and so would mislead."""
         before, total = self.reference.summary, summary.total
-        for name, tally in before.by_class.items() if self.label_delay is None else ():
-            expected = total.rows * tally.labelled / before.total.labelled
-            lacking = expected - summary.by_class.get(name, Tally()).labelled
-            if (
-                lacking > max(expected / 2, 3 * math.sqrt(expected))
-                and total.rows - total.labelled > lacking / 2
-            ):
+        for name, tally in before.by_class.items():
+            share, found = (
+                tally.labelled / before.total.labelled,
+                summary.by_class.get(name, Tally()).labelled,
+            )
+            if self.label_delay is None:
+                # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
+                waits = _is_missing(found, share * total.rows, total)
+            elif not self.is_due(window):
+                # Where rows appear only once they are labelled, a window is complete at every stage.
+                waits = _is_short(found, share * total.labelled, 0.05)
+            else:
+                # Labels that were sampled at random keep their mix. An outage of one class's does not.
+                grave = not found or total.labelled < self.min_label_share * total.rows
+                skewed = _is_short(found, share * total.labelled, 0.5)
+                waits = grave and skewed and _is_missing(found, share * total.rows, total)
+            if waits:
                 return True
         return False
 
@@ -88,12 +95,27 @@ class Rules:
         return usual if self.max_silence is None else max(self.max_silence, usual)
 
 
+def _is_short(found: int, expected: float, by: float) -> bool:
+    """Whether a count is short by a share ``by`` of what is expected, and by more than chance."""
+    return expected - found > max(by * expected, 3 * math.sqrt(expected))
+
+
+def _is_missing(found: int, expected: float, total: Tally) -> bool:
+    """Whether a class is far short, and the rows without a label could make up for much of that."""
+    return _is_short(found, expected, 0.5) and total.rows - total.labelled > (expected - found) / 2
+
+
 def label_share(record: Record) -> float:
     return record.window.metrics[names.ROWS_LABELLED] / record.rows
 
 
+def idle_for(state: State, rules: Rules) -> timedelta:
+    """Return how long jobs have found no new row. Labels go on arriving after a feed has died."""
+    return rules.as_of - (state.only_labels_since or state.changed_at)
+
+
 def is_idle(state: State, rules: Rules) -> bool:
-    return rules.as_of - state.changed_at > rules.patience
+    return idle_for(state, rules) > rules.patience
 
 
 def judge_status(state: State, records: Iterable[Record], rules: Rules, *, had_rows: bool) -> Status:

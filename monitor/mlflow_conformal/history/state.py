@@ -1,7 +1,8 @@
 """All that a series remembers between jobs. This is a stored format: a new field needs a default."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
+from typing import TypeAlias
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
@@ -13,6 +14,8 @@ from mlflow_conformal.history.window import Status, Window
 from mlflow_conformal.stats.watch import AlarmSettings, Watch
 
 WINDOWS_PER_PAGE = 32
+BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
+Absence: TypeAlias = tuple[datetime, datetime]
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,11 @@ class State:
 
     On a calendar, a window's step is its number less ``origin``; otherwise it is its key's place in
     ``keys``. ``newest_row`` is the latest row's time, or without times, when it was first seen.
-    ``changed_at`` is the ``as_of`` of the last job that changed a window. ``told`` maps a channel and an
+    ``changed_at`` is the ``as_of`` of the last job that changed a window, and ``only_labels_since`` that of
+    the first to do so after the last new row. ``told`` maps a channel and an
     alert's id to the state and severity last delivered, or to "" if none has got through yet.
-    A log's rows before ``served_from`` were served by another version. ``inputs`` are digests of the
-    latest inputs that were cut by count.
+    A log's rows in the spans ``[start, end)`` of ``absences`` were served by another version. ``inputs`` are
+    digests of the latest inputs that were cut by count.
     """
 
     shape: Shape
@@ -136,6 +140,14 @@ class State:
     told: dict[str, dict[str, str]] = field(default_factory=dict)
     lease: Lease | None = None
     tenure: int = 1
+    absences: tuple[Absence, ...] = ()
+    only_labels_since: datetime | None = None
+
+    def __post_init__(self) -> None:
+        # Stored states may give their one absence by its end alone.
+        if self.served_from:
+            object.__setattr__(self, "absences", ((BEGINNING, self.served_from), *self.absences))
+            object.__setattr__(self, "served_from", None)
 
     @property
     def alerts(self) -> tuple[Alert, ...]:

@@ -128,6 +128,7 @@ def calibrate(
         thresholds=thresholds,
         reference=baseline.make_reference(outcomes, scored, thresholds, groups, days),
         calibration_hashes=row_hashes(inputs, vocabulary, frame, labels)[rows.positions],
+        rounded_hashes=row_hashes(inputs, vocabulary, frame, labels, rounded=True)[rows.positions],
         options={**options.keywords(), **naming},
         sample=inputs.comparable(frame.iloc[kept]).reset_index(drop=True) if reference_rows else None,
         recalibration=baseline.recalibration_report(scored, scorer, outcomes, options)

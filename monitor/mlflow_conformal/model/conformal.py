@@ -31,7 +31,8 @@ class ConformalModel:
     quantile_models: tuple[Any, Any] | None = None
 
     def __repr__(self) -> str:
-        return f"ConformalModel({type(self.base).__name__}, {repr(self.spec).removeprefix('Spec(')}"
+        positive = f"positive={self.classes[1]!r}, " if self.task == "binary" else ""
+        return f"ConformalModel({type(self.base).__name__}, {positive}{repr(self.spec).removeprefix('Spec(')}"
 
     @property
     def task(self) -> Task:

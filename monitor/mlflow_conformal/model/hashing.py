@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlflow_conformal.stats.arrays import Floats, Hashes
 from mlflow_conformal.stats.outcomes import Groups
@@ -13,6 +15,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _BLANK = np.uint64(0x7FF8000000000000)
 _ROWS_IN_CACHE = 16_384
+_STEPS = 2**9
 
 
 def text_words(groups: Groups) -> Hashes:
@@ -33,6 +36,17 @@ def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
             _stir(hashes[part], _words(column[part]))
     _stir(hashes, _SEED)
     return hashes
+
+
+def with_rounded_fractions(values: NDArray[Any]) -> Floats:
+    """Return numbers to about three digits. Whole numbers stay, as they may be codes.
+
+    >>> with_rounded_fractions(np.array([0.1234567, np.float32(0.1234567), 0.123457, 123457])).tolist()
+    [0.12353515625, 0.12353515625, 0.12353515625, 123457.0]
+    """
+    fraction, exponent = np.frexp(values)
+    rounded = np.ldexp(np.round(fraction * _STEPS) / _STEPS, exponent)
+    return np.where(values == np.floor(values), values, rounded)
 
 
 def _words(values: Floats | Hashes) -> Hashes:

@@ -1,15 +1,14 @@
 """Everything that calibration learnt: a conformal model without its base model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import pandas as pd
 
 from mlflow_conformal.model.columns import Kind
-from mlflow_conformal.model.hashing import hash_columns
+from mlflow_conformal.model.hashing import hash_columns, with_rounded_fractions
 from mlflow_conformal.model.labels import read_truth, truth_hashes
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.reliable import Rule
@@ -18,6 +17,7 @@ from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.thresholds import Thresholds
 from mlflow_conformal.model.vocabulary import Label, Vocabulary
 from mlflow_conformal.stats.arrays import Floats, Hashes, Task
+from mlflow_conformal.stats.overlap import RareRows
 from mlflow_conformal.stats.quantile import check_alpha, require_rows, sorted_quantile
 from mlflow_conformal.stats.reference import Reference
 
@@ -28,7 +28,8 @@ class Spec:
 
     ``positive_column`` is the positive class's place in the base model's probabilities. ``options`` are
     the keywords that ``calibrate`` was given, and ``notes`` what its caller should know. ``sample`` holds
-    some calibration rows in ``comparable`` form, and ``calibration_hashes`` the ``row_hashes`` of all.
+    some calibration rows in ``comparable`` form, and ``calibration_hashes`` the ``row_hashes`` of all;
+    ``rounded_hashes`` are the same when ``rounded``, if the model has them.
     """
 
     schema: Schema
@@ -43,6 +44,7 @@ class Spec:
     recalibration: RecalibrationReport | None = None
     time_column: str | None = None
     notes: tuple[str, ...] = ()
+    rounded_hashes: Hashes | None = None
 
     def __repr__(self) -> str:
         return (
@@ -99,6 +101,10 @@ class Spec:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.classes)
 
+    @cached_property
+    def rare_rows(self) -> RareRows:
+        return RareRows.of(self.calibration_hashes)
+
     @property
     def output_columns(self) -> tuple[str, ...]:
         """The columns of ``predict``, in order."""
@@ -130,13 +136,23 @@ class Spec:
         """Return the inputs as float64 (times in seconds) or as categories of text, keeping unseen values."""
         return self.schema.comparable(X)
 
-    def row_hashes(self, X: Any, y: Any = None) -> Hashes:
-        """Return a hash of each row's inputs, and label if given, that ignores types and spellings."""
-        return row_hashes(self.schema, self.vocabulary, X, y)
+    def row_hashes(self, X: Any, y: Any = None, *, rounded: bool = False) -> Hashes:
+        """Return a hash of each row's inputs, and label if given, that ignores types and spellings.
+
+        A ``rounded`` hash also survives most changes of precision, as to float32 or to six decimals.
+        """
+        return row_hashes(self.schema, self.vocabulary, X, y, rounded=rounded)
 
 
-def row_hashes(schema: Schema, classes: Vocabulary, X: Any, y: Any) -> Hashes:
+def row_hashes(schema: Schema, classes: Vocabulary, X: Any, y: Any, *, rounded: bool = False) -> Hashes:
     frame = schema.select(X)
-    words = (column.words(frame[column.name]) for column in schema.columns)
-    labels = [] if y is None else [truth_hashes(*read_truth(y, len(frame), classes))]
-    return hash_columns(chain(words, labels), len(frame))
+
+    def words() -> Iterator[Floats | Hashes]:
+        for column in schema.columns:
+            values = column.words(frame[column.name])
+            yield with_rounded_fractions(values) if rounded and column.kind == "number" else values
+        if y is not None:
+            truth, unknown = read_truth(y, len(frame), classes)
+            yield truth_hashes(with_rounded_fractions(truth) if rounded else truth, unknown)
+
+    return hash_columns(words(), len(frame))

@@ -50,6 +50,8 @@ _FAULTS = (
 
 def save_spec(spec: Spec, folder: str | os.PathLike[str]) -> None:
     arrays: Arrays = {"scores": spec.scores, "calibration_hashes": spec.calibration_hashes}
+    if spec.rounded_hashes is not None:
+        arrays["rounded_hashes"] = spec.rounded_hashes
     document = {
         "format_version": FORMAT_VERSION,
         "options": dict(spec.options),
@@ -117,6 +119,7 @@ def _spec(stored: Stored, arrays: Arrays) -> Spec:
         thresholds=_thresholds(stored["options"]["method"], stored["thresholds"], arrays),
         reference=Reference.from_dict(stored["reference"]),
         calibration_hashes=arrays["calibration_hashes"],
+        rounded_hashes=arrays.get("rounded_hashes"),
         options=stored["options"],
         sample=None if stored["sample"] is None else _sample(schema, stored["sample"], arrays),
         recalibration=None if report is None else RecalibrationReport.from_dict(report),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mlflow_conformal.stats.arrays import Floats, Hashes, Ints
+from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 
 KEPT_HASHES = 2**15
 _STANDARD_ERRORS = 3.5
@@ -74,6 +74,34 @@ def find_overlap(sketch: RowSketch, calibration: Hashes) -> Overlap:
     # A few kinds of row give the test no power, but equal counts of every kind are no accident.
     copied = len(hashes) > 2 and np.array_equal(fresh, old)
     return Overlap(float(fresh[old > 0].sum() / fresh.sum()), leaked=copied or excess > _STANDARD_ERRORS)
+
+
+@dataclass(frozen=True, eq=False)
+class RareRows:
+    """The hashes that occur once among the calibration rows, and the chance that a fresh row has one."""
+
+    hashes: Hashes
+    chance: float
+
+    @classmethod
+    def of(cls, calibration: Hashes) -> "RareRows":
+        hashes, counts = np.unique(calibration, return_counts=True)
+        # Good and Turing's estimate, with three more pairs than were seen.
+        return cls(hashes[counts == 1], 2 * (np.count_nonzero(counts == 2) + 3) / max(len(calibration), 1))
+
+    def first_matches(self, hashes: Hashes) -> Bools:
+        """Mark the first row that equals each of them: a feed stuck on one row has reused nothing."""
+        marked = np.zeros(len(hashes), bool)
+        if len(self.hashes):
+            nearest = self.hashes[np.searchsorted(self.hashes[:-1], hashes)]
+            matches = np.flatnonzero(nearest == hashes)
+            marked[matches[np.unique(hashes[matches], return_index=True)[1]]] = True
+        return marked
+
+    def are_reused(self, matches: int, rows: int) -> bool:
+        """Whether so many matches are far beyond chance, even if the fresh rows have drifted."""
+        by_chance = self.chance * rows
+        return matches > 2 * by_chance + _STANDARD_ERRORS * math.sqrt(by_chance) + 2
 
 
 def copies_per_row(counts: Ints, rows: int, calibration: Hashes) -> float:

@@ -8,11 +8,9 @@ import getpass
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Metric, Param
@@ -22,6 +20,7 @@ from mlflow_conformal import names
 from mlflow_conformal.model.storage_json import FORMAT_VERSION, read_document
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.tracking.catalog import Catalog, read_params, write_once
+from mlflow_conformal.tracking.documents import download
 from mlflow_conformal.tracking.registry import ModelRef, set_description_block, set_version_tags
 from mlflow_conformal.tracking.store import active_run, client, run_link, run_url
 
@@ -128,9 +127,7 @@ def read_record(run_id: str) -> dict[str, Any] | None:
     """Return a decision as it was recorded; None if its run was deleted."""
     if not active_run(run_id):
         return None
-    with tempfile.TemporaryDirectory() as scratch:
-        stored = Path(client().download_artifacts(run_id, names.DECISION_FILE, scratch)).read_bytes()
-    return read_document(stored, f"{names.DECISION_FILE} of run {run_id}")
+    return read_document(download(run_id, names.DECISION_FILE), f"{names.DECISION_FILE} of run {run_id}")
 
 
 def _outcome_tag(ref: ModelRef) -> str:

@@ -61,6 +61,14 @@ def upload(run_id: str, files: Mapping[str, str | bytes]) -> None:
             ) from None
 
 
+def download(run_id: str, path: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        # MLflow 3.0 answers None where later versions raise.
+        if (fetched := client().download_artifacts(run_id, path, folder)) is None:
+            raise FileNotFoundError(f"MLflow could not fetch {path} of run {run_id}")
+        return Path(fetched).read_bytes()
+
+
 class Documents:
     """The documents of one run. ``stage`` names a document, and ``flush`` uploads those staged."""
 
@@ -96,11 +104,10 @@ class Documents:
             raise DamagedHistoryError(f"{error} {RESTATE}") from None
 
     def _download(self, path: str, what: str) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            try:
-                return Path(client().download_artifacts(self.run_id, path, folder)).read_bytes()
-            except (MlflowException, OSError) as error:
-                cause = " ".join(without_secrets(str(error)).split())[:200].rstrip(".")
+        try:
+            return download(self.run_id, path)
+        except (MlflowException, OSError) as error:
+            cause = " ".join(without_secrets(str(error)).split())[:200].rstrip(".")
         # MLflow reports a missing file and a failing store alike.
         if any(each.path == path for each in client().list_artifacts(self.run_id, _FOLDER)):
             raise JobError(f"{what} cannot be read: {cause}. It is safe to run the job again.")

@@ -7,7 +7,7 @@ of the model's catalog: whoever writes it has seen the n moves before it, and on
 import contextlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -79,6 +79,15 @@ class AliasState:
         return last.earlier if self.holder == last.version else (*last.earlier, last.version)
 
 
+@dataclass(frozen=True)
+class Tenure:
+    """A version's spell with an alias. ``last_ended`` is when its spell before ended, if it had one."""
+
+    began: datetime
+    taken_from: ModelRef | None
+    last_ended: datetime | None
+
+
 def check_alias(alias: str) -> None:
     if not (isinstance(alias, str) and _ALIAS.fullmatch(alias)):
         raise InputError(
@@ -135,12 +144,26 @@ def finish_move(state: AliasState) -> None:
         write_once(catalog.run_id, f"{state.key}.{len(moves) - 1}.done", "true")
 
 
-def moved_at(ref: ModelRef, alias: str) -> datetime | None:
-    """Return when the gate or a rollback gave a version its alias, if that is how it came by it."""
-    last = read_alias(ref.name, alias).last
-    if last is None or last.version != ref.version or (run := active_run(last.run_id)) is None:
-        return None
-    return datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
+def tenures(ref: ModelRef, alias: str) -> Iterator[Tenure]:
+    """Yield each recorded time that a version took an alias from another."""
+    moves, ended = read_alias(ref.name, alias).moves, None
+    for move in moves:
+        if move.holder == ref.version != move.version:
+            ended = _time_of(move)
+        elif (
+            move.version == ref.version
+            and move.holder not in (None, ref.version)
+            and (began := _time_of(move))
+        ):
+            # If it was taken away by hand, when the last one ended is not known.
+            if ended or not any(each.version == ref.version for each in moves[: moves.index(move)]):
+                yield Tenure(began, find_version(ref.name, str(move.holder)), ended)
+            ended = None
+
+
+def _time_of(move: Move) -> datetime | None:
+    run = active_run(move.run_id)
+    return run and datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
 
 
 def bypassed_aliases(name: str) -> list[str]:

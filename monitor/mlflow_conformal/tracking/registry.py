@@ -57,6 +57,16 @@ def alias_in(uri: str) -> str | None:
     return parts["alias"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
 
 
+def alias_uris(uri: str) -> list[str]:
+    """Return the URIs by alias that now mean the same version as ``uri``."""
+    if (parts := _REGISTERED.fullmatch(uri)) is None:
+        return []
+    aliases = client().get_registered_model(parts["name"]).aliases
+    return [
+        f"models:/{parts['name']}@{alias}" for alias, held in aliases.items() if str(held) == parts["version"]
+    ]
+
+
 def version_ref(version: Any) -> ModelRef:
     name, number = version.name, str(version.version)
     return ModelRef(f"models:/{name}/{number}", name, number, f"{name}/{number}/{version.creation_timestamp}")
@@ -106,6 +116,12 @@ def version_in_role(name: str, role: str) -> ModelRef | None:
     tagged = client().search_model_versions(f"tags.`{names.TAG_ROLE}` = '{role}'")
     versions = [each for each in tagged if each.name == name]
     return version_ref(min(versions, key=lambda each: int(each.version))) if versions else None
+
+
+def made_from(ref: ModelRef, source: ModelRef) -> bool:
+    """Whether a version was wrapped or refreshed from another."""
+    tags = client().get_model_version(ref.name, ref.version).tags
+    return bool(tags.get(names.TAG_SOURCE_ID) == source.identity)
 
 
 def alias_holder(name: str, alias: str) -> str | None:

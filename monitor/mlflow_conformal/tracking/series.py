@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from mlflow.entities import Metric, RunTag
 
@@ -24,10 +24,11 @@ from mlflow_conformal.tracking.catalog import (
     write_once,
 )
 from mlflow_conformal.tracking.documents import from_plain, to_plain
-from mlflow_conformal.tracking.registry import ModelRef
+from mlflow_conformal.tracking.registry import ModelRef, alias_uris
 from mlflow_conformal.tracking.store import active_run, client, despite_races, run_link, run_url
 
 _METRICS_PER_CALL = 1_000
+Following: TypeAlias = Literal["yes", "leaving", "no"]
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,12 @@ def generations(ref: ModelRef, stream: str) -> list[Series]:
     return all_series(catalog).get(series_key(ref, stream), []) if catalog else []
 
 
-def version_series(ref: ModelRef) -> list[Series]:
-    """Return the current series of each of a version's streams."""
+def version_series(ref: ModelRef, *, superseded: bool = False) -> list[Series]:
+    """Return the current series of each of a version's streams, and if asked the ``superseded`` ones."""
     catalog = find_catalog(ref.name)
     everything = all_series(catalog) if catalog else {}
-    return [each[-1] for key, each in everything.items() if key.startswith(_digest(ref.identity))]
+    own = (each for key, each in everything.items() if key.startswith(_digest(ref.identity)))
+    return [series for each in own for series in (each if superseded else each[-1:])]
 
 
 def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") -> Series:
@@ -173,19 +175,31 @@ def pulse_tag(pulse: Pulse) -> dict[str, str]:
     return {names.TAG_PULSE: json.dumps(to_plain(pulse))}
 
 
-def follow_tag(uri: str, stream: str, *, following: bool = True) -> dict[str, str]:
-    """Return the tag of a series that a job with this URI and stream writes to, or has left."""
-    return {f"{names.TAG_FOLLOWS}.{_digest(uri, stream)}": "yes" if following else "no"}
+def follow_tag(uri: str, stream: str, following: Following = "yes") -> dict[str, str]:
+    """Return the tag of a series that a job with this URI and stream writes to, is leaving or has left."""
+    return {f"{names.TAG_FOLLOWS}.{_digest(uri, stream)}": following}
 
 
-def predecessors(ref: ModelRef, uri: str, stream: str) -> list[Series]:
-    """Return other versions' series that a job with this URI wrote to before its alias moved."""
+def has_followed(series: Series, uri: str) -> bool:
+    return follow_tag(uri, series.stream).keys() <= (run_tags(series) or {}).keys()
+
+
+def is_followed(series: Series) -> bool:
+    """Whether jobs write to a series through an alias that its version still holds."""
+    tags = (run_tags(series) or {}).items()
+    return any(follow_tag(uri, series.stream).items() <= tags for uri in alias_uris(series.model))
+
+
+def predecessors(ref: ModelRef, uri: str, stream: str, *, leaving: bool = False) -> list[Series]:
+    """Return other versions' series that a job with this URI wrote to before its alias moved.
+
+    With ``leaving``, also those whose rows have been handed over, but not yet their alerts.
+    """
     if ref.uri == uri or (catalog := find_catalog(ref.name)) is None:
         return []
     [tag] = follow_tag(uri, stream)
-    run_ids = {
-        run.info.run_id for run in client().search_runs([catalog.experiment_id], f"tags.`{tag}` = 'yes'")
-    }
+    wanted = f"tags.`{tag}` != 'no'" if leaving else f"tags.`{tag}` = 'yes'"
+    run_ids = {run.info.run_id for run in client().search_runs([catalog.experiment_id], wanted)}
     others = (each for key, each in all_series(catalog).items() if key != series_key(ref, stream))
     return [each[-1] for each in others if each[-1].run_id in run_ids]
 

@@ -79,6 +79,10 @@ def _make_contact(uri: str) -> None:
             raise _failure(uri, error) from None
 
 
+def store_name() -> str:
+    return without_secrets(mlflow.get_tracking_uri())
+
+
 def sqlite_file(uri: str) -> Path | None:
     scheme, _, path = uri.partition(":///")
     return Path(path.partition("?")[0]).resolve() if scheme == "sqlite" else None

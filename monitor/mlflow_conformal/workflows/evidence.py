@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import takewhile
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.history.batch import Batch
+from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.tracking.registry import ModelRef
@@ -14,33 +17,42 @@ from mlflow_conformal.tracking.series import generations, version_series
 
 @dataclass(frozen=True)
 class MonitoringEvidence:
-    """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later."""
+    """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later.
+
+    ``reused`` counts the windows left out: the last that holds calibration rows, and those before it.
+    """
 
     summary: Summary
     windows: int
-    until: datetime
+    until: datetime | None
     run_id: str
+    reused: int
 
 
 def monitoring_evidence(
-    ref: ModelRef, *, stream: str | None, windows: int, min_rows: int
+    ref: ModelRef, spec: Spec, *, stream: str | None, windows: int, min_rows: int
 ) -> MonitoringEvidence | None:
-    """Return a stream's evidence, as old as its newest ``min_rows`` labels; None if it has no labels."""
+    """Return a stream's evidence, as old as its newest ``min_rows`` labels; None if it has no history."""
     found = generations(ref, stream or names.DEFAULT_STREAM)
     if not found or (ledger := Ledger(found[-1].ledger_id)).head is None:
         return None
     pending = sum(page.pending for page in ledger.head.state.pages.values())
     records = ledger.latest_records(windows + pending).values()
     settled = [record.window for record in records if record.window.settled and not record.aside][-windows:]
+    # Rows from before the calibration rows are likely to be training rows, which leave no trace.
+    fresh = list(
+        takewhile(lambda each: not reuses_calibration(ledger.batch(each.step), spec), reversed(settled))
+    )
     until, labels = None, 0.0
-    for window in reversed(settled):
+    for window in fresh:
         if labels < min_rows and window.metrics[names.ROWS_LABELLED]:
             until, labels = window.at, labels + window.metrics[names.ROWS_LABELLED]
-    if until is None:
-        return None
-    return MonitoringEvidence(
-        summed(ledger, (window.step for window in settled)), len(settled), until, found[-1].run_id
-    )
+    summary = summed(ledger, (window.step for window in reversed(fresh)))
+    return MonitoringEvidence(summary, len(fresh), until, found[-1].run_id, len(settled) - len(fresh))
+
+
+def reuses_calibration(batch: Batch, spec: Spec) -> bool:
+    return spec.rare_rows.are_reused(batch.calibration_rows, batch.labelled)
 
 
 def summed(ledger: Ledger, steps: Iterable[int]) -> Summary:

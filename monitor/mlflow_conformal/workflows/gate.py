@@ -12,10 +12,9 @@ from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.sources import ReadOptions
 from mlflow_conformal.spellings import as_known
-from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.tracking.decisions import current_time, current_user, fingerprint
 from mlflow_conformal.tracking.promotions import AliasState, check_alias, find_version, read_alias
-from mlflow_conformal.tracking.registry import ModelRef, resolve
+from mlflow_conformal.tracking.registry import ModelRef, made_from, resolve
 from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.workflows.evidence import firing_alerts
 from mlflow_conformal.workflows.gating.absolute import alerts_check
@@ -31,6 +30,7 @@ __all__ = ["Decision", "gate"]
 
 Examine: TypeAlias = Callable[[ModelRef | None], Examination]
 _ATTEMPTS = 8
+_WRAPPED = "The candidate wraps the incumbent, which has no intervals, so only the absolute checks apply."
 
 
 def gate(
@@ -115,14 +115,25 @@ def _calibration(candidate: ModelRef) -> Spec:
             f"The gate takes a registered version, got {candidate.name!r}. Use models:/NAME/VERSION."
         )
     if (spec := load_spec(candidate.uri)) is None:
-        raise InputError(_not_conformal(candidate))
+        raise InputError(
+            f"{candidate.uri} is not a conformal model. Calibrate it first: mlflow-conformal calibrate "
+            f"{candidate.uri} DATA --target COL."
+        )
     return spec
 
 
-def _not_conformal(ref: ModelRef) -> str:
+def _no_yardstick(incumbent: ModelRef) -> str:
     return (
-        f"{ref.uri} is not a conformal model. Calibrate it first: mlflow-conformal calibrate {ref.uri} DATA."
+        f"The incumbent {incumbent.uri} is not a conformal model. Wrap it with `mlflow-conformal calibrate`, "
+        "and gate that version first."
     )
+
+
+def _is_plain(ref: ModelRef) -> bool:
+    try:
+        return load_spec(ref.uri) is None
+    except InputError:
+        return False
 
 
 def _as_calibrated(columns: Sequence[str], spec: Spec) -> tuple[str, ...]:
@@ -147,7 +158,12 @@ def _on_rows(
         try:
             rival = load_model(incumbent.uri) if incumbent else None
         except InputError as error:
-            rival = f"The incumbent cannot be loaded: {error}"
+            plain = incumbent and _is_plain(incumbent)
+            rival = (
+                _no_yardstick(incumbent)
+                if incumbent and plain
+                else f"The incumbent cannot be loaded: {error}"
+            )
         return examine_rows(source, model, rival, target=target, policy=policy, progress=progress)
 
     return examine
@@ -155,11 +171,11 @@ def _on_rows(
 
 def _on_history(candidate: ModelRef, spec: Spec, stream: str | None, policy: Policy) -> Examine:
     def examine(incumbent: ModelRef | None) -> Examination:
-        rival: tuple[ModelRef, Reference] | str | None = None
+        rival: tuple[ModelRef, Spec] | str | None = None
         if incumbent:
             theirs = load_spec(incumbent.uri)
-            rival = (incumbent, theirs.reference) if theirs else f"The incumbent {_not_conformal(incumbent)}"
-        return examine_history((candidate, spec.reference), rival, stream=stream, policy=policy)
+            rival = (incumbent, theirs) if theirs else _no_yardstick(incumbent)
+        return examine_history((candidate, spec), rival, stream=stream, policy=policy)
 
     return examine
 
@@ -170,8 +186,9 @@ def _decide(
     for _ in range(_ATTEMPTS):
         state = read_alias(candidate.name, alias)
         incumbent = _incumbent(state, candidate)
-        findings = examine(incumbent if policy.compare else None)
-        checks = (*map(with_rows_needed, findings.checks), alerts_check(firing_alerts(candidate)))
+        wrapped = bool(incumbent and made_from(candidate, incumbent) and _is_plain(incumbent))
+        examination = examine(incumbent if policy.compare and not wrapped else None)
+        checks = (*map(with_rows_needed, examination.checks), alerts_check(firing_alerts(candidate)))
         ruling = overall(checks)
         decision = Decision(
             model=candidate.uri,
@@ -180,14 +197,17 @@ def _decide(
             decision=ruling,
             promoted=False,
             checks=checks,
-            metrics=findings.report.metrics,
+            metrics=examination.report.metrics,
             policy=policy.to_dict(),
-            data=findings.data,
-            data_hash=findings.data_hash,
+            data=examination.data,
+            data_hash=examination.data_hash,
             decided_at=current_time(),
             decided_by=current_user(),
             override=override.strip() if override and ruling != "pass" else None,
-            notes=(*_standing(state, candidate, incumbent, policy), *findings.notes),
+            notes=(
+                *([_WRAPPED] if wrapped else _standing(state, candidate, incumbent, policy)),
+                *examination.notes,
+            ),
             dry_run=dry_run,
         )
         if dry_run:

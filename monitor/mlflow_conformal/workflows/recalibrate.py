@@ -10,34 +10,32 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import names
+from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.foreign import Logged, open_logged
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, for_labels
 from mlflow_conformal.flavor.saving import check_registered_name, staged
 from mlflow_conformal.model.calibrate import calibrate
-from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.estimators import own_classes
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.phrases import exact_percent, with_interval
 from mlflow_conformal.report.training_plots import pictures
-from mlflow_conformal.sources import ReadOptions, Source, open_source
+from mlflow_conformal.sources import ReadOptions, open_source
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.tracking.autologging import without_autologging
 from mlflow_conformal.tracking.registry import ModelRef, resolve
 from mlflow_conformal.tracking.store import store_errors
 from mlflow_conformal.tracking.training import earlier_version, keep_first, record_version
 from mlflow_conformal.workflows import wrapped_rows
+from mlflow_conformal.workflows.calibration_rows import grouping_columns, read_rows
 from mlflow_conformal.workflows.reduce import Progress
 from mlflow_conformal.workflows.train_result import (
     TrainResult,
-    class_notes,
     recalibration_table,
     run_files,
     run_params,
 )
-from mlflow_conformal.workflows.training_rows import column_of, label_kind
 
 _OFF = "none"
 
@@ -109,9 +107,11 @@ def recalibrate(
     }
     spec = logged.conformal.spec if logged.conformal else None
     settings = _settings(spec, {key: value for key, value in given.items() if value is not None})
-    time, segments, notes = _grouping(source, spec, time, [segment] if isinstance(segment, str) else segment)
+    time, segments, notes = grouping_columns(
+        source, spec, time, [segment] if isinstance(segment, str) else segment
+    )
     say(f"Reading {source.name}")
-    X, y = _read(source, logged, settings, time, segments, [drop] if isinstance(drop, str) else drop)
+    X, y = read_rows(source, logged, settings, time, segments, [drop] if isinstance(drop, str) else drop)
     say(f"Calibrating on {len(X):,} rows")
     conformal = _calibrate(logged, X, y, {**settings, "time": time, "segment": segments or None})
     if blank := len(X) - len(conformal.spec.calibration_hashes):
@@ -145,69 +145,6 @@ def _settings(spec: Spec | None, given: dict[str, Any]) -> dict[str, Any]:
     if settings.get("target") is None:
         raise InputError("The model does not know its label column. Name it with target (--target).")
     return {**settings, **{key: None for key in ("recalibration", "rule") if settings.get(key) == _OFF}}
-
-
-def _grouping(
-    source: Source, spec: Spec | None, time: str | None, segment: Sequence[str]
-) -> tuple[str | None, list[str], list[str]]:
-    """Return the time and segment columns, with the source model's own, and notes on absent ones."""
-    time = time and column_of(source, time, "time")
-    segments = [column_of(source, each, "segment") for each in segment]
-    if spec is None:
-        return time, segments, []
-    earlier = [each for each in spec.reference.summary.by_segment if each not in spec.inputs]
-    notes = [
-        f"The rows have no column {each!r}, so the new version has no figures for that segment."
-        for each in earlier
-        if not source.find(each)
-    ]
-    if time is None and spec.time_column is not None:
-        time = source.find(spec.time_column)
-        if time is None:
-            notes.append(
-                f"The rows have no column {spec.time_column!r}, so alarms cannot allow for daily swings. "
-                f"Name the time column with --time."
-            )
-    return time, list(dict.fromkeys([*filter(None, map(source.find, earlier)), *segments])), notes
-
-
-def _read(
-    source: Source,
-    logged: Logged,
-    settings: Mapping[str, Any],
-    time: str | None,
-    segments: Sequence[str],
-    drop: Sequence[str],
-) -> tuple[pd.DataFrame, pd.Series]:
-    target = column_of(source, settings["target"], "target")
-    groups = [*segments, *([column_of(source, settings["by"], "by")] if settings.get("by") else ())]
-    dropped = [column_of(source, each, "drop") for each in drop]
-    features: Mapping[str, Kind]
-    if logged.conformal is not None:
-        features = logged.conformal.spec.inputs
-    else:
-        features = wrapped_rows.feature_kinds(logged, source, [target, time, *dropped])
-    read_as = {source.find(each) for each in features}
-    if target in (*read_as, time, *groups):
-        raise InputError(
-            f"The target {target!r} cannot also be a feature, the time, a segment or the by column."
-        )
-    extra: dict[str, Kind] = dict.fromkeys(groups, "text")
-    if time is not None:
-        extra[time] = "time"
-    extra = {column: kind for column, kind in extra.items() if column not in read_as}
-    rows = source.read({**features, **extra, target: _label_kind(source, target, logged, settings)})
-    if logged.conformal is None:
-        rows[list(features)] = wrapped_rows.as_trained(rows[list(features)], logged)
-    labels = rows.pop(target)
-    return rows, labels
-
-
-def _label_kind(source: Source, target: str, logged: Logged, settings: Mapping[str, Any]) -> Kind:
-    if settings.get("classes") or own_classes(logged.base):
-        return "text"
-    undecided = logged.conformal is None and isinstance(logged.base, PyfuncBase)
-    return label_kind(source, target, None) if undecided else "number"
 
 
 def _calibrate(logged: Logged, X: pd.DataFrame, y: pd.Series, settings: Mapping[str, Any]) -> ConformalModel:
@@ -247,7 +184,12 @@ def _register(
 ) -> TrainResult:
     spec = conformal.spec
     report = Report(spec.reference.summary, spec.reference)
-    notes = [*notes, *spec.notes, *class_notes(report)]
+    notes = [*notes, *spec.notes, *shortfall_notes(report)]
+    if (labelled := len(spec.calibration_hashes)) > spec.reference.n_calibration:
+        notes.append(
+            f"{spec.reference.n_calibration:,} of the {labelled:,} rows give scores. The others fit the "
+            "recalibrator, difficulty or kernel."
+        )
     origin = ref.uri if ref.uri.startswith(("models:/", "runs:/")) else ref.identity
     tags = {
         names.TAG_SOURCE: origin,

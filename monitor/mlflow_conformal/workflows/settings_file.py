@@ -28,8 +28,10 @@ def load_settings(path: str | os.PathLike[str], kind: type[T]) -> T:
     it means. A column named ``no`` or ``01`` therefore keeps its name.
     """
     try:
-        document = _parse(_read(Path(path)))
-        return check_settings({} if document is None else document, kind)
+        # A failed export leaves an empty file, and a gate must not fall back on its defaults for that.
+        if (document := _parse(_read(Path(path)))) is None:
+            raise InputError("The file must hold settings, got none. Write them, or leave the file out.")
+        return check_settings(document, kind)
     except InputError as error:
         raise InputError(f"{os.fspath(path)}: {error}") from None
 

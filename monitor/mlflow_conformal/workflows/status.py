@@ -1,5 +1,6 @@
 """The state of every monitored model, without running anything."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -43,6 +44,7 @@ class MonitorStatus:
 class Overview:
     monitors: tuple[MonitorStatus, ...]
     bypassed: tuple[str, ...]
+    notes: tuple[str, ...]
 
     @property
     def exit_code(self) -> int:
@@ -53,7 +55,11 @@ class Overview:
         return 4 if any(each.status == "stopped" for each in current) else 0
 
     def to_dict(self) -> dict[str, Any]:
-        return {"monitors": [each.to_dict() for each in self.monitors], "bypassed": list(self.bypassed)}
+        return {
+            "monitors": [each.to_dict() for each in self.monitors],
+            "bypassed": list(self.bypassed),
+            "notes": list(self.notes),
+        }
 
 
 def status(name: str | None = None, *, now: datetime | None = None) -> Overview:
@@ -67,13 +73,14 @@ def status(name: str | None = None, *, now: datetime | None = None) -> Overview:
             # Refuses a name that the registry does not know.
             resolve(f"models:/{name}/latest")
             catalogs = []
-        lines, bypassed = [], []
+        lines, bypassed, notes = [], [], list[str]()
         for catalog in catalogs:
             current = [generations[-1] for generations in runs.all_series(catalog).values()]
             current.sort(key=lambda each: (len(each.model), each.model, each.stream))
             lines += [line for each in current if (line := _line(each, now or datetime.now(UTC)))]
+            notes += filter(None, map(_unmonitored, current))
             bypassed += bypassed_aliases(catalog.name)
-        return Overview(tuple(lines), tuple(bypassed))
+        return Overview(tuple(lines), tuple(bypassed), tuple(dict.fromkeys(notes)))
 
 
 def _line(series: Series, now: datetime) -> MonitorStatus | None:
@@ -116,6 +123,17 @@ def _liveness(series: Series, pulse: Pulse | None, now: datetime) -> str | None:
             return "stopped"
     overdue = now - pulse.ran_at > _MISSED_RUNS * timedelta(seconds=pulse.interval) + _GRACE
     return "stopped" if overdue else None
+
+
+def _unmonitored(series: Series) -> str | None:
+    """Say so if the alias that a series' jobs follow has gone to a version without a series."""
+    pulse = runs.read_pulse(runs.run_tags(series) or {})
+    with suppress(InputError):
+        if pulse and pulse.follows != series.model and not _successor_runs(pulse.follows, series.stream):
+            return (
+                f"{pulse.follows} now means {resolve(pulse.follows).title}, which no job has monitored yet."
+            )
+    return None
 
 
 def _successor_runs(uri: str, stream: str) -> bool:

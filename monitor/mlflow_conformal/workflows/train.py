@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.saving import check_registered_name, staged
 from mlflow_conformal.model.calibrate import calibrate
@@ -20,7 +21,6 @@ from mlflow_conformal.workflows import boosting
 from mlflow_conformal.workflows.suspects import giveaway_notes
 from mlflow_conformal.workflows.train_result import (
     TrainResult,
-    class_notes,
     recalibration_table,
     run_files,
     run_params,
@@ -151,8 +151,7 @@ def _check_enough(labelled: int, held: int, alpha: float) -> None:
     if held < needed:
         raise InputError(
             f"alpha={alpha:g} needs at least {needed:,} calibration rows, and 15% of the {labelled:,} "
-            f"labelled rows "
-            f"is {held:,}. Give more rows or raise alpha."
+            f"labelled rows is {held:,}. Give more rows or raise alpha."
         )
 
 
@@ -168,7 +167,7 @@ def _register(
 ) -> TrainResult:
     X, y = rows.table.iloc[test], rows.labels.iloc[test]
     report = evaluate(conformal, X, y, segment=segments or None)
-    notes = [*notes, *conformal.spec.notes, *class_notes(report), *report.notes]
+    notes = [*notes, *conformal.spec.notes, *shortfall_notes(report), *report.notes]
     figures = {"feature_importance": training_plots.feature_importance(conformal)}
     if rows.task != "regression":
         figures["class_balance"] = training_plots.class_balance(rows.labels)

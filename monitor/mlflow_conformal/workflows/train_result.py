@@ -8,9 +8,6 @@ from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.stats.evaluation import Report
 
-_FAR_SHORT = 0.05
-_NAMED_CLASSES = 5
-
 
 @dataclass(frozen=True)
 class TrainResult:
@@ -44,25 +41,6 @@ class TrainResult:
             "recalibration": list(self.recalibration),
             "notes": list(self.notes),
         }
-
-
-def class_notes(report: Report) -> list[str]:
-    """Point to ``mondrian`` when a class is surely covered less than promised, and by five points or more."""
-    target = 1 - report.reference.alpha
-    short = sorted(
-        (tally.coverage, label, tally.labelled)
-        for label, tally in report.summary.by_class.items()
-        if tally.coverage is not None and tally.coverage <= target - _FAR_SHORT and tally.interval[1] < target
-    )
-    if not short or report.reference.owed_by_class:
-        return []
-    listed = ", ".join(
-        f"{share:.0%} for class {label!r} ({rows:,} rows)" for share, label, rows in short[:_NAMED_CLASSES]
-    )
-    return [
-        f"Coverage is only {listed}: the target of {target:.0%} holds on average. To cover each class, use "
-        f"--method mondrian."
-    ]
 
 
 def run_params(spec: Spec) -> dict[str, Any]:

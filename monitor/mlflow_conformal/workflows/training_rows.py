@@ -29,9 +29,10 @@ def column_of(source: Source, name: str, setting: str) -> str:
     """Return a column's name as the source spells it."""
     found = source.find(name)
     if found is None:
+        apart = " If the labels are kept apart, join them to the rows first." if setting == "target" else ""
         raise InputError(
             f"{setting} must be a column of {source.name}, got {name!r}. "
-            f"{spellings.suggestion(name, source.columns)}"
+            f"{spellings.suggestion(name, source.columns)}{apart}"
         )
     return found
 

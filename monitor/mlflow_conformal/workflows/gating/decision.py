@@ -109,13 +109,18 @@ def table(decision: Decision) -> list[tuple[str, ...]]:
     return [_row(check) for check in decision.checks]
 
 
+def _figure(value: float) -> str:
+    """Equal models differ by rounding, which is no figure."""
+    return number(round(value, 14) + 0.0)
+
+
 def _row(check: Check) -> tuple[str, ...]:
     sign = ">=" if check.bound == "at least" else "<="
     return (
         check.name,
         check.decision,
-        "" if check.value is None else number(check.value),
-        "" if check.low is None or check.high is None else f"{number(check.low)} to {number(check.high)}",
+        "" if check.value is None else _figure(check.value),
+        "" if check.low is None or check.high is None else f"{_figure(check.low)} to {_figure(check.high)}",
         "" if check.limit is None else f"{sign} {number(check.limit)}",
         check.message,
     )

@@ -10,12 +10,13 @@ from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.labels import check_labels_match
 from mlflow_conformal.model.segments import check_segment_sizes, read_segments
+from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.phrases import counted
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.comparison import Comparison, compare_rows
 from mlflow_conformal.stats.evaluation import Report
-from mlflow_conformal.stats.overlap import RowSketch, copies_per_row, find_overlap
+from mlflow_conformal.stats.overlap import Overlap, RowSketch, copies_per_row, find_overlap
 from mlflow_conformal.stats.summary import Summary, summarise
 from mlflow_conformal.workflows.gating.absolute import absolute_checks, leakage_check, repeats_check
 from mlflow_conformal.workflows.gating.decision import Examination
@@ -35,6 +36,7 @@ class Trial:
 
     summary: Summary = field(default_factory=Summary)
     sketch: RowSketch = field(default_factory=RowSketch)
+    rounded: RowSketch = field(default_factory=RowSketch)
     comparison: Comparison = field(default_factory=Comparison)
     fault: str | None = None
 
@@ -42,7 +44,11 @@ class Trial:
         summary = self.summary + other.summary
         check_segment_sizes(summary)
         return Trial(
-            summary, self.sketch + other.sketch, self.comparison + other.comparison, self.fault or other.fault
+            summary,
+            self.sketch + other.sketch,
+            self.rounded + other.rounded,
+            self.comparison + other.comparison,
+            self.fault or other.fault,
         )
 
 
@@ -71,7 +77,10 @@ class TrialMeter:
         ours = self.candidate.assess(X, y)
         known = spec.reference.summary.by_segment
         segments = read_segments(chunk[list(self.segments)], self.segments, spec.schema, known)
-        trial = Trial(summarise(ours, segments), RowSketch.of(spec.row_hashes(X, y)[ours.labelled]))
+        exact, rounded = (
+            RowSketch.of(spec.row_hashes(X, y, rounded=each)[ours.labelled]) for each in (False, True)
+        )
+        trial = Trial(summarise(ours, segments), exact, rounded)
         if self.incumbent is None:
             return trial
         reads = self._incumbent_columns()
@@ -133,7 +142,7 @@ def examine_rows(
     elif rival:
         checks += target_checks(spec.reference, rival.spec.reference, policy)
         checks += relative_checks(trial.comparison, trial.summary, spec.reference, policy, compare_at)
-    checks.append(leakage_check(find_overlap(trial.sketch, spec.calibration_hashes)))
+    checks.append(leakage_check(_overlap(trial, spec)))
     checks += repeats_check(copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes))
     report = Report(trial.summary, spec.reference)
     return Examination(
@@ -141,8 +150,27 @@ def examine_rows(
         source.name,
         trial.sketch.digest,
         report,
-        (*_data_notes(report), *_blank_segments(trial.summary)),
+        (*_other_positive(candidate, rival), *_data_notes(report), *_blank_segments(trial.summary)),
     )
+
+
+def _overlap(trial: Trial, spec: Spec) -> Overlap:
+    """Test rounded rows too, since an export may keep fewer digits than calibration saw."""
+    exact = find_overlap(trial.sketch, spec.calibration_hashes)
+    if exact.leaked or spec.rounded_hashes is None:
+        return exact
+    rounded = find_overlap(trial.rounded, spec.rounded_hashes)
+    return rounded if rounded.leaked else exact
+
+
+def _other_positive(candidate: ConformalModel, incumbent: ConformalModel | None) -> list[str]:
+    if incumbent is None or candidate.task != "binary":
+        return []
+    ours, theirs = (each.spec.reference.classes[1] for each in (candidate, incumbent))
+    changed = (
+        f"The candidate's probability is of {ours!r}, and the incumbent's of {theirs!r}. Tell its users."
+    )
+    return [] if fold(ours) == fold(theirs) else [changed]
 
 
 def _obstacle(

@@ -3,8 +3,10 @@
 import hashlib
 import json
 from datetime import UTC, datetime
+from functools import partial
 
 from mlflow_conformal.durations import describe_duration, parse_duration
+from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.phrases import counted
 from mlflow_conformal.stats.comparison import compare_summaries
 from mlflow_conformal.stats.evaluation import Report
@@ -23,32 +25,29 @@ from mlflow_conformal.workflows.gating.relative import (
     target_checks,
 )
 
-_NO_HASHES = "A history keeps no row hashes, so overlap with the calibration rows was not checked."
-
 
 def examine_history(
-    candidate: tuple[ModelRef, Reference],
-    incumbent: tuple[ModelRef, Reference] | str | None,
+    candidate: tuple[ModelRef, Spec],
+    incumbent: tuple[ModelRef, Spec] | str | None,
     *,
     stream: str | None,
     policy: Policy,
 ) -> Examination:
     """Check a candidate on its latest settled windows. ``incumbent`` may say why it cannot be loaded."""
-    ref, reference = candidate
-    evidence = monitoring_evidence(ref, stream=stream, windows=policy.windows, min_rows=policy.min_rows)
+    evidence_of = partial(
+        monitoring_evidence, stream=stream, windows=policy.windows, min_rows=policy.min_rows
+    )
+    evidence, reference = evidence_of(*candidate), candidate[1].reference
     summary = evidence.summary if evidence else Summary()
     checks = [_history_check("history", "candidate", evidence, policy)]
     checks += absolute_checks(summary, reference, policy)
     if isinstance(incumbent, str):
         checks.append(cannot_compare(incumbent))
     elif incumbent is not None:
-        theirs = monitoring_evidence(
-            incumbent[0], stream=stream, windows=policy.windows, min_rows=policy.min_rows
-        )
-        checks += _against(summary, reference, theirs, incumbent[1], policy)
+        checks += _against(summary, reference, evidence_of(*incumbent), incumbent[1].reference, policy)
     digest = hashlib.sha256(json.dumps(summary.to_dict(), sort_keys=True).encode()).hexdigest()[:16]
     source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
-    return Examination(tuple(checks), source, digest, Report(summary, reference), (_NO_HASHES,))
+    return Examination(tuple(checks), source, digest, Report(summary, reference))
 
 
 def _against(
@@ -73,11 +72,15 @@ def _against(
 
 
 def _history_check(name: str, who: str, evidence: MonitoringEvidence | None, policy: Policy) -> Check:
-    if evidence is None:
-        return Check(name, "insufficient", f"The {who} has no settled labels. Monitor it, or gate on rows.")
+    reused = evidence.reused if evidence else 0
+    apart = f", apart from {counted(reused, 'window')} up to its calibration rows" if reused else ""
+    if evidence is None or evidence.until is None:
+        message = f"The {who} has no settled labels{apart}. Monitor it, or gate on rows."
+        return Check(name, "insufficient", message)
     allowed = parse_duration(policy.max_age, "max_age")
     age = datetime.now(UTC) - evidence.until
     windows = counted(evidence.windows, "window")
+    windows += f"{apart}," if apart else ""
     found = f"The newest labels in the {who}'s {windows} date from {evidence.until:%Y-%m-%d}"
     if age > allowed:
         message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."

@@ -50,7 +50,8 @@ def plan_cuts(job: Job, size: int | None, keys: Sequence[str]) -> Plan:
     for chunk in job.source.chunks(needed):
         rows += len(chunk)
         if (times := meter.times(chunk)) is not None:
-            chunk, times = chunk[times <= meter.as_of], times[times <= meter.as_of]
+            kept = (times <= meter.as_of) & ~meter.served_by_others(times)
+            chunk, times = chunk[kept], times[kept]
             clock.append(ticks(times))
             latest += [times.max().to_pydatetime()] if len(times) else []
         numbers.append(chunk.index.to_numpy(np.int64))

@@ -43,9 +43,9 @@ def deliver_all(job: Job, series: Series, ledger: Ledger, channels: Sequence[Cha
         # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
         runs.set_run_tags(series, runs.follow_tag(job.uri, series.stream))
     _deliver(series, ledger, channels, lambda state: state.alerts, delivery)
-    for old in runs.predecessors(job.ref, job.uri, series.stream):
-        if _take_leave(job, old, channels, delivery):
-            runs.set_run_tags(old, runs.follow_tag(job.uri, series.stream, following=False))
+    for old in runs.predecessors(job.ref, job.uri, series.stream, leaving=True):
+        has_left = _take_leave(job, old, channels, delivery)
+        runs.set_run_tags(old, runs.follow_tag(job.uri, series.stream, "no" if has_left else "leaving"))
     return delivery
 
 
@@ -56,6 +56,10 @@ def _take_leave(job: Job, old: Series, channels: Sequence[Channel], delivery: De
     # Damage to an old version's history must not fail every job of the new one.
     with suppress(DamagedHistoryError):
         ledger = Ledger(old.ledger_id)
+        if runs.is_followed(old):
+            # Its alerts still stand under another alias, so they end here only when they really do.
+            _deliver(old, ledger, channels, _resolved, delivery)
+            return not (ledger.head and any(each.key in ledger.head.state.told for each in channels))
         _deliver(
             old,
             ledger,
@@ -69,6 +73,10 @@ def _take_leave(job: Job, old: Series, channels: Sequence[Channel], delivery: De
                 break
         return not (ledger.head and ledger.head.state.told)
     return True
+
+
+def _resolved(state: State) -> list[Alert]:
+    return [alert for alert in state.alerts if alert.state == "resolved"]
 
 
 def _deliver(
@@ -94,7 +102,9 @@ def _deliver(
                     due = [each for each in due if each[0] != key]
                 else:
                     done.append((key, alert))
-                    delivery.sent.append(f"{alert.kind} ({alert.state}) to {working[key].name}")
+                    delivery.sent.append(
+                        f"{alert.kind} ({alert.state}) of {series.model} to {working[key].name}"
+                    )
                 if datetime.now(UTC) + _LONGEST_SEND > lease.until:
                     break
         finally:

@@ -71,11 +71,17 @@ def investigate(job: Job, intake: Intake, update: Update, drifts: DriftCheck) ->
         if (labelled := _sample_of(intake, steps)) is not None:
             rows = spec.comparable(labelled.rows[labelled.labelled])
             findings = replace(findings, worst_slice=worst_slice(rows, labelled.covered[labelled.labelled]))
-        if spec.sample is not None and (latest := _sample_of(intake, _recent(closed, onset))) is not None:
-            findings = replace(findings, broken=broken_inputs(spec.comparable(latest.rows), spec.sample))
+        # With late labels a fault may be mended before it alerts, so the windows judged are searched too.
+        for searched in (_recent(closed, onset), steps) if firing else (_recent(closed, onset),):
+            if not findings.broken and spec.sample is not None and (sample := _sample_of(intake, searched)):
+                findings = replace(findings, broken=broken_inputs(spec.comparable(sample.rows), spec.sample))
     if firing:
-        reference, target = job.rules.reference, job.meter.target
-        advice = advise(recent, reference, findings.broken, findings.drift, model=job.ref.uri, target=target)
+        fallen = (each.alert.segment for each in firing if each.alert.kind == "coverage_under")
+        by = next((each[0] for each in fallen if each and each[0] in job.meter.segments), None)
+        named = {"target": job.meter.target, "time": job.meter.time, "by": by}
+        advice = advise(
+            recent, job.rules.reference, findings.broken, findings.drift, model=job.ref.uri, **named
+        )
         findings = replace(findings, advice=advice)
     worst = worst_group(recent, job.rules)
     spells = tuple(_explained(each, worst, findings) if each in firing else each for each in state.spells)

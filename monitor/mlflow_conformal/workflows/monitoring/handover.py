@@ -1,36 +1,82 @@
-"""Where one version's rows end and the next one's begin, in a log of what an alias served."""
+"""When a version did not hold its alias, so that a log of what the alias served holds another's rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from mlflow_conformal.history.calendar import Calendar
-from mlflow_conformal.history.state import State
+from mlflow_conformal.history.state import BEGINNING, Absence, State
+from mlflow_conformal.tracking import series as runs
 from mlflow_conformal.tracking.documents import DamagedHistoryError
 from mlflow_conformal.tracking.ledger import Ledger
-from mlflow_conformal.tracking.promotions import moved_at
+from mlflow_conformal.tracking.promotions import Tenure, tenures
 from mlflow_conformal.tracking.registry import alias_in
-from mlflow_conformal.tracking.series import predecessors
+from mlflow_conformal.tracking.series import Series
 from mlflow_conformal.workflows.monitoring.job import Job
 
-# A series whose rows lag further behind its jobs is a replay, on which today's promotion has no bearing.
+# Rows that end longer before a move are a replay, on which that move has no bearing.
 _LONGEST_LAG = timedelta(days=7)
+_TICK = timedelta(microseconds=1)
 
 
-def served_from(job: Job, calendar: Calendar, state: State) -> datetime | None:
-    """Return the first edge after the last row that the alias's earlier holder can have served."""
-    edges = [calendar.start(calendar.number(time) + 1) for time in _last_served(job)]
-    return max(filter(None, (state.served_from, *edges)), default=None)
+def with_absences(job: Job, state: State, *, is_new: bool) -> State:
+    """Return the state with all the absences that are known by now."""
+    if not (job.subject.is_log and job.meter.time):
+        return state
+    known = [*state.absences, *_after_moves(job), *_after_last_rows(job, state)]
+    return replace(state, absences=_merged([*known, *(_of_other_series(job) if is_new else ())]))
 
 
-def _last_served(job: Job) -> Iterator[datetime]:
+def _after_moves(job: Job) -> Iterator[Absence]:
+    """The gate and rollbacks record when they moved the alias."""
     alias = alias_in(job.uri)
-    for old in predecessors(job.ref, job.uri, job.settings.stream) if job.subject.is_log else ():
+    for tenure in tenures(job.ref, alias) if alias else ():
+        if tenure.began <= job.rules.as_of and _was_live(job, tenure):
+            yield tenure.last_ended or BEGINNING, _next_edge(job, tenure.began)
+
+
+def _was_live(job: Job, tenure: Tenure) -> bool:
+    series = (each for ref in (tenure.taken_from, job.ref) if ref for each in runs.version_series(ref))
+    earliest = tenure.began - max(_LONGEST_LAG, job.rules.patience)
+    return any(newest >= earliest for newest in _newest_rows(series))
+
+
+def _after_last_rows(job: Job, state: State) -> Iterator[Absence]:
+    """A move by hand has no time, but the rows that the last holder's jobs saw were not this version's."""
+    for newest in _newest_rows(runs.predecessors(job.ref, job.uri, job.settings.stream)):
+        yield state.newest_row + _TICK if state.newest_row else BEGINNING, _next_edge(job, newest)
+
+
+def _of_other_series(job: Job) -> Iterator[Absence]:
+    """What the series that is being restated knew, and this version's other streams under the same alias."""
+    for series in runs.version_series(job.ref, superseded=True):
+        if series.stream == job.settings.stream or runs.has_followed(series, job.uri):
+            yield from (absence for state in _states([series]) for absence in state.absences)
+
+
+def _next_edge(job: Job, time: datetime) -> datetime:
+    """Serving takes up a version some time after its alias moves, so the rest of that window is left out."""
+    calendar = job.rules.calendar
+    return calendar.start(calendar.number(time) + 1) if calendar else time + _TICK
+
+
+def _states(series: Iterable[Series]) -> Iterator[State]:
+    for each in series:
+        # Damage to another history must not fail this one's jobs.
         with suppress(DamagedHistoryError):
-            head = Ledger(old.ledger_id).head
-            if head is None or head.state.newest_row is None or not head.state.shape.timed:
-                continue
-            yield head.state.newest_row
-            live = head.state.changed_at - head.state.newest_row <= max(_LONGEST_LAG, job.rules.patience)
-            if live and alias and (moved := moved_at(job.ref, alias)) and moved <= job.rules.as_of:
-                yield moved
+            if head := Ledger(each.ledger_id).head:
+                yield head.state
+
+
+def _newest_rows(series: Iterable[Series]) -> Iterator[datetime]:
+    return (state.newest_row for state in _states(series) if state.newest_row and state.shape.timed)
+
+
+def _merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
+    merged: list[Absence] = []
+    for start, end in sorted(each for each in absences if each[0] < each[1]):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return tuple(merged)

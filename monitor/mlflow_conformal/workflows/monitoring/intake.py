@@ -14,7 +14,7 @@ from mlflow_conformal.model.segments import check_segment_sizes
 from mlflow_conformal.stats.summary import Summary
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.workflows.monitoring.cutting import plan_cuts, whole_key
-from mlflow_conformal.workflows.monitoring.handover import served_from
+from mlflow_conformal.workflows.monitoring.handover import with_absences
 from mlflow_conformal.workflows.monitoring.job import Job
 from mlflow_conformal.workflows.monitoring.meter import Meter, Scan, check_span
 from mlflow_conformal.workflows.monitoring.sample import Sample
@@ -37,6 +37,7 @@ class Intake:
     summary: Summary
     without_time: int
     in_future: int
+    by_others: int
     held_back: int = 0
     read_from: datetime | None = None
 
@@ -53,7 +54,8 @@ class Intake:
 
 def take_in(job: Job, state: State, ledger: Ledger | None) -> Intake:
     """Read the input against a series' ``state``; ``ledger`` is None for a series that does not exist yet."""
-    size = job.settings.size
+    size, state = job.settings.size, with_absences(job, state, is_new=not (ledger and ledger.head))
+    job = replace(job, meter=replace(job.meter, absences=state.absences))
     if isinstance(size, Calendar):
         return _by_calendar(job, size, state, ledger)
     return _by_content(job, size, state, ledger)
@@ -67,10 +69,7 @@ def _by_calendar(job: Job, calendar: Calendar, state: State, ledger: Ledger | No
         for step, record in known.items()
         if record.last_row and not record.window.settled
     }
-    state = replace(state, served_from=served_from(job, calendar, state))
     read_from = _read_from(job, calendar, state, max(known, default=None))
-    if state.served_from and job.settings.start is None:
-        read_from = max(read_from or state.served_from, state.served_from)
     scan = _scan(job, replace(job.meter, seen_until=seen_until), read_from)
     if state.origin is None and scan.arrivals:
         origin = min(scan.arrivals)
@@ -86,7 +85,9 @@ def _read_from(job: Job, calendar: Calendar, state: State, last_step: int | None
     """Return where reading starts: always at a window's edge, so that no window is seen in part."""
     settings = job.settings
     if settings.start is not None:
-        return calendar.start(calendar.number(settings.start))
+        edge = calendar.start(number := calendar.number(settings.start))
+        # A log's earlier rows may be another version's.
+        return calendar.start(number + 1) if job.subject.is_log and edge < settings.start else edge
     only_open = settings.since == "open" or (settings.since is None and job.source.grows)
     if not only_open or settings.restate or state.origin is None or last_step is None:
         return None
@@ -116,7 +117,13 @@ def _by_content(job: Job, size: int | None, state: State, ledger: Ledger | None)
     if plan.held_back and plan.held_back != state.held_back:
         seen = plan.newest_row or job.rules.as_of
         newest = max(seen, state.newest_row or seen)
-        state = replace(state, newest_row=newest, changed_at=job.rules.as_of, held_back=plan.held_back)
+        state = replace(
+            state,
+            newest_row=newest,
+            changed_at=job.rules.as_of,
+            only_labels_since=None,
+            held_back=plan.held_back,
+        )
     intake = _intake(job, scan, steps, replace(state, keys=tuple(places)), ledger)
     return replace(intake, past=replace(intake.past, aside=copies), held_back=plan.held_back)
 
@@ -130,7 +137,7 @@ def _scan(job: Job, meter: Meter, read_from: datetime | None) -> Scan:
         return Scan()
     if scan.arrivals:
         check_span(min(scan.arrivals), max(scan.arrivals), meter.calendar)
-    elif scan.without_time and meter.calendar and not (scan.in_future or since):
+    elif scan.without_time and meter.calendar and not (scan.in_future or scan.by_others.rows or since):
         raise InputError(f"No row has a time in {meter.time!r}. Name another column with --time.")
     return scan
 
@@ -141,8 +148,10 @@ def _intake(job: Job, scan: Scan, steps: Mapping[int, int], state: State, ledger
     check_labels_match(summary, job.rules.reference)
     check_segment_sizes(summary)
     samples = {steps[slot]: sample for slot, sample in scan.samples.items()}
+    if newest := scan.by_others.newest:
+        state = replace(state, newest_row=max(newest, state.newest_row or newest))
     past = _past(state, ledger, job, tuple(arrivals))
-    return Intake(past, arrivals, samples, summary, scan.without_time, scan.in_future)
+    return Intake(past, arrivals, samples, summary, scan.without_time, scan.in_future, scan.by_others.rows)
 
 
 def _past(state: State, ledger: Ledger | None, job: Job, steps: tuple[int, ...]) -> Past:

@@ -117,4 +117,10 @@ def _label_source(
         )
     options = replace(settings.reading, table=settings.labels_table, query=settings.labels_query)
     how = LabelRules(settings.id, target, kind, settings.label_time, rules.as_of)
-    return LabelSource(open_data(settings.labels, options), how)
+    try:
+        return LabelSource(open_data(settings.labels, options), how)
+    except NoFilesError:
+        # Before the delay has first passed there are none; if none come, labels_overdue says so.
+        if settings.delay is None:
+            raise
+    return LabelSource(open_data(pd.DataFrame(columns=list(how.columns)), ReadOptions()), how)

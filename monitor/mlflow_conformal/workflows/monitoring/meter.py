@@ -11,12 +11,13 @@ from mlflow_conformal import limits
 from mlflow_conformal.history.batch import Arrival, Batch
 from mlflow_conformal.history.calendar import Calendar
 from mlflow_conformal.history.fingerprint import Fingerprint
+from mlflow_conformal.history.state import Absence
 from mlflow_conformal.model.columns import Kind
 from mlflow_conformal.model.hashing import hash_columns
 from mlflow_conformal.model.labels import as_groups, label_hashes
 from mlflow_conformal.model.segments import read_segments
 from mlflow_conformal.sources import ReadOptions, open_source
-from mlflow_conformal.stats.arrays import Hashes, Ints
+from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 from mlflow_conformal.stats.outcomes import Groups
 from mlflow_conformal.stats.summary import summarise
 from mlflow_conformal.workflows.monitoring.sample import Sample
@@ -28,6 +29,17 @@ LEFT_OUT = -1
 
 
 @dataclass(frozen=True)
+class Passed:
+    """Rows that another version served. They are in no window, but show that the log is alive."""
+
+    rows: int = 0
+    newest: datetime | None = None
+
+    def __add__(self, other: "Passed") -> "Passed":
+        return Passed(self.rows + other.rows, max(filter(None, (self.newest, other.newest)), default=None))
+
+
+@dataclass(frozen=True)
 class Scan:
     """An input by window. ``samples`` are kept for the newest ``sampled`` windows only."""
 
@@ -36,6 +48,7 @@ class Scan:
     sampled: int = 0
     without_time: int = 0
     in_future: int = 0
+    by_others: Passed = field(default_factory=Passed)
 
     def __add__(self, other: "Scan") -> "Scan":
         arrivals, samples = dict(self.arrivals), dict(self.samples)
@@ -51,6 +64,7 @@ class Scan:
             self.sampled,
             self.without_time + other.without_time,
             self.in_future + other.in_future,
+            self.by_others + other.by_others,
         )
 
 
@@ -81,6 +95,7 @@ class Meter:
     calendar: Calendar | None = None
     slots: Ints | None = None
     seen_until: Mapping[int, datetime] = field(default_factory=dict)
+    absences: tuple[Absence, ...] = ()
 
     def times(self, chunk: pd.DataFrame) -> pd.Series | None:
         if self.time is None:
@@ -99,17 +114,26 @@ class Meter:
         hashes = self.subject.row_hashes(chunk)
         return hashes if times is None else hash_columns([hashes, ticks(times).view(np.uint64)], len(chunk))
 
+    def served_by_others(self, times: pd.Series) -> Bools:
+        found, clock = np.zeros(len(times), bool), ticks(times)
+        for start, end in self.absences:
+            found |= (_tick(start) <= clock) & (clock < _tick(end))
+        return found
+
     def __call__(self, chunk: pd.DataFrame) -> Scan:
         times = self.times(chunk)
-        without_time = in_future = 0
+        without_time, in_future, by_others = 0, 0, Passed()
         kept = np.ones(len(chunk), bool) if self.slots is None else self.slots[chunk.index] != LEFT_OUT
         if times is not None:
             without_time, in_future = int(times.isna().sum()), int((times > self.as_of).sum())
-            kept &= (times <= self.as_of).to_numpy()
+            past, others = (times <= self.as_of).to_numpy(), self.served_by_others(times)
+            if len(passed := ticks(times)[past & others]):
+                by_others = Passed(len(passed), _time(passed.max()))
+            kept &= past & ~others
         if not kept.all():
             chunk, times = chunk[kept], None if times is None else times[kept]
         arrivals, samples = self._windows(chunk, times) if len(chunk) else ({}, {})
-        return Scan(arrivals, samples, self.sampled, without_time, in_future)
+        return Scan(arrivals, samples, self.sampled, without_time, in_future, by_others)
 
     def _slots_of(self, chunk: pd.DataFrame, times: pd.Series | None) -> Ints:
         if self.calendar is None or times is None:
@@ -125,21 +149,23 @@ class Meter:
         outcomes = self.subject.assess(chunk, chunk[self.target] if self.target else None)
         hashes, labels = self.row_hashes(chunk, times), label_hashes(outcomes)
         segments, clock = self._segments(chunk), None if times is None else ticks(times)
+        calibration_row = self.subject.calibration_rows(chunk, chunk[self.target] if self.target else None)
 
         def batch(rows: Ints) -> Batch:
             if not len(rows):
                 return Batch()
             part = _as_slice(rows)
             groups = {name: Groups(each.codes[part], each.names) for name, each in segments.items()}
-            span = () if clock is None else (_time(clock[part].min()), _time(clock[part].max()))
-            return Batch(
-                summarise(outcomes.take(part), groups), Fingerprint.of(hashes[part], labels[part]), *span
+            first, last = (
+                (None, None) if clock is None else map(_time, (clock[part].min(), clock[part].max()))
             )
+            summary, seen = summarise(outcomes.take(part), groups), Fingerprint.of(hashes[part], labels[part])
+            return Batch(summary, seen, first, last, int(np.count_nonzero(calibration_row[part])))
 
         arrivals = {}
         for slot, rows in windows:
             if clock is not None and slot in self.seen_until:
-                later = clock[rows] > (self.seen_until[slot] - _EPOCH) // _MICROSECOND
+                later = clock[rows] > _tick(self.seen_until[slot])
                 arrivals[slot] = Arrival(batch(rows[~later]), batch(rows[later]))
             else:
                 arrivals[slot] = Arrival(batch(rows))
@@ -166,6 +192,10 @@ def ticks(times: pd.Series) -> Ints:
     """Return aware times as microseconds since 1970."""
     stamps: Ints = times.dt.tz_convert(None).to_numpy("datetime64[us]").view(np.int64)
     return stamps
+
+
+def _tick(time: datetime) -> int:
+    return (time - _EPOCH) // _MICROSECOND
 
 
 def _time(tick: int) -> datetime:

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mlflow_conformal.diagnosis.shortfalls import short_segment
 from mlflow_conformal.durations import describe_duration
 from mlflow_conformal.history.advance import Update
-from mlflow_conformal.history.rules import NEARLY_ALL, is_idle
+from mlflow_conformal.history.rules import NEARLY_ALL, idle_for, is_idle
 from mlflow_conformal.phrases import counted, when
 from mlflow_conformal.stats.evaluation import Report
 from mlflow_conformal.stats.overlap import COPIES_THAT_MATTER, copies_per_row
+from mlflow_conformal.workflows.evidence import reuses_calibration
 from mlflow_conformal.workflows.monitoring.intake import Intake
 from mlflow_conformal.workflows.monitoring.job import DRIFT_WINDOWS, Job
 from mlflow_conformal.workflows.monitoring.subject import wants_drift
@@ -68,14 +70,17 @@ def _left_out(job: Job, intake: Intake, update: Update) -> Iterator[str]:
             "older than those already judged" if job.rules.calendar else "that nearly repeats a recorded one"
         )
         yield f"Logged, but moving no alert: {counted(aside, 'window')} {why}."
-    if intake.read_from and intake.read_from == update.state.served_from:
-        yield f"Rows before {when(intake.read_from, zone)} were served by an earlier version, and not read."
-    elif intake.read_from:
+    if intake.by_others:
+        yield (
+            f"{counted(intake.by_others, 'row is', 'rows are')} left out as served by another version, "
+            f"the last before {when(update.state.absences[-1][1], zone)}."
+        )
+    if intake.read_from:
         yield f"Rows before {when(intake.read_from, zone)} were not read. Check them with --since all."
     if not intake.arrivals:
         yield "The input has no rows to judge."
     elif is_idle(update.state, job.rules):
-        yield f"Nothing new has arrived for {describe_duration(job.rules.as_of - update.state.changed_at)}."
+        yield f"No new row has arrived for {describe_duration(idle_for(update.state, job.rules))} or more."
     elif (newest := update.state.newest_row) and job.rules.as_of - newest > job.rules.patience:
         yield (
             f"The newest row is {describe_duration(job.rules.as_of - newest)} old. --max-silence alerts "
@@ -91,12 +96,17 @@ def _waiting(job: Job, intake: Intake, update: Update) -> Iterator[str]:
             "--id."
         )
     elif job.labels and intake.summary.total.rows and not intake.summary.total.labelled:
-        yield f"No row's {job.labels.rules.id!r} has a label in {job.labels.source.name} yet."
+        yield f"No row's {job.labels.rules.id!r} has a label in --labels yet."
     elif pending and job.rules.label_delay is None:
         yield (
             f"Pending for {NEARLY_ALL:.0%} of the labels, or for a slow class: "
             f"{counted(len(pending), 'window')}. With --label-delay they settle on the labels that have come "
             "by then."
+        )
+    elif skewed := [step for step in pending if step in update.skewed]:
+        yield (
+            f"{counted(len(skewed), 'window waits', 'windows wait')} for the labels of a class that has far "
+            "fewer than usual. Check that each class's labels are being written."
         )
     if absent := [each.window for step, each in pending.items() if step not in intake.arrivals]:
         start = f", from {when(absent[0].start, job.rules.timezone)}," if absent[0].start else ""
@@ -117,9 +127,19 @@ def _method(job: Job, intake: Intake) -> Iterator[str]:
         copies = copies_per_row(counts, seen.count, job.subject.spec.calibration_hashes)
         if seen.labels.all() and copies >= COPIES_THAT_MATTER:
             yield f"Rows repeat about {copies:.1f} times, and each copy counts as evidence. Drop the copies."
+        if reused := sum(
+            reuses_calibration(each.whole, job.subject.spec) for each in intake.arrivals.values()
+        ):
+            yield (
+                f"{counted(reused, 'window holds', 'windows hold')} rows that the model was calibrated on, "
+                "which flatter it. Monitor later rows, with --since TIME."
+            )
+    reference = job.rules.reference
     for column in job.meter.segments:
-        if column not in job.rules.reference.summary.by_segment:
+        if column not in reference.summary.by_segment:
             yield (
                 f"The model has no calibration figures by {column!r}, so each value is held to its first "
                 "rows."
             )
+        elif short := short_segment(reference.summary, reference.alpha, [column]):
+            yield f"{short} at calibration, so only a further fall alerts. Calibrate with --method mondrian."

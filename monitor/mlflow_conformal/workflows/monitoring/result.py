@@ -16,9 +16,9 @@ class MonitorResult:
 
     ``windows`` are all that the input touches, new or already recorded, in time order. ``alerts`` are
     those firing, and those resolved since the first of these windows. ``message`` is the verdict in a
-    sentence. ``rows`` counts what is in no figure: ``late``, ``relabelled``, ``without_time``, ``in_future``
-    and ``held_back``. ``exit_code`` is the command's: 1 if a notice is ``undelivered``, else 3 if an alert
-    in ``fail_on`` is firing, else 0.
+    sentence. ``rows`` counts what is in no figure: ``late``, ``relabelled``, ``without_time``, ``in_future``,
+    ``other_version`` and ``held_back``. ``exit_code`` is the command's: 1 if a notice is ``undelivered``,
+    else 3 if an alert in ``fail_on`` is firing, else 0.
     """
 
     model: str

@@ -73,6 +73,7 @@ def _result(job: Job, recorded: Recorded, notes: tuple[str, ...], delivery: Deli
             "relabelled": sum(each.relabelled for each in update.late.values()),
             "without_time": intake.without_time,
             "in_future": intake.in_future,
+            "other_version": intake.by_others,
             "held_back": intake.held_back,
         },
         notes=notes,

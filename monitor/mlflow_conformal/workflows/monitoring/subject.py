@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from mlflow_conformal import flavor
@@ -12,11 +13,11 @@ from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.served import Served, served_columns
 from mlflow_conformal.model.spec import Spec
 from mlflow_conformal.sources import Source
-from mlflow_conformal.stats.arrays import Hashes
+from mlflow_conformal.stats.arrays import Bools, Hashes
 from mlflow_conformal.stats.outcomes import Outcomes
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.tracking.registry import ModelRef
-from mlflow_conformal.workflows.monitoring.settings import MonitorSettings
+from mlflow_conformal.workflows.monitoring.settings import MonitorSettings, listed
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Subject:
     def row_hashes(self, chunk: pd.DataFrame) -> Hashes:
         return self._described.row_hashes(chunk)
 
+    def calibration_rows(self, chunk: pd.DataFrame, labels: pd.Series | None) -> Bools:
+        """Mark the rows that equal a calibration row, as far as can be told."""
+        if self.spec is None or self.is_log or labels is None:
+            return np.zeros(len(chunk), bool)
+        return self.spec.rare_rows.first_matches(self.spec.row_hashes(chunk, labels))
+
 
 def load_subject(ref: ModelRef, source: Source, settings: MonitorSettings) -> Subject:
     """Use the model where the data holds its features, else take the data as a prediction log."""
@@ -70,16 +77,33 @@ def load_subject(ref: ModelRef, source: Source, settings: MonitorSettings) -> Su
                 n_calibration=settings.n_calibration,
                 classes=settings.classes,
             )
-            return Subject(served, spec, features=all(found) and wants_drift(settings))
         except InputError:
             if asked:
                 raise
+        else:
+            if spec and not asked:
+                _refuse_if_meant_as_features(spec, source, settings)
+            return Subject(served, spec, features=all(found) and wants_drift(settings))
     assert spec is not None
     if settings.alpha not in (None, spec.alpha):
         raise InputError(f"{ref.title} is monitored at its own alpha, {spec.alpha}, got {settings.alpha}.")
     # Names a missing column before the wait for the base model.
     source.chunks(spec.inputs)
     return Subject(flavor.load_model(ref.uri), spec, features=True)
+
+
+def _refuse_if_meant_as_features(spec: Spec, source: Source, settings: MonitorSettings) -> None:
+    """Traffic that lacks one of a candidate's features would pass the champion's output off as its own."""
+    otherwise_needed = {
+        source.find(str(name)) for name in (*listed(settings.segment), settings.time, spec.by)
+    }
+    absent = [name for name in spec.inputs if source.find(name) is None]
+    present = {source.find(name) for name in spec.inputs} - otherwise_needed - {None}
+    if len(present) > len(absent):
+        raise InputError(
+            f"{source.name} holds most of the model's features, but not {absent[:8]}. Add those. Or, if its "
+            "predictions are what this version served, give --predictions."
+        )
 
 
 def wants_drift(settings: MonitorSettings) -> bool:

@@ -29,11 +29,26 @@ def text_words(groups: Groups) -> Hashes:
 
 def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
     """Fold columns of numbers or words into one hash for each row."""
+    return _finished(_folded(columns, rows))
+
+
+def hash_without_and_with(columns: Iterable[Floats | Hashes], last: Hashes) -> tuple[Hashes, Hashes]:
+    """Return what ``hash_columns`` gives without and with a ``last`` column, in one pass."""
+    without = _folded(columns, len(last))
+    _stir(whole := without.copy(), last)
+    return _finished(without), _finished(whole)
+
+
+def _folded(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
     hashes = np.full(rows, _SEED)
     for column in columns:
         for start in range(0, rows, _ROWS_IN_CACHE):
             part = slice(start, start + _ROWS_IN_CACHE)
             _stir(hashes[part], _words(column[part]))
+    return hashes
+
+
+def _finished(hashes: Hashes) -> Hashes:
     _stir(hashes, _SEED)
     return hashes
 

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from mlflow_conformal.model.columns import Kind
-from mlflow_conformal.model.hashing import hash_columns, with_rounded_fractions
+from mlflow_conformal.model.hashing import hash_columns, hash_without_and_with, with_rounded_fractions
 from mlflow_conformal.model.labels import read_truth, truth_hashes
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.reliable import Rule
@@ -16,7 +16,7 @@ from mlflow_conformal.model.schema import Schema
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.thresholds import Thresholds
 from mlflow_conformal.model.vocabulary import Label, Vocabulary
-from mlflow_conformal.stats.arrays import Floats, Hashes, Task
+from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Task
 from mlflow_conformal.stats.overlap import RareRows
 from mlflow_conformal.stats.quantile import check_alpha, require_rows, sorted_quantile
 from mlflow_conformal.stats.reference import Reference
@@ -142,6 +142,13 @@ class Spec:
         A ``rounded`` hash also survives most changes of precision, as to float32 or to six decimals.
         """
         return row_hashes(self.schema, self.vocabulary, X, y, rounded=rounded)
+
+    def identify(self, X: Any, labels: Hashes) -> tuple[Hashes, Bools]:
+        """Return ``row_hashes(X)``, and which rows equal a calibration row, given their ``label_hashes``."""
+        frame = self.schema.select(X)
+        words = (column.words(frame[column.name]) for column in self.schema.columns)
+        hashes, labelled = hash_without_and_with(words, labels)
+        return hashes, self.rare_rows.first_matches(labelled)
 
 
 def row_hashes(schema: Schema, classes: Vocabulary, X: Any, y: Any, *, rounded: bool = False) -> Hashes:

@@ -11,6 +11,7 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 KEPT_HASHES = 2**15
 _STANDARD_ERRORS = 3.5
 _RARE = 4
+_TABLE_SIZE = 2**20
 # With fewer copies than this, intervals are too narrow by under a fifth.
 COPIES_THAT_MATTER = 1.5
 
@@ -92,10 +93,11 @@ class RareRows:
     def first_matches(self, hashes: Hashes) -> Bools:
         """Mark the first row that equals each of them: a feed stuck on one row has reused nothing."""
         marked = np.zeros(len(hashes), bool)
-        if len(self.hashes):
-            nearest = self.hashes[np.searchsorted(self.hashes[:-1], hashes)]
-            matches = np.flatnonzero(nearest == hashes)
-            marked[matches[np.unique(hashes[matches], return_index=True)[1]]] = True
+        # A table of their lowest bits rules out most rows, far faster than a search.
+        possible = np.zeros(_TABLE_SIZE, bool)
+        possible[self.hashes % _TABLE_SIZE] = True
+        suspects = np.flatnonzero(possible[hashes % _TABLE_SIZE])
+        marked[suspects[np.intersect1d(hashes[suspects], self.hashes, return_indices=True)[1]]] = True
         return marked
 
     def are_reused(self, matches: int, rows: int) -> bool:

@@ -15,7 +15,7 @@ from mlflow_conformal.history.state import page_of
 from mlflow_conformal.stats.arrays import Ints
 from mlflow_conformal.tracking.ledger import Ledger
 from mlflow_conformal.workflows.monitoring.job import Job
-from mlflow_conformal.workflows.monitoring.meter import LEFT_OUT, ticks
+from mlflow_conformal.workflows.monitoring.meter import LEFT_OUT, ticks, with_times
 from mlflow_conformal.workflows.reduce import is_distributed
 
 # An input that differs from a recorded one in a smaller share of its rows is that one, corrected.
@@ -55,7 +55,7 @@ def plan_cuts(job: Job, size: int | None, keys: Sequence[str]) -> Plan:
             clock.append(ticks(times))
             latest += [times.max().to_pydatetime()] if len(times) else []
         numbers.append(chunk.index.to_numpy(np.int64))
-        hashes.append(meter.row_hashes(chunk, times))
+        hashes.append(with_times(meter.subject.row_hashes(chunk), times))
     joined = np.concatenate(hashes)
     order = slice(None) if meter.time is None else np.lexsort((joined, np.concatenate(clock)))
     if size is None:

@@ -110,10 +110,6 @@ class Meter:
             .set_axis(chunk.index)
         )
 
-    def row_hashes(self, chunk: pd.DataFrame, times: pd.Series | None) -> Hashes:
-        hashes = self.subject.row_hashes(chunk)
-        return hashes if times is None else hash_columns([hashes, ticks(times).view(np.uint64)], len(chunk))
-
     def served_by_others(self, times: pd.Series) -> Bools:
         found, clock = np.zeros(len(times), bool), ticks(times)
         for start, end in self.absences:
@@ -147,9 +143,9 @@ class Meter:
     ) -> tuple[dict[int, Arrival], dict[int, Sample]]:
         windows = list(_rows_by_slot(self._slots_of(chunk, times)))
         outcomes = self.subject.assess(chunk, chunk[self.target] if self.target else None)
-        hashes, labels = self.row_hashes(chunk, times), label_hashes(outcomes)
+        hashes, calibration_row = self.subject.identify(chunk, labels := label_hashes(outcomes))
+        hashes = with_times(hashes, times)
         segments, clock = self._segments(chunk), None if times is None else ticks(times)
-        calibration_row = self.subject.calibration_rows(chunk, chunk[self.target] if self.target else None)
 
         def batch(rows: Ints) -> Batch:
             if not len(rows):
@@ -186,6 +182,10 @@ class Meter:
             # Another library's model has no calibration rows to take spellings from.
             return {name: as_groups(chunk[name]) for name in self.segments}
         return read_segments(chunk, self.segments, spec.schema, spec.reference.summary.by_segment)
+
+
+def with_times(hashes: Hashes, times: pd.Series | None) -> Hashes:
+    return hashes if times is None else hash_columns([hashes, ticks(times).view(np.uint64)], len(hashes))
 
 
 def ticks(times: pd.Series) -> Ints:

@@ -50,11 +50,11 @@ class Subject:
     def row_hashes(self, chunk: pd.DataFrame) -> Hashes:
         return self._described.row_hashes(chunk)
 
-    def calibration_rows(self, chunk: pd.DataFrame, labels: pd.Series | None) -> Bools:
-        """Mark the rows that equal a calibration row, as far as can be told."""
-        if self.spec is None or self.is_log or labels is None:
-            return np.zeros(len(chunk), bool)
-        return self.spec.rare_rows.first_matches(self.spec.row_hashes(chunk, labels))
+    def identify(self, chunk: pd.DataFrame, labels: Hashes) -> tuple[Hashes, Bools]:
+        """Return ``row_hashes``, and which rows equal a calibration row. A log cannot show those."""
+        if self.spec is None or self.is_log:
+            return self.row_hashes(chunk), np.zeros(len(chunk), bool)
+        return self.spec.identify(chunk, labels)
 
 
 def load_subject(ref: ModelRef, source: Source, settings: MonitorSettings) -> Subject:

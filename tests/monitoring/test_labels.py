@@ -206,7 +206,10 @@ def test_an_outage_of_one_classs_labels_is_overdue_and_no_fall_in_coverage():
     assert states(audited) == ["ok"] * 4
     # Rows that appear only with their label: at first the quick class alone, and then a real change of mix.
     assert states(job(data[data["y"]], stream="joined", as_of=day(4)))[-2:] == ["pending"] * 2
-    assert states(job(data[data["y"]], stream="joined")) == ["under"] * 4
+    most = data[data["y"] | (data["id"] % 3 == 0)]
+    assert states(job(most, stream="joined", as_of=day(4)))[-2:] == ["pending"] * 2
+    assert states(job(data, stream="joined", as_of=day(4)))[-2:] != ["pending"] * 2
+    assert states(job(data[data["y"]], stream="changed")) == ["under"] * 4
 
 
 def test_labels_for_old_rows_do_not_keep_a_dead_feed_green():

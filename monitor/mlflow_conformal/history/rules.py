@@ -69,16 +69,15 @@ class Rules:
         """Whether a window that could settle seems to lack the labels of one class, and so would mislead."""
         before, total = self.reference.summary, summary.total
         for name, tally in before.by_class.items():
-            share, found = (
-                tally.labelled / before.total.labelled,
-                summary.by_class.get(name, Tally()).labelled,
-            )
+            share = tally.labelled / before.total.labelled
+            found = summary.by_class.get(name, Tally()).labelled
             if self.label_delay is None:
                 # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
                 waits = _is_missing(found, share * total.rows, total)
             elif not self.is_due(window):
                 # Where rows appear only once they are labelled, a window is complete at every stage.
-                waits = _is_short(found, share * total.labelled, 0.05)
+                still_growing = names.ROWS_LATE in window.metrics
+                waits = _is_short(found, share * total.labelled, 0.05 if still_growing else 0.5)
             else:
                 # Labels that were sampled at random keep their mix. An outage of one class's does not.
                 grave = not found or total.labelled < self.min_label_share * total.rows

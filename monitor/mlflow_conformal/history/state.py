@@ -116,8 +116,8 @@ class State:
     On a calendar, a window's step is its number less ``origin``; otherwise it is its key's place in
     ``keys``. ``newest_row`` is the latest row's time, or without times, when it was first seen.
     ``changed_at`` is the ``as_of`` of the last job that changed a window, and ``only_labels_since`` that of
-    the first to do so after the last new row. ``told`` maps a channel and an
-    alert's id to the state and severity last delivered, or to "" if none has got through yet.
+    the first to do so after the last new row. ``told`` maps a channel and an alert's id to the state and
+    severity last delivered, or to "" if none has got through yet.
     A log's rows in the spans ``[start, end)`` of ``absences`` were served by another version. ``inputs`` are
     digests of the latest inputs that were cut by count.
     """

@@ -147,7 +147,7 @@ def finish_move(state: AliasState) -> None:
 def tenures(ref: ModelRef, alias: str) -> Iterator[Tenure]:
     """Yield each recorded time that a version took an alias from another."""
     moves, ended = read_alias(ref.name, alias).moves, None
-    for move in moves:
+    for place, move in enumerate(moves):
         if move.holder == ref.version != move.version:
             ended = _time_of(move)
         elif (
@@ -156,7 +156,7 @@ def tenures(ref: ModelRef, alias: str) -> Iterator[Tenure]:
             and (began := _time_of(move))
         ):
             # If it was taken away by hand, when the last one ended is not known.
-            if ended or not any(each.version == ref.version for each in moves[: moves.index(move)]):
+            if ended or not any(each.version == ref.version for each in moves[:place]):
                 yield Tenure(began, find_version(ref.name, str(move.holder)), ended)
             ended = None
 

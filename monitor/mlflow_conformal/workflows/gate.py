@@ -154,19 +154,20 @@ def _on_rows(
     source, model = open_data(data, options), load_model(candidate.uri)
 
     def examine(incumbent: ModelRef | None) -> Examination:
-        rival: ConformalModel | str | None
-        try:
-            rival = load_model(incumbent.uri) if incumbent else None
-        except InputError as error:
-            plain = incumbent and _is_plain(incumbent)
-            rival = (
-                _no_yardstick(incumbent)
-                if incumbent and plain
-                else f"The incumbent cannot be loaded: {error}"
-            )
+        rival = _loaded(incumbent) if incumbent else None
         return examine_rows(source, model, rival, target=target, policy=policy, progress=progress)
 
     return examine
+
+
+def _loaded(incumbent: ModelRef) -> ConformalModel | str:
+    """Return the incumbent, or a sentence on why it cannot be had."""
+    try:
+        return load_model(incumbent.uri)
+    except InputError as error:
+        return (
+            _no_yardstick(incumbent) if _is_plain(incumbent) else f"The incumbent cannot be loaded: {error}"
+        )
 
 
 def _on_history(candidate: ModelRef, spec: Spec, stream: str | None, policy: Policy) -> Examine:

@@ -36,7 +36,8 @@ def _after_moves(job: Job) -> Iterator[Absence]:
 
 
 def _was_live(job: Job, tenure: Tenure) -> bool:
-    series = (each for ref in (tenure.taken_from, job.ref) if ref for each in runs.version_series(ref))
+    monitored_then = (tenure.taken_from, job.ref if tenure.last_ended else None)
+    series = (each for ref in monitored_then if ref for each in runs.version_series(ref))
     earliest = tenure.began - max(_LONGEST_LAG, job.rules.patience)
     return any(newest >= earliest for newest in _newest_rows(series))
 

@@ -73,16 +73,16 @@ class Rules:
             found = summary.by_class.get(name, Tally()).labelled
             if self.label_delay is None:
                 # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
-                waits = _is_missing(found, share * total.rows, total)
+                waits = _is_missing(found, share, total)
             elif not self.is_due(window):
                 # Where rows appear only once they are labelled, a window is complete at every stage.
                 still_growing = names.ROWS_LATE in window.metrics
-                waits = _is_short(found, share * total.labelled, 0.05 if still_growing else 0.5)
+                waits = _is_short(found, share, total.labelled, 0.05 if still_growing else 0.5)
             else:
                 # Labels that were sampled at random keep their mix. An outage of one class's does not.
                 grave = not found or total.labelled < self.min_label_share * total.rows
-                skewed = _is_short(found, share * total.labelled, 0.5)
-                waits = grave and skewed and _is_missing(found, share * total.rows, total)
+                skewed = _is_short(found, share, total.labelled, 0.5)
+                waits = grave and skewed and _is_missing(found, share, total)
             if waits:
                 return True
         return False
@@ -94,14 +94,16 @@ class Rules:
         return usual if self.max_silence is None else max(self.max_silence, usual)
 
 
-def _is_short(found: int, expected: float, by: float) -> bool:
-    """Whether a count is short by a share ``by`` of what is expected, and by more than chance."""
-    return expected - found > max(by * expected, 3 * math.sqrt(expected))
+def _is_short(found: int, share: float, rows: int, by: float) -> bool:
+    """Whether a class falls short of its ``share`` of some rows by a part ``by``, and by more than chance."""
+    expected = share * rows
+    return expected - found > max(by * expected, 3 * math.sqrt(expected * (1 - share)))
 
 
-def _is_missing(found: int, expected: float, total: Tally) -> bool:
+def _is_missing(found: int, share: float, total: Tally) -> bool:
     """Whether a class is far short, and the rows without a label could make up for much of that."""
-    return _is_short(found, expected, 0.5) and total.rows - total.labelled > (expected - found) / 2
+    lacking = share * total.rows - found
+    return _is_short(found, share, total.rows, 0.5) and total.rows - total.labelled > lacking / 2
 
 
 def label_share(record: Record) -> float:

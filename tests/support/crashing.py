@@ -55,15 +55,23 @@ class Task:
 
 
 @contextlib.contextmanager
+def without_pictures():
+    """Log figures in place of the two PNGs, which take a quarter of a job's time and have their own tests."""
+    with mock.patch.multiple(
+        publishing,
+        coverage_png=lambda view: ascii([each.state for each in view.windows]),
+        reliability_png=lambda report: ascii(report.summary.total),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def lightened():
-    """Spare a job most of its time: it gets the model from memory, and logs figures in place of pictures."""
+    """Spare a job most of its time: it gets the model from memory, and draws no pictures."""
     with (
         mock.patch.object(flavor, "load_spec", return_value=calibrated().spec),
         mock.patch.object(flavor, "load_model", return_value=calibrated()),
-        mock.patch.object(
-            publishing, "coverage_png", lambda view: ascii([each.state for each in view.windows])
-        ),
-        mock.patch.object(publishing, "reliability_png", lambda report: ascii(report.summary.total)),
+        without_pictures(),
     ):
         yield
 

@@ -256,7 +256,8 @@ def test_an_emptied_folder_is_silence_but_cannot_restate(tmp_path):
         mc.monitor(uri, rows(2)[:0], time="ts", restate=True)
 
 
-def test_an_alias_that_leaves_does_not_end_an_alert_that_another_still_follows():
+@pytest.mark.parametrize("in_the_end", ["it moves too", "its monitor stops"])
+def test_an_alias_that_leaves_does_not_end_an_alert_that_another_still_follows(in_the_end, monkeypatch):
     client, notices = mlflow.MlflowClient(), []
     first, second = register(), register()
 
@@ -269,7 +270,10 @@ def test_an_alias_that_leaves_does_not_end_an_alert_that_another_still_follows()
     job("challenger", second, rows(2))
     job("champion", first, rows(2, noise=2))
     assert heard(notices) == [("coverage_under", "firing")]
-    job("champion", second, rows(2))
+    if in_the_end == "it moves too":
+        job("champion", second, rows(2))
+    else:
+        monkeypatch.setattr("mlflow_conformal.tracking.series._GRACE", -pd.Timedelta(days=3))
     job("challenger", second, rows(2))
     assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
 

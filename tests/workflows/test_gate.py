@@ -317,7 +317,7 @@ def test_a_retried_rollback_does_not_go_further(monkeypatch):
     assert model.holder == "3"
     assert mc.rollback(model.name).repeated and mc.rollback(model.name, to=2).repeated
     assert model.holder == "2" and len(model.records) == 4
-    with pytest.raises(mc.InputError, match="to must be a version that held"):
+    with pytest.raises(mc.InputError, match="to must be an earlier holder"):
         mc.rollback(model.name, to=3)
     with pytest.raises(mc.InputError, match="Did you mean"):
         mc.rollback(model.name + "x")

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -28,6 +28,8 @@ from mlflow_conformal.tracking.registry import ModelRef, alias_uris
 from mlflow_conformal.tracking.store import active_run, client, despite_races, run_link, run_url
 
 _METRICS_PER_CALL = 1_000
+_MISSED_RUNS = 2
+_GRACE = timedelta(minutes=1)
 Following: TypeAlias = Literal["yes", "leaving", "no"]
 
 
@@ -67,6 +69,9 @@ class Pulse:
     interval: float
     follows: str
     gaps: tuple[float, ...] = ()
+
+    def has_stopped(self, now: datetime) -> bool:
+        return now - self.ran_at > _MISSED_RUNS * timedelta(seconds=self.interval) + _GRACE
 
 
 def _digest(*parts: str) -> str:
@@ -185,9 +190,11 @@ def has_followed(series: Series, uri: str) -> bool:
 
 
 def is_followed(series: Series) -> bool:
-    """Whether jobs write to a series through an alias that its version still holds."""
-    tags = (run_tags(series) or {}).items()
-    return any(follow_tag(uri, series.stream).items() <= tags for uri in alias_uris(series.model))
+    """Whether jobs still write to a series, through an alias that its version still holds."""
+    tags = run_tags(series) or {}
+    if (pulse := read_pulse(tags)) is None or pulse.has_stopped(datetime.now(UTC)):
+        return False
+    return any(follow_tag(uri, series.stream).items() <= tags.items() for uri in alias_uris(series.model))
 
 
 def predecessors(ref: ModelRef, uri: str, stream: str, *, leaving: bool = False) -> list[Series]:

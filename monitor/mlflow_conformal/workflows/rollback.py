@@ -96,19 +96,12 @@ def _destination(state: AliasState, wanted: str | None) -> tuple[ModelRef, tuple
         ):
             return ref, earlier[:place]
     where = f"{state.name}@{state.alias}"
-    if wanted is not None and (not earlier or any(move.holder == wanted for move in state.moves[-1:])):
-        raise InputError(
-            f"to must be a version that held {where} before its present holder, got {wanted!r}. To choose "
-            "another, or to undo a rollback, gate it, with an override if need be."
-        )
+    remedy = "To choose a version, or to undo a rollback, gate it, with an override if need be."
     if wanted is None:
-        raise InputError(
-            f"The gate has recorded no earlier holder of {where} that still exists. To choose a version, "
-            "gate it, with an override if need be."
-        )
+        raise InputError(f"The gate has recorded no earlier holder of {where} that still exists. {remedy}")
     raise InputError(
-        f"to must be an earlier holder of {where} that still exists, got {wanted!r}. "
-        f"The latest were {', '.join(reversed(earlier[-8:]))}."
+        f"to must be an earlier holder of {where} that still exists, got {wanted!r}. The way back leads "
+        f"through: {', '.join(reversed(earlier[-8:])) or 'none'}. {remedy}"
     )
 
 

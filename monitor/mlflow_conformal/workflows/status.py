@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any
 
 from mlflow_conformal import names
@@ -16,8 +16,6 @@ from mlflow_conformal.tracking.registry import resolve
 from mlflow_conformal.tracking.series import Pulse, Series
 from mlflow_conformal.tracking.store import store_errors
 
-_MISSED_RUNS = 2
-_GRACE = timedelta(minutes=1)
 _LATEST = 1_024
 
 
@@ -121,8 +119,7 @@ def _liveness(series: Series, pulse: Pulse | None, now: datetime) -> str | None:
                 return "replaced"
         except InputError:
             return "stopped"
-    overdue = now - pulse.ran_at > _MISSED_RUNS * timedelta(seconds=pulse.interval) + _GRACE
-    return "stopped" if overdue else None
+    return "stopped" if pulse.has_stopped(now) else None
 
 
 def _unmonitored(series: Series) -> str | None:

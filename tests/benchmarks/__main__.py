@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 import warnings
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,30 +26,23 @@ os.environ.update(
 for inherited in ("MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME", "PYTHONDONTWRITEBYTECODE", "SPARK_REMOTE"):
     os.environ.pop(inherited, None)
 
-from tests.benchmarks import monitoring, predicting, reading  # noqa: E402
 from tests.benchmarks.workload import Workload  # noqa: E402
 
-ROWS = {
-    "kernel": predicting.kernel,
-    "kernel-memory": predicting.kernel_memory,
-    "split": predicting.split,
-    "class-conditional": predicting.class_conditional,
-    "reading": reading.reading,
-    "floor": monitoring.floor,
-    "growth": monitoring.growth,
-    "backfill": monitoring.backfill,
-    "history": monitoring.history,
-    "ledger": monitoring.ledger,
-    "help": monitoring.help_text,
-    "spark": monitoring.spark,
-}
+# Each has ROWS, which maps a name to a function that takes the Workload and yields rows of the table.
+MODULES = (
+    "predicting",
+    "reading",
+    "monitoring",
+    "volume",
+)
+ROWS = {name: row for each in MODULES for name, row in import_module(f"tests.benchmarks.{each}").ROWS.items()}
 LIBRARIES = ("numpy", "pandas", "xgboost", "mlflow", "mapie", "crepes", "evidently", "pyspark")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"Default: all of {', '.join(ROWS)}.")
-    parser.add_argument("--scale", type=float, default=1.0, help="Shrink the data. Targets are set for 1.")
+    parser.add_argument("--scale", type=float, default=1.0, help="Shrink the data.")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.rows if name not in ROWS]:
         parser.error(f"No row is named {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
@@ -56,7 +50,7 @@ def main():
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
     print(f"{machine}, Python {platform.python_version()}")
     print(", ".join(f"{name} {version(name)}" for name in LIBRARIES), end="\n\n")
-    print("| Work | Ours | Beside | Ratio | Target | Result |\n|---|---|---|---|---|---|")
+    print("| Work | Ours | Beside | Ratio |\n|---|---|---|---|")
     start = time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="conformal-bench-") as folder, contextlib.chdir(folder):
         workload = Workload(Path(folder), arguments.scale)

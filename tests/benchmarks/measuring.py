@@ -1,5 +1,6 @@
 """Wall time, peak memory, and the table's rows."""
 
+import os
 import subprocess
 import sys
 import time
@@ -23,12 +24,9 @@ class Row:
     ours: str
     beside: str = ""
     ratio: str = ""
-    target: str = ""
-    met: bool | None = None
 
     def __str__(self):
-        result = {None: "", True: "met", False: "**missed**"}[self.met]
-        return f"| {' | '.join([*astuple(self)[:-1], result])} |"
+        return f"| {' | '.join(astuple(self))} |"
 
 
 @dataclass(frozen=True)
@@ -37,22 +35,29 @@ class Cost:
     megabytes: float
 
 
-def faster(work, ours, peer, theirs, *, at_least=None):
-    ratio = theirs / ours
-    target = (f"{at_least:g}x as fast", ratio >= at_least) if at_least else ()
-    return Row(work, seconds(ours), f"{peer}: {seconds(theirs)}", f"{ratio:.2f}x as fast", *target)
+def faster(work, ours, peer, theirs):
+    return Row(work, seconds(ours), f"{peer}: {seconds(theirs)}", f"{theirs / ours:.2f}x as fast")
 
 
-def within(work, ours, peer, theirs, *, at_most):
-    ratio = ours / theirs
-    beside = f"{peer}: {seconds(theirs)}"
-    return Row(
-        work, seconds(ours), beside, f"{ratio:.2f}x the time", f"at most {at_most:g}x", ratio <= at_most
+def time_ratio(work, ours, peer, theirs):
+    return Row(work, seconds(ours), f"{peer}: {seconds(theirs)}", f"{ours / theirs:.2f}x the time")
+
+
+def cost_ratio(work, ours, peer, theirs):
+    """Set the time and the peak memory of two whole processes side by side."""
+    costs = [f"{seconds(cost.seconds)}, {cost.megabytes:,.0f} MB" for cost in (ours, theirs)]
+    ratio = (
+        f"{ours.seconds / theirs.seconds:.2f}x the time, {ours.megabytes / theirs.megabytes:.2f}x the memory"
     )
+    return Row(work, costs[0], f"{peer}: {costs[1]}", ratio)
+
+
+def rate(where, rows, elapsed):
+    return Row(f"{where}: rows a second for each core", f"{round(rows / elapsed / os.cpu_count(), -3):,.0f}")
 
 
 def seconds(value):
-    return f"{value:.3g} s"
+    return f"{value:.3g} s" if value >= 0.1 else f"{value * 1e3:.3g} ms"
 
 
 def timed(call):

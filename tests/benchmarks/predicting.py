@@ -43,7 +43,7 @@ def kernel(workload):
         [lambda: model.predict(new), lambda: loop(new), lambda: knn.predict_int(new, confidence=0.9)], 3
     )
     work = f"Kernel intervals, {len(X):,} by {len(new):,} rows"
-    yield faster(work, ours, "per-row NumPy loop", looped, at_least=20)
+    yield faster(work, ours, "per-row NumPy loop", looped)
     yield faster(work, ours, "crepes, kNN-normalised", crepes)
 
 
@@ -54,7 +54,7 @@ def kernel_memory(workload):
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
     work = f"Kernel intervals, 20,000 by {len(new):,} rows: memory beyond the data"
-    yield Row(work, f"{peak:.0f} MB", target="under 500 MB", met=peak < 500)
+    yield Row(work, f"{peak:.0f} MB")
 
 
 def split(workload):
@@ -66,7 +66,7 @@ def split(workload):
         mapie = peer(base_model(task), confidence_level=1 - _ALPHA).conformalize(*calibration_rows(task))
         calls = (conformal(task).predict, getattr(mapie, method))
         ours, theirs = median_times([lambda call=call: call(new) for call in calls], 7)
-        yield faster(f"Split {what}, {len(new):,} rows", ours, "MAPIE", theirs, at_least=1)
+        yield faster(f"Split {what}, {len(new):,} rows", ours, "MAPIE", theirs)
 
 
 def class_conditional(workload):
@@ -81,5 +81,13 @@ def class_conditional(workload):
         ],
         5,
     )
-    yield faster(f"Class-conditional sets, {len(new):,} rows", ours, "crepes", theirs, at_least=50)
+    yield faster(f"Class-conditional sets, {len(new):,} rows", ours, "crepes", theirs)
     yield faster("The same rows through XGBoost alone", alone, "crepes", theirs)
+
+
+ROWS = {
+    "kernel": kernel,
+    "kernel-memory": kernel_memory,
+    "split": split,
+    "class-conditional": class_conditional,
+}

@@ -34,3 +34,6 @@ def reading(workload):
     ):
         ours, theirs = median_times([partial(_ours, path), partial(_arrow, batches)], 3)
         yield faster(f"Reading {name}, {rows:,} rows", ours, "pyarrow", theirs)
+
+
+ROWS = {"reading": reading}

@@ -1,9 +1,11 @@
 """The rows, the models and the store that every benchmark shares."""
 
 import os
+import sys
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,7 +14,9 @@ import pyarrow.parquet as pq
 import xgboost
 
 import mlflow_conformal as mc
+from tests.benchmarks.measuring import process
 
+COMMAND = Path(sys.executable).with_name("mlflow-conformal")
 FEATURES = [f"x{number}" for number in range(26)]
 START = datetime(2015, 1, 1, tzinfo=UTC)
 CALIBRATION_ROWS = 10_000
@@ -66,6 +70,11 @@ class Workload:
     def new_stream(self):
         """A stream that has no history, so that every window is new."""
         return f"run{next(self._streams)}"
+
+    def monitor(self, data, *flags):
+        """Return the cost of a whole ``monitor`` process, in daily windows of a new stream."""
+        flags = ("--time", "time", "--window", "1d", "--stream", self.new_stream(), *flags)
+        return process(COMMAND, "monitor", self.model_uri, data, *flags)
 
     @cached_property
     def model_uri(self):

@@ -88,15 +88,16 @@ class Source:
         return {name: kind_of(each) for name, each in counts.items()}
 
     def chunks(
-        self, columns: Mapping[str, Kind], *, since: tuple[str, datetime] | None = None
+        self, columns: Mapping[str, Kind], *, since: tuple[str, datetime] | None = None, outputs: int = 0
     ) -> Iterator[pd.DataFrame]:
         """Yield the columns under the names asked for, indexed by row number from 1.
 
         `since` is a time column and an aware start. It keeps the rows at or after the start, and those
         with no time. Rows in a partition or a database that it never fetches are not numbered.
+        `outputs` is how many values the caller will work out for each row, which makes chunks shorter.
         """
         self._header.places([*columns, *(since[:1] if since else ())])
-        return _regroup(self._rows(columns, since), chunk_rows(len(columns)))
+        return _regroup(self._rows(columns, since), chunk_rows(len(columns) + outputs))
 
     def read(self, columns: Mapping[str, Kind], *, since: Since | None = None) -> pd.DataFrame:
         """Return all the rows of `chunks` at once."""

@@ -42,7 +42,7 @@ def predict_rows(
     as_input = {source.find(name): name for name in inputs}
     columns: dict[str, Kind] = {**{name: "text" for name in kept if name not in as_input}, **inputs}
     unseen = 0
-    for chunk in source.chunks(columns):
+    for chunk in source.chunks(columns, outputs=len(conformal.classes)):
         unseen += int(conformal.spec.schema.restore(chunk[list(inputs)])[1].sum())
         predictions = conformal.predict(chunk[list(inputs)], alpha=options.alpha)
         if chosen is not None:

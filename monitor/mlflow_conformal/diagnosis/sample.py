@@ -5,20 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.stats.arrays import Bools, Hashes
+from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
 ROWS = 4_000
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The rows of lowest ``priority``, a hash. They serve diagnosis, and are never stored."""
+    """The rows of lowest ``priority``, a hash. They serve diagnosis, and are never stored.
+
+    ``clock`` holds their times, in microseconds since 1970.
+    """
 
     rows: pd.DataFrame
     priority: Hashes
     labelled: Bools
     covered: Bools
     size: int = ROWS
+    clock: Ints | None = None
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(
@@ -27,6 +31,7 @@ class Sample:
             np.concatenate([self.labelled, other.labelled]),
             np.concatenate([self.covered, other.covered]),
             self.size,
+            None if self.clock is None or other.clock is None else np.concatenate([self.clock, other.clock]),
         ).bounded()
 
     def bounded(self) -> "Sample":
@@ -34,8 +39,21 @@ class Sample:
         if len(kept) > rows:
             kept = np.argpartition(self.priority, rows - 1)[:rows]
         kept = kept[np.argsort(self.priority[kept], kind="stable")]
+        return self._take(kept)
+
+    def in_order(self) -> "Sample":
+        """Return the rows by time, or without times as the input had them."""
+        order = self.rows.index.to_numpy() if self.clock is None else self.clock
+        return self._take(np.argsort(order, kind="stable"))
+
+    def _take(self, kept: Ints) -> "Sample":
         return Sample(
-            self.rows.take(kept), self.priority[kept], self.labelled[kept], self.covered[kept], rows
+            self.rows.take(kept),
+            self.priority[kept],
+            self.labelled[kept],
+            self.covered[kept],
+            self.size,
+            None if self.clock is None else self.clock[kept],
         )
 
 

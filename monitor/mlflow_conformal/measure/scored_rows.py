@@ -69,7 +69,8 @@ class ScoredRows:
         if self.clock is None:
             # Equal rows have equal hashes, and would all be drawn or none.
             priority = hash_columns([priority, features.index.to_numpy(np.uint64)], len(features))
-        return Sample(features, priority, self.outcomes.labelled, self.outcomes.covered, size).bounded()
+        outcomes = self.outcomes
+        return Sample(features, priority, outcomes.labelled, outcomes.covered, size, self.clock).bounded()
 
     def _reduce(self, calibration: Calibration | None) -> WindowSummary:
         scores = None

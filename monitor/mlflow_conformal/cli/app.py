@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from mlflow_conformal.cli import demo, gating, monitoring, scheduling, training, ui
+from mlflow_conformal.cli.garbage import spare_libraries
 from mlflow_conformal.cli.output import complain, print_json, say
 from mlflow_conformal.errors import InputError, JobError
 
@@ -69,9 +70,9 @@ def main() -> None:
         warnings.simplefilter("ignore")
         # Under an older MLflow, Alembic reports on the schema whenever a database is opened.
         logging.getLogger("alembic.runtime.migration").addFilter(lambda line: line.levelno > logging.INFO)
-    # Searching the libraries' million objects for cycles, as they load and at exit, would cost two seconds.
-    gc.set_threshold(50_000)
+    spare_libraries()
     code = run(sys.argv[1:])
+    # Python would search for cycles once more as it exits.
     gc.freeze()
     sys.exit(code)
 

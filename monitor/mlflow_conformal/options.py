@@ -98,12 +98,17 @@ class WindowOptions:
     weight: str | None = _weight()
     restate: bool = option(False, None, "Replace the windows that this input holds, in a new run.")
     max_silence: timedelta | None = option(None, "SPAN", "Alert when the newest row is older than this.")
+    exclude: tuple[Any, ...] = option(
+        (), "DAYS", "Log but do not judge DAY or DAY..DAY, with an optional =REASON; or none. Repeatable."
+    )
 
     def __post_init__(self) -> None:
         if self.calendar and self.time is None:
             raise InputError(f"window {self.window} needs a time column. Name it with --time, or give ROWS.")
         if self.since not in (None, "all") and not self.calendar:
             raise InputError("since needs windows on the calendar. Give --time, and a --window such as 1d.")
+        if self.exclude and self.time is None:
+            raise InputError("exclude needs the column that holds each row's time. Name it with --time.")
         if not (self.stream.strip() and len(self.stream) <= 100):
             raise InputError(f"stream must be a name of 1 to 100 characters, got {self.stream!r}.")
 
@@ -342,6 +347,8 @@ class MonitorOptions:
             text += " adapt"
         if windows.weighted:
             text += f" weight {windows.weight!a}"
+        if windows.exclude:
+            text += f" exclude {sorted(windows.exclude)!a}"
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

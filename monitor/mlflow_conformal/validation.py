@@ -19,6 +19,7 @@ from mlflow_conformal.durations import parse_duration
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options import declared, is_required
 from mlflow_conformal.series.calendar import parse_window
+from mlflow_conformal.series.exclusions import FORGET, parse_days
 from mlflow_conformal.sources import parse_time
 from mlflow_conformal.spellings import DATE_ORDERS, NUMERIC_TIME_FORMATS, suggestion
 
@@ -197,6 +198,10 @@ def _timezone(name: str) -> str:
     return name
 
 
+def _exclude(given: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(FORGET if each == FORGET else "{}..{}={}".format(*parse_days(each)) for each in given)
+
+
 def _fail_on(given: tuple[str, ...]) -> tuple[str, ...]:
     chosen = tuple(part.strip() for each in given for part in each.split(","))
     if unknown := sorted(set(chosen).difference((*KINDS, "critical", "all", "none"))):
@@ -217,6 +222,7 @@ def _max_age(value: str | timedelta) -> str:
 _REFINED: dict[str, Callable[[Any], Any]] = {
     "delimiter": _delimiter,
     "encoding": _encoding,
+    "exclude": _exclude,
     "fail_on": _fail_on,
     "max_age": _max_age,
     "time_format": _time_format,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any
 
 from mlflow_conformal.alerts import Notice
@@ -29,6 +29,7 @@ def monitor(
     version_column: str | None = None,
     weight: str | None = None,
     restate: bool = False,
+    exclude: str | date | Sequence[str | date] = (),
     labels: Any = None,
     labels_table: str | None = None,
     labels_query: str | None = None,
@@ -91,6 +92,8 @@ def monitor(
         version_column: The column that says which version served each row.
         weight: The column that says how many rows each row stands for, or ``"none"``.
         restate: Replace the windows that this input holds, in a new run.
+        exclude: Days to log but not judge, as in ``2025-12-24..2025-12-26=Holiday``. The series remembers
+            them, until a job gives ``none``.
         labels: Where the labels are, if not in ``data``.
         labels_table, labels_query: The table or the SELECT, when ``labels`` is a database.
         id: The column that joins labels to rows.

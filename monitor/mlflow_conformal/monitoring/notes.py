@@ -8,6 +8,7 @@ from mlflow_conformal.diagnosis.shortfalls import short_segment
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS
+from mlflow_conformal.monitoring.exclusion_notes import exclusion_notes
 from mlflow_conformal.series.correction import held_by
 from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.series.state import Untaken, Update
@@ -36,6 +37,7 @@ def job_notes(
     return (
         *_untaken(update.untaken),
         *_left_out(measured, update, policy),
+        *exclusion_notes(update, policy),
         *_waiting(rows, measured.summary.total, update, policy),
         *_correction(measured, update, policy, is_served=is_served),
         *source.notes,
@@ -92,7 +94,8 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
             f"{counted(measured.held_back, 'row is', 'rows are')} held back until a window is full. Give the "
             "same rows again with the next ones."
         )
-    if excluded := sum(update.records[step].excluded_from_alarms for step in update.summaries):
+    changed = (update.records[step] for step in update.summaries)
+    if excluded := sum(each.excluded_from_alarms and not each.window.excluded for each in changed):
         why = "older than those already judged" if policy.calendar else "that nearly repeats a recorded one"
         yield f"Logged, but moving no alert: {counted(excluded, 'window')} {why}."
     if newest := left_out.other_version and (left_out.newest_of_other_version or policy.as_of):

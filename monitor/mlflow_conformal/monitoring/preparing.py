@@ -31,6 +31,7 @@ from mlflow_conformal.options import (
     ReadOptions,
     WindowOptions,
 )
+from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.findings import RECENT_WINDOWS, Diagnoser
 from mlflow_conformal.series.read_plan import Since
 from mlflow_conformal.series.state import SeriesDefinition
@@ -39,6 +40,7 @@ from mlflow_conformal.sources import NoFilesError, Source
 from mlflow_conformal.spellings import as_known
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
 from mlflow_conformal.store.series_runs import series_key
 
@@ -219,6 +221,7 @@ def window_policy(
 ) -> WindowPolicy:
     reference, stream = reducer.source.reference, windows.stream
     size = str(windows.calendar or (f"{windows.window} rows" if windows.window else "one per input"))
+    by, at = current_user(), datetime.now(UTC).replace(microsecond=0)
     return WindowPolicy(
         series=series_key(ref, stream),
         stream=stream,
@@ -238,6 +241,8 @@ def window_policy(
         adapt=correction.adapt,
         reset_threshold=correction.reset_threshold,
         watch_classes=reducer.layout.watch_classes,
+        exclusions=tuple(Exclusion(*parse_days(each), by, at) for each in windows.exclude if each != FORGET),
+        forgets_exclusions=FORGET in windows.exclude,
         alarms=AlarmSettings(**{each.name: getattr(alarms, each.name) for each in fields(AlarmSettings)}),
     )
 

@@ -7,6 +7,7 @@ from functools import partial
 from statistics import median_low
 
 from mlflow_conformal import names
+from mlflow_conformal.report.control_banner import with_banner
 from mlflow_conformal.report.curves import reliability_svg
 from mlflow_conformal.report.markdown import run_note, status_block
 from mlflow_conformal.report.page import render_page
@@ -108,6 +109,7 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         drift=findings.drift,
         sensitivity=messages.sensitivity_sentence(sensitivity) if windows else None,
         notes=notes,
+        controls=state.control_sentences,
     )
 
 
@@ -143,7 +145,7 @@ def _show(series: Series, ref: ModelRef, view: SeriesView) -> bool:
 def _pages(view: SeriesView) -> dict[str, str | bytes]:
     alerts = {"format_version": ALERTS_FILE_VERSION, "alerts": [alert.to_dict() for alert in view.alerts]}
     return {
-        names.REPORT_PAGE: render_page(view),
+        names.REPORT_PAGE: with_banner(render_page(view), view.controls),
         names.COVERAGE_PICTURE: coverage_png(view),
         names.RELIABILITY_PICTURE: reliability_png(Report(view.recent, view.reference)),
         names.ALERTS_FILE: json.dumps(alerts, indent=2),

@@ -35,6 +35,7 @@ _MOST_TICKS = 8
 # Bottom first. "No alarm" is not "healthy": the alarm needs some windows to be sure.
 _STATES: dict[WindowState, tuple[str, Marker, str]] = {
     "insufficient": ("Too few labels", "cross", style.MUTED),
+    "excluded": ("Excluded", "square", style.MUTED),
     "pending": ("Pending", "ring", style.MUTED),
     "over": ("Too high", "up", style.AMBER),
     "under": ("Too low", "down", style.RED),

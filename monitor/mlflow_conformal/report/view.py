@@ -67,6 +67,7 @@ class SeriesView:
     drift: "Drift | None" = None
     sensitivity: str | None = None
     notes: Sequence[str] = ()
+    controls: Sequence[str] = ()
 
     @property
     def firing(self) -> list[Alert]:

@@ -43,7 +43,8 @@ def held_by(record: WindowRecord, records: Mapping[int, WindowRecord]) -> tuple[
     """Name the broken inputs that keep a window from moving the thresholds."""
     step = record.window.step
     earlier = (records[each] for each in range(step - _WINDOWS_IN_DOUBT, step) if each in records)
-    return tuple(dict.fromkeys(fault.column for each in (record, *earlier) for fault in each.broken))
+    counted = (each for each in (record, *earlier) if not each.window.excluded)
+    return tuple(dict.fromkeys(fault.column for each in counted for fault in each.broken))
 
 
 def ready_steps(

@@ -29,7 +29,8 @@ class Settling:
     """One pass of ``update_series`` over the windows, in the order of their steps.
 
     It starts from the past's ``records``, ``alarm_state``, ``alerts`` and ``correction``, and renews them.
-    Windows that are excluded from the alarms get their state from alarms of their own, which are not kept.
+    Backfilled windows get their state from alarms of their own, which are not kept. ``marked`` are the
+    pending windows that a change of the excluded days has reached.
     """
 
     past: SeriesStore
@@ -40,6 +41,7 @@ class Settling:
     alerts: AlertRecords
     correction: Correction | None
     changed: dict[int, WindowSummary] = field(default_factory=dict)
+    marked: set[int] = field(default_factory=set)
     points: list[Point] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
     _excluded_alarm_state: AlarmState = field(default_factory=AlarmState)
@@ -55,6 +57,10 @@ class Settling:
     ) -> None:
         """Take in each step's rows. ``more_metrics`` gives a step further label-free figures as it closes."""
         policy = self.policy
+        for step, known in self.records.items():
+            if not known.window.settled and (marked := self._with_mark(known)) is not known:
+                self.records[step] = marked
+                self.marked.add(step)
         waiting = (step for step, record in self.records.items() if policy.changes_unseen(record))
         for step in sorted({*arrivals, *waiting}):
             before, arrival = self.records.get(step), arrivals.get(step)
@@ -62,7 +68,7 @@ class Settling:
                 self._note_late(before, arrivals[step].whole)
                 continue
             rows = self._extended(step, arrival)
-            record = before or self._new_record(step, rows)
+            record = before or self._with_mark(self._new_record(step, rows))
             if not _holds(record, rows):
                 broken = broken_inputs(step)
                 record = replace(
@@ -76,7 +82,9 @@ class Settling:
                 rows.labelled,
                 in_input=bool(arrival) and step not in self.placed.kept,
             )
-            if record.closed and ready and policy.awaits_a_class(record.window, rows.summary):
+            # An odd day may well lack a class.
+            may_wait = record.closed and ready and not record.window.excluded
+            if may_wait and policy.awaits_a_class(record.window, rows.summary):
                 self._skewed.append(step)
             elif record.closed and ready:
                 record = self._settle(record, rows)
@@ -89,6 +97,12 @@ class Settling:
 
     def untaken(self) -> Untaken:
         return Untaken(self._late, self._unmerged["rows"], self._unmerged["labels"], tuple(self._skewed))
+
+    def _with_mark(self, record: WindowRecord) -> WindowRecord:
+        window = record.window
+        if (excluded := self.policy.excludes(window.start, window.end)) == window.excluded:
+            return record
+        return replace(record, window=replace(window, excluded=excluded), excluded_from_alarms=excluded)
 
     def _note_late(self, record: WindowRecord, rows: WindowSummary) -> None:
         if not _holds(record, rows) and not rows.agrees_with(seen := self.past.summary(record.window.step)):
@@ -177,6 +191,8 @@ class Settling:
         logged = {name: value for name, value in window.metrics.items() if name not in record.logged}
         self.points.append(Point(window.step, window.at, logged))
         self.settled.append(window.step)
+        if window.excluded:
+            return replace(record, window=replace(window, state="excluded"), logged=())
         days = self._days(window)
         after = watch_labels(
             self._excluded_alarm_state if record.excluded_from_alarms else self.alarm_state,

@@ -12,17 +12,21 @@ from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.slices import Slice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.adaptation import Schedule
+from mlflow_conformal.series.controls import Control
+from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.fingerprint import Difference
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, AlarmState, Shortfall, shortfall
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
+from mlflow_conformal.text import counted
 
 BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
+_EXCLUSIONS_SHOWN = 3
 
 Absence: TypeAlias = tuple[datetime, datetime]
-WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient"]
+WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
 Status: TypeAlias = Literal["ok", "alert", "pending", "insufficient"]
 
 
@@ -32,7 +36,7 @@ class Window:
 
     ``at`` is the time that its metrics are stamped with. While the state is ``pending`` the figures that
     need labels are provisional, and have not been logged. ``verdict`` says whether the model was over- or
-    under-confident.
+    under-confident. An ``excluded`` window touches a day in ``exclude``, and settles in that state.
     """
 
     step: int
@@ -42,6 +46,7 @@ class Window:
     state: WindowState
     metrics: dict[str, float]
     verdict: str | None = None
+    excluded: bool = False
 
     @property
     def settled(self) -> bool:
@@ -54,6 +59,7 @@ class Window:
             "end": self.end and self.end.isoformat(),
             "state": self.state,
             "provisional": not self.settled,
+            "excluded": self.excluded,
             "verdict": self.verdict,
             "metrics": dict(self.metrics),
         }
@@ -90,9 +96,9 @@ class WindowRecord:
 
     ``digest`` and ``rows`` say which rows it holds. ``logged`` names the metrics that were logged at
     closing, until the window settles. A backfill, or a near copy of another window, is no news of the
-    present: it is logged, but ``excluded_from_alarms``. Under correction, ``thresholds`` are those
-    in force at its start (none for calibration's), and ``broken`` are inputs that keep it from moving them.
-    It is ``replayed`` if it had ended before they were worked out.
+    present: like an excluded window it is logged, but ``excluded_from_alarms``. Under correction,
+    ``thresholds`` are those in force at its start (none for calibration's), and ``broken`` are inputs that
+    keep it from moving them. It is ``replayed`` if it had ended before they were worked out.
     """
 
     key: str
@@ -168,6 +174,7 @@ class State:
     ``changed_at`` is the ``as_of`` of the last job that changed a window, and ``only_labels_since`` that of
     the first to do so after the last new row. A log's rows in the spans ``[start, end)`` of ``absences``
     were served by another version. ``inputs`` are digests of the latest inputs that were cut by count.
+    ``silences`` are those that the pages show, so that a job draws them again when one begins or ends.
     """
 
     definition: SeriesDefinition
@@ -188,6 +195,8 @@ class State:
     correction: Correction | None = None
     ledger_days: Mapping[str, LedgerDay] = field(default_factory=dict)
     label_delay_seconds: float = 0.0
+    exclusions: tuple[Exclusion, ...] = ()
+    silences: tuple[Control, ...] = ()
 
     @property
     def alerts(self) -> tuple[Alert, ...]:
@@ -198,6 +207,20 @@ class State:
         """The alerts that are firing, the gravest first."""
         firing = (alert for alert in self.alerts if alert.state == "firing")
         return tuple(sorted(firing, key=_gravity))
+
+    @property
+    def exclusion_sentences(self) -> list[str]:
+        """Who excluded which days, when and why: the latest few, and a count of the rest."""
+        shown = [each.sentence(self.definition.timezone) for each in self.exclusions[-_EXCLUSIONS_SHOWN:]]
+        earlier = len(self.exclusions) - len(shown)
+        return [*shown, f"The series also has {counted(earlier, 'earlier exclusion')}."] if earlier else shown
+
+    @property
+    def control_sentences(self) -> list[str]:
+        return [
+            *(each.sentence(self.definition.timezone) for each in self.silences),
+            *self.exclusion_sentences,
+        ]
 
     @property
     def shortfall(self) -> Shortfall | None:

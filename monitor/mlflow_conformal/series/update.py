@@ -6,8 +6,9 @@ from datetime import datetime
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.series import alert_records
+from mlflow_conformal.series import alert_records, gaps
 from mlflow_conformal.series.correction import carried_on
+from mlflow_conformal.series.exclusions import remembered
 from mlflow_conformal.series.findings import Diagnoser, explained, investigate
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.outbox import Outbox
@@ -31,6 +32,9 @@ def update_series(
     ``superseded`` is the series that a new one restates.
     """
     state = past.state or State(policy.definition, policy.as_of, policy.as_of)
+    earlier = superseded.state if superseded and superseded.state else state
+    exclusions = remembered(() if policy.forgets_exclusions else earlier.exclusions, policy.exclusions)
+    policy = replace(policy, exclusions=exclusions)
     if superseded and _has_same_windows(superseded, policy):
         placed, kept = restate(superseded, measured)
     else:
@@ -59,6 +63,8 @@ def update_series(
         absences=measured.plan.absences,
         ledger_days=measured.ledger_days or {},
         label_delay_seconds=delay.total_seconds() if (delay := policy.label_delay) else 0.0,
+        exclusions=exclusions,
+        silences=policy.silences,
         origin=placed.origin,
         keys=placed.keys,
         inputs=placed.inputs,
@@ -66,12 +72,13 @@ def update_series(
         alarm_state=windows.alarm_state,
         correction=carried_on(windows.correction, windows.records, policy),
     )
-    alerts = alert_records.follow_silence(windows.alerts, state.newest_row or state.started_at, policy)
+    alerts = gaps.follow_missing_rows(windows.alerts, state.newest_row or state.started_at, policy)
     if policy.reset_threshold:
         alerts = alert_records.lift(alerts, "model_drift", policy)
     if placed.steps and max(placed.steps.values()) == max(windows.records):
-        alerts = alert_records.follow_unusable(alerts, measured, policy)
-    alerts = alert_records.follow_labels(alerts, windows.records.values(), policy)
+        by_slot = {slot: windows.records[step] for slot, step in placed.steps.items()}
+        alerts = gaps.follow_unusable_rows(alerts, measured, by_slot, policy)
+    alerts = gaps.follow_missing_labels(alerts, windows.records.values(), policy)
     alerts, findings = alert_records.trimmed(alerts, past.outbox), state.findings
     if not all(windows.records[point.step].excluded_from_alarms for point in windows.points):
         findings, recent = investigate(windows.records, windows.summary, samples, alerts, policy, diagnoser)
@@ -92,7 +99,7 @@ def update_series(
         state=replace(state, status=status),
         outbox=outbox,
         records=windows.records,
-        summaries=windows.changed,
+        summaries={step: windows.summary(step) for step in sorted({*windows.changed, *windows.marked})},
         points=tuple(windows.points),
         settled=tuple(windows.settled),
         before=past.state,

@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from statistics import median
 
 from mlflow_conformal import names
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.calendar import Calendar
+from mlflow_conformal.series.controls import Control
+from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.state import SeriesDefinition, State, Status, Window, WindowRecord
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity, sensitivity
@@ -31,6 +34,7 @@ class WindowPolicy:
 
     A job that ``only_settles`` takes no rows after the series' newest, since its version has been replaced.
     One that ``waits_out_delay`` settles nothing early, since a ledger takes rows and labels in any order.
+    A job's ``exclusions`` join the series' own, or replace them if it ``forgets_exclusions``.
     """
 
     series: str
@@ -52,6 +56,9 @@ class WindowPolicy:
     reset_threshold: bool = False
     only_settles: bool = False
     waits_out_delay: bool = False
+    exclusions: tuple[Exclusion, ...] = ()
+    forgets_exclusions: bool = False
+    silences: tuple[Control, ...] = ()
 
     @property
     def timezone(self) -> str:
@@ -61,6 +68,19 @@ class WindowPolicy:
     def adapter(self) -> Adapter:
         assert self.calibration is not None
         return self.calibration.adapter
+
+    @cached_property
+    def excluded_spans(self) -> list[tuple[datetime, datetime]]:
+        return sorted(each.span(self.timezone) for each in self.exclusions)
+
+    def excludes(self, start: datetime | None, end: datetime | None) -> bool:
+        """Whether a window touches an excluded day. Off the calendar, ``end`` is its last row's time."""
+        if start is None or end is None:
+            return False
+        return any(
+            start < after and (first < end if self.calendar else first <= end)
+            for first, after in self.excluded_spans
+        )
 
     def has_closed(self, window: Window) -> bool:
         return self.calendar is None or window.at <= self.as_of
@@ -122,7 +142,7 @@ class WindowPolicy:
 
     def sensitivity(self, state: State, latest: Sequence[Window], total: int) -> Sensitivity | None:
         """Return the smallest fall that ``total`` windows like the ``latest`` can expect to see."""
-        settled = [window for window in latest if window.settled][-30:]
+        settled = [window for window in latest if window.settled and not window.excluded][-30:]
         counts = [
             each.metrics.get(names.ROWS_EFFECTIVE, each.metrics[names.ROWS_LABELLED]) for each in settled
         ] or [each.metrics[names.ROWS] for each in latest]
@@ -178,11 +198,22 @@ def judge_status(
         return "alert"
     if not had_rows:
         return "insufficient"
-    closed = (record.window for record in records if record.closed and not record.excluded_from_alarms)
+    closed = (
+        each.window
+        for each in records
+        if each.closed and (each.window.excluded or not each.excluded_from_alarms)
+    )
+    newest_excluded = None
     for window in sorted(closed, key=lambda each: each.step, reverse=True):
-        if window.settled:
-            return "ok" if window.state == "ok" and not is_idle(state, policy) else "insufficient"
+        if window.state == "excluded" and window.metrics[names.ROWS_LABELLED] >= policy.min_labels:
+            # Its rows and labels came, so the window before may speak for it, though not for long.
+            newest_excluded = newest_excluded or window.at
+        elif window.settled:
+            is_current = (newest_excluded or window.at) - window.at <= policy.idle_limit
+            return (
+                "ok" if window.state == "ok" and is_current and not is_idle(state, policy) else "insufficient"
+            )
         # Within a declared delay, pending is the normal state of the newest windows.
-        if policy.label_delay is None or policy.is_due(window):
-            break
-    return "pending"
+        elif policy.label_delay is None or policy.is_due(window):
+            return "pending"
+    return "insufficient" if newest_excluded else "pending"

@@ -5,7 +5,7 @@ No key may be renamed or dropped. A new one is declared with ``field(version=N)`
 
 import base64
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date, datetime
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from mlflow_conformal import alerts
 from mlflow_conformal.diagnosis import advice, drift, inputs, slices
 from mlflow_conformal.model import adaptation
 from mlflow_conformal.model.model_schema import Histogram, Moments, Summary, Tally
-from mlflow_conformal.series import fingerprint, outbox, state, window_summary
+from mlflow_conformal.series import controls, exclusions, fingerprint, outbox, state, window_summary
 from mlflow_conformal.stats.alarms import (
     alarm_state,
     baselines,
@@ -247,6 +247,27 @@ class Scores(Stored, of=window_summary.Scores, version=2):
     served_otherwise: int
 
 
+# Controls.
+
+
+class Control(Stored, of=controls.Control, version=2):
+    action: Literal["silence", "end_silence", "retire", "resume"]
+    by: str
+    at: datetime
+    reason: str
+    until: datetime | None
+    kind: alerts.AlertKind | None
+    stream: str | None
+
+
+class Exclusion(Stored, of=exclusions.Exclusion, version=2):
+    first: date
+    last: date
+    reason: str
+    by: str
+    at: datetime
+
+
 # A commit.
 
 
@@ -302,6 +323,8 @@ class State(Stored, of=entries.Snapshot):
     correction: Correction | None = field(version=2)
     ledger_days: dict[str, LedgerDay] = field(version=2, absent={})
     label_delay_seconds: float = field(version=2, absent=0.0)
+    exclusions: tuple[Exclusion, ...] = field(version=2, absent=())
+    silences: tuple[Control, ...] = field(version=2, absent=())
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Snapshot:
@@ -344,9 +367,10 @@ class Window(Stored, of=state.Window):
     start: datetime | None
     end: datetime | None
     at: datetime
-    state: Literal["ok", "under", "over", "pending", "insufficient"]
+    state: Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
     metrics: dict[str, float]
     verdict: str | None
+    excluded: bool = field(version=2, absent=False)
 
 
 class WindowRecord(Stored, of=state.WindowRecord):
@@ -484,6 +508,7 @@ SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Docume
 SERIES: Document[entries.Series] = Document(Series, bare=True)
 HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat, bare=True)
 MOVE: Document[entries.Move] = Document(Move)
+CONTROL: Document[controls.Control] = Document(Control, newest=2)
 DECISION: Document[dict[str, Any]] = Document(Decision)
 ROLLBACK: Document[dict[str, Any]] = Document(Rollback)
 # Written for people and their programs, and never read back.

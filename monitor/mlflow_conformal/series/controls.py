@@ -1,0 +1,70 @@
+"""What people have done to a model's monitors, and which silences and retirements follow from that."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from mlflow_conformal.alerts import Alert, AlertKind
+from mlflow_conformal.text import when
+
+
+@dataclass(frozen=True)
+class Control:
+    """One act, with who did it, when and why. It is for every ``kind`` or ``stream`` where that is None."""
+
+    action: Literal["silence", "end_silence", "retire", "resume"]
+    by: str
+    at: datetime
+    reason: str = ""
+    until: datetime | None = None
+    kind: AlertKind | None = None
+    stream: str | None = None
+
+    def sentence(self, zone: str = "UTC") -> str:
+        notices = f"{self.kind} notices" if self.kind else "all notices"
+        monitoring = f"monitoring of the stream {self.stream}" if self.stream else "monitoring"
+        did = {
+            "silence": f"silenced {notices} until {when(self.until or self.at, zone, clock=True)} {zone}",
+            "end_silence": f"ended the silence of {notices}",
+            "retire": f"retired {monitoring}",
+            "resume": f"resumed {monitoring}",
+        }
+        return signed(did[self.action], self.by, self.at, self.reason, zone)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "at": self.at.isoformat(), "until": self.until and self.until.isoformat()}
+
+
+def signed(did: str, by: str, at: datetime, reason: str, zone: str) -> str:
+    """Return a sentence on who did something, when and why."""
+    why = f" Reason: {reason}{'' if reason.endswith(('.', '!', '?')) else '.'}" if reason else ""
+    return f"On {when(at, zone, clock=True)} {zone}, {by} {did}.{why}"
+
+
+@dataclass(frozen=True)
+class Controls:
+    """A model's controls, in the order in which they were recorded."""
+
+    log: tuple[Control, ...] = ()
+
+    def silences(self, now: datetime) -> tuple[Control, ...]:
+        """Return the silences that hold. Each runs to its own end, whatever others there are."""
+        held: list[Control] = []
+        for each in self.log:
+            if each.action == "silence" and each.until and each.until > now:
+                held.append(each)
+            elif each.action == "end_silence":
+                held = [silence for silence in held if each.kind not in (None, silence.kind)]
+        return tuple(held)
+
+    def retirement(self, stream: str | None) -> Control | None:
+        """Return the act that keeps a stream retired, or with None the whole model."""
+        acts = (each for each in reversed(self.log) if each.action in ("retire", "resume"))
+        last = next((each for each in acts if each.stream in (None, stream)), None)
+        return last if last and last.action == "retire" else None
+
+
+def is_muted(alert: Alert, silences: Iterable[Control]) -> bool:
+    """An alert's end is never muted, or an incident from before the silence would stay open."""
+    return alert.state == "firing" and any(each.kind in (None, alert.kind) for each in silences)

@@ -41,6 +41,11 @@ class Alert:
         return {**asdict(self), "segment": segment}
 
 
+def gravity(alert: Alert) -> tuple[bool, bool, bool]:
+    """Sort critical alerts first, then those on low coverage, then those about all rows."""
+    return alert.severity != "critical", alert.kind != "coverage_under", alert.segment is not None
+
+
 @dataclass(frozen=True)
 class Notice:
     """A change in an alert's state or severity, as handed to a channel.

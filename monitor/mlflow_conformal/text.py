@@ -71,6 +71,26 @@ def when(time: datetime | str, zone: str, *, clock: bool = False, short: bool = 
     return f"{day}, {local.hour:02}:{local.minute:02}" if clock or local.hour or local.minute else day
 
 
+def time_span(
+    start: datetime, end: datetime, zone: str, *, short: bool = False, inclusive: bool = False
+) -> str:
+    """Return the days or times from ``start`` up to ``end``, which is part of them only if ``inclusive``.
+
+    >>> june = datetime.fromisoformat("2025-06-03T00:00Z")
+    >>> [time_span(june, june + timedelta(hours=hours), "UTC", short=True) for hours in (6, 24, 72, 720)]
+    ['3 Jun 2025, 00:00 to 06:00', '3 Jun 2025', '3 to 5 Jun 2025', '3 Jun to 2 Jul 2025']
+    """
+    start, end = start.astimezone(ZoneInfo(zone)), end.astimezone(ZoneInfo(zone))
+    if start.hour or start.minute or end.hour or end.minute:
+        first, last = (when(each, zone, clock=True, short=short) for each in (start, end))
+        return f"{first} to {last[-5:] if start.date() == end.date() else last}"
+    end = max(start, end - timedelta(days=not inclusive))
+    first, last = (when(each, zone, short=short) for each in (start, end))
+    # The day, the month and the year, less what the end repeats.
+    words = 3 if start.year != end.year else 2 if start.month != end.month else 1
+    return last if first == last else f"{' '.join(first.split()[:words])} to {last}"
+
+
 def describe_duration(span: timedelta) -> str:
     """Return a span in its largest fitting unit.
 

@@ -70,7 +70,9 @@ def test_the_link_in_an_alert_opens_the_report(browser, notice):
     page = visit(browser, notice["url"])
     report = report_frame(page)
 
-    assert notice["alert"]["message"] in report.locator("#verdict").inner_text()
+    assert notice["alert"]["message"] in " ".join(
+        report.locator("#verdict").inner_text().replace("What to do:", "").split()
+    )
     assert report.locator("h1").inner_text() == f"{MODEL} v1"
     assert re.match(r"What to do: \w+", report.locator("#advice").inner_text())
     assert report.locator("#coverage ~ * circle, #coverage ~ * path").count() >= DAYS

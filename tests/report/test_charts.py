@@ -128,7 +128,7 @@ def test_ticks_follow_the_calendar_of_the_zone(start, hours, zone, labels):
     ("hours", "zone", "name"),
     [
         (24, "UTC", "1 Apr 2025"),
-        (168, "UTC", "1 Apr 2025 to 7 Apr 2025"),
+        (168, "UTC", "1 to 7 Apr 2025"),
         (1, "Europe/Paris", "1 Apr 2025, 02:00 to 03:00"),
         (24, "Europe/Paris", "1 Apr 2025, 02:00 to 2 Apr 2025, 02:00"),
     ],

@@ -79,7 +79,7 @@ def test_the_block_has_the_dated_status_the_alerts_the_picture_and_links():
     view = views.troubled_view()
     page, text = shown(status_block(view, **LINKS))
     assert text.startswith("Conformal monitor: Alert (critical) as of 31 May 2025, 06:00 UTC")
-    assert text.count(view.headline) == 1
+    assert text.count(view.verdict.sentence) == 1
     assert "Warning: EU is at 76%." in text and "Coverage was 85.2%" not in text
     assert page.values("src") == ["get-artifact?path=coverage.png&run_uuid=r1"]
     assert page.values("href") == ["#/a%20b/%28report%29.html", "#/experiments/1/runs/r1"]
@@ -95,7 +95,9 @@ def test_names_add_no_markup_to_the_block(name):
 @pytest.mark.parametrize("filler", ["word ", "|", "@x", "東"])
 def test_the_block_stays_short_and_keeps_its_links(filler):
     alerts = [views.alert_of(since=day, message=f"{day}{filler * 3000}") for day in range(400)]
-    view = replace(views.troubled_view(), alerts=alerts, headline=filler * 3000, stream=filler * 500)
+    view = replace(
+        views.saying(views.troubled_view(), sentence=filler * 3000), alerts=alerts, stream=filler * 500
+    )
     view = replace(view, timezone="America/Argentina/ComodRivadavia")
     run = f"#/experiments/123456789012345678/runs/{'f' * 32}"
     query = "?workflowType=machine_learning"
@@ -106,9 +108,9 @@ def test_the_block_stays_short_and_keeps_its_links(filler):
         report_link=f"{run}/artifacts/report.html{query}",
     )
     assert len(block) < 2_500
-    assert "and 397 more" in block and len(shown(block)[0].values("href")) == 2
+    assert "and 396 more" in block and len(shown(block)[0].values("href")) == 2
 
 
 def test_a_series_with_no_windows_is_not_called_healthy():
-    block = status_block(replace(views.empty_view(), status="ok"), **LINKS)
+    block = status_block(views.empty_view(), **LINKS)
     assert "Too little evidence" in block and "Healthy" not in block and "![" not in block

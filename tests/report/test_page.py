@@ -37,10 +37,10 @@ def test_the_verdict_the_remedy_since_when_and_for_whom_come_before_any_chart(ta
     view = views.troubled_view(task)
     page = render_page(view)
     top = Parsed(page[: page.index("<svg")]).text
-    assert f"Alert (critical) {view.headline} What to do: Ranking is intact, so recalibrate." in top
+    assert f"Alert (critical) {view.verdict.sentence} What to do: Ranking is intact, so recalibrate." in top
     assert "mlflow-conformal calibrate models:/churn/3 RECENT_DATA" in top
     assert "Since 16 May 2025" in top and "As of 31 May 2025, 06:00 UTC" in top
-    assert f"Largest fall: region = EU, {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
+    assert f"Worst: region = EU {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
 
 
 @pytest.mark.parametrize(
@@ -65,16 +65,10 @@ def test_each_task_has_its_own_sections(task, present, absent):
     assert "12 rows arrived after" in text and absent not in text
 
 
-def test_an_alert_about_one_segment_names_it_as_the_one_affected():
+def test_an_alert_about_one_segment_leads_with_that_segment():
     view = views.troubled_view()
-    view = replace(view, alerts=[alert for alert in view.alerts if alert.segment])
-    assert "For whom region = EU No other group has an alert" in read(view).text
-    assert "verdict warning" in read(view).values("class")
-
-
-def test_no_group_is_blamed_for_an_alert_that_is_not_about_low_coverage():
-    text = read(replace(views.troubled_view(), alerts=[views.alert_of("stale_data")])).text
-    assert "1 alert: no fresh data For whom All rows Coverage over time" in text
+    text = read(replace(view, alerts=[alert for alert in view.alerts if alert.segment])).text
+    assert text.index("Coverage for region = EU") < text.index("Coverage of all rows")
 
 
 def test_groups_are_ranked_by_their_own_fall_and_thin_ones_come_last():
@@ -110,7 +104,7 @@ def test_scores_come_with_their_rows_and_interval_now_and_at_calibration():
     view = views.troubled_view()
     rows = {row[0]: row[1:] for row in read(view).rows}
     for when, brier in (
-        ("Latest 7 windows", view.recent.brier),
+        ("21 to 27 May 2025", view.recent.brier),
         ("At calibration", view.reference.summary.brier),
     ):
         count, score, miscalibration, discrimination, uncertainty = rows[when]
@@ -144,11 +138,10 @@ def test_a_small_sample_is_marked_too_small_and_not_as_free_of_drift():
 
 @pytest.mark.parametrize("task", views.TASKS)
 @pytest.mark.parametrize("make", [views.empty_view, views.unlabelled_view])
-@pytest.mark.parametrize("status", ["ok", "pending", "insufficient"])
-def test_missing_evidence_is_never_green(task, make, status):
-    page = read(replace(make(task), status=status))
+def test_missing_evidence_is_never_green(task, make):
+    page = read(make(task))
     assert "verdict waiting" in page.values("class")
-    assert "Coverage, target 90% Unknown" in page.text and "reliability is unknown" in page.text
+    assert "Coverage of all rows Unknown" in page.text and "reliability is unknown" in page.text
 
 
 def test_a_healthy_series_is_green():

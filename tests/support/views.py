@@ -13,12 +13,15 @@ from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.slices import Slice
 from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.series.figures import figure_of
 from mlflow_conformal.series.state import Window
+from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.text import time_span
 
 TASKS = ("binary", "multiclass", "regression")
 FIRST_DAY = datetime(2025, 4, 1, tzinfo=UTC)
@@ -110,7 +113,7 @@ def empty_view(task="binary", constant_width=False):
         model="models:/churn/3",
         stream="default",
         status="insufficient",
-        headline="No window has closed yet.",
+        verdict=Verdict("Too little evidence", "waiting", "No window has settled yet."),
         as_of=FIRST_DAY + timedelta(hours=6),
         timezone="UTC",
         target_name="outcome",
@@ -119,19 +122,25 @@ def empty_view(task="binary", constant_width=False):
     )
 
 
+def saying(view, **changes):
+    return replace(view, verdict=replace(view.verdict, **changes))
+
+
 def _with_windows(view, states, summaries):
     windows = [
         window_of(step, *each, view.reference)
         for step, each in enumerate(zip(states, summaries, strict=True))
     ]
-    settled = [summary for state, summary in zip(states, summaries, strict=True) if state != "pending"][-7:]
+    steps = tuple(step for step, state in enumerate(states) if state != "pending")[-7:]
+    recent = sum((summaries[step] for step in steps), Summary())
+    period = time_span(windows[steps[0]].start, windows[steps[-1]].end, "UTC") if steps else None
     return replace(
         view,
         windows=windows,
         total_windows=len(windows),
         as_of=windows[-1].at + timedelta(hours=6),
-        recent=sum(settled, Summary()),
-        recent_windows=len(settled),
+        recent=recent,
+        verdict=replace(view.verdict, steps=steps, period=period, coverage=figure_of(recent.total, 0.9)),
     )
 
 
@@ -140,10 +149,10 @@ def healthy_view(task="binary", windows=30, constant_width=False):
     summaries = [
         summary_of(task, 600, seed=10 + step, constant_width=constant_width) for step in range(windows)
     ]
+    view = _with_windows(empty_view(task, constant_width), ["ok"] * windows, summaries)
     return replace(
-        _with_windows(empty_view(task, constant_width), ["ok"] * windows, summaries),
+        saying(view, word="Healthy", tone="ok", sentence="Coverage is within the healthy band."),
         status="ok",
-        headline="Coverage is within the healthy band.",
         sensitivity="A fall to 85% would be seen in about 5 windows.",
     )
 
@@ -152,7 +161,7 @@ def healthy_view(task="binary", windows=30, constant_width=False):
 def unlabelled_view(task="binary", windows=5):
     summaries = [summary_of(task, 600, seed=10 + step, labelled=0) for step in range(windows)]
     view = _with_windows(empty_view(task), ["pending"] * windows, summaries)
-    return replace(view, status="pending", headline="No labels have arrived.")
+    return replace(saying(view, word="Waiting for labels"), status="pending")
 
 
 @cache
@@ -179,10 +188,13 @@ def troubled_view(task="binary", windows=60):
         ColumnDrift(f"feature_{i}", "Jensen-Shannon distance", 0.6 / (i + 1) ** 1.5, i < 3, 0.0)
         for i in range(14)
     ]
+    worst = figure_of(view.recent.by_segment["region"]["EU"], 0.91, ("region", "EU"))
+    words = {"word": "Alert (critical)", "tone": "critical", "sentence": headline}
     return replace(
-        view,
+        saying(
+            view, **words, since=since.isoformat(), worst=worst, advice="Ranking is intact, so recalibrate."
+        ),
         status="alert",
-        headline=headline,
         alerts=[
             alert_of(since=past.start, until=past.stop, severity="warning", message="Coverage was 85.2%."),
             alert_of(since=onset + 1, severity="warning", message="EU is at 76%.", segment=("region", "EU")),
@@ -244,17 +256,21 @@ def named_view(name):
         )
 
     return replace(
-        view,
+        saying(
+            view,
+            sentence=f"{name} is in trouble",
+            advice=f"Mend {name}",
+            worst=replace(view.verdict.worst, segment=(name, name)),
+        ),
         title=f"{name} v3",
         model=f"models:/{name}/3",
         stream=name,
         target_name=name,
-        headline=f"{name} is in trouble",
         recent=renamed(view.recent),
         reference=replace(
             view.reference, classes=(name, "mid", "high"), summary=renamed(view.reference.summary)
         ),
-        alerts=[alert_of(since=12, message=f"worst is {name}", segment=(name, name))],
+        alerts=[alert_of(since=12, message=f"worst is {name}", segment=(name, name)), alert_of(since=12)],
         advice=Advice("fix_pipeline", f"Mend {name}", (f"evidence {name}",), f"run {name}"),
         worst_slice=replace(view.worst_slice, description=f"slice {name}"),
         broken=[BrokenInput(name, "missing", f"broken {name}")],
@@ -288,6 +304,8 @@ ODDITIES = {
     "all zero": _constant(0.0),
     "all one": _constant(1.0),
     "empty reference": lambda view: replace(view, reference=replace(view.reference, summary=Summary())),
-    "nothing recent": lambda view: replace(view, recent=Summary(), recent_windows=0),
+    "nothing recent": lambda view: replace(
+        saying(view, coverage=None, worst=None, steps=()), recent=Summary()
+    ),
     "no band": lambda view: replace(view, band=(0.9, 0.9)),
 }

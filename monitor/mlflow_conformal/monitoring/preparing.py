@@ -32,7 +32,8 @@ from mlflow_conformal.options import (
     WindowOptions,
 )
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
-from mlflow_conformal.series.findings import RECENT_WINDOWS, Diagnoser
+from mlflow_conformal.series.findings import Diagnoser
+from mlflow_conformal.series.period import RECENT_WINDOWS
 from mlflow_conformal.series.read_plan import Since
 from mlflow_conformal.series.state import SeriesDefinition
 from mlflow_conformal.series.window_policy import WindowPolicy

@@ -16,6 +16,7 @@ from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series import messages
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.stores import latest_records, summed
+from mlflow_conformal.series.verdict import series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
@@ -86,12 +87,13 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
     assert state is not None
     windows, findings = [each.window for each in latest_records(commits, _WINDOWS_SHOWN)], state.findings
     sensitivity = policy.sensitivity(state, windows, total)
+    verdict = series_verdict(state, commits, policy)
     return SeriesView(
         title=ref.title,
         model=ref.uri if ref.version else ref.name,
         stream=policy.stream,
         status=state.status,
-        headline=messages.headline(state, windows, policy.title),
+        verdict=verdict,
         as_of=policy.as_of,
         timezone=policy.timezone,
         target_name=policy.target,
@@ -100,9 +102,7 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         windows=windows,
         total_windows=total,
         alerts=state.alerts,
-        below_target=state.shortfall is not None,
-        recent=summed(commits, findings.steps),
-        recent_windows=len(findings.steps),
+        recent=summed(commits, verdict.steps),
         advice=findings.advice,
         worst_slice=findings.worst_slice,
         broken=findings.broken,

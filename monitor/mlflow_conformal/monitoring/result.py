@@ -9,8 +9,8 @@ from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.monitoring.delivery import Delivery
 from mlflow_conformal.monitoring.recording import Recorded
-from mlflow_conformal.series.messages import headline
 from mlflow_conformal.series.state import Status, Window
+from mlflow_conformal.series.verdict import Verdict, series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
@@ -22,8 +22,10 @@ class MonitorResult:
     """The state of a series after a job.
 
     ``windows`` are all that the input touches, new or already recorded, in time order. ``alerts`` are
-    those firing, and those resolved since the first of these windows. ``message`` is the verdict in a
-    sentence. ``rows`` counts what is in no figure: ``late``, ``relabelled``, ``without_time``, ``in_future``,
+    those firing, and those resolved since the first of these windows. ``message`` is the sentence of the
+    ``verdict``, and then any advice.
+
+    ``rows`` counts what is in no figure: ``late``, ``relabelled``, ``without_time``, ``in_future``,
     ``other_version``, ``stray_time``, ``unpredictable`` and ``held_back``. ``exit_code`` is the command's: 1
     if a notice is ``undelivered``, else 3 if an alert in ``fail_on`` is firing, else 0. ``shortfall`` is
     coverage that is measurably short though no alert says so; it sends no notice and sets no exit code.
@@ -34,6 +36,7 @@ class MonitorResult:
     run_id: str
     url: str
     status: Status
+    verdict: Verdict
     message: str
     exit_code: int
     windows: tuple[Window, ...] = field(repr=False)
@@ -51,6 +54,7 @@ class MonitorResult:
     def to_dict(self) -> dict[str, Any]:
         return {
             **vars(self),
+            "verdict": self.verdict.to_dict(),
             "windows": [window.to_dict() for window in self.windows],
             "alerts": [alert.to_dict() for alert in self.alerts],
             "advice": self.advice and {**asdict(self.advice), "evidence": list(self.advice.evidence)},
@@ -87,13 +91,15 @@ def job_result(
         for alert in state.alerts
         if alert.state == "resolved" and (alert not in known or _touches(alert, windows))
     ]
+    verdict = series_verdict(state, commits, policy)
     return MonitorResult(
         model=model,
         stream=policy.stream,
         run_id=commits.series.run_id,
         url=commits.series.url,
         status=state.status,
-        message=headline(state, latest, policy.title),
+        verdict=verdict,
+        message=verdict.message,
         exit_code=1 if delivery.failed else 3 if failing else 0,
         windows=windows,
         new_windows=len(update.new),

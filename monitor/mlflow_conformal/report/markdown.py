@@ -44,16 +44,16 @@ def status_block(view: SeriesView, *, run_id: str | None, run_link: str, report_
     """
     stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(view.stream, 120)}"
     as_of = f"{when(view.as_of, view.timezone, clock=True, short=True)} {escape(view.timezone)}"
-    others = [alert for alert in view.firing if alert.message not in view.headline]
+    others = view.firing[1:]
     alerts = [
-        f"- **{each.severity.capitalize()}:** {_fit(each.message, 340)}" for each in others[:_ALERTS_SHOWN]
+        f"- **{each.severity.capitalize()}:** {_fit(each.message, 290)}" for each in others[:_ALERTS_SHOWN]
     ]
     if len(others) > _ALERTS_SHOWN:
         alerts.append(f"- and {len(others) - _ALERTS_SHOWN:,} more, in the report")
     picture = f"get-artifact?path={names.COVERAGE_PICTURE}&run_uuid={quote(run_id or '', safe='')}"
     paragraphs = [
-        f"**Conformal monitor{stream}: {view.status_text}** as of {as_of}",
-        _fit(view.headline, 560),
+        f"**Conformal monitor{stream}: {view.verdict.word}** as of {as_of}",
+        _fit(view.verdict.message, 700),
         "\n".join(alerts),
         f"[Open the report]({_address(report_link)}) · [Charts of every metric]({_address(run_link)})",
         f"![Coverage over time]({picture})" if view.windows and run_id else "",
@@ -66,7 +66,7 @@ def run_note(view: SeriesView, *, version_link: str | None, report_link: str) ->
     links = [f"[Open the report]({_address(report_link)})"]
     if version_link:
         links.append(f"[Model version: {_fit(view.title, 160)}]({_address(version_link)})")
-    return f"**{view.status_text}** · {' · '.join(links)}\n\n{_fit(view.headline, 560)}"
+    return f"**{view.verdict.word}** · {' · '.join(links)}\n\n{_fit(view.verdict.message, 700)}"
 
 
 def superseded_note(report_link: str) -> str:

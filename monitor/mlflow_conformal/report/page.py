@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mlflow_conformal import names, text
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.report import curves, style, trends
-from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, Group, breakdowns
+from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, breakdowns
 from mlflow_conformal.report.drawing import Chart
 from mlflow_conformal.report.svg import chart_svg
 from mlflow_conformal.report.trends import Timeline
@@ -32,16 +32,14 @@ def render_page(view: SeriesView) -> str:
     tables = breakdowns(view)
     page = _template().render(
         view=view,
-        status=view.status_text,
+        verdict=view.verdict,
         target=1 - view.reference.alpha,
         moment=partial(text.when, zone=view.timezone, short=True),
         window_name=partial(window_name, zone=view.timezone),
-        worst=_worst_group(tables),
         tables=tables[:_TABLES],
         tables_left_out=len(tables[_TABLES:]),
         rows_per_table=_rows_per_table(tables[:_TABLES]),
         scores=_scores(view),
-        lately=_lately(view),
         pending=[window for window in reversed(view.windows) if not window.settled],
         history=view.firing + _resolved(view),
         **_trends(view),
@@ -119,7 +117,7 @@ def _reliability(view: SeriesView, tables: list[Breakdown]) -> dict[str, Any]:
     return {
         "curve": rows,
         "curve_chart": _svg(curves.reliability_chart(report), 220, 330),
-        "verdict": verdict,
+        "confidence": verdict,
         "verdict_meaning": curves.verdict_meaning(verdict, task),
         "class_curves": _class_curves(report, tables) if task == "multiclass" else [],
     }
@@ -139,7 +137,7 @@ def _scores(view: SeriesView) -> list[tuple[str, Moments, BrierSplit | None]]:
     """Return the recent Brier or interval score, and that at calibration; nothing without the first."""
     scores: list[tuple[str, Moments, BrierSplit | None]] = []
     for when, summary in (
-        (_lately(view).capitalize(), view.recent),
+        (view.verdict.period or "", view.recent),
         ("At calibration", view.reference.summary),
     ):
         if summary.brier.count:
@@ -149,19 +147,6 @@ def _scores(view: SeriesView) -> list[tuple[str, Moments, BrierSplit | None]]:
         else:
             break
     return scores
-
-
-def _lately(view: SeriesView) -> str:
-    return "latest window" if view.recent_windows == 1 else f"latest {view.recent_windows:,} windows"
-
-
-def _worst_group(tables: list[Breakdown]) -> tuple[Breakdown, Group] | None:
-    """Return the class or segment value that fell furthest, if it fell by more than its interval."""
-    if not tables or tables[0].kind == "size":
-        return None
-    group = tables[0].groups[0]
-    fell = not group.few and group.expected is not None and group.tally.interval[1] < group.expected
-    return (tables[0], group) if fell or (group.firing and group.tally.labelled) else None
 
 
 def _rows_per_table(tables: list[Breakdown]) -> int:

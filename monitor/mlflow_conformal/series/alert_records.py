@@ -41,7 +41,7 @@ def follow_alarms(
     policy: WindowPolicy,
 ) -> AlertRecords:
     """Bring the alerts into line with the alarms, after these have taken in ``record``."""
-    wanted = {(each.kind, _segment(each, policy), each.fired_step): each for each in firing}
+    wanted = {(each.kind, segment_of(each, policy), each.fired_step): each for each in firing}
     updated = []
     for held in alerts:
         if _is_firing(held) and held.fired_step is not None:
@@ -58,12 +58,12 @@ def follow_alarms(
     return tuple(updated)
 
 
-def _segment(alarm: FiringAlarm, policy: WindowPolicy) -> tuple[str, str] | None:
+def segment_of(alarm: FiringAlarm, policy: WindowPolicy) -> tuple[str, str] | None:
     return alarm.segment and (alarm.segment[0] or policy.target, alarm.segment[1])
 
 
 def _from_alarm(alarm: FiringAlarm, alert_id: str, since: str, policy: WindowPolicy) -> AlertRecord:
-    segment = _segment(alarm, policy)
+    segment = segment_of(alarm, policy)
     message = messages.alarm_message(alarm, segment, since, policy)
     alert = Alert(alert_id, alarm.kind, alarm.severity, "firing", message, since, segment=segment)
     return AlertRecord(alert, alarm.fired_step, alarm.onset_step)

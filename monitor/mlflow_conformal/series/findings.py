@@ -1,7 +1,7 @@
 """Looking into the latest windows: where coverage is worst, what drifted, and what to do."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from operator import add
 
@@ -12,13 +12,12 @@ from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.diagnosis.slices import Slice, worst_slice
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.alert_records import AlertRecords
-from mlflow_conformal.series.messages import worst_group
+from mlflow_conformal.series.period import alarming, recent_steps
 from mlflow_conformal.series.state import AlertRecord, Findings, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary
 
-RECENT_WINDOWS = 8
 _OWN_ROWS = "The model has seen these rows before, so they flatter it. Monitor later rows, with --since."
 
 
@@ -69,19 +68,18 @@ def investigate(
     alerts: AlertRecords,
     policy: WindowPolicy,
     diagnoser: Diagnoser,
-) -> tuple[Findings, Summary]:
-    """Return what the latest windows show, and the sum of the settled ones among them."""
+) -> Findings:
+    """Return what the latest windows show."""
 
     def sample_of(steps: list[int]) -> Sample | None:
         found = [samples[step] for step in steps if step in samples]
         return reduce(add, found) if found else None
 
-    firing = list(filter(_is_alarming, alerts))
-    onset = min((each.onset_step or 0 for each in firing), default=None)
+    firing = alarming(alerts)
     closed = [step for step, each in sorted(records.items()) if each.closed and not each.excluded_from_alarms]
-    latest = _recent(closed, onset)
-    judged = _recent([step for step in closed if records[step].window.settled], onset)
-    recent, sample = sum((summary_of(step).summary for step in judged), Summary()), sample_of(judged)
+    latest = recent_steps(closed, alerts, policy)
+    judged = recent_steps([step for step in closed if records[step].window.settled], alerts, policy)
+    sample = sample_of(judged)
     broken = diagnoser.broken_inputs(sample if latest == judged else sample_of(latest))
     if firing and not broken and latest != judged:
         # With late labels a fault may be mended before it alerts.
@@ -98,21 +96,7 @@ def investigate(
         named = {"target": diagnoser.target, "time": diagnoser.time, "by": by}
         frozen = sum((summary_of(step).frozen for step in judged), Summary())
         advice = advise(frozen, policy.reference, broken, drift, model=diagnoser.model, **named)
-    return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift), recent
-
-
-def explained(
-    alerts: AlertRecords, findings: Findings, recent: Summary, policy: WindowPolicy
-) -> AlertRecords:
-    """Return the alerts, with what the findings show added to the messages of those that alarms raised."""
-
-    def with_cause(record: AlertRecord) -> AlertRecord:
-        alert = record.alert
-        where = worst_group(recent, policy) if (alert.kind, alert.segment) == ("coverage_under", None) else ""
-        parts = (alert.message, where, findings.advice.sentence if findings.advice else "")
-        return replace(record, alert=replace(alert, message=" ".join(filter(None, parts))))
-
-    return tuple(with_cause(each) if _is_alarming(each) else each for each in alerts)
+    return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift)
 
 
 def _is_flattered(
@@ -122,13 +106,3 @@ def _is_flattered(
     if calibration is None or any(each.alert.kind == "coverage_under" for each in firing):
         return False
     return any(each.reuses(calibration.rare_rows) for each in windows)
-
-
-def _is_alarming(record: AlertRecord) -> bool:
-    return record.alert.state == "firing" and record.onset_step is not None
-
-
-def _recent(steps: list[int], onset: int | None) -> list[int]:
-    """Return the latest steps, less those from before the trouble began."""
-    latest = steps[-RECENT_WINDOWS:]
-    return [step for step in latest if onset is None or step >= onset] or latest[-1:]

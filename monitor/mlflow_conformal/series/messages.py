@@ -1,17 +1,15 @@
 """What alerts say: the size of the effect, since when, and what to do."""
 
-from collections.abc import Iterable
 from datetime import datetime
 
-from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.series.calendar import in_zone
+from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
-from mlflow_conformal.series.state import State, Window, WindowRecord
+from mlflow_conformal.series.state import WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, Shortfall
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
-from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.text import counted, describe_duration, exact_percent, percent, when, with_interval
 
 _MEASURES = {"width": "mean width", "brier": "the Brier score", "miscalibration": "miscalibration"}
@@ -25,32 +23,38 @@ _RECOVERIES = {
     "stale_data": "rows are arriving again",
     "labels_overdue": "labels are no longer overdue",
 }
-_LABELS_TO_NAME_A_GROUP = 20
-# The lowest of several groups is below the whole by chance alone.
-_GAP_TO_NAME_A_GROUP = 0.02
+RECOVERING = "The alert ends when this recovery has lasted."
 
 
 def _where(segment: tuple[str, str] | None) -> str:
     return f" for {segment[0]}={segment[1]}" if segment else ""
 
 
+def _held_to(expected: float, policy: WindowPolicy) -> str:
+    if abs(expected - (1 - policy.reference.alpha)) < 1e-9:
+        return f"a target of {exact_percent(expected)}"
+    return f"its usual {percent(expected)}"
+
+
 def alarm_message(
-    alarm: FiringAlarm, segment: tuple[str, str] | None, since: str, policy: WindowPolicy
+    alarm: FiringAlarm,
+    segment: tuple[str, str] | None,
+    since: str,
+    policy: WindowPolicy,
+    *,
+    from_the_start: bool = True,
 ) -> str:
+    """``from_the_start`` says that the alarm's figure is over all the rows since its trouble began."""
+    found, lasted = with_interval(alarm.value, (alarm.low, alarm.high)), ""
+    if not from_the_start:
+        lasted = f"and has been too {'low' if alarm.direction == 'under' else 'high'} "
     if alarm.measure == "coverage":
-        is_target = abs(alarm.expected - (1 - policy.reference.alpha)) < 1e-9
-        expected = (
-            f"a target of {exact_percent(alarm.expected)}"
-            if is_target
-            else f"its reference of {percent(alarm.expected)}"
-        )
-        found = with_interval(alarm.value, (alarm.low, alarm.high))
-        effect = f"coverage{_where(segment)} is {found} against {expected}"
+        effect = f"coverage{_where(segment)} is {found} against {_held_to(alarm.expected, policy)}"
     elif alarm.measure == "frozen_coverage":
-        found = with_interval(alarm.value, (alarm.low, alarm.high))
-        effect = (
-            f"the threshold needs a large correction. Without it, coverage would be {found} against a "
-            f"target of {exact_percent(alarm.expected)}"
+        return (
+            f"{policy.title}: the threshold has needed a large correction since "
+            f"{when(since, policy.timezone)}. Without it, coverage would be {found} against a target of "
+            f"{exact_percent(alarm.expected)}."
         )
     else:
         change = f", {alarm.value / alarm.expected - 1:+.0%}" if alarm.expected > 0 else ""
@@ -59,21 +63,38 @@ def alarm_message(
             f"{alarm.high:.4g}) against {alarm.expected:.4g} at calibration"
             + (change if alarm.measure != "miscalibration" else "")
         )
-    return f"{policy.title}: {effect}, since {when(since, policy.timezone)}."
+    return f"{policy.title}: {effect}, {lasted}since {when(since, policy.timezone)}."
 
 
-def worst_group(recent: Summary, policy: WindowPolicy) -> str:
-    """Name the segment, or failing that the class, that is surest to be covered less than the rest."""
-    for columns in (recent.by_segment, {policy.target: recent.by_class}):
-        groups = [
-            (tally.interval[1], column, value, tally.coverage or 0.0)
-            for column, tallies in columns.items()
-            for value, tally in tallies.items()
-            if tally.labelled >= _LABELS_TO_NAME_A_GROUP
-        ]
-        if groups and (worst := min(groups))[0] < (recent.total.coverage or 0) - _GAP_TO_NAME_A_GROUP:
-            return f"Worst: {worst[1]}={worst[2]}, {worst[3]:.0%}."
-    return ""
+def source_sentence(rows: int, dates: str) -> str:
+    return f"The figures are from {counted(rows, 'labelled row')}, {dates}."
+
+
+def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
+    assert worst.segment is not None
+    return (
+        f"It is worst where {'='.join(worst.segment)}: {percent(worst.coverage)} against "
+        f"{_held_to(worst.expected, policy)}."
+    )
+
+
+def coverage_sentence(figure: Figure, dates: str, *, provisional: bool) -> str:
+    found = with_interval(figure.coverage, (figure.low, figure.high))
+    return (
+        f"{'Provisional coverage' if provisional else 'Coverage'} is {found} against a target of "
+        f"{exact_percent(figure.expected)}, on {counted(figure.rows, 'labelled row')} from {dates}."
+    )
+
+
+def correction_sentence(uncorrected: float | None, width_ratio: float | None, policy: WindowPolicy) -> str:
+    """Say what correction bought, and what it cost."""
+    if uncorrected is None:
+        return ""
+    sentence = f"Without correction it would be {percent(uncorrected)}."
+    if width_ratio is None:
+        return sentence
+    served = "sets" if policy.reference.task == "multiclass" else "intervals"
+    return f"{sentence} The corrected {served} are {width_ratio:.2f} times as wide."
 
 
 def resolved_message(alert: Alert, until: str, policy: WindowPolicy) -> str:
@@ -131,31 +152,3 @@ def shortfall_sentence(short: Shortfall) -> str:
         f"{with_interval(short.coverage, (short.low, short.high))} against a target of "
         f"{exact_percent(short.target)}. No alert fires until the alarm is sure that this will last."
     )
-
-
-def headline(state: State, windows: Iterable[Window], title: str) -> str:
-    """Return the verdict on a series in a sentence, and then any shortfall that has no alert."""
-    verdict = _verdict(state, windows, title)
-    return f"{verdict} {shortfall_sentence(state.shortfall)}" if state.shortfall else verdict
-
-
-def _verdict(state: State, windows: Iterable[Window], title: str) -> str:
-    if state.firing:
-        return state.firing[0].message
-    settled = [window for window in windows if window.settled]
-    until = _end(settled[-1].at, state.definition.timezone) if settled else None
-    if state.status == "ok" and settled and state.shortfall:
-        return f"{title} is below its target, up to {until}."
-    if state.status == "ok" and settled:
-        metrics = settled[-1].metrics
-        found = with_interval(
-            metrics[names.COVERAGE], (metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH])
-        )
-        return (
-            f"{title} is healthy up to {until}: coverage in the last settled window was "
-            f"{found} against a target of {exact_percent(metrics[names.COVERAGE_TARGET])}."
-        )
-    evidence = f"The last settled window ended at {until}." if until else "No window has settled yet."
-    if state.status == "pending":
-        return f"{title} is waiting for labels, or for a window to end. {evidence}"
-    return f"{title} has too few recent labelled rows to judge. {evidence}"

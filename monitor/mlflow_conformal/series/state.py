@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
 
-from mlflow_conformal.alerts import Alert
+from mlflow_conformal.alerts import Alert, gravity
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
@@ -206,7 +206,7 @@ class State:
     def firing(self) -> tuple[Alert, ...]:
         """The alerts that are firing, the gravest first."""
         firing = (alert for alert in self.alerts if alert.state == "firing")
-        return tuple(sorted(firing, key=_gravity))
+        return tuple(sorted(firing, key=gravity))
 
     @property
     def exclusion_sentences(self) -> list[str]:
@@ -225,10 +225,6 @@ class State:
     @property
     def shortfall(self) -> Shortfall | None:
         return shortfall(self.alarm_state, self.definition.alpha, self.alarm_settings)
-
-
-def _gravity(alert: Alert) -> tuple[bool, bool, bool]:
-    return alert.severity != "critical", alert.kind != "coverage_under", alert.segment is not None
 
 
 @dataclass(frozen=True)

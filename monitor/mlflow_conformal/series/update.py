@@ -9,7 +9,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.series import alert_records, gaps
 from mlflow_conformal.series.correction import carried_on
 from mlflow_conformal.series.exclusions import remembered
-from mlflow_conformal.series.findings import Diagnoser, explained, investigate
+from mlflow_conformal.series.findings import Diagnoser, investigate
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.placement import place, restate
@@ -17,6 +17,7 @@ from mlflow_conformal.series.read_plan import open_records
 from mlflow_conformal.series.settling import Settling
 from mlflow_conformal.series.state import Correction, State, Update, WindowRecord
 from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.verdict import explained
 from mlflow_conformal.series.window_policy import WindowPolicy, judge_status
 
 
@@ -81,8 +82,9 @@ def update_series(
     alerts = gaps.follow_missing_labels(alerts, windows.records.values(), policy)
     alerts, findings = alert_records.trimmed(alerts, past.outbox), state.findings
     if not all(windows.records[point.step].excluded_from_alarms for point in windows.points):
-        findings, recent = investigate(windows.records, windows.summary, samples, alerts, policy, diagnoser)
-        alerts = explained(alerts, findings, recent, policy)
+        findings = investigate(windows.records, windows.summary, samples, alerts, policy, diagnoser)
+        found = replace(state, alert_records=alerts, findings=findings)
+        alerts = explained(found, windows.records, windows.summary, policy)
     outbox = past.outbox
     if superseded and superseded.state:
         if superseded.state.correction and not (policy.adapt or policy.reset_threshold):

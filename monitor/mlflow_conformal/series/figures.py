@@ -1,0 +1,87 @@
+"""Coverage in a period: of all its rows, and of the group where it is worst."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from mlflow_conformal.series.window_policy import WindowPolicy
+from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import Tally
+
+Segment = tuple[str, str]
+
+_LABELS_TO_NAME_A_GROUP = 20
+# The worst of several groups has fallen further than the whole by chance alone.
+_GAP_TO_NAME_A_GROUP = 0.02
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Coverage and its 95% interval over some labelled ``rows``: all, or those of a ``segment``.
+
+    ``expected`` is the target, or what a segment that is not owed the target had at calibration.
+    """
+
+    coverage: float
+    low: float
+    high: float
+    rows: int
+    expected: float
+    segment: Segment | None = None
+
+
+def figure_of(tally: Tally, expected: float, segment: Segment | None = None) -> Figure | None:
+    if tally.coverage is None:
+        return None
+    return Figure(tally.coverage, *tally.interval, tally.labelled, expected, segment)
+
+
+def tally_of(summary: Summary, segment: Segment | None, policy: WindowPolicy) -> Tally:
+    if segment is None:
+        return summary.total
+    column, value = segment
+    tallies = summary.by_segment.get(column, summary.by_class if column == policy.target else {})
+    return tallies.get(value, Tally())
+
+
+def worst_group(summary: Summary, alerted: Mapping[Segment, float], policy: WindowPolicy) -> Figure | None:
+    """Return the group that fell furthest: of those ``alerted``, else of those surely worse than the whole.
+
+    ``alerted`` gives the coverage that each is held to. A class is named only if no segment is.
+    """
+    firing = [figure_of(tally_of(summary, key, policy), held, key) for key, held in alerted.items()]
+    if any(firing):
+        return max(filter(None, firing), key=_fall)
+    overall = max(1 - policy.reference.alpha - (summary.total.coverage or 0.0), 0.0)
+    for columns in (summary.by_segment, {policy.target: summary.by_class}):
+        groups = (
+            figure_of(tally, _expected((column, value), policy), (column, value))
+            for column, tallies in columns.items()
+            for value, tally in tallies.items()
+            if tally.labelled >= _LABELS_TO_NAME_A_GROUP
+        )
+        if sure := [
+            each for each in groups if each and each.expected - each.high > overall + _GAP_TO_NAME_A_GROUP
+        ]:
+            return max(sure, key=_fall)
+    return None
+
+
+def _fall(figure: Figure) -> float:
+    return figure.expected - figure.coverage
+
+
+def _expected(segment: Segment, policy: WindowPolicy) -> float:
+    reference = policy.reference
+    owed = reference.owed_by_class if segment[0] == policy.target else segment[0] == reference.owed_by_column
+    before = None if owed else tally_of(reference.summary, segment, policy).coverage
+    return round(1 - reference.alpha, 12) if before is None else before
+
+
+def expected_of_mix(summary: Summary, policy: WindowPolicy) -> float:
+    """Return what a healthy model would cover of these labels, in which one class may have come first."""
+    weights = {label: tally.labelled_weight for label, tally in summary.by_class.items()}
+    target = 1 - policy.reference.alpha
+    if not (whole := sum(weights.values())):
+        return target
+    mixed = sum(weight * _expected((policy.target, label), policy) for label, weight in weights.items())
+    return min(mixed / whole, target)

@@ -198,7 +198,8 @@ def examine_rows(
     )
 
     def run(measure: TrialMeter) -> Trial:
-        return rows.reduce(measure.columns, target, measure, progress) or Trial()
+        outputs = len(candidate.classes) * (2 if rival else 1)
+        return rows.reduce(measure.columns, target, measure, progress, outputs) or Trial()
 
     def compare_at(alpha: float) -> Comparison | None:
         again = run(replace(measure, incumbent_alpha=alpha))

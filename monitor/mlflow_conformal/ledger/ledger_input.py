@@ -125,7 +125,14 @@ class LedgerInput(JobInput):
         keeper = Keeper(self.ledger, listing, replace(reducer, layout=beside, checks_inputs=True), self.id)
         since = (layout.time, start) if layout.time and start else None
         return (
-            reduce_chunks(self.source, layout.columns, keeper, since=since, progress=self.progress)
+            reduce_chunks(
+                self.source,
+                layout.columns,
+                keeper,
+                since=since,
+                outputs=reducer.outputs,
+                progress=self.progress,
+            )
             or reducer.nothing
         )
 

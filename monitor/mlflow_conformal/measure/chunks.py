@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
 import pandas as pd
 
-from mlflow_conformal.measure.label_sources import LabelSource, read_labels
+from mlflow_conformal.measure.label_sources import LabelSource, id_index, stream_labels
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources import ReadOptions, Source, open_source
@@ -38,23 +39,57 @@ def reduce_chunks(
     *,
     since: tuple[str, datetime] | None = None,
     labels: LabelSource | None = None,
+    outputs: int = 0,
     progress: Progress | None = None,
 ) -> T | None:
     """Return the sum of ``measure`` over all chunks, or None if there are no rows.
 
-    With ``labels``, each chunk gains the target's column from there, joined by id.
+    With ``labels``, each chunk gains the target's column from there, joined by id. ``outputs`` is how
+    many values ``measure`` works out for each row, such as one for each class.
     """
     if isinstance(source, SparkSource):
         if progress:
             progress("Measuring on Spark")
-        total: T | None = reduce_on_spark(source, columns, measure, since, labels)
+        total: T | None = reduce_on_spark(source, columns, measure, since, labels, outputs)
         return total
-    chunks: Iterable[pd.DataFrame] = source.chunks(columns, since=since)
-    if labels is not None and isinstance(labels.source, SparkSource):
-        chunks = map(fetch_labels(labels.source, labels.rules, source, since).attach, chunks)
-    elif labels is not None:
-        chunks = map(read_labels(labels).attach, chunks)
+    chunks: Iterable[pd.DataFrame] = source.chunks(columns, since=since, outputs=outputs)
+    if labels is not None:
+        ids = (chunk[labels.rules.id] for chunk in source.chunks({labels.rules.id: "text"}, since=since))
+        chunks = map(LabelTable(labels, ids).attach, chunks)
     return add_up(map(measure, _announced(chunks, progress)))
+
+
+class LabelTable:
+    """The labels of some ids and of no others, so that its size follows the job's rows."""
+
+    def __init__(self, where: LabelSource, ids: Iterable[pd.Series]) -> None:
+        self._where = where
+        self._ids, self._labels = pd.Index([], dtype=object), np.empty(0, where.rules.dtype)
+        self._look_up(self._ids.append([id_index(each) for each in ids]))
+
+    def attach(self, chunk: pd.DataFrame) -> pd.DataFrame:
+        rules = self._where.rules
+        places = self._ids.get_indexer(ids := id_index(chunk[rules.id]))
+        # A table may have gained rows since its ids were read, and a query may draw others.
+        if len(unforeseen := ids[places < 0].dropna()):
+            self._look_up(unforeseen)
+            places = self._ids.get_indexer(ids)
+        joined = chunk.copy(deep=False)
+        labels = pd.api.extensions.take(self._labels, places, allow_fill=True)
+        joined[rules.target] = pd.Series(labels, chunk.index, rules.dtype)
+        return joined
+
+    def _look_up(self, ids: pd.Index) -> None:
+        wanted = ids.dropna() if ids.hasnans else ids
+        wanted, where = wanted if wanted.is_unique else wanted.unique(), self._where
+        if isinstance(where.source, SparkSource):
+            found = fetch_labels(where.source, where.rules, wanted)
+        else:
+            found = stream_labels(where, wanted)
+        labels = np.full(len(wanted), np.nan, where.rules.dtype)
+        labels[wanted.get_indexer(found.index)] = found.to_numpy()
+        self._ids = self._ids.append(wanted) if len(self._ids) else wanted
+        self._labels = np.concatenate([self._labels, labels])
 
 
 def add_up(parts: Iterable[T]) -> T | None:

@@ -92,6 +92,7 @@ class JobInput:
             reducer,
             since=since,
             labels=self.labels,
+            outputs=reducer.outputs,
             progress=self.progress,
         )
         return found or reducer.nothing

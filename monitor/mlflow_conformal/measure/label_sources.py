@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import spellings
-from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources import Source
+from mlflow_conformal.stats.arrays import Ints
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class LabelRules:
         columns: dict[str, Kind] = {self.id: "text", self.target: self.kind}
         return columns if self.time is None else {**columns, self.time: "time"}
 
+    @property
+    def dtype(self) -> type:
+        return float if self.kind == "number" else object
+
 
 @dataclass(frozen=True)
 class LabelSource:
@@ -35,48 +40,52 @@ class LabelSource:
     rules: LabelRules
 
 
-@dataclass(frozen=True)
-class LabelTable:
-    """One label for each id, indexed by ``id_texts``."""
-
-    id: str
-    labels: pd.Series
-
-    def attach(self, chunk: pd.DataFrame) -> pd.DataFrame:
-        joined = chunk.copy(deep=False)
-        joined[self.labels.name] = self.labels.reindex(id_texts(chunk[self.id])).array
-        return joined
+def id_index(ids: pd.Series) -> pd.Index:
+    """Return ``id_texts`` as an index. It keeps its hash table between searches, which Arrow does not."""
+    return pd.Index(id_texts(ids).to_numpy(zero_copy_only=False), dtype=object, copy=False)
 
 
-def id_texts(ids: pd.Series) -> pd.Index:
-    """Return ids as text, so that 7, 7.0 and "7" join; a missing id stays missing and joins nothing."""
-    groups = as_groups(ids)
-    return pd.Index(np.array([*groups.names, None], dtype=object)[groups.codes], dtype=object)
+def stream_labels(where: LabelSource, wanted: pd.Index) -> pd.Series:
+    """Return the labels of some distinct ids, by id. Those of other ids are dropped as they are read."""
+    rules, places, kept = where.rules, [], []
+    for chunk in where.source.chunks(rules.columns):
+        found = wanted.get_indexer(id_index(chunk[rules.id]))
+        if (needed := found >= 0).any():
+            places.append(found[needed])
+            kept.append(chunk.drop(columns=rules.id)[needed].astype({rules.target: rules.dtype}))
+    if not kept:
+        return pd.Series([], wanted[:0], rules.dtype)
+    return _chosen(pd.concat(kept), np.concatenate(places), wanted, rules)
 
 
-def read_labels(where: LabelSource) -> LabelTable:
-    return one_label_per_id(where.source.read(where.rules.columns), where.rules)
+def one_label_per_id(rows: pd.DataFrame, rules: LabelRules) -> pd.Series:
+    """Return the label that counts for each id of some rows, by id."""
+    codes, ids = id_index(rows[rules.id]).factorize()
+    return _chosen(rows, codes, ids, rules)
 
 
-def one_label_per_id(rows: pd.DataFrame, rules: LabelRules) -> LabelTable:
+def _chosen(rows: pd.DataFrame, places: Ints, ids: pd.Index, rules: LabelRules) -> pd.Series:
     """Count a repeated label once, and refuse different labels for one id unless a time orders them."""
-    rows = rows[rows[rules.target].notna()]
-    ids, labels = as_groups(rows[rules.id]), rows[rules.target].to_numpy(object)
-    table = pd.DataFrame({"id": ids.codes, "meaning": _meanings(rows[rules.target])})
+    given, table = rows[rules.target], pd.DataFrame({"id": places})
+    table = table[given.notna().to_numpy() & (places >= 0)]
     if rules.time is not None:
         # A label with no time is taken to be the oldest.
-        table["time"] = rows[rules.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array
+        table["time"] = rows[rules.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array[table.index]
         table = table[table["time"] <= rules.as_of]
         table = table[table["time"] == table.groupby("id")["time"].transform("max")]
-    table = table[table["id"] >= 0].drop_duplicates(["id", "meaning"])
-    repeated = table["id"].duplicated(keep=False)
+    is_repeated = np.bincount(table["id"], minlength=1)[table["id"]] > 1
+    repeats = table[is_repeated]
+    repeats = repeats.assign(meaning=_meanings(given.iloc[repeats.index])).drop_duplicates(["id", "meaning"])
     # "N/A" may be a class, but beside another label for the same id it is a placeholder.
-    table = table[~(repeated & table["meaning"].isin(spellings.MISSING - {"none"}))]
-    index = pd.Index(np.array(ids.names, dtype=object)[table["id"]], dtype=object)
-    chosen = pd.Series(labels[table.index], index, float if rules.kind == "number" else object, rules.target)
-    if (clashing := table["id"].duplicated(keep=False).to_numpy()).any():
-        raise _conflict(chosen[clashing], rules)
-    return LabelTable(rules.id, chosen)
+    is_placeholder = repeats["meaning"].isin(spellings.MISSING - {"none"})
+    repeats = repeats[~(repeats["id"].duplicated(keep=False) & is_placeholder)]
+
+    def labels_at(numbers: Ints) -> pd.Series:
+        return pd.Series(given.iloc[numbers].to_numpy(rules.dtype), ids[places[numbers]], rules.dtype)
+
+    if (clashing := repeats["id"].duplicated(keep=False)).any():
+        raise _conflict(labels_at(repeats.index[clashing].to_numpy()), rules)
+    return labels_at(np.concatenate([table.index[~is_repeated], repeats.index]))
 
 
 def _conflict(labels: pd.Series, rules: LabelRules) -> InputError:

@@ -8,8 +8,8 @@ from functools import partial
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.measure.chunks import Progress, T, open_data, reduce_chunks
-from mlflow_conformal.measure.label_sources import LabelRules, LabelSource, read_labels
+from mlflow_conformal.measure.chunks import LabelTable, Progress, T, open_data, reduce_chunks
+from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options import ReadOptions, RowOptions
 from mlflow_conformal.sources import Source
@@ -36,10 +36,11 @@ class LabelledRows:
             raise InputError(
                 f"No row of {self.source.name} has a {self.time!r} {self._period}. Check --since and --until."
             )
-        if labels is not None and (rows := read_labels(labels).attach(rows))[target].isna().all():
-            raise InputError(
-                f"No row's {labels.rules.id!r} has a label in {self.labels.name}. Check --id and --labels."
-            )
+        if labels is not None:
+            rows = LabelTable(labels, [rows[labels.rules.id]]).attach(rows)
+            if rows[target].isna().all():
+                remedy = "Check --id and --labels."
+                raise InputError(f"No row's {labels.rules.id!r} has a label in {self.labels.name}. {remedy}")
         return rows[list(columns)]
 
     def reduce(
@@ -48,11 +49,14 @@ class LabelledRows:
         target: str,
         measure: Callable[[pd.DataFrame], T],
         progress: Progress | None = None,
+        outputs: int = 0,
     ) -> T | None:
         """Return the sum of ``measure`` over chunks of the rows, of which some may be empty."""
         wanted, since, labels, time = self._plan(columns, target)
         within = partial(_measured_within, measure, time, self.options.until)
-        return reduce_chunks(self.source, wanted, within, since=since, labels=labels, progress=progress)
+        return reduce_chunks(
+            self.source, wanted, within, since=since, labels=labels, outputs=outputs, progress=progress
+        )
 
     @property
     def _period(self) -> str:

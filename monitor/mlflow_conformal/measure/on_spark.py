@@ -17,16 +17,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_conformal.columns.categories import canonical
-from mlflow_conformal.measure.label_sources import (
-    LabelRules,
-    LabelSource,
-    LabelTable,
-    id_texts,
-    one_label_per_id,
-    read_labels,
-)
+from mlflow_conformal.columns.ids import id_texts
+from mlflow_conformal.measure.label_sources import LabelRules, LabelSource, one_label_per_id
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.sources import Source
 from mlflow_conformal.sources.parts import Since
 from mlflow_conformal.sources.spark import (
     WHOLE_TYPES,
@@ -46,6 +39,7 @@ def reduce_on_spark(
     measure: Callable[[pd.DataFrame], object],
     since: Since | None,
     labels: LabelSource | None,
+    outputs: int,
 ) -> Any:
     """Return the sum of ``measure`` over all chunks, or None if there are no rows."""
     # Unlike pickle, it takes a model whose class is defined in the user's script.
@@ -56,7 +50,9 @@ def reduce_on_spark(
         if labels is not None:
             rows = join_labels(rows, reader, labels)
             reader = replace(reader, columns={**columns, labels.rules.target: labels.rules.kind})
-        sums = rows.mapInArrow(partial(_measure_partition, reader, cloudpickle.dumps(measure)), _SUMS)
+        sums = rows.mapInArrow(
+            partial(_measure_partition, reader, outputs, cloudpickle.dumps(measure)), _SUMS
+        )
         return _collected(sums)
 
 
@@ -88,9 +84,9 @@ def _unpacked(measure: bytes) -> Any:
 
 
 def _measure_partition(
-    reader: PartitionReader, measure: bytes, batches: Iterable[pa.RecordBatch]
+    reader: PartitionReader, outputs: int, measure: bytes, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    return _packed_sum(_unpacked(measure)(chunk) for chunk in reader.chunks(batches))
+    return _packed_sum(_unpacked(measure)(chunk) for chunk in reader.chunks(batches, outputs))
 
 
 def _add_sums(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -114,30 +110,31 @@ def check_labels(labels: SparkSource, rules: LabelRules) -> None:
 
 def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
     """Return Spark's rows with each one's label as a last column."""
+    rules = where.rules
     if isinstance(where.source, SparkSource):
-        labels = _one_label_per_key(where.source, where.rules)
+        place = list(reader.columns).index(rules.id)
+        ids = replace(reader, columns={rules.id: reader.columns[rules.id]}, since=None)
+        wanted = _with_key(rows.select(rows[place]), ids, rules.id).select("key")
+        labels = _one_label_per_key(where.source, rules, wanted)
     else:
-        labels = rows.sparkSession.createDataFrame(_as_arrow(read_labels(where)), _schema(where.rules))
-    return _with_key(rows, reader, where.rules.id).join(labels, "key", "left").select(*rows.columns, "label")
+        chosen = one_label_per_id(where.source.read(rules.columns), rules)
+        labels = rows.sparkSession.createDataFrame(_as_arrow(chosen), _schema(rules))
+    return _with_key(rows, reader, rules.id).join(labels, "key", "left").select(*rows.columns, "label")
 
 
-def fetch_labels(labels: SparkSource, rules: LabelRules, rows: Source, since: Since | None) -> LabelTable:
-    """Return, of the labels that Spark holds, those of the rows on this machine."""
-    ids = [id_texts(chunk[rules.id]) for chunk in rows.chunks({rules.id: "text"}, since=since)]
-    keys = pa.chunked_array([pa.array(each, pa.string()) for each in ids], pa.string()).unique()
+def fetch_labels(labels: SparkSource, rules: LabelRules, ids: pd.Index) -> pd.Series:
+    """Return, of the labels that Spark holds, those of some ids on this machine."""
     with spark_errors():
-        wanted = labels.session.createDataFrame(pa.table({"key": keys}), "key string")
-        found = _one_label_per_key(labels, rules).join(wanted, "key", "semi").toArrow()
-    index = pd.Index(found["key"].to_numpy(), dtype=object)
-    return LabelTable(rules.id, pd.Series(found["label"].to_numpy(), index, name=rules.target))
+        wanted = labels.session.createDataFrame(pa.table({"key": pa.array(ids, pa.string())}), "key string")
+        found = _one_label_per_key(labels, rules, wanted).toArrow()
+    return pd.Series(found["label"].to_numpy(), pd.Index(found["key"].to_numpy(), dtype=object), rules.dtype)
 
 
 def _schema(rules: LabelRules) -> str:
     return f"key string, label {'double' if rules.kind == 'number' else 'string'}"
 
 
-def _as_arrow(table: LabelTable) -> pa.Table:
-    labels = table.labels
+def _as_arrow(labels: pd.Series) -> pa.Table:
     if labels.dtype == object:
         # Spark needs one type, and a class is found by this text as surely as by its value.
         codes, distinct = pd.factorize(labels)
@@ -163,12 +160,20 @@ def _add_keys(
     with sealing_errors():
         for table in reader.tables(batches):
             ids = reader.source(table).read({id: reader.columns[id]})[id]
-            yield from table.append_column("key", pa.array(id_texts(ids), pa.string())).to_batches()
+            yield from table.append_column("key", id_texts(ids)).to_batches()
 
 
-def _one_label_per_key(source: SparkSource, rules: LabelRules) -> Any:
+def _one_label_per_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
+    """Return ``key`` and ``label``, for the keys in the DataFrame ``wanted`` if it is given."""
     frame, reader = source.select(rules.columns)
+    if wanted is not None and frame.dtypes[0][1] in WHOLE_TYPES:
+        # Ids mostly rise with time, so this lets Spark pass over the files of other periods.
+        number = "try_cast(key AS bigint)"
+        [(first, last)] = wanted.selectExpr(f"min({number})", f"max({number})").collect()
+        frame = frame.where(frame[0].between(first, last))
     keyed = _with_key(frame, reader, rules.id).where("key IS NOT NULL")
+    if wanted is not None:
+        keyed = keyed.join(wanted, "key", "semi").select(*keyed.columns)
     together = keyed.repartition("key").sortWithinPartitions("key")
     return together.mapInArrow(partial(_choose_labels, reader, rules), _schema(rules))
 

@@ -77,6 +77,10 @@ class WindowReducer:
     def nothing(self) -> Measurements:
         return Measurements(self.plan, sampled=self.sampled)
 
+    @property
+    def outputs(self) -> int:
+        return len(self.source.classes.values)
+
     def __call__(self, chunk: pd.DataFrame) -> Measurements:
         return self.reduce(*self.predict(chunk))
 

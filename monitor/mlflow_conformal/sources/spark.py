@@ -62,9 +62,9 @@ class PartitionReader:
         part = _held(f"a batch of {self.name}", table, self.columns, self.from_text)
         return Source(part.name, [part], self.options, grows=False)
 
-    def chunks(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pd.DataFrame]:
+    def chunks(self, batches: Iterable[pa.RecordBatch], outputs: int) -> Iterator[pd.DataFrame]:
         for table in self.tables(batches):
-            yield from self.source(table).chunks(self.columns, since=self.since)
+            yield from self.source(table).chunks(self.columns, since=self.since, outputs=outputs)
 
 
 class SparkSource(Source):

@@ -41,7 +41,7 @@ class Keeper:
         if rows is not None and rows.clock is not None:
             self._keep(rows, rows.clock)
             left_out = replace(left_out, in_future=int((rows.clock > as_tick(self.reducer.as_of)).sum()))
-        return self.reducer.reduce(rows, left_out)
+        return self.reducer.reduce((rows, left_out))
 
     def _keep(self, rows: PredictedRows, clock: Ints) -> None:
         layout, chunk = self.reducer.layout, rows.chunk

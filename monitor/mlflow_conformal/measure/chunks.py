@@ -1,8 +1,10 @@
 """The one loop over rows: each chunk is measured, and the measurements are added up."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,6 +23,29 @@ class Additive(Protocol):
 
 
 T = TypeVar("T", bound=Additive)
+
+
+@dataclass(frozen=True)
+class Stages(Generic[T]):
+    """A measure in two steps, so that one chunk can be reduced while the next is read and predicted.
+
+    Only ``reduce`` runs in another thread, since a user's model or database driver may not allow that.
+    """
+
+    predict: Callable[[pd.DataFrame], Any]
+    reduce: Callable[[Any], T]
+
+    def __call__(self, chunk: pd.DataFrame) -> T:
+        return self.reduce(self.predict(chunk))
+
+    def map(self, chunks: Iterable[pd.DataFrame]) -> Iterator[T]:
+        with ThreadPoolExecutor(1) as thread:
+            running: list[Future[T]] = []
+            for predicted in map(self.predict, chunks):
+                running.append(thread.submit(self.reduce, predicted))
+                if len(running) > 1:
+                    yield running.pop(0).result()
+            yield from (each.result() for each in running)
 
 
 def open_data(data: object, options: ReadOptions) -> Source:
@@ -56,7 +81,8 @@ def reduce_chunks(
     if labels is not None:
         ids = (chunk[labels.rules.id] for chunk in source.chunks({labels.rules.id: "text"}, since=since))
         chunks = map(LabelTable(labels, ids).attach, chunks)
-    return add_up(map(measure, _announced(chunks, progress)))
+    chunks = _announced(chunks, progress)
+    return add_up(measure.map(chunks) if isinstance(measure, Stages) else map(measure, chunks))
 
 
 class LabelTable:

@@ -8,8 +8,9 @@ from mlflow_conformal import limits
 from mlflow_conformal.columns.labels import check_labels_match
 from mlflow_conformal.columns.weights import ALL_ZERO
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.measure.chunks import Progress, is_distributed, reduce_chunks
+from mlflow_conformal.measure.chunks import Progress, Stages, is_distributed, reduce_chunks
 from mlflow_conformal.measure.label_sources import LabelSource
+from mlflow_conformal.measure.recutting import HeldPredictions
 from mlflow_conformal.measure.reducer import NO_SLOT, WindowReducer
 from mlflow_conformal.measure.scored_rows import as_time, with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
@@ -36,6 +37,7 @@ class JobInput:
     since: Since
     progress: Progress
     _last: Measurements | None = None
+    _held: HeldPredictions | None = None
 
     @property
     def may_mix_versions(self) -> bool:
@@ -71,12 +73,16 @@ class JobInput:
                 only := {slot: each for slot, each in served.items() if each != measured.thresholds[slot]}
             ):
                 return measured, update
-            again = self._reduce(replace(self.reducer, plan=measured.plan, only=only))
-            if again.thresholds != only:
-                raise JobError(
-                    f"Rows left {self.source.name} while it was read. It is safe to run the job again."
-                )
-            self._last = measured = measured.renewed(again)
+            if self._held:
+                measured = self._held.recut(measured, only)
+            if rest := {slot: each for slot, each in only.items() if each != measured.thresholds[slot]}:
+                again = self._reduce(replace(self.reducer, plan=measured.plan, only=rest))
+                if again.thresholds != rest:
+                    raise JobError(
+                        f"Rows left {self.source.name} while it was read. It is safe to run the job again."
+                    )
+                measured = measured.renewed(again)
+            self._last = measured
 
     def finish(self) -> None:
         """Let go of what is no longer needed, once the job has committed."""
@@ -86,10 +92,13 @@ class JobInput:
         if reducer.only and reducer.calendar:
             start = reducer.calendar.start(min(reducer.only))
         since = (time, start) if time and start else None
+        if not (reducer.only or is_distributed(self.source)):
+            self._held = HeldPredictions()
+            reducer = replace(reducer, held=self._held)
         found = reduce_chunks(
             self.source,
             reducer.layout.columns,
-            reducer,
+            Stages(reducer.predict, reducer.reduce),
             since=since,
             labels=self.labels,
             outputs=reducer.outputs,

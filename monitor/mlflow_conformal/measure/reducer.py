@@ -11,6 +11,7 @@ import pandas as pd
 from mlflow_conformal.columns.hashes import hash_columns
 from mlflow_conformal.columns.labels import as_groups, label_hashes
 from mlflow_conformal.columns.weights import read_weights
+from mlflow_conformal.measure.recutting import HeldPredictions
 from mlflow_conformal.measure.scored_rows import ScoredRows, as_tick, as_time, with_times
 from mlflow_conformal.measure.unpredictable import predict_sound_rows
 from mlflow_conformal.model.adaptation import Schedule, in_force
@@ -59,6 +60,7 @@ class WindowReducer:
 
     A row's slot is its window's number on the ``calendar``, or ``slots[row number]``, or else 0. Under
     correction it is measured at the plan's thresholds; with ``only``, just those slots are, at theirs.
+    Its prediction is then also left in ``held``, if that is given.
     """
 
     source: PredictionSource
@@ -72,6 +74,7 @@ class WindowReducer:
     slots: Ints | None = None
     only: Mapping[int, tuple[float, ...]] | None = None
     checks_inputs: bool = False
+    held: HeldPredictions | None = None
 
     @property
     def nothing(self) -> Measurements:
@@ -82,7 +85,7 @@ class WindowReducer:
         return len(self.source.classes.values)
 
     def __call__(self, chunk: pd.DataFrame) -> Measurements:
-        return self.reduce(*self.predict(chunk))
+        return self.reduce(self.predict(chunk))
 
     def predict(self, chunk: pd.DataFrame) -> tuple[PredictedRows | None, LeftOut]:
         chunk, clock, left_out = self.usable(chunk)
@@ -111,7 +114,8 @@ class WindowReducer:
             left_out = replace(left_out, unlike_this_version=int(differs.sum()) - int((~differs).sum()))
         return PredictedRows(chunk, predictions, slots, clock), left_out
 
-    def reduce(self, rows: PredictedRows | None, left_out: LeftOut) -> Measurements:
+    def reduce(self, predicted: tuple[PredictedRows | None, LeftOut]) -> Measurements:
+        rows, left_out = predicted
         if rows is None:
             return replace(self.nothing, left_out=left_out)
         scored, windows, spec = self._scored(rows), list(_rows_by_slot(rows.slots)), self.source.calibration
@@ -122,7 +126,10 @@ class WindowReducer:
             window = scored.take(part)
             if self.plan.served is not None:
                 thresholds[slot] = self._thresholds(slot, self.plan.served)
-                window = window.served_at(rows.predictions.take(part), thresholds[slot])
+                predictions = rows.predictions.take(part)
+                window = window.served_at(predictions, thresholds[slot])
+                if self.held:
+                    self.held.hold(slot, window, predictions, rows.chunk.index.to_numpy()[part])
             arrivals[slot] = window.arrival(self.plan.seen_until.get(slot), spec)
             if features is not None and slot >= sampled_from:
                 samples[slot] = window.sample(features.iloc[part])

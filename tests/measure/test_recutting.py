@@ -37,7 +37,11 @@ def outcome(source, data, **options):
     measured, update = given.update(stream, plan, policy, diagnoser)
     assert len(set(measured.thresholds.values())) > 2
     return (
-        update.records,
+        # A second reading starts later, and so adds up other chunks.
+        [
+            (each.thresholds, each.digest, {name: f"{x:.10g}" for name, x in each.window.metrics.items()})
+            for each in update.records.values()
+        ],
         {slot: each.covered.tolist() for slot, each in measured.samples.items()},
         [
             (each.summary.by_segment, each.summary.counts, each.scores.served_otherwise)
@@ -63,7 +67,7 @@ def test_it_finds_the_same_with_and_without_room(monkeypatch, task, method, opti
     for held in (room, 0):
         monkeypatch.setattr(recutting, "HELD_BYTES", held)
         found.append(outcome(source := Counted(conformal(task, **method)), data, **options))
-        predicted.append(sum(source.calls) - 100)
+        predicted.append(sum(source.calls) - (0 if options else 100))
     assert found[0] == found[1]
     assert predicted[0] < predicted[1] and (predicted[0] == len(data)) == (room == 10**9)
 

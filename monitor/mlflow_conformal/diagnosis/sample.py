@@ -26,7 +26,7 @@ class Sample:
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(
-            pd.concat([self.rows.astype(_plain(self.rows)), other.rows.astype(_plain(other.rows))]),
+            pd.concat([_plain(self.rows), _plain(other.rows)]),
             np.concatenate([self.priority, other.priority]),
             np.concatenate([self.labelled, other.labelled]),
             np.concatenate([self.covered, other.covered]),
@@ -57,6 +57,7 @@ class Sample:
         )
 
 
-def _plain(rows: pd.DataFrame) -> dict[str, type]:
+def _plain(rows: pd.DataFrame) -> pd.DataFrame:
     """Chunks may differ in their categories, which pandas cannot always join."""
-    return {name: object for name, dtype in rows.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
+    types = {name: object for name, dtype in rows.dtypes.items() if isinstance(dtype, pd.CategoricalDtype)}
+    return rows.astype(types) if types else rows

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from mlflow_conformal.measure.label_sources import LabelSource, id_index, stream_labels
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
@@ -90,7 +91,8 @@ class LabelTable:
 
     def __init__(self, where: LabelSource, ids: Iterable[pd.Series]) -> None:
         self._where = where
-        self._ids, self._labels = pd.Index([], dtype=object), np.empty(0, where.rules.dtype)
+        self._ids = pd.Index([], dtype=object)
+        self._labels: NDArray[Any] = np.empty(0, where.rules.dtype)
         self._look_up(self._ids.append([id_index(each) for each in ids]))
 
     def attach(self, chunk: pd.DataFrame) -> pd.DataFrame:
@@ -112,7 +114,7 @@ class LabelTable:
             found = fetch_labels(where.source, where.rules, wanted)
         else:
             found = stream_labels(where, wanted)
-        labels = np.full(len(wanted), np.nan, where.rules.dtype)
+        labels: NDArray[Any] = np.full(len(wanted), np.nan, where.rules.dtype)
         labels[wanted.get_indexer(found.index)] = found.to_numpy()
         self._ids = self._ids.append(wanted) if len(self._ids) else wanted
         self._labels = np.concatenate([self._labels, labels])

@@ -63,8 +63,11 @@ class HeldPredictions:
         arrivals, samples = {}, {}
         for slot, values in thresholds.items():
             sample, seen_until = measured.samples.get(slot), measured.plan.seen_until.get(slot)
-            arrivals[slot], sample = _recut(self.parts[slot], values, measured.arrivals[slot], seen_until, sample)
-            samples |= {slot: sample} if sample else {}
+            arrivals[slot], sample = _recut(
+                self.parts[slot], values, measured.arrivals[slot], seen_until, sample
+            )
+            if sample:
+                samples[slot] = sample
         return measured.renewed(Measurements(arrivals=arrivals, samples=samples, thresholds=thresholds))
 
 

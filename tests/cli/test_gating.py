@@ -48,7 +48,7 @@ def test_the_table_and_the_summary(run):
     Path("summary.md").write_text("An earlier step.\n")
     ROWS[:60].assign(region="<b>a|b</b>").to_csv("few.csv")
     result = run("gate", model.uri(1), "few.csv", "--segment", "region", "--markdown", "summary.md")
-    assert "About 790 labelled rows are needed." in result.stdout and ">= 0.87" in result.stdout
+    assert "About 790 labelled rows are needed." in result.stdout and "low end >= 87.0%" in result.stdout
     assert "has too little evidence. The alias champion did not move." in result.stdout
     summary = Path("summary.md").read_text()
     assert summary.startswith("An earlier step.\n") and "<b>" not in summary

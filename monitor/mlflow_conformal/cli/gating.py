@@ -45,16 +45,17 @@ def gate(
 
 
 def print_decision(decision: "Decision") -> None:
-    from mlflow_conformal.gating.decision import HEADERS, headline, table
+    from mlflow_conformal.gating.decision import HEADERS, headline, reasons, table
 
-    print_table(HEADERS, table(decision))
+    for paragraph in (headline(decision), *reasons(decision)):
+        say(f"{paragraph}\n")
+    print_table(HEADERS[:-1], (row[:-1] for row in table(decision)))
     say()
     if decision.incumbent:
         say(f"Incumbent: {decision.incumbent}")
     print_notes(decision.notes)
     if decision.repeated:
         say(f"This decision was already recorded at {decision.decided_at}.")
-    say(headline(decision))
     if decision.url:
         say(f"Record: {decision.url}")
 

@@ -1,19 +1,24 @@
 """One line of a decision."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from mlflow_conformal.stats.metrics.margins import Estimate, Ruling
+from mlflow_conformal.text import number
 
 IMPROVEMENT = "improvement"
+_SHARES = ("coverage", "min_coverage", IMPROVEMENT, "informative", "leakage", "target")
+_DIFFERENCES = ("width", "set_size", "brier")
 
 
 @dataclass(frozen=True)
 class Check:
     """A figure with its 95% interval, the limit that it must keep to, and the reason for the ruling.
 
-    ``rows_needed`` estimates the labelled rows, in all, that would settle an insufficient check.
+    ``rows_needed`` estimates the labelled rows, in all, with which an insufficient check would pass. It is
+    None where more rows would not get the candidate through the gate.
     """
 
     name: str
@@ -37,16 +42,88 @@ def overall(checks: Iterable[Check]) -> Ruling:
 
 
 def rule_on(
-    name: str, estimate: Estimate, bound: Literal["at least", "at most"], limit: float, finding: str
+    name: str,
+    estimate: Estimate,
+    bound: Literal["at least", "at most"],
+    limit: float,
+    finding: str,
+    remedy: str = "",
+    *,
+    may_be_luck: bool = False,
 ) -> Check:
-    """Return the check of one figure. ``finding`` is a sentence that states it and its limit."""
-    ruling = estimate.at_least(limit) if bound == "at least" else estimate.at_most(limit)
-    needed = estimate.rows_to_settle(limit) if ruling == "insufficient" else None
-    figures = (estimate.value, estimate.low, estimate.high)
-    return Check(name, ruling, finding, *figures, limit, bound, estimate.rows, needed)
+    """Return the check of one figure, which the sentence ``finding`` states.
+
+    The ``remedy`` is for a figure that is itself past the limit, unless it ``may_be_luck``.
+    """
+    at_least, value = bound == "at least", estimate.value
+    ruling = estimate.at_least(limit) if at_least else estimate.at_most(limit)
+    side, end = ("low", estimate.low) if at_least == (ruling != "fail") else ("high", estimate.high)
+    digits = next((n for n in range(4) if figure(name, end, n) != figure(name, limit, n)), 0)
+    whose = "the difference's" if is_difference(name) else "its"
+    subject = f"{side} end of {whose} 95% interval, {figure(name, end, digits)},"
+    past = f"{'below' if at_least else 'above'} the limit of {figure(name, limit, digits)}"
+    needed = None
+    if ruling == "pass":
+        reason = f"The {subject} keeps to the limit of {figure(name, limit, digits)}."
+    elif ruling == "fail":
+        reason = f"Even the {subject} is {past}. {remedy}"
+    elif may_be_luck or (value > limit if at_least else value < limit):
+        reason, needed = f"The {subject} is {past}.", estimate.rows_to_settle(limit)
+    else:
+        reason = f"The {subject} is {past}, and more rows like these would not pass. {remedy}"
+    message = f"{finding} {reason}".strip()
+    return Check(
+        name, ruling, message, value, estimate.low, estimate.high, limit, bound, estimate.rows, needed
+    )
 
 
-def with_rows_needed(check: Check) -> Check:
-    if check.rows_needed is None:
-        return check
-    return replace(check, message=f"{check.message} About {check.rows_needed:,} labelled rows are needed.")
+def blocks(check: Check) -> bool:
+    """Whether a check has failed, or would with more rows like those that it had."""
+    return check.decision == "fail" or (
+        check.decision == "insufficient" and check.low is not None and check.rows_needed is None
+    )
+
+
+def with_rows_needed(checks: Sequence[Check]) -> tuple[Check, ...]:
+    """Ask for more rows, unless the candidate would be refused with them too."""
+    if any(map(blocks, checks)):
+        return tuple(replace(check, rows_needed=None) for check in checks)
+    return tuple(
+        replace(check, message=f"{check.message} About {check.rows_needed:,} labelled rows are needed.")
+        if check.rows_needed
+        else check
+        for check in checks
+    )
+
+
+def is_difference(name: str) -> bool:
+    """Whether a check's figures are the candidate's less the incumbent's."""
+    return name in _DIFFERENCES
+
+
+def figure(name: str, value: float, more_digits: int = 0) -> str:
+    """Return one of a check's figures in its own unit.
+
+    >>> figure("coverage[class=a]", 0.8812), figure("width", 2.0), figure("brier", -1e-17)
+    ('88.1%', '+2', '0')
+    """
+    if name.partition("[")[0] in _SHARES:
+        return f"{value:.{1 + more_digits}%}"
+    # Equal models differ by rounding, which is no figure.
+    value = round(value, 14) + 0.0
+    text = f"{value:.{3 + more_digits}g}" if more_digits else number(value)
+    return f"+{text}" if is_difference(name) and value > 0 else text
+
+
+def to_accept(setting: str, value: float, *, below: float = math.inf, down: bool = False) -> str:
+    """Name the value of a setting at which a check would pass, rounded to the side that does.
+
+    >>> to_accept("coverage_margin", 0.0712)
+    'To accept it as it is, set --coverage-margin 0.072.'
+    """
+    if not 0 < value < below:
+        return ""
+    step = 10.0 ** (math.floor(math.log10(value)) - 1)
+    rounded = (math.ceil(value / step) - 1 if down else math.floor(value / step) + 1) * step
+    flag = f"--{setting.replace('_', '-')} {rounded:.6g}"
+    return f"To accept it as it is, set {flag}." if rounded < below else ""

@@ -1,18 +1,20 @@
 """What the gate found, and what it decided."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from mlflow_conformal.gating.check import IMPROVEMENT, Check
+from mlflow_conformal.gating.check import IMPROVEMENT, Check, blocks, figure, is_difference
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Ruling
-from mlflow_conformal.text import number
+from mlflow_conformal.text import clip, counted
 
 HEADERS = ("Check", "Result", "Value", "95% interval", "Limit", "Reason")
+_REASONS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Decision:
         """0 for a pass or an override, 3 for a refusal, 4 for too little evidence."""
         return 0 if self.passed or self.override else 3 if self.decision == "fail" else 4
 
+    @property
+    def why(self) -> str:
+        """The gravest check that did not pass, with its reason and what would pass."""
+        return reasons(self)[0]
+
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = to_jsonable_python(self)
         return document
@@ -78,14 +85,14 @@ class Decision:
             f"Incumbent: {self.incumbent or 'none'}",
             f"Evidence: {self.data} (hash {self.data_hash})",
             f"Decided at {self.decided_at} by {self.decided_by}",
-            *([f"Reason for the override: {self.override}"] if self.override else []),
             *self.notes,
         ]
         bullets = [f"- {escape(fact)}" for fact in facts]
         if self.url and self.url.startswith("http"):
             bullets.append(f"- [The record in MLflow](<{self.url}>)")
         lines = [f"| {' | '.join(row)} |" for row in rows]
-        return "\n".join([f"### {escape(headline(self))}", "", *lines, "", *bullets, ""])
+        opening = [f"### {escape(headline(self))}", *map(escape, reasons(self))]
+        return "\n\n".join([*opening, "\n".join(lines), "\n".join(bullets)]) + "\n"
 
 
 def headline(decision: Decision) -> str:
@@ -103,23 +110,50 @@ def headline(decision: Decision) -> str:
     return f"{found}. The alias {decision.alias} did not move."
 
 
+def reasons(decision: Decision) -> list[str]:
+    """Return a paragraph on each check that decided, the gravest first."""
+    checks = _gravest_first(decision.checks)
+    deciding = [each for each in checks if each.decision == "fail"]
+    deciding = deciding or [each for each in checks if each.decision != "pass"]
+    if not deciding:
+        waived = (each for each in checks if each.low is not None and each.limit is None)
+        return ["Every check passed.", *(f"Check {each.name}: {each.message}" for each in waived)]
+    said = {"fail": "failed", "insufficient": "is undecided"}
+    found = [
+        f"The check {clip(each.name, 120)} {said[each.decision]}. {clip(each.message)}"
+        for each in deciding[:_REASONS_SHOWN]
+    ]
+    if others := sum(each.decision != "pass" for each in checks) - len(found):
+        found.append(f"{counted(others, 'other check')} did not pass either.")
+    return [*found, *([f"Reason for the override: {decision.override}"] if decision.override else [])]
+
+
 def table(decision: Decision) -> list[tuple[str, ...]]:
-    """Return a row of text under ``HEADERS`` for each check."""
-    return [_row(check) for check in decision.checks]
+    """Return a row of text under ``HEADERS`` for each check, the gravest first."""
+    return [_row(check) for check in _gravest_first(decision.checks)]
 
 
-def _figure(value: float) -> str:
-    """Equal models differ by rounding, which is no figure."""
-    return number(round(value, 14) + 0.0)
+def _gravest_first(checks: tuple[Check, ...]) -> list[Check]:
+    """Of undecided checks, the one that needs most rows settles the others."""
+    return sorted(
+        checks,
+        key=lambda each: (
+            each.decision != "fail",
+            not blocks(each),
+            each.decision == "pass",
+            -(each.rows_needed or math.inf) if each.decision != "pass" else 0,
+        ),
+    )
 
 
 def _row(check: Check) -> tuple[str, ...]:
-    sign = ">=" if check.bound == "at least" else "<="
-    return (
-        check.name,
-        check.decision,
-        "" if check.value is None else _figure(check.value),
-        "" if check.low is None or check.high is None else f"{_figure(check.low)} to {_figure(check.high)}",
-        "" if check.limit is None else f"{sign} {number(check.limit)}",
-        check.message,
-    )
+    name, value, interval, limit = check.name, "", "", ""
+    if check.value is not None:
+        unit = " vs incumbent" if is_difference(name) else " days" if name.endswith("history") else ""
+        value = figure(name, check.value) + unit
+    if check.low is not None and check.high is not None:
+        interval = f"{figure(name, check.low)} to {figure(name, check.high)}"
+    if check.limit is not None:
+        end, sign = ("low end", ">=") if check.bound == "at least" else ("high end", "<=")
+        limit = f"{end if interval else ''} {sign} {figure(name, check.limit)}".strip()
+    return name, check.decision, value, interval, limit, check.message

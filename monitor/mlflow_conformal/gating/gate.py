@@ -265,8 +265,9 @@ def _decide(
         ):
             # A retry is an improvement on the version that it replaced, not on whatever holds the alias now.
             examination = examine(incumbent := find_version(state.name, own.holder))
-        examined = map(with_rows_needed, with_improvement(examination.checks))
-        checks = (*examined, alerts_check(firing_alerts(candidate)))
+        checks = with_rows_needed(
+            (*with_improvement(examination.checks), alerts_check(firing_alerts(candidate)))
+        )
         ruling = overall(checks)
         decision = Decision(
             model=candidate.uri,

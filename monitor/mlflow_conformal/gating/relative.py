@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from mlflow_conformal.gating.absolute import coverage_limit, too_few
-from mlflow_conformal.gating.check import IMPROVEMENT, Check, overall, rule_on
+from mlflow_conformal.gating.check import IMPROVEMENT, Check, figure, overall, rule_on, to_accept
 from mlflow_conformal.options import Policy
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.arrays import Task
@@ -17,9 +17,9 @@ from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import number
 
 _SIZES: dict[Task, dict[Loss, str]] = {
-    "binary": {"width": "Mean width", "set_size": "Mean set size"},
-    "multiclass": {"width": "Mean set size"},
-    "regression": {"width": "Mean width"},
+    "binary": {"width": "The mean width", "set_size": "The mean set size"},
+    "multiclass": {"width": "The mean set size"},
+    "regression": {"width": "The mean width"},
 }
 _NO_ROWS = Contrast(Moments(), Moments())
 # A margin is a share of the incumbent's figure, or of these where that is smaller: near zero, the luck
@@ -62,13 +62,20 @@ def relative_checks(
     compare_at: Callable[[float], Comparison | None] | None = None,
 ) -> Iterator[Check]:
     """Yield the checks of width and Brier score. ``compare_at`` measures the incumbent at another alpha."""
+    improvement = _improvement(summary.total, comparison.incumbent, reference, policy)
     if policy.accept_improvement:
-        yield _improvement(summary.total, comparison.incumbent, reference, policy)
+        yield improvement
+    elif improvement.decision == "pass" and (improvement.low or 0) < coverage_limit(reference, policy):
+        hint = (
+            f"It is surely better than the incumbent's {comparison.incumbent.coverage:.1%}, so "
+            "--accept-improvement would also let this check pass."
+        )
+        yield replace(improvement, decision="insufficient", message=hint)
     yield from _width_checks(comparison, reference, policy, compare_at)
     if reference.task != "regression":
         least = _LEAST_SHARE_OF_BASE_BRIER * _base_rate_brier(summary, reference)
         contrast = comparison.losses.get("brier", _NO_ROWS)
-        yield _no_worse("brier", "The Brier score", contrast, policy.brier_margin, least)
+        yield _no_worse("brier", "The Brier score", contrast, "brier_margin", policy, least)
 
 
 def with_improvement(checks: Sequence[Check]) -> list[Check]:
@@ -78,7 +85,10 @@ def with_improvement(checks: Sequence[Check]) -> list[Check]:
     if improvement is None or coverage.decision == "pass":
         return [check for check in checks if check is not improvement]
     if improvement.decision == "pass":
-        why = f"{coverage.message} It does not, but accept_improvement lets that pass."
+        why = (
+            f"The candidate covers {coverage.value:.1%} and is not shown to reach {coverage.limit:.1%}, but "
+            "accept_improvement lets that pass."
+        )
         changed = [*_waived([coverage], why), improvement]
     else:
         changed = [replace(coverage, message=f"{coverage.message} {improvement.message}")]
@@ -94,7 +104,7 @@ def _improvement(ours: Tally, theirs: Tally, reference: Reference, policy: Polic
     found = f"The incumbent covers {rival.value:.1%}"
     if rival.at_least(coverage_limit(reference, policy)) != "fail":
         return Check(IMPROVEMENT, "fail", f"{found} and is not shown to fail, so no improvement can pass.")
-    finding = f"{found}, and an improvement must show {rival.high:.1%} or more."
+    finding = f"{found}, and an improvement must lie wholly above the incumbent's 95% interval."
     return rule_on(IMPROVEMENT, estimate, "at least", rival.high, finding)
 
 
@@ -106,24 +116,28 @@ def _width_checks(
 ) -> list[Check]:
     checks = _sizes(comparison, reference, policy)
     if comparison.unbounded:
-        return _waived(checks, "The incumbent gives infinite intervals.")
+        return _waived(checks, "This passes, since the incumbent gives infinite intervals.")
     coverage = comparison.incumbent.coverage
     if coverage is None or comparison.incumbent.interval[1] >= 1 - reference.alpha:
         return checks
     if coverage < coverage_limit(reference, policy):
-        return _waived(checks, f"The incumbent covers only {coverage:.1%}, so its width is no yardstick.")
+        why = (
+            f"This passes, since the incumbent covers only {coverage:.1%}: its answers are narrow only "
+            "because they miss too often."
+        )
+        return _waived(checks, why)
     # Short, but within the margin: it is held to the width at which it would reach the target.
     alpha = round(reference.alpha**2 / (1 - coverage), 6)
     if overall(checks) == "pass" or not (widened := compare_at and compare_at(alpha)):
         return checks
     why = f"The incumbent covers {coverage:.1%}, so it was widened to alpha={alpha:.3g} first."
-    return [replace(each, message=f"{each.message} {why}") for each in _sizes(widened, reference, policy)]
+    return [replace(each, message=f"{why} {each.message}") for each in _sizes(widened, reference, policy)]
 
 
 def _sizes(comparison: Comparison, reference: Reference, policy: Policy) -> list[Check]:
     least = _LEAST_BINARY_WIDTH if reference.task == "binary" else 0.0
     return [
-        _no_worse(loss, what, comparison.losses.get(loss, _NO_ROWS), policy.width_margin, least)
+        _no_worse(loss, what, comparison.losses.get(loss, _NO_ROWS), "width_margin", policy, least)
         for loss, what in _SIZES[reference.task].items()
     ]
 
@@ -135,17 +149,19 @@ def _waived(checks: list[Check], why: str) -> list[Check]:
     ]
 
 
-def _no_worse(name: str, what: str, contrast: Contrast, margin: float, least: float) -> Check:
+def _no_worse(name: str, what: str, contrast: Contrast, setting: str, policy: Policy, least: float) -> Check:
     ours, theirs = contrast.candidate, contrast.incumbent
     if (excess := contrast.excess) is None:
         return too_few(name, min(ours.count, theirs.count), what)
-    allowed = margin * max(theirs.mean, least)
+    scale = max(theirs.mean, least)
     finding = (
         f"{what} is {number(ours.mean)} against the incumbent's {number(theirs.mean)}, "
-        f"and may be up to {number(allowed)} more."
+        f"a difference of {figure(name, excess.value)}."
     )
+    accept = to_accept(setting, excess.high / scale) if scale else ""
     # Equal models differ by rounding, which a margin of zero must not count against the candidate.
-    return rule_on(name, excess, "at most", max(allowed, 1e-9 * theirs.mean), finding)
+    allowed = max(getattr(policy, setting) * scale, 1e-9 * theirs.mean)
+    return rule_on(name, excess, "at most", allowed, finding, f"It needs a better model. {accept}")
 
 
 def _base_rate_brier(summary: Summary, reference: Reference) -> float:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from mlflow.entities import Metric, Param
@@ -31,6 +32,7 @@ _ACTORS = ("MLFLOW_CONFORMAL_USER", "GITHUB_ACTOR", "GITLAB_USER_LOGIN", "MLFLOW
 _USER = "mlflow.user"
 _LISTED = 10
 _KINDS = {"gate": schema.DECISION, "rollback": schema.ROLLBACK}
+_OPENING_BYTES = 4_500
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def draft_record(catalog: Catalog, record: DecisionRecord) -> str:
         names.TAG_DECISION: record.key,
         names.TAG_ALIAS: record.alias,
         _USER: record.user[:256],
+        names.TAG_RUN_DESCRIPTION: _opening(record.page),
         **{_outcome_tag(ref): outcome for ref, outcome in record.outcomes.items()},
     }
     info = client().create_run(catalog.experiment_id, tags=tags, run_name=record.title[:240]).info
@@ -95,6 +98,14 @@ def draft_record(catalog: Catalog, record: DecisionRecord) -> str:
         if client().get_run(info.run_id).info.lifecycle_stage == "active":
             raise
     return str(info.run_id)
+
+
+def _opening(page: str) -> str:
+    """Return the paragraphs before a page's table, as many as a tag holds on every store."""
+    paragraphs = page.partition("\n\n|")[0].split("\n\n")
+    sizes = accumulate(len(each.encode()) + 2 for each in paragraphs)
+    kept = [each for each, size in zip(paragraphs, sizes, strict=True) if size <= _OPENING_BYTES]
+    return "\n\n".join([*kept, f"The whole record is {names.DECISION_PAGE}, under Artifacts."])
 
 
 def discard_draft(run_id: str) -> None:

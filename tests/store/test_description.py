@@ -1,6 +1,13 @@
 import pytest
 
-from mlflow_conformal.store.description import fitted, with_block
+from mlflow_conformal.store.description import (
+    described,
+    fitted,
+    run_description,
+    with_block,
+    with_verdict,
+    without_blocks,
+)
 
 
 def test_a_block_is_replaced_in_place_and_other_text_stays():
@@ -9,7 +16,7 @@ def test_a_block_is_replaced_in_place_and_other_text_stays():
 
 
 def test_a_status_goes_above_the_gates_decisions():
-    text = with_block(with_block("Ours.", "gate", "decisions"), "status:default", "health")
+    text = described(with_block("Ours.", "gate", "decisions"), {"status:default": status("health")}, "m")
     assert text.index("Ours.") < text.index("health") < text.index("decisions")
 
 
@@ -53,3 +60,53 @@ def test_a_status_that_no_longer_fits_is_not_left_standing_and_the_owners_text_i
     stale = "\n\n".join(filter(None, [with_block(before, "status:a", status("a")), after]))
     text, left_out = written(stale, ("status:a", status("a", "Alert (critical)")))
     assert (text, left_out) == ("\n\n".join(filter(None, [before, after])), ["status:a"])
+
+
+def test_the_gravest_stream_leads_and_text_between_the_blocks_stays_in_place():
+    text = with_block("", "status:a", status("a")) + "\n\nBetween."
+    later = {"b": "Waiting for labels", "c": "Alert (warning)", "d": "Alert (critical)", "e": "Below target"}
+    for stream, verdict in later.items():
+        text = described(text, {f"status:{stream}": status(stream, verdict)}, "m")
+    assert sorted("abcde", key=lambda stream: text.index(f"stream {stream}:")) == list("dceba")
+    assert (text.splitlines()[0], without_blocks(text)) == ("Alert (critical)", "Between.")
+    mended = described(text, {"status:d": with_verdict(status("d", "Alert (critical)"), "Healthy")}, "m")
+    assert mended.splitlines()[0] == "Alert (warning)" and "critical" not in mended
+
+
+@pytest.mark.parametrize(
+    ("edit", "theirs"),
+    [
+        (lambda text: text, ""),
+        (lambda text: f"Mine.\n\n{text}", "Mine."),
+        (lambda text: f"Not {text}", "Not Healthy"),
+        (lambda text: text.replace("Healthy", "Healthy, I think", 1), "Healthy, I think"),
+    ],
+)
+def test_the_first_line_is_never_a_marker_and_one_that_somebody_edited_is_kept(edit, theirs):
+    text = described(edit(described("", {"status:a": status("a")}, "m")), {"gate": "**Gate decisions**"}, "m")
+    assert (text.splitlines()[0], without_blocks(text)) == (theirs or "Healthy", theirs)
+    assert described(text, {}, "m") == text
+    assert described(text, {"status:a": "", "gate": ""}, "m") == theirs
+
+
+OLD_NOTE = "**Healthy** · [Open the report](#/a?b=c) · [Model version: m v1](#/d)\n\nm v1 is healthy."
+
+
+@pytest.mark.parametrize(
+    ("before", "theirs"),
+    [
+        ("", ""),
+        ("Ask Ada.", "Ask Ada."),
+        (OLD_NOTE, ""),
+        (f"{OLD_NOTE}\n\nAsk Ada.", "Ask Ada."),
+        (f"Ask Ada.\n\n{OLD_NOTE}", "Ask Ada."),
+        ("x" * 7_000, "x" * 7_000),
+    ],
+    ids=range(6),
+)
+def test_a_runs_description_keeps_peoples_text_and_replaces_ours(before, theirs):
+    text = before
+    for note in ("**First**", "**Second**"):
+        text = run_description({"mlflow.note.content": text}, note)
+    assert without_blocks(text) == theirs
+    assert ("First" in text, "Second" in text) == (False, len(theirs) < 5_000)

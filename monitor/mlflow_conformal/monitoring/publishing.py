@@ -23,7 +23,7 @@ from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import decorate
-from mlflow_conformal.store.description import set_description_block
+from mlflow_conformal.store.description import run_description, set_description_block, status_marker
 from mlflow_conformal.store.documents import upload
 from mlflow_conformal.store.entries import Heartbeat, Series
 from mlflow_conformal.store.links import shows_pictures, version_link
@@ -123,7 +123,7 @@ def _show(series: Series, ref: ModelRef, view: SeriesView) -> bool:
     run_tags = {
         names.TAG_STATUS: view.status,
         names.TAG_ALERTS: firing or "none",
-        names.TAG_RUN_DESCRIPTION: note,
+        names.TAG_RUN_DESCRIPTION: run_description(runs.require_run_tags(series), note),
     }
     tags = {
         names.stream_tag(names.TAG_STATUS, view.stream): view.status,
@@ -132,7 +132,7 @@ def _show(series: Series, ref: ModelRef, view: SeriesView) -> bool:
     }
     run_id = series.run_id if shows_pictures() else None
     block = status_block(view, run_id=run_id, run_link=series.link("model-metrics"), report_link=report_link)
-    marker = f"status:{names.slug(view.stream)}"
+    marker = status_marker(view.stream)
     written = [
         decorate("the report and its pictures", lambda: upload(series.run_id, _pages(view))),
         decorate("the tags of the series run", partial(runs.set_run_tags, series, run_tags)),

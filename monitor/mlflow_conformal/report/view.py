@@ -36,7 +36,8 @@ class SeriesView:
 
     ``title`` is as in ``churn v3``, and ``model`` is its URI. ``band`` is the healthy range of coverage.
     ``windows`` are the latest of ``total_windows``, in time order. ``alerts`` are both firing and past.
-    ``recent`` is the sum of the verdict's windows. Times are shown in ``timezone``.
+    ``recent`` is the sum of the verdict's windows. Times are shown in ``timezone``. ``served_from`` is
+    when the gate first gave the version an alias.
     """
 
     title: str
@@ -60,6 +61,7 @@ class SeriesView:
     sensitivity: str | None = None
     notes: Sequence[str] = ()
     controls: Sequence[str] = ()
+    served_from: datetime | None = None
 
     @property
     def firing(self) -> list[Alert]:

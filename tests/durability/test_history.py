@@ -129,7 +129,8 @@ def test_a_deleted_run_is_named_and_restating_recovers(sqlite, tmp_path, which, 
     if purged:
         SqlAlchemyStore(sqlite, str(tmp_path))._hard_delete_run(run_id)
 
-    with pytest.raises(JobError, match=f"was deleted.*mlflow runs restore --run-id {run_id}.*--restate"):
+    remedy = " for good" if purged else f".*mlflow runs restore --run-id {run_id}"
+    with pytest.raises(JobError, match=f"was deleted{remedy}.*--restate"):
         model.monitor(days(2))
     model.monitor(days(2), restate=True)
     assert (model.series.generation, steps(model)) == (1, [0, 1])

@@ -36,6 +36,7 @@ WRITES = (
     "log_artifacts",
     "log_batch",
     "set_tag",
+    "set_experiment_tag",
     "set_model_version_tag",
     "delete_model_version_tag",
     "update_model_version",

@@ -100,7 +100,7 @@ class Registry:
         return {"registered_model": {"name": name, "creation_timestamp": model["at"], "aliases": aliases}}
 
     def models_search(self, **_):
-        return {"registered_models": [{"name": name} for name in self.models]}
+        return {"registered_models": [self.models_get(name)["registered_model"] for name in self.models]}
 
     def models_alias_post(self, name, alias, version):
         self.models[name]["aliases"][alias] = self._version(name, version)["version"]

@@ -10,8 +10,9 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.stores import latest_records, summed
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.store.commit_log import CommitLog
+from mlflow_conformal.store.lost_history import whole_series
 from mlflow_conformal.store.registry import ModelRef
-from mlflow_conformal.store.series_runs import generations, version_series
+from mlflow_conformal.store.series_runs import generations
 
 
 @dataclass(frozen=True)
@@ -57,5 +58,5 @@ def monitoring_evidence(
 
 def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:
     """Return the alerts that are firing on any stream of a version."""
-    states = (CommitLog(series).state for series in version_series(ref))
+    states = (CommitLog(series).state for series in whole_series(ref))
     return tuple(alert for state in states if state for alert in state.firing)

@@ -106,7 +106,7 @@ class Ledger:
             raise InputError(
                 f"ledger must be a folder or an object store, got {root.name}. Give a path or s3://."
             )
-        base = f"{root.path}/{names.slug(ref.name)}/{names.slug(stream)}"
+        base = f"{root.path}/{names.slug(ref.key)}/{names.slug(stream)}"
         return cls(root, base, f"rows/v{ref.version or 0}-{digest(ref.identity)[:8]}", today)
 
     def listing(self) -> Listing:

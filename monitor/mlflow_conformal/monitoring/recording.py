@@ -17,10 +17,12 @@ from mlflow_conformal.series.stores import MemoryStore, SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_history import AliasHistory
+from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog, undamaged
-from mlflow_conformal.store.connection import decorate
+from mlflow_conformal.store.connection import decorate, forget
 from mlflow_conformal.store.documents import DamagedHistoryError, upload
 from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.lost_history import require_not_purged
 from mlflow_conformal.text import counted
 
 _ATTEMPTS = 25
@@ -53,8 +55,11 @@ def record(
         handovers = alias.handovers(is_new=past.state is None) if rows.may_mix_versions else None
         return plan_read(past, policy, rows.since, handovers)
 
-    for _ in range(_ATTEMPTS):
-        earlier = alias.generations()
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            forget()
+        if not ((earlier := alias.generations()) or restate):
+            require_not_purged(alias.ref, alias.stream)
         origin = f"{_required(rows.measure(plan(MemoryStore()))).digest}-{restate}" if restate else ""
         commits = _to_continue(earlier, origin)
         past = commits or MemoryStore()
@@ -69,6 +74,7 @@ def record(
             without_windows = MemoryStore(superseded.state, superseded.outbox)
             measured, update = rows.update(past, plan(past), policy, diagnoser, without_windows)
         # Nothing has been written so far, so bad input leaves no trace.
+        open_catalog(alias.ref.name)
         if commits is None:
             commits = CommitLog(runs.elect(alias.ref, alias.stream, len(earlier), origin))
             if commits.head:

@@ -9,11 +9,12 @@ from mlflow_conformal import names
 from mlflow_conformal.series.absences import Handovers, Tenure
 from mlflow_conformal.series.state import State
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.aliases import find_version, read_alias
+from mlflow_conformal.store.aliases import find_version, known_moves
+from mlflow_conformal.store.catalog import find_catalog
 from mlflow_conformal.store.commit_log import undamaged
-from mlflow_conformal.store.connection import active_run
+from mlflow_conformal.store.connection import is_active, known_run
 from mlflow_conformal.store.entries import Move, Series
-from mlflow_conformal.store.registry import ModelRef, alias_in, alias_uris, resolve
+from mlflow_conformal.store.registry import ModelRef, alias_in, alias_uris, resolve, under_name
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,11 @@ class AliasHistory:
         return runs.generations(self.ref, self.stream)
 
     def mark(self, series: Series, following: Literal["yes", "leaving", "settling", "no"]) -> None:
-        if self.uri != self.ref.uri:
-            runs.set_run_tags(series, {self._tag(self.uri): following})
+        tag = self._tag(self.uri)
+        if self.uri == self.ref.uri or not is_active(run := runs.series_run(series)):
+            return
+        if run.data.tags.get(tag) != following:
+            runs.set_run_tags(series, {tag: following})
 
     def replaced(self) -> list[Series]:
         """Return the series of earlier holders whose alerts have yet to be ended."""
@@ -46,7 +50,7 @@ class AliasHistory:
 
     def settling(self) -> list[Series]:
         """Return the series of earlier holders whose windows may still wait for labels."""
-        return self._earlier("settling")
+        return [each for each in self._earlier("settling") if is_active(runs.series_run(each))]
 
     def is_followed(self, series: Series) -> bool:
         """Whether jobs still write to an earlier holder's series, through another alias that it holds."""
@@ -70,19 +74,22 @@ class AliasHistory:
         )
 
     def _tag(self, uri: str, stream: str | None = None) -> str:
-        return f"{names.TAG_FOLLOWS}.{runs.digest(uri, stream or self.stream)}"
+        return f"{names.TAG_FOLLOWS}.{runs.digest(under_name(uri, self.ref.key), stream or self.stream)}"
 
     def _earlier(self, *states: str) -> list[Series]:
-        if self.uri == self.ref.uri:
+        if self.uri == self.ref.uri or (catalog := find_catalog(self.ref.name)) is None:
             return []
         tag, own = self._tag(self.uri), runs.series_key(self.ref, self.stream)
-        found = runs.find_series(self.ref.name, f"tags.`{tag}` != 'no'")
-        return [series for series, tags in found if series.key != own and tags[tag] in states]
+        index = runs.series_run_index(catalog)
+        current = (each[-1] for key, each in runs.all_series(catalog).items() if key != own)
+        return [
+            each for each in current if (run := index.get(each.run_id)) and run.data.tags.get(tag) in states
+        ]
 
     def _tenures(self) -> Iterator[Tenure]:
         """Yield each recorded time that this version took the alias from another."""
         name, version, ended = self.ref.name, self.ref.version, None
-        moves = read_alias(name, alias).moves if (alias := alias_in(self.uri)) else ()
+        moves = known_moves(name, alias) if (alias := alias_in(self.uri)) else ()
         for place, move in enumerate(moves):
             if move.holder == version != move.version:
                 ended = _time_of(move)
@@ -96,7 +103,7 @@ class AliasHistory:
 
 
 def _time_of(move: Move) -> datetime | None:
-    run = active_run(move.run_id)
+    run = known_run(move.run_id)
     return run and datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
 
 

@@ -15,12 +15,11 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store import schema
-from mlflow_conformal.store.catalog import add_once, find_catalog, open_catalog, read_params
+from mlflow_conformal.store.catalog import add_once, find_catalog, known_params, open_catalog, read_params
 from mlflow_conformal.store.connection import client, despite_races, is_absent, store_errors
 from mlflow_conformal.store.entries import Move
-from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref
+from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref, what_exists
 
 _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.IGNORECASE)
 # As many as fit well inside one param.
@@ -86,6 +85,13 @@ def read_alias(name: str, alias: str) -> AliasState:
         if (latest := _moves(_params(name), key)) == moves:
             return AliasState(name, alias, key, holder, moves)
         moves = latest
+
+
+def known_moves(name: str, alias: str) -> tuple[Move, ...]:
+    """Return an alias's recorded moves, as this job last read them."""
+    if (catalog := find_catalog(name)) is None:
+        return ()
+    return _moves(known_params(catalog), f"move.{catalog.created}.{names.slug(alias)}")
 
 
 def claim_move(state: AliasState, move: Move) -> bool:
@@ -155,9 +161,7 @@ def _model_key(name: str) -> str:
     except MlflowException as error:
         if not is_absent(error):
             raise
-    known = [each.name for each in client().search_registered_models(max_results=200)]
-    hint = suggestion(name, known) if known else "The registry is empty: check MLFLOW_TRACKING_URI."
-    raise InputError(f"No model is registered as {name!r}. {hint}")
+    raise InputError(f"No model is registered as {name!r}. {what_exists(name)}")
 
 
 def _params(name: str) -> Mapping[str, str]:

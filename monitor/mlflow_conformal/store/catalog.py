@@ -1,108 +1,73 @@
-"""One place per model name on which racing jobs can agree.
+"""One place per model on which racing jobs can agree.
 
 MLflow has no locks. It has unique experiment names, and params that only the first writer can set.
 A model's experiment is therefore created with a tag that names its catalog, a run kept out of sight,
 and whatever must happen once is a param of that run. On Databricks a run fills up, so it names a successor.
 """
 
-import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import mlflow
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.store.connection import active_run, client, discard_run, is_absent, sqlite_file
-from mlflow_conformal.store.databricks import PARAMS_PER_RUN, experiment_path, in_unity_catalog, on_databricks
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.store.connection import (
+    active_run,
+    any_run,
+    client,
+    decorate,
+    despite_races,
+    discard_run,
+    forget,
+    is_active,
+    known_run,
+    remember,
+    remembered,
+)
+from mlflow_conformal.store.databricks import PARAMS_PER_RUN, on_databricks
+from mlflow_conformal.store.entries import digest
+from mlflow_conformal.store.experiments import (
+    PREFIX_VARIABLE,
+    create_experiment,
+    fitted,
+    prefix,
+    records_title,
+    title_under,
+)
 from mlflow_conformal.store.faults import is_refusal
-from mlflow_conformal.store.links import workspace
-from mlflow_conformal.text import shorten
+from mlflow_conformal.store.listings import registered_model
+from mlflow_conformal.store.ownership import Catalog, all_catalogs, lasting_name, look_up, marks
+from mlflow_conformal.store.remedies import MissingHistoryError, deleted_experiment, deleted_run
 
-PREFIX_VARIABLE = "MLFLOW_CONFORMAL_EXPERIMENT_PREFIX"
-_LONGEST_NAME = 256
+__all__ = ["PREFIX_VARIABLE", "Catalog", "MissingHistoryError", "all_catalogs"]
+
 _SUCCESSOR = "successor"
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """``experiment_id`` is the experiment that people look at; ``run_id`` holds the write-once params."""
-
-    name: str
-    experiment_id: str
-    run_id: str
-
-
-def _prefix() -> str:
-    prefix = os.environ.get(PREFIX_VARIABLE, "conformal")
-    return experiment_path(prefix) if on_databricks() else prefix
-
-
-def _under(prefix: str, name: str) -> str:
-    # Unity Catalog ignores a name's case. On Databricks a slash would need a folder, which we cannot make.
-    return f"{prefix}{'.' if on_databricks() else '/'}{name.lower() if in_unity_catalog() else name}"
-
-
-def _experiment_name(name: str) -> str:
-    return _under(_prefix(), name)
-
-
-def _records_name() -> str:
-    return f"{_prefix()}-records"
-
-
-def _fitted(title: str) -> str:
-    """A model's name may be as long as an experiment's, which has a prefix too."""
-    return shorten(title, _LONGEST_NAME)
 
 
 def find_catalog(name: str) -> Catalog | None:
     """Return a model's catalog without creating anything."""
-    # SQLite enforces no length, so it may hold a long name whole.
-    titles = dict.fromkeys([_fitted(_experiment_name(name)), _experiment_name(name)])
-    experiment = next(filter(None, map(_find_experiment, titles)), None)
-    if experiment is None:
-        return None
-    if names.TAG_CATALOG not in experiment.tags:
-        raise InputError(
-            f"The experiment {experiment.name!r} must be created by mlflow-conformal, but was not. "
-            f"Rename it, or set {PREFIX_VARIABLE} to another prefix."
-        )
-    return Catalog(name, experiment.experiment_id, experiment.tags[names.TAG_CATALOG])
+    if (catalog := look_up(name)) is None:
+        # A search does not show an experiment that this account may not use, or that was made just now.
+        title = fitted(title_under(prefix(), key := lasting_name(name)))
+        if (
+            experiment := remembered(("experiment", title), lambda: client().get_experiment_by_name(title))
+        ) is None:
+            return None
+        catalog = _just_made(experiment, name, key)
+    return _undeleted(catalog)
 
 
 def open_catalog(name: str) -> Catalog:
-    if catalog := find_catalog(name):
-        return catalog
-    try:
-        candidate = _catalog_run(name, _records_name())
-    except MlflowException as error:
-        if not is_refusal(error):
-            raise
-        # An experiment belongs to whoever made it, and that was another team.
-        candidate = _catalog_run(name, _fitted(_under(_records_name(), name)))
-    _create_experiment(_fitted(_experiment_name(name)), {names.TAG_CATALOG: candidate, names.TAG_NAME: name})
-    catalog = find_catalog(name)
-    assert catalog is not None
-    if catalog.run_id != candidate:
-        discard_run(candidate)
-    return catalog
-
-
-def all_catalogs() -> Iterator[Catalog]:
-    token = None
-    while True:
-        page = client().search_experiments(
-            filter_string=f"tags.`{names.TAG_CATALOG}` != ''", page_token=token
-        )
-        for experiment in page:
-            tags = experiment.tags
-            if _fitted(experiment.name) == _fitted(_experiment_name(tags[names.TAG_NAME])):
-                yield Catalog(tags[names.TAG_NAME], experiment.experiment_id, tags[names.TAG_CATALOG])
-        if not (token := page.token):
-            return
+    """Return a model's catalog. Make it if there is none, and mark it as the model's if it is not."""
+    if find_catalog(name) is None:
+        forget()
+    catalog = find_catalog(name) or _create(name)
+    if not catalog.is_marked:
+        decorate(f"the tags of the experiment {catalog.title}", partial(_mark, catalog))
+    return remember(("catalog", name), replace(catalog, is_marked=True))
 
 
 def model_experiment(name: str) -> str:
@@ -110,14 +75,70 @@ def model_experiment(name: str) -> str:
     return open_catalog(name).experiment_id
 
 
-def _catalog_run(name: str, records: str) -> str:
-    if (experiment := _find_experiment(records)) is None:
-        note = (
-            "The monitoring history and gate records of mlflow-conformal. Do not edit or delete these runs."
+def _create(name: str) -> Catalog:
+    key, model, records = lasting_name(name), registered_model(name), records_title(prefix())
+    created = model and model.creation_timestamp
+    try:
+        candidate = _catalog_run(key, created, records)
+    except MlflowException as error:
+        if not is_refusal(error):
+            raise
+        # An experiment belongs to whoever made it, and that was another team.
+        candidate = _catalog_run(key, created, fitted(title_under(records, key)))
+    tags = {
+        names.TAG_CATALOG: candidate,
+        names.TAG_NAME: key,
+        **marks(model.name if model else name, created),
+    }
+    catalog = _just_made(create_experiment(fitted(title_under(prefix(), key)), tags), name, key)
+    if catalog.run_id != candidate:
+        discard_run(candidate)
+    return _undeleted(catalog)
+
+
+def _just_made(experiment: Any, name: str, key: str) -> Catalog:
+    if experiment.tags.get(names.TAG_NAME) != key or names.TAG_CATALOG not in experiment.tags:
+        raise InputError(
+            f"The experiment {experiment.name!r} must be created by mlflow-conformal, but was not. "
+            f"Rename it, or set {PREFIX_VARIABLE} to another prefix."
         )
-        _create_experiment(records, {names.TAG_RUN_DESCRIPTION: note})
-        experiment = _find_experiment(records)
-    return finished_run(experiment.experiment_id, f"catalog of {name}", {names.TAG_ROLE: "catalog"})
+    catalog, model = Catalog.of(experiment), registered_model(name)
+    return remember(("catalog", name), catalog.given_to(model) if model else catalog)
+
+
+def _mark(catalog: Catalog) -> None:
+    for key, value in marks(catalog.name, catalog.created).items():
+        despite_races(partial(client().set_experiment_tag, catalog.experiment_id, key, value))
+    if catalog.created:
+        mark = _election(catalog.key, catalog.created)
+        despite_races(partial(client().set_tag, catalog.run_id, names.TAG_ELECTION, mark))
+
+
+def _election(key: str, created: int | None) -> str:
+    return digest(key, str(created))
+
+
+def _undeleted(catalog: Catalog) -> Catalog:
+    if catalog.is_deleted:
+        raise MissingHistoryError(deleted_experiment(catalog.title, catalog.experiment_id))
+    return catalog
+
+
+def _catalog_run(key: str, created: int | None, records: str) -> str:
+    note = "The monitoring history and gate records of mlflow-conformal. Do not edit or delete these runs."
+    experiment = client().get_experiment_by_name(records) or create_experiment(
+        records, {names.TAG_RUN_DESCRIPTION: note}
+    )
+    if experiment.lifecycle_stage != "active":
+        raise MissingHistoryError(deleted_experiment(experiment.name, experiment.experiment_id))
+    tags = {names.TAG_ROLE: "catalog", names.TAG_ELECTION: _election(key, created)}
+    if created:
+        # The records outlive a model's experiment that was purged.
+        condition = f"tags.`{names.TAG_ELECTION}` = '{tags[names.TAG_ELECTION]}'"
+        for run in client().search_runs([experiment.experiment_id], condition):
+            if run.data.params:
+                return str(run.info.run_id)
+    return finished_run(experiment.experiment_id, f"catalog of {key}", tags)
 
 
 def hidden_run(title: str, tags: Mapping[str, str], *, beside: str) -> str:
@@ -137,52 +158,24 @@ def finished_run(experiment_id: str, title: str, tags: Mapping[str, str]) -> str
     return run_id
 
 
-def _find_experiment(title: str) -> Any:
-    return _undeleted(client().get_experiment_by_name(title))
-
-
-def _undeleted(experiment: Any) -> Any:
-    if experiment is not None and experiment.lifecycle_stage != "active":
-        raise JobError(
-            f"The experiment {experiment.name!r} was deleted, and MLflow keeps its name taken. Restore it "
-            f"with `mlflow experiments restore -x {experiment.experiment_id}`, or purge it with `mlflow gc`."
-        )
-    return experiment
-
-
-def _create_experiment(title: str, tags: dict[str, str]) -> None:
-    tags = {**tags, "mlflow.experimentKind": "custom_model_development"}
-    try:
-        client().create_experiment(title, _artifact_location(title), tags)
-    except MlflowException:
-        if client().get_experiment_by_name(title) is None:
-            raise
-
-
-def _artifact_location(title: str) -> str | None:
-    """Keep artifacts beside a SQLite file; MLflow would put them wherever the job happened to start."""
-    path = sqlite_file(mlflow.get_tracking_uri())
-    return (path.parent / "artifacts" / names.slug(title)).as_uri() if path and not workspace() else None
-
-
 def records_experiment(run_id: str) -> str:
     """Return the id of the experiment that holds a hidden run."""
-    return str(client().get_run(run_id).info.experiment_id)
-
-
-def check_records(run_id: str) -> None:
-    """Name the experiment of a hidden run that is gone, if it went with that."""
-    try:
-        _undeleted(client().get_experiment(records_experiment(run_id)))
-    except MlflowException as error:
-        if not is_absent(error):
-            raise
+    return str(known_run(run_id).info.experiment_id)
 
 
 def read_params(run_id: str) -> dict[str, str]:
-    """Return all that a catalog holds."""
-    params = _own_params(run_id)
-    return params | read_params(params[_SUCCESSOR]) if _is_full(params) else params
+    """Return all that a catalog holds now."""
+    return _all_params(run_id, any_run)
+
+
+def known_params(catalog: Catalog) -> dict[str, str]:
+    """Return all that a catalog held when this job last read it."""
+    return _all_params(_undeleted(catalog).run_id, known_run)
+
+
+def _all_params(run_id: str, read: Callable[[str], Any]) -> dict[str, str]:
+    params = _own_params(run_id, read)
+    return params | _all_params(params[_SUCCESSOR], read) if _is_full(params) else params
 
 
 def add_once(run_id: str, key: str, value: str) -> str:
@@ -211,18 +204,16 @@ def _is_full(params: Mapping[str, str]) -> bool:
     return _SUCCESSOR in params and len(params) >= PARAMS_PER_RUN
 
 
-def _own_params(run_id: str) -> dict[str, str]:
-    if (run := active_run(run_id)) is None:
-        check_records(run_id)
-        raise JobError(
-            f"The run {run_id}, which holds records of mlflow-conformal, was deleted. Restore it with "
-            f"`mlflow runs restore --run-id {run_id}`, or start afresh with another {PREFIX_VARIABLE}."
-        )
+def _own_params(run_id: str, read: Callable[[str], Any] = any_run) -> dict[str, str]:
+    if not is_active(run := read(run_id)):
+        what = f"The run {run_id}, which holds records of mlflow-conformal,"
+        raise MissingHistoryError(deleted_run(what, run, f"To start afresh, set another {PREFIX_VARIABLE}."))
     return dict(run.data.params)
 
 
 def write_once(run_id: str, key: str, value: str) -> str:
     """Set a param unless another job has, and return the value that stands."""
+    forget(("run", run_id))
     try:
         client().log_param(run_id, key, value, synchronous=True)
     except MlflowException:

@@ -16,10 +16,11 @@ from mlflow_conformal.series.state import State, Update, WindowRecord
 from mlflow_conformal.series.stores import WindowCounts
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.store import schema
-from mlflow_conformal.store.catalog import check_records, hidden_run, write_once
-from mlflow_conformal.store.connection import active_run, client, despite_races, discard_run
+from mlflow_conformal.store.catalog import hidden_run, write_once
+from mlflow_conformal.store.connection import any_run, client, despite_races, discard_run, is_active
 from mlflow_conformal.store.documents import RESTATE, DamagedHistoryError, Documents
 from mlflow_conformal.store.entries import Commit, MetricsToLog, Page, PageEntry, Series, Snapshot
+from mlflow_conformal.store.remedies import deleted_run
 
 # MLflow returns all of a run's params at once, so the chain moves on to a new run now and then.
 COMMITS_PER_RUN = 200
@@ -165,10 +166,7 @@ def _page_of(step: int) -> int:
 
 
 def _run_data(run_id: str) -> Any:
-    if (run := active_run(run_id)) is None:
-        check_records(run_id)
-        raise DamagedHistoryError(
-            f"The run {run_id}, which holds this series' history, was deleted. Restore it with "
-            f"`mlflow runs restore --run-id {run_id}`. {RESTATE}"
-        )
+    if not is_active(run := any_run(run_id)):
+        what = f"The run {run_id}, which holds this series' history,"
+        raise DamagedHistoryError(deleted_run(what, run, RESTATE))
     return run.data

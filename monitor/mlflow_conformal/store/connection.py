@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -31,10 +31,14 @@ _FAULTS = (MlflowException, requests.RequestException, sqlalchemy.exc.DBAPIError
 
 @dataclass
 class _Job:
-    """What a job has learnt of its store: ``notes`` for its user, and the error of a call left unanswered."""
+    """What a job has learnt of its store: ``notes`` for its user, and the error of a call left unanswered.
+
+    ``known`` holds the answers that it need not ask for twice.
+    """
 
     notes: list[str] = field(default_factory=list)
     silence: Exception | None = None
+    known: dict[Hashable, Any] = field(default_factory=dict)
 
 
 _job: ContextVar[_Job | None] = ContextVar("job", default=None)
@@ -60,6 +64,32 @@ class _Client:
 
 def client() -> Any:
     return _Client()
+
+
+def remembered(key: Hashable, read: Callable[[], T]) -> T:
+    """Return what this job has read under a key, or else read it now. Outside a job nothing is kept."""
+    known = (_job.get() or _Job()).known
+    value: T = known[key] if key in known else remember(key, read())
+    return value
+
+
+def remember(key: Hashable, value: T) -> T:
+    (_job.get() or _Job()).known[key] = value
+    return value
+
+
+def forget(*keys: Hashable) -> None:
+    """Have this job read some things again, or with no key everything."""
+    known = (_job.get() or _Job()).known
+    for key in keys or list(known):
+        known.pop(key, None)
+
+
+def every_page(search: Callable[..., Any], *arguments: Any, **keywords: Any) -> list[Any]:
+    found = list(page := search(*arguments, **keywords))
+    while page.token:
+        found += (page := search(*arguments, **keywords, page_token=page.token))
+    return found
 
 
 @contextmanager
@@ -166,15 +196,29 @@ def is_absent(error: MlflowException) -> bool:
     return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
 
-def active_run(run_id: str) -> Any:
-    """Return a run, or None if it was deleted or purged."""
+def any_run(run_id: str) -> Any:
+    """Return a run, deleted or not, or None if it was purged."""
     try:
         run = client().get_run(run_id)
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        return None
-    return run if run.info.lifecycle_stage == "active" else None
+        run = None
+    return remember(("run", run_id), run)
+
+
+def known_run(run_id: str) -> Any:
+    """Return ``any_run`` as this job last read it."""
+    return remembered(("run", run_id), lambda: any_run(run_id))
+
+
+def is_active(run: Any) -> bool:
+    return run is not None and run.info.lifecycle_stage == "active"
+
+
+def active_run(run_id: str) -> Any:
+    """Return a run, or None if it was deleted or purged."""
+    return run if is_active(run := any_run(run_id)) else None
 
 
 def discard_run(run_id: str) -> None:

@@ -115,9 +115,12 @@ def discard_draft(run_id: str) -> None:
 
 def record_once(catalog: Catalog, record: DecisionRecord) -> tuple[str, bool]:
     """Record a decision that moves nothing. Return the run that counts, and whether this call wrote it."""
-    key = f"decision.{record.key}"
-    if standing := read_params(catalog.run_id).get(key):
-        return standing, False
+    params, key = read_params(catalog.run_id), f"decision.{record.key}"
+    while standing := params.get(key):
+        if active_run(standing):
+            return standing, False
+        # Someone has deleted that record, so the decision gets a new one.
+        key = f"decision.{record.key}.{standing}"
     draft = draft_record(catalog, record)
     standing = add_once(catalog.run_id, key, draft)
     if standing != draft:

@@ -12,6 +12,7 @@ from mlflow.exceptions import MlflowException
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.store.connection import client
 from mlflow_conformal.store.faults import explain, without_secrets
+from mlflow_conformal.store.remedies import MissingHistoryError
 from mlflow_conformal.stored import Document, damaged
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ _FOLDER = "history"
 RESTATE = "To rebuild the series from its data instead, use --restate."
 
 
-class DamagedHistoryError(JobError):
+class DamagedHistoryError(MissingHistoryError):
     """Part of a series' history is lost or unreadable, and trying again will not help."""
 
 

@@ -1,9 +1,10 @@
 """What the store's own documents hold. ``schema`` says how each is written."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 from mlflow_conformal import names
 from mlflow_conformal.series.outbox import Outbox
@@ -12,6 +13,15 @@ from mlflow_conformal.store.links import run_link, run_url
 
 _MISSED_RUNS = 2
 _GRACE = timedelta(minutes=1)
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+
+
+def version_identity(key: str, version: Any) -> str:
+    """``key`` is that of the model's catalog, which a rename does not change."""
+    return f"{key}/{version.version}/{version.creation_timestamp}"
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
+from itertools import product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +17,40 @@ from mlflow.exceptions import MlflowException
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.spellings import suggestion
-from mlflow_conformal.store.connection import client, despite_races, is_absent
+from mlflow_conformal.store.connection import client, despite_races, every_page, is_absent
 from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
+from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.faults import is_refusal, without_secrets
+from mlflow_conformal.store.ownership import former_catalogs, lasting_name
 
 _REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
 _FORMS = "Write it as models:/NAME/VERSION or models:/NAME@ALIAS."
+
+
+class UnknownModelError(InputError):
+    """A URI means no version. ``name`` is the model that it names."""
+
+    name: str
 
 
 @dataclass(frozen=True)
 class ModelRef:
     """One model, whatever aliases do later. ``version`` is None outside the registry.
 
-    ``identity`` tells it from an earlier model that had the same name and number and was deleted.
+    ``identity`` tells it from an earlier model that had the same name and number, and outlasts a rename.
+    ``series_runs`` are the runs in which, by the version's own tags, it has been monitored.
     """
 
     uri: str
     name: str
     version: str | None
     identity: str
+    series_runs: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def key(self) -> str:
+        """The name that stands for the model in all that is stored, whatever it is called now."""
+        return self.identity.rsplit("/", 2)[0] if self.version else self.name
 
     @property
     def title(self) -> str:
@@ -51,12 +68,23 @@ def resolve(uri: str) -> ModelRef:
     except MlflowException as error:
         if not is_absent(error):
             raise
-        raise InputError(f"No model is registered as {uri!r}. {_what_exists(name)}") from None
+        unknown = UnknownModelError(f"No model is registered as {uri!r}. {what_exists(name)}")
+        unknown.name = name
+        raise unknown from None
     return version_ref(version)
 
 
 def alias_in(uri: str) -> str | None:
     return parts["alias"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
+
+
+def under_name(uri: str, name: str) -> str:
+    """Return a URI of a registered model with another name in it. Any other stays as it is.
+
+    >>> under_name("models:/churn@champion", "attrition")
+    'models:/attrition@champion'
+    """
+    return f"models:/{name}{uri[parts.end('name') :]}" if (parts := _REGISTERED.fullmatch(uri)) else uri
 
 
 def alias_uris(uri: str) -> list[str]:
@@ -69,9 +97,32 @@ def alias_uris(uri: str) -> list[str]:
     ]
 
 
-def version_ref(version: Any) -> ModelRef:
+def version_ref(version: Any, key: str | None = None) -> ModelRef:
+    """``key`` is that of the model's catalog, which is otherwise looked up."""
     name, number = version.name, str(version.version)
-    return ModelRef(f"models:/{name}/{number}", name, number, f"{name}/{number}/{version.creation_timestamp}")
+    own = {} if has_copied_tags(version) else version.tags
+    return ModelRef(
+        f"models:/{name}/{number}",
+        name,
+        number,
+        version_identity(key or lasting_name(name), version),
+        {tag: run_id for tag, run_id in own.items() if tag.startswith(tag_key(names.TAG_SERIES_RUN))},
+    )
+
+
+def has_copied_tags(version: Any) -> bool:
+    """Whether a version was made by "Promote model", and may still have the tags of its original."""
+    is_copy = _REGISTERED.fullmatch(version.source or "") is not None
+    return is_copy and tag_of(version, names.TAG_OWNER) != own_mark(version)
+
+
+def own_mark(version: Any) -> str:
+    return f"{version.version}/{version.creation_timestamp}"
+
+
+def same_version(first: str | None, second: str | None) -> bool:
+    """Whether two identities are of one version. An earlier release put the name of the day into them."""
+    return (first or "").rsplit("/", 2)[-2:] == (second or "").rsplit("/", 2)[-2:]
 
 
 def _find_version(name: str, version: str | None, alias: str | None) -> Any:
@@ -84,10 +135,12 @@ def _find_version(name: str, version: str | None, alias: str | None) -> Any:
     return client().get_model_version(name, version)
 
 
-def _what_exists(name: str) -> str:
+def what_exists(name: str) -> str:
     try:
         model = client().get_registered_model(name)
     except MlflowException:
+        if renamed := [each.name for each in former_catalogs(name) if each.created]:
+            return f"It was renamed to {renamed[-1]!r}. Use that name: its history has gone with it."
         known = [each.name for each in client().search_registered_models(max_results=200)]
         if known:
             return suggestion(name, known)
@@ -105,19 +158,15 @@ def _newest(model: Any) -> int | None:
     return max((int(each.version) for each in versions), default=None)
 
 
-def _search(condition: str) -> Iterator[Any]:
-    token = None
-    while True:
-        yield from (page := client().search_model_versions(condition, page_token=token))
-        if not (token := page.token):
-            return
+def _search(condition: str) -> list[Any]:
+    return every_page(client().search_model_versions, condition)
 
 
 def tagged_versions(name: str, key: str, value: str) -> list[Any]:
     """Return a model's versions that have one of our tags, oldest first."""
     if in_unity_catalog():
         # It searches by name only, and leaves the tags out of what it finds.
-        listed = _unless_absent(lambda: list(_search(f"name = '{name}'"))) or []
+        listed = _unless_absent(lambda: _search(f"name = '{name}'")) or []
         whole = (_unless_absent(partial(client().get_model_version, name, each.version)) for each in listed)
         found = [each for each in whole if each and each.status == "READY" and tag_of(each, key) == value]
     else:
@@ -164,7 +213,7 @@ def version_in_role(name: str, role: str) -> ModelRef | None:
 
 def made_from(ref: ModelRef, source: ModelRef) -> bool:
     """Whether a version was wrapped or refreshed from another."""
-    return _tag(ref, names.TAG_SOURCE_ID) == source.identity
+    return same_version(_tag(ref, names.TAG_SOURCE_ID), source.identity)
 
 
 def registered_at(ref: ModelRef) -> datetime | None:
@@ -177,12 +226,14 @@ def registered_at(ref: ModelRef) -> datetime | None:
 
 def refreshed_from(ref: ModelRef) -> ModelRef | None:
     """Return the registered version that another was made from, unless it is gone."""
-    uri = _tag(ref, names.TAG_SOURCE)
-    try:
-        source = resolve(uri) if uri else None
-    except InputError:
+    if (uri := _tag(ref, names.TAG_SOURCE)) is None:
         return None
-    return source if source and source.version and made_from(ref, source) else None
+    # The model may have been renamed since.
+    for each in dict.fromkeys([under_name(uri, ref.name), uri]):
+        with suppress(InputError):
+            if (source := resolve(each)).version and made_from(ref, source):
+                return source
+    return None
 
 
 def share_base(first: ModelRef, second: ModelRef) -> bool:
@@ -191,7 +242,7 @@ def share_base(first: ModelRef, second: ModelRef) -> bool:
     def kin(ref: ModelRef) -> set[str]:
         return {ref.identity, _tag(ref, names.TAG_SOURCE_ID) or ref.identity}
 
-    return bool(kin(first) & kin(second))
+    return any(starmap(same_version, product(kin(first), kin(second))))
 
 
 def alias_holder(name: str, alias: str) -> str | None:

@@ -1,15 +1,14 @@
 """The runs of one model version's stream: electing them once, and finding them again."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlflow.entities import Metric, RunTag
+from mlflow.entities import Metric, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.errors import JobError
 from mlflow_conformal.series.state import Point
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import (
@@ -18,38 +17,54 @@ from mlflow_conformal.store.catalog import (
     find_catalog,
     finished_run,
     hidden_run,
+    known_params,
     open_catalog,
-    read_params,
     records_experiment,
 )
-from mlflow_conformal.store.connection import active_run, add_note, client, despite_races, discard_run
-from mlflow_conformal.store.entries import Heartbeat, Series
-from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.store.connection import (
+    add_note,
+    any_run,
+    client,
+    despite_races,
+    discard_run,
+    every_page,
+    forget,
+    is_active,
+    known_run,
+    remembered,
+)
+from mlflow_conformal.store.documents import RESTATE
+from mlflow_conformal.store.entries import Heartbeat, Series, digest
+from mlflow_conformal.store.registry import ModelRef, under_name
+from mlflow_conformal.store.remedies import MissingHistoryError, deleted_run
+
+__all__ = ["digest"]
 
 _METRICS_PER_CALL = 1_000
 _OVER_QUOTA = ("QUOTA_EXCEEDED", "RESOURCE_LIMIT_EXCEEDED")
-
-
-def digest(*parts: str) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 def series_key(ref: ModelRef, stream: str) -> str:
     return f"{digest(ref.identity)}-{digest(stream)}"
 
 
+def is_of(series: Series, ref: ModelRef) -> bool:
+    return series.key.startswith(digest(ref.identity))
+
+
 def all_series(catalog: Catalog) -> dict[str, list[Series]]:
-    """Return the generations of each series of a model, oldest first."""
+    """Return the generations of each series of a model, oldest first, under the model's present name."""
     found: dict[str, list[Series]] = {}
-    for param, value in sorted(read_params(catalog.run_id).items()):
+    for param, value in sorted(known_params(catalog).items()):
         if param.startswith("series."):
-            series = _parsed(value)
+            series = _parsed(value, catalog)
             found.setdefault(series.key, []).append(series)
     return found
 
 
-def _parsed(value: str) -> Series:
-    return schema.SERIES.read(value, "The catalog's entry for a series")
+def _parsed(value: str, catalog: Catalog) -> Series:
+    series = schema.SERIES.read(value, "The catalog's entry for a series")
+    return replace(series, model=under_name(series.model, catalog.name))
 
 
 def generations(ref: ModelRef, stream: str) -> list[Series]:
@@ -61,19 +76,28 @@ def version_series(ref: ModelRef, *, superseded: bool = False) -> list[Series]:
     """Return the current series of each of a version's streams, and if asked the ``superseded`` ones."""
     catalog = find_catalog(ref.name)
     everything = all_series(catalog) if catalog else {}
-    own = (each for key, each in everything.items() if key.startswith(digest(ref.identity)))
+    own = (each for each in everything.values() if is_of(each[-1], ref))
     return [series for each in own for series in (each if superseded else each[-1:])]
 
 
-def find_series(name: str, condition: str) -> list[tuple[Series, Mapping[str, str]]]:
-    """Return a model's current series whose runs meet a search filter, each with its run's tags."""
-    if (catalog := find_catalog(name)) is None:
-        return []
-    tags = {
-        run.info.run_id: run.data.tags for run in client().search_runs([catalog.experiment_id], condition)
-    }
-    current = (each[-1] for each in all_series(catalog).values())
-    return [(series, tags[series.run_id]) for series in current if series.run_id in tags]
+def series_run_index(catalog: Catalog) -> dict[str, Any]:
+    """Return a model's series runs by their ids, with the deleted ones, as this job last read them."""
+    return _index(catalog.experiment_id)
+
+
+def _index(experiment_id: str) -> dict[str, Any]:
+    def read() -> dict[str, Any]:
+        condition = f"tags.`{names.TAG_SERIES}` != ''"
+        found = every_page(client().search_runs, [experiment_id], condition, run_view_type=ViewType.ALL)
+        return {run.info.run_id: run for run in found}
+
+    return remembered(("series runs", experiment_id), read)
+
+
+def series_run(series: Series) -> Any:
+    """Return a series' run, deleted or not, as this job last read or wrote it. None if it was purged."""
+    # A search may lag behind a run that was made just now.
+    return _index(series.experiment_id).get(series.run_id) or known_run(series.run_id)
 
 
 def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") -> Series:
@@ -102,8 +126,11 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
         history_id,
         restated_from,
     )
-    winner = _parsed(add_once(catalog.run_id, f"series.{key}.{generation:04d}", schema.SERIES.write(mine)))
-    if winner != mine:
+    winner = _parsed(
+        add_once(catalog.run_id, f"series.{key}.{generation:04d}", schema.SERIES.write(mine)), catalog
+    )
+    forget(("series runs", catalog.experiment_id))
+    if winner.run_id != run_id:
         for loser in (run_id, history_id):
             discard_run(loser)
     return winner
@@ -121,28 +148,33 @@ def sweep(series: Series) -> None:
 
 
 def run_tags(series: Series) -> dict[str, str] | None:
-    """Return the tags of a series run, or None if someone has deleted it."""
-    run = active_run(series.run_id)
-    return dict(run.data.tags) if run else None
+    """Return the tags that a series run has now, or None if someone has deleted it."""
+    return dict(run.data.tags) if is_active(run := any_run(series.run_id)) else None
 
 
 def require_run_tags(series: Series) -> dict[str, str]:
-    if (tags := run_tags(series)) is None:
-        raise JobError(
-            f"The series run {series.run_id} was deleted. Restore it with `mlflow runs restore --run-id "
-            f"{series.run_id}`, or rebuild the series with --restate."
+    """Return the tags of a series run as this job last read or wrote them."""
+    if not is_active(run := series_run(series)):
+        raise MissingHistoryError(
+            deleted_run(f"The series run {series.run_id} of {series.model}", run, RESTATE)
         )
-    return tags
+    return dict(run.data.tags)
 
 
 def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:
     batch = [RunTag(key, value) for key, value in tags.items()]
     despite_races(lambda: client().log_batch(series.run_id, tags=batch, synchronous=True))
+    series_run(series).data.tags.update(tags)
 
 
 def read_heartbeat(tags: Mapping[str, str]) -> Heartbeat | None:
     stored = tags.get(names.TAG_PULSE)
     return schema.HEARTBEAT.read(stored, f"The tag {names.TAG_PULSE}") if stored else None
+
+
+def follows(series: Series, heartbeat: Heartbeat) -> str:
+    """Return the URI that a series' last job was given, under the model's present name."""
+    return under_name(heartbeat.follows, series.model.removeprefix("models:/").rpartition("/")[0])
 
 
 def heartbeat_tag(heartbeat: Heartbeat) -> dict[str, str]:

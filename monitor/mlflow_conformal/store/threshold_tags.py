@@ -25,7 +25,7 @@ def publish_thresholds(ref: ModelRef, schedule: Schedule, sequence: int) -> None
         return
     registry, now = client(), datetime.now(UTC)
     version = registry.get_model_version(ref.name, ref.version)
-    if version_ref(version).identity != ref.identity:
+    if version_ref(version, ref.key).identity != ref.identity:
         # The version was deleted, and another has its number.
         return
     ours = Published.of(version, _still_needed(schedule, now), sequence)

@@ -16,8 +16,9 @@ from mlflow_conformal.store.catalog import model_experiment
 from mlflow_conformal.store.connection import client, store_errors
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.documents import upload
+from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.links import run_url
-from mlflow_conformal.store.registry import tag_of, tagged_versions, version_ref
+from mlflow_conformal.store.registry import same_version, tag_of, tagged_versions
 
 _CHOSEN_BY = ("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID")
 
@@ -77,7 +78,8 @@ def earlier_version(name: str, tags: Mapping[str, str]) -> Version | None:
     with store_errors():
         source = tags.get(names.TAG_SOURCE_ID)
         for found in tagged_versions(name, names.TAG_CALIBRATION, tags[names.TAG_CALIBRATION]):
-            if source in (tag_of(found, names.TAG_SOURCE_ID), version_ref(found).identity):
+            made_from = tag_of(found, names.TAG_SOURCE_ID)
+            if same_version(source, made_from) or same_version(source, version_identity(name, found)):
                 return _version(found, found.run_id)
     return None
 

@@ -1,0 +1,49 @@
+"""What the registry holds, read once in a job."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from mlflow.exceptions import MlflowException
+
+from mlflow_conformal.store.connection import client, every_page, is_absent, remembered
+from mlflow_conformal.store.databricks import in_unity_catalog
+from mlflow_conformal.store.faults import is_refusal
+
+
+def registered_model(name: str) -> Any:
+    """Return a registered model as the job first saw it, or None if this account sees none."""
+
+    def read() -> Any:
+        try:
+            return client().get_registered_model(name)
+        except MlflowException as error:
+            # With authentication, a name that does not exist is refused too.
+            if is_absent(error) or is_refusal(error):
+                return None
+            raise
+
+    return remembered(("model", name), read)
+
+
+def all_models() -> list[Any]:
+    return remembered("models", lambda: every_page(client().search_registered_models, max_results=1_000))
+
+
+def versions_of(name: str) -> list[Any]:
+    """Return a model's versions. Unity Catalog leaves out their tags."""
+    # A filter has no escapes, so a wildcard stands for what it cannot hold.
+    pattern = re.sub(r"['\\]", "_", name)
+    condition = f"name {'=' if pattern == name else 'LIKE'} '{pattern}'"
+    found = remembered(("versions", name), lambda: every_page(client().search_model_versions, condition))
+    return [each for each in found if pattern == name or each.name == name]
+
+
+def all_versions() -> Mapping[str, list[Any]]:
+    """Return the versions of every model, by its name; none in Unity Catalog, which cannot list them so."""
+    found = defaultdict(list)
+    if not in_unity_catalog():
+        for version in remembered("versions", lambda: every_page(client().search_model_versions)):
+            found[version.name].append(version)
+    return dict(found)

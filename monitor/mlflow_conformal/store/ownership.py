@@ -1,0 +1,193 @@
+"""Which catalog is a model's, whatever people have renamed.
+
+A rename keeps a registered model's time of creation and an experiment's tags, so a tag of the experiment
+holds that time. A catalog without it, from an earlier release, is known by the records that it holds.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from typing import Any
+
+from mlflow.entities import ViewType
+
+from mlflow_conformal import names
+from mlflow_conformal.store.connection import client, every_page, known_run, remember, remembered
+from mlflow_conformal.store.databricks import in_unity_catalog
+from mlflow_conformal.store.entries import digest, version_identity
+from mlflow_conformal.store.experiments import fitted, prefix, records_title, title_under
+from mlflow_conformal.store.listings import all_models, all_versions, registered_model, versions_of
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """``experiment_id`` is the experiment that people look at; ``run_id`` holds the write-once params.
+
+    ``name`` and ``created`` are the model's, and the latter is None outside the registry. ``key`` is the name
+    that the catalog began under, which stands for the model in all that is stored.
+    """
+
+    name: str
+    experiment_id: str
+    run_id: str
+    key: str
+    created: int | None
+    title: str
+    is_deleted: bool
+    is_marked: bool
+
+    @classmethod
+    def of(cls, experiment: Any) -> "Catalog":
+        """Return a catalog as its experiment's tags give it, with the name that its last job knew."""
+        tags = experiment.tags
+        created, _, name = tags.get(names.TAG_OWNER, "").partition("/")
+        return cls(
+            name=name or tags[names.TAG_NAME],
+            experiment_id=experiment.experiment_id,
+            run_id=tags[names.TAG_CATALOG],
+            key=tags[names.TAG_NAME],
+            created=int(created) if created.isdecimal() else None,
+            title=experiment.name,
+            is_deleted=experiment.lifecycle_stage != "active",
+            is_marked=names.TAG_PREFIX in tags,
+        )
+
+    def given_to(self, model: Any) -> "Catalog":
+        name, created = model.name, model.creation_timestamp
+        is_marked = self.is_marked and (self.name, self.created) == (name, created)
+        return replace(self, name=name, created=created, is_marked=is_marked)
+
+
+def marks(name: str, created: int | None) -> dict[str, str]:
+    """Return the tags by which an experiment is found again, in the order to write them."""
+    return {names.TAG_OWNER: f"{created or ''}/{name}", names.TAG_PREFIX: prefix()}
+
+
+def look_up(name: str) -> Catalog | None:
+    """Return the catalog of the model that now has a name, even if its experiment is deleted."""
+    return remembered(("catalog", name), lambda: _look_up(name))
+
+
+def lasting_name(name: str) -> str:
+    """Return the key of a model's catalog, or the key that it will get."""
+    if catalog := look_up(name):
+        return catalog.key
+    name = _as_registered(name)
+    # Some databases ignore the case of an experiment's name.
+    taken = {
+        fitted(each).casefold() for one in _catalogs() for each in (one.title, title_under(prefix(), one.key))
+    }
+    keys = chain([name], (f"{name} ({number})" for number in count(2)))
+    return next(key for key in keys if fitted(title_under(prefix(), key)).casefold() not in taken)
+
+
+def all_catalogs() -> Iterator[Catalog]:
+    """Yield the catalog of each model that exists, under its present name."""
+    catalogs, models = _catalogs(), all_models()
+    for model in models:
+        remember(("model", model.name), model)
+    named, versions = {model.name for model in models}, _listed_versions
+    marked: dict[int | None, list[Catalog]] = {}
+    for catalog in catalogs:
+        marked.setdefault(catalog.created, []).append(catalog)
+    for model in models:
+        found = _among([*marked.get(model.creation_timestamp, ()), *marked.get(None, ())], model, versions)
+        remember(("catalog", model.name), found)
+        yield from filter(None, [found])
+    yield from (each for each in marked.get(None, ()) if each.name not in named and _is_unclaimed(each))
+
+
+def former_catalogs(name: str) -> list[Catalog]:
+    """Return the catalogs of other models that had a name. One that was deleted has ``created=None``."""
+    own, name = look_up(name), _as_registered(name)
+    former = [each for each in _catalogs() if each.name == name and (not own or each.run_id != own.run_id)]
+    living = {each.run_id: each for each in all_catalogs()} if former else {}
+    return [living.get(each.run_id) or replace(each, created=None) for each in former]
+
+
+def _look_up(name: str) -> Catalog | None:
+    if (model := registered_model(name)) is None:
+        unowned = (each for each in _catalogs() if each.created is None and _is_called(each, name))
+        return next((replace(each, name=name) for each in unowned if _is_unclaimed(each)), None)
+    marked = _search(f"tags.`{names.TAG_OWNER}` LIKE '{model.creation_timestamp}/%'")
+    return _among(marked, model, versions_of) or _among(_catalogs(), model, versions_of)
+
+
+def _among(catalogs: list[Catalog], model: Any, versions: Callable[[str], Iterable[Any]]) -> Catalog | None:
+    def is_twins(catalog: Catalog) -> bool:
+        # Two models can be made in one millisecond.
+        other = registered_model(catalog.name) if catalog.name != model.name else None
+        return other is not None and other.creation_timestamp == model.creation_timestamp
+
+    def candidates() -> Iterator[Catalog]:
+        marked = (each for each in catalogs if each.created == model.creation_timestamp)
+        yield from (
+            each for each in sorted(marked, key=lambda each: each.name != model.name) if not is_twins(each)
+        )
+        unowned = [each for each in catalogs if each.created is None]
+        for each in unowned:
+            if _is_called(each, model.name) and (_is_unclaimed(each) or _holds(each, model, versions)):
+                yield each
+        # Only a model that has a past can have been renamed away from it.
+        if unowned and any(map(_has_past, versions(model.name))):
+            yield from (each for each in unowned if _holds(each, model, versions))
+
+    return next((each.given_to(model) for each in candidates()), None)
+
+
+def _listed_versions(name: str) -> list[Any]:
+    return versions_of(name) if in_unity_catalog() else all_versions().get(name, [])
+
+
+def _has_past(version: Any) -> bool:
+    return any(key.startswith((names.TAG_SERIES_RUN, names.TAG_GATE_RUN)) for key in version.tags)
+
+
+def _holds(catalog: Catalog, model: Any, versions: Callable[[str], Iterable[Any]]) -> bool:
+    """Whether a catalog has a move of a model's aliases, or a series of one of its versions."""
+    starts = {".".join(key.partition("-")[0].split(".")[:2]) for key in _params(catalog)}
+    return f"move.{model.creation_timestamp}" in starts or any(
+        f"series.{digest(version_identity(catalog.key, each))}" in starts for each in versions(model.name)
+    )
+
+
+def _is_unclaimed(catalog: Catalog) -> bool:
+    """Whether a catalog has no record of a registered model, as after training or outside the registry."""
+    return not any(
+        key.startswith("move.") or (key.startswith("series.") and '"models:/' in value)
+        for key, value in _params(catalog).items()
+    )
+
+
+def _params(catalog: Catalog) -> Mapping[str, str]:
+    return run.data.params if (run := known_run(catalog.run_id)) else {}
+
+
+def _is_called(catalog: Catalog, name: str) -> bool:
+    return _as_registered(catalog.name) == _as_registered(name)
+
+
+def _as_registered(name: str) -> str:
+    return name.lower() if in_unity_catalog() else name
+
+
+def _catalogs() -> list[Catalog]:
+    return remembered("catalogs", lambda: _search(f"tags.`{names.TAG_CATALOG}` != ''"))
+
+
+def _search(condition: str) -> list[Catalog]:
+    """Return the catalogs under our prefix, oldest first, with those whose experiment is deleted."""
+    found = every_page(client().search_experiments, view_type=ViewType.ALL, filter_string=condition)
+    return [
+        Catalog.of(each) for each in sorted(found, key=lambda each: each.creation_time or 0) if _is_ours(each)
+    ]
+
+
+def _is_ours(experiment: Any) -> bool:
+    if names.TAG_PREFIX in experiment.tags:
+        return bool(experiment.tags[names.TAG_PREFIX] == prefix())
+    # An earlier release did not note its prefix. Another one has records of its own; a rename has not.
+    ending = title_under("", experiment.tags[names.TAG_NAME])
+    if not experiment.name.endswith(ending) or (start := experiment.name.removesuffix(ending)) == prefix():
+        return True
+    return not remembered(("records", start), lambda: client().get_experiment_by_name(records_title(start)))

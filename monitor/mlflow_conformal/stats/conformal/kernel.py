@@ -9,12 +9,12 @@ doubt, directly from the formula. So the answer is the formula's, whatever the b
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.conformal.quantile import count_below
@@ -22,7 +22,8 @@ from mlflow_conformal.stats.conformal.quantile import count_below
 _Reals: TypeAlias = NDArray[np.floating[Any]]
 
 _BLOCK = 32
-_TILE_ROWS = 256
+# Not a power of two, at which the rows of a tile would all fall on the same lines of the cache.
+_TILE_ROWS = 264
 _TILE_BLOCKS = 12
 _PAIRS_WORTH_THREADS = 4_000_000
 _ROWS_FOR_BANDWIDTH = 3_000
@@ -41,6 +42,12 @@ def default_bandwidth(features: Floats, rng: np.random.Generator) -> float:
     if not distances.any():
         return 1.0
     return float(np.percentile(distances, 25) or np.percentile(distances[distances > 0], 25))
+
+
+@cache
+def _blas() -> Any:
+    """Finding NumPy's BLAS among all the loaded libraries takes milliseconds, so it is done once."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +87,7 @@ class Kernel:
         if count * len(self.scores) < _PAIRS_WORTH_THREADS or workers == 1:
             search.run(map)
         else:
-            with threadpool_limits(1, user_api="blas"), ThreadPoolExecutor(workers) as pool:
+            with _blas().limit(limits=1), ThreadPoolExecutor(workers) as pool:
                 search.run(pool.map)
         return self.scores[search.positions], search.levels
 
@@ -157,12 +164,15 @@ class _Search:
             self.levels[tile] = np.minimum((edges[below // _BLOCK, each] + partial) / total, 1.0)
 
         # The product's error grows with the squared lengths of the row and of those that it weighs.
-        reach = np.sqrt(np.abs(nearest + np.log(len(self.kernel.scores) / total)))
-        error = (
-            float(np.finfo(queries.dtype).eps) * (4 + (2 * np.sqrt(norms) + reach) ** 2) + 2 * _LEVEL_SLACK
-        )
+        lighter_side = min(self.level, 1 - self.level) * total
+        reach = np.sqrt(np.abs(nearest + np.log(len(self.kernel.scores) / lighter_side)))
+        error = float(np.finfo(queries.dtype).eps) * (4 + (2 * np.sqrt(norms) + reach) ** 2)
+        # An error in a weight moves the goal too, which offsets most of it. The open block was summed twice.
+        exposed = 2 * self.level * (1 - self.level) * total + 2 * (inside[:, -1] - inside[:, 0])
         clearance = np.minimum(goal - inside[each, steps], inside[each, steps + 1] - goal)
-        sure: Bools = (clearance > error * total) & (total > 1e-25)
+        sure: Bools = (clearance > error * np.minimum(exposed, total) + 2 * _LEVEL_SLACK * total) & (
+            total > 1e-25
+        )
         return tile[~sure]
 
 

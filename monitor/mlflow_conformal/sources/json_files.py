@@ -2,9 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json as arrow_json
@@ -13,12 +18,18 @@ from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind, single
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.sources.json_shapes import has_only
 from mlflow_conformal.sources.parts import RawRows, Since, written_cells
 from mlflow_conformal.sources.streams import TextFile, last_line_end
 
 Records = list[dict[str, Any]]
 Wanted = list[tuple[str, Kind]]
+Types = Mapping[str, pa.DataType | None]
+Parsed = TypeVar("Parsed", bound=Sized)
+T = TypeVar("T")
 
+_MOST_THREADS = 4
+_PIECE_BYTES = 2**19
 _SAMPLE_BYTES = 2**16
 _SAMPLE_ROWS = 500
 _TYPES = {
@@ -43,45 +54,39 @@ class JsonFile:
         self._is_array = is_array
         self._types: dict[str, pa.DataType | None] = {}
         # Writers leave out null fields, so any line may bring a new column.
-        for _ in self._blocks(None):
+        for _ in self._blocks(_nothing_new):
             pass
         self.header = Header(file.name, list(self._types))
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         # A key that only other files have is null throughout this one.
         keys = {name: self.header.find(name) if self.header.matches(name) else name for name in columns}
-        for rows in self._blocks([(keys[name], kind) for name, kind in columns.items()]):
+        wanted = [(keys[name], kind) for name, kind in columns.items()]
+        for rows in self._blocks(partial(_by_arrow, wanted=wanted)):
             arrays = {name: _column(rows, keys[name], kind) for name, kind in columns.items()}
             yield RawRows(len(rows), arrays, from_text=True)
 
-    def _blocks(self, wanted: Wanted | None) -> Iterator[pa.Table | Records]:
+    def _blocks(self, parse: Callable[[bytes, Types], Parsed | None]) -> Iterator[Parsed | Records]:
         if self._is_array:
             yield self._learnt(self._array())
             return
-        seen = 0
-        for block in self._file.blocks(last_line_end):
-            if not self._types:
-                self._learnt(self._lines(block[: last_line_end(block, _SAMPLE_BYTES)], seen))
-            rows = self._by_arrow(block, wanted) or self._learnt(self._lines(block, seen))
-            yield rows
-            seen += len(rows)
+        seen, threads = 0, min(pa.cpu_count(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            begun = (
+                (block, types, pool.submit(parse, block, types)) for block, types in self._typed_blocks()
+            )
+            for block, types, parsing in _read_ahead(begun, threads):
+                # A block before this one may have taught other types since.
+                parsed = parsing.result() if types == self._types else parse(block, self._types)
+                rows = parsed or self._learnt(self._lines(block, seen))
+                yield rows
+                seen += len(rows)
 
-    def _by_arrow(self, block: bytes, wanted: Wanted | None) -> pa.Table | None:
-        """Return the keys that are wanted; or all, if the block has no new one."""
-        types = self._types if wanted is None else {key: self._types.get(key, pa.null()) for key, _ in wanted}
-        # As a float, an id would lose digits and 1 would become 1.0.
-        is_lossy = any(kind == "text" and _has_floats(types[key]) for key, kind in wanted or ())
-        if not types or None in types.values() or is_lossy or block[:1] != b"{":
-            return None
-        others = "error" if wanted is None else "ignore"
-        parsing = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=others)
-        with contextlib.suppress(pa.ArrowException):
-            reading = arrow_json.ReadOptions(block_size=len(block) + 1)
-            table = arrow_json.read_json(pa.BufferReader(block), reading, parsing)
-            table.validate(full=True)
-            # Arrow takes a bare null for a row, and any number of values on a line.
-            return table if len(table) == block.count(b"\n{") + 1 else None
-        return None
+    def _typed_blocks(self) -> Iterator[tuple[bytes, Types]]:
+        for number, block in enumerate(self._file.blocks(last_line_end)):
+            if not (number or self._types):
+                self._learnt(self._lines(block[: last_line_end(block, _SAMPLE_BYTES)], 0))
+            yield block, dict(self._types)
 
     def _learnt(self, records: Records) -> Records:
         """Note the keys and their types."""
@@ -131,6 +136,54 @@ class JsonFile:
                     "objects, as to_json(orient='records') does."
                 )
         return records
+
+
+def _read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    held = deque(islice(items, count))
+    while held:
+        held.extend(islice(items, 1))
+        yield held.popleft()
+
+
+def _nothing_new(block: bytes, types: Types) -> Sized | None:
+    """Return as many items as the block has rows, if it has no new key or type."""
+    if types and None not in types.values() and has_only(block, types):
+        return range(_objects(block))
+    return _by_arrow(block, types, wanted=None)
+
+
+def _by_arrow(block: bytes, known: Types, wanted: Wanted | None) -> pa.Table | None:
+    """Return the keys that are wanted; or all, if the block has no new one."""
+    types = known if wanted is None else {key: known.get(key, pa.null()) for key, _ in wanted}
+    # As a float, an id would lose digits and 1 would become 1.0.
+    is_lossy = any(kind == "text" and _has_floats(types[key]) for key, kind in wanted or ())
+    if not types or None in types.values() or is_lossy or block[:1] != b"{":
+        return None
+    others = "error" if wanted is None else "ignore"
+    parsing = arrow_json.ParseOptions(pa.schema(types), unexpected_field_behavior=others)
+    with contextlib.suppress(pa.ArrowException):
+        reading = arrow_json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+        pieces = _pieces(block, _PIECE_BYTES * (1 + len(types) // 100))
+        table = pa.concat_tables(arrow_json.read_json(each, reading, parsing) for each in pieces)
+        table.validate(full=True)
+        # Arrow takes a bare null for a row, and any number of values on a line.
+        return table if len(table) == _objects(block) else None
+    return None
+
+
+def _pieces(block: bytes, size: int) -> Iterator[pa.BufferReader]:
+    """Cut a block to fit the cache. Arrow would cut at any line, and crashes if the next is a bare null."""
+    start = 0
+    while start < len(block):
+        end = block.find(b"\n{", start + size) + 1 or len(block)
+        yield pa.BufferReader(memoryview(block)[start:end])
+        start = end
+
+
+def _objects(block: bytes) -> int:
+    """Count the first line, and the others that open an object."""
+    data = np.frombuffer(block, np.uint8)
+    return 1 + int(np.count_nonzero(data[1:][data[:-1] == ord("\n")] == ord("{")))
 
 
 def _type_of(cells: list[Any]) -> pa.DataType | None:

@@ -61,9 +61,9 @@ class PyfuncAdapter:
         except InputError as error:
             raise RefusedRequestError(str(error), BAD_REQUEST) from None
         # JSON has no infinity, so a bound that does not exist is null.
-        for name, column in predictions.select_dtypes("float").items():
-            if not (finite := np.isfinite(column)).all():
-                predictions[name] = column.astype(object).where(finite, None)
+        for name, dtype in predictions.dtypes.items():
+            if dtype.kind == "f" and not (finite := np.isfinite(predictions[name].to_numpy())).all():
+                predictions[name] = predictions[name].astype(object).where(finite, None)
         if (since := predictions.get("threshold_since")) is not None:
             # JSON has no times either. All rows have the same one.
             text = since.iloc[0].isoformat() if since.notna().any() else None

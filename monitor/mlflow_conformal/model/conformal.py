@@ -119,13 +119,16 @@ class ConformalModel:
             self.base, self.quantile_models, spec.schema, len(self.classes), spec.positive_column, logits
         )
 
+    @cached_property
+    def _labels(self) -> Any:
+        return pd.Series(list(self.classes)).values
+
     def _columns(self, forecast: PredictionSets, answer: Answer) -> dict[str, Any]:
         columns: dict[str, Any] = {"reliable": forecast.flags.get("reliable")}
         if forecast.lower is not None:
             columns |= {"lower": forecast.lower, "upper": forecast.upper, "width": forecast.width}
         if forecast.probabilities is None or forecast.sets is None:
-            # The base model may have handed back its input, which the caller's edits must not reach.
-            return {**columns, "prediction": np.array(forecast.point)}
+            return {**columns, "prediction": forecast.point}
         probabilities = forecast.probabilities
         # Naming the dtype saves pandas a pass over the cells to guess it.
         cells = pd.Series(
@@ -134,7 +137,7 @@ class ConformalModel:
         columns |= {"set": cells, "set_size": forecast.set_size}
         fitted = self.spec.scorer.recalibrator
         picked = likeliest(probabilities) if fitted else self._wrapped.decisions(answer)
-        columns["prediction"] = pd.Series(list(self.classes)).values.take(picked)
+        columns["prediction"] = self._labels.take(picked)
         if self.task == "multiclass":
             names = (f"probability_{name}" for name in self.spec.reference.classes)
             columns |= zip(names, probabilities.T.copy(), strict=True)

@@ -20,6 +20,7 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 from mlflow_conformal.stats.outcomes import Groups
 
 _LONG = ("int64", "uint64")
+_NUMPY_NUMBER = re.compile(r"bool|(float|u?int)\d+")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Column:
         if self.shape:
             return "text"
         return "integer" if self.kind == "number" and self.dtype.lower() in _LONG else self.kind
+
+    @cached_property
+    def ready_dtype(self) -> np.dtype[Any] | None:
+        """The NumPy type, if there is one, whose values ``restore`` leaves as they are."""
+        is_plain = self.levels is None and not self.shape and self.kind != "text" and self.cells is None
+        return np.dtype(self.dtype) if is_plain and _NUMPY_NUMBER.fullmatch(self.dtype) else None
 
     def restore(self, values: pd.Series, takes_new: bool = False) -> tuple[pd.Series, Bools | None]:
         """Return values in the base model's form, ``values`` itself if they are, and mark unseen ones.

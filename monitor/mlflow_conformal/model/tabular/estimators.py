@@ -238,12 +238,12 @@ def checked_probabilities(
 
 
 def values(model: Any, features: Any, index: pd.Index) -> Floats:
-    """Return a regressor's (n, outputs) predictions."""
+    """Return a regressor's (n, outputs) predictions. They are a copy, as a model may hand back its input."""
     if not hasattr(model, "predict"):
         raise InputError(
             "A model with predict_proba must name its classes. Give it classes_, or pass classes."
         )
-    output = _output(model, "predict", features, len(index))
+    output = _output(model, "predict", features, len(index), copy=True)
     if not (finite := np.isfinite(output)).all():
         row = int(finite.all(axis=1).argmin())
         raise InputError(
@@ -276,7 +276,7 @@ def _call(model: Any, method: str, features: Any) -> Any:
         raise InputError(f"The base model refused these rows: {reason}{_blank_hint(features)}") from error
 
 
-def _output(model: Any, method: str, features: Any, n_rows: int) -> Floats:
+def _output(model: Any, method: str, features: Any, n_rows: int, *, copy: bool = False) -> Floats:
     said = _call(model, method, features)
     try:
         output: Floats = np.asarray(said, dtype=np.float64)
@@ -287,7 +287,8 @@ def _output(model: Any, method: str, features: Any, n_rows: int) -> Floats:
         ) from error
     if output.ndim not in (1, 2) or len(output) != n_rows:
         raise InputError(f"The model must answer each of {n_rows:,} rows, got the shape {output.shape}.")
-    return output.reshape(len(output), -1)
+    is_converted = isinstance(said, np.ndarray) and said.dtype != output.dtype
+    return (output.copy() if copy and not is_converted else output).reshape(len(output), -1)
 
 
 def _blank_hint(features: Any) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -42,14 +43,23 @@ class Schema:
 
     def select(self, X: Any) -> pd.DataFrame:
         """Return the inputs in order and under their own names, with their values as they came."""
-        frame, names = self.table(X), self.names
-        if is_unnamed(frame) and not set(names) <= set(map(str, frame.columns)):
+        frame = self.table(X)
+        if frame.columns.tolist() != self.names:
+            frame = self._in_order(frame)
+        frame = frame.copy(deep=False)
+        frame.columns = self._headings
+        return frame
+
+    @cached_property
+    def _headings(self) -> pd.Index:
+        return pd.Index(self.names)
+
+    def _in_order(self, frame: pd.DataFrame) -> pd.DataFrame:
+        if is_unnamed(frame) and not set(self.names) <= set(map(str, frame.columns)):
             self._check_width(frame)
         elif not self._takes_by_position(frame):
-            positions = find_columns(names, frame.columns)
-            frame = frame if positions == list(range(frame.shape[1])) else frame.iloc[:, positions]
-        frame = frame.copy(deep=False)
-        frame.columns = pd.Index(names)
+            positions = find_columns(self.names, frame.columns)
+            return frame if positions == list(range(frame.shape[1])) else frame.iloc[:, positions]
         return frame
 
     def _takes_by_position(self, frame: pd.DataFrame) -> bool:
@@ -75,6 +85,8 @@ class Schema:
         """
         frame = self.select(X)
         unseen = np.zeros(len(frame), dtype=bool)
+        if self._ready_dtypes is not None and frame.dtypes.tolist() == self._ready_dtypes:
+            return frame, unseen
         restored, changed = {}, False
         for column, (_, values) in zip(self.columns, frame.items(), strict=True):
             typed, strangers = column.restore(values, column.name in takes_new)
@@ -82,6 +94,12 @@ class Schema:
             if strangers is not None:
                 unseen |= strangers
         return (pd.DataFrame(restored, index=frame.index, copy=False) if changed else frame), unseen
+
+    @cached_property
+    def _ready_dtypes(self) -> list[np.dtype[Any] | None] | None:
+        """The types of a table that is fit for the base model, which spares a request most of its time."""
+        dtypes = [column.ready_dtype for column in self.columns]
+        return None if any(each is None for each in dtypes) else dtypes
 
     def features(self, restored: pd.DataFrame) -> Any:
         """Return what the base model is given."""
@@ -96,9 +114,10 @@ class Schema:
             numeric = all(column.kind in ("number", "boolean") for column in self.columns[: self.n_features])
             return frame.to_numpy(np.float64 if numeric else object, na_value=np.nan)
         frame = frame.copy(deep=False)
-        frame.columns = [
-            each.name if each.label is None else each.label for each in self.columns[: self.n_features]
-        ]
+        if any(each.label is not None for each in self.columns):
+            frame.columns = [
+                each.name if each.label is None else each.label for each in self.columns[: self.n_features]
+            ]
         return frame
 
     def _cells(self, values: pd.Series) -> Any:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 from numbers import Real
 
 import numpy as np
@@ -22,6 +23,7 @@ def check_alpha(alpha: object) -> float:
     return float(str(alpha)) if isinstance(alpha, np.floating) else float(alpha)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def conformal_rank(n: int, alpha: float) -> int:
     """Return ``ceil((n + 1)(1 - alpha))``, which exceeds n when the rows are too few.
 
@@ -31,6 +33,7 @@ def conformal_rank(n: int, alpha: float) -> int:
     return math.ceil((n + 1) * (1 - Fraction(str(alpha))))
 
 
+@lru_cache(typed=True)
 def rows_needed(alpha: float) -> int:
     """Return the fewest scores that have a conformal quantile."""
     return math.ceil(1 / Fraction(str(alpha))) - 1

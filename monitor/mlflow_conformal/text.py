@@ -143,6 +143,18 @@ def shorten(text: str, limit: int = 80) -> str:
     return f"{text[: limit - 7]}…{hashlib.sha256(showable(text).encode()).hexdigest()[:6]}"
 
 
+def abridge(text: str, limit: int = 80) -> str:
+    """Cut the middle out of a long name, whose end often tells it apart. A digest keeps it distinct.
+
+    >>> abridge("customer_churn_propensity_gradient_boosted_europe v12", 40)
+    'customer_churn_pr…c987…oosted_europe v12'
+    """
+    if len(text) <= limit:
+        return text
+    kept = (limit - 6) // 2
+    return f"{text[:kept]}…{hashlib.sha256(showable(text).encode()).hexdigest()[:4]}…{text[-kept:]}"
+
+
 def clip(text: str, limit: int = 600) -> str:
     """Cut a long sentence."""
     return text if len(text) <= limit else f"{text[: limit - 1].rstrip()}…"

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -14,14 +15,16 @@ from PIL import Image
 
 from mlflow_conformal import names
 from mlflow_conformal.report import style, trends
+from mlflow_conformal.report.coverage_chart import coverage_chart
 from mlflow_conformal.report.curves import reliability_chart, reliability_svg
 from mlflow_conformal.report.drawing import Axis, Chart, Line, Marks
 from mlflow_conformal.report.png import coverage_png, reliability_png
 from mlflow_conformal.report.svg import chart_svg
 from mlflow_conformal.report.trends import Timeline
 from mlflow_conformal.report.view import window_name
-from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.stats.metrics.evaluation import Report, label_metrics
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import Tally
 from tests.support import views
 
 # An older matplotlib trips deprecations in pyparsing as it is imported.
@@ -29,7 +32,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWar
 
 
 def coverage_layers(view):
-    chart = trends.coverage_chart(Timeline.of(view))
+    chart = coverage_chart(Timeline.of(view))
     return chart, {layer.label: layer for layer in chart.legend}
 
 
@@ -46,20 +49,66 @@ def pixels(png, colour):
     return int((image == tuple(bytes.fromhex(colour[1:]))).all(axis=2).sum())
 
 
-def test_each_window_is_drawn_at_its_coverage_in_the_shape_of_its_state():
-    view = views.troubled_view()
+def with_figures(view, *figures):
+    """Return a view whose windows have these states, and cover so many of so many rows."""
+    tallies = [Summary(total=Tally(rows, rows, covered)) for _, covered, rows in figures]
+    windows = [
+        replace(window, state=state, metrics=label_metrics(summary, view.reference))
+        for window, (state, *_), summary in zip(view.windows, figures, tallies, strict=False)
+    ]
+    return replace(view, windows=windows)
+
+
+def test_a_mark_describes_its_own_window_whatever_the_alarm_says():
+    figures = [("ok", 759, 1000), ("under", 890, 1000), ("under", 147, 168), ("ok", 970, 1000)]
+    view = with_figures(views.healthy_view(), *figures, ("pending", 640, 1000), ("insufficient", 7, 8))
     _, layers = coverage_layers(view)
     marks = {label: layer for label, layer in layers.items() if isinstance(layer, Marks)}
-    assert {label: (layer.shape, len(layer.x)) for label, layer in marks.items()} == {
-        "No alarm": ("dot", 39),
-        "Too low": ("down", 17),
-        "Pending": ("ring", 3),
-        "Too few labels": ("cross", 1),
+    assert {label: (each.shape, *each.x, *each.y) for label, each in marks.items()} == {
+        "Too low": ("down", day(0.5), 0.759),
+        "In the band": ("dot", day(1.5), 0.89),
+        "Could be chance": ("dot", day(2.5), 0.875),
+        "Too high": ("up", day(3.5), 0.97),
+        "Pending": ("ring", day(4.5), 0.64),
+        "Too few labels": ("cross", day(5.5), 0.875),
     }
-    low = [window for window in view.windows if window.state == "under"]
-    assert marks["Too low"].y.tolist() == [window.metrics[names.COVERAGE] for window in low]
-    assert marks["Too low"].x.tolist() == [day(window.step + 0.5) for window in low]
     assert layers["Healthy band"].y == (0.88, 0.92) and layers["Target 90%"].y.tolist() == [0.9, 0.9]
+
+
+def test_an_excluded_window_is_neither_judged_nor_fitted_on_the_scale():
+    view = with_figures(views.healthy_view(), ("ok", 900, 1000), ("excluded", 100, 1000))
+    chart, layers = coverage_layers(
+        replace(view, windows=[view.windows[0], replace(view.windows[1], excluded=True)])
+    )
+    assert chart.y.low > 0.8 and "Too low" not in layers and layers["Excluded"].x.tolist() == [day(1.5)]
+
+
+def test_windows_from_before_a_version_was_served_are_marked():
+    view = replace(views.healthy_view(), served_from=views.FIRST_DAY + 10.5 * views.DAY)
+    chart, layers = coverage_layers(view)
+    assert layers["Before it was served"].x == [(chart.x.low, day(10))]
+    assert "Before it was served" not in coverage_layers(replace(view, served_from=views.FIRST_DAY))[1]
+
+
+def test_the_steps_of_mlflow_s_charts_stand_under_their_windows():
+    chart, _ = coverage_layers(views.ODDITIES["gaps"](views.troubled_view()))
+    assert chart.footer == [(day(0.5), "0"), (day(20.5), "20"), (day(50.5), "50")]
+
+
+def test_a_segment_s_alert_is_drawn_with_that_segment_s_coverage():
+    view = views.troubled_view()
+    _, layers = coverage_layers(replace(view, alerts=[each for each in view.alerts if each.segment]))
+    assert layers["Alert"].x == [(day(46), day(60))]
+    assert layers["Only region=EU"].y[50] == view.windows[50].metrics["segment region/EU"]
+
+
+def test_what_was_served_is_drawn_beside_what_would_have_been():
+    view, more = views.healthy_view(), {names.ADAPT_FROZEN_COVERAGE: 0.6, names.ADAPT_WIDTH_RATIO: 2.0}
+    view = replace(view, windows=[replace(each, metrics=each.metrics | more) for each in view.windows])
+    chart, layers = coverage_layers(view)
+    assert set(layers["Without correction"].y) == {0.6} and chart.y.low < 0.6
+    widths = {each.label: each for each in trends.width_chart(Timeline.of(view)).legend}
+    assert widths["Without correction"].y[0] == view.windows[0].metrics[names.WIDTH] / 2
 
 
 def test_only_alerts_about_all_rows_and_that_measure_are_shaded():
@@ -67,12 +116,12 @@ def test_only_alerts_about_all_rows_and_that_measure_are_shaded():
     others = [views.alert_of("width_drift", since=3, until=5), views.alert_of(since=-9, until=-2)]
     view = replace(view, alerts=[*view.alerts, *others, views.alert_of("coverage_over", since=-1, until=1)])
     layers = coverage_layers(view)[1]
-    assert sorted([*layers["Alert"].x, *layers["Over-coverage"].x]) == [
+    assert sorted([*layers["Alert"].x, *layers["Alert: too high"].x]) == [
         (day(0), day(1)),
         (day(15), day(20)),
         (day(45), day(60)),
     ]
-    assert (day(0), day(1)) in layers["Over-coverage"].x
+    assert (day(0), day(1)) in layers["Alert: too high"].x
     assert trends.width_chart(Timeline.of(view)).layers[0].x == [(day(3), day(5))]
 
 
@@ -101,7 +150,7 @@ def test_a_line_breaks_where_windows_are_missing():
 def test_windows_without_time_are_placed_by_step():
     chart, layers = coverage_layers(views.ODDITIES["no time"](views.troubled_view()))
     assert (chart.x.label, [text for _, text in chart.x.ticks]) == (
-        "Window",
+        "Step",
         ["0", "10", "20", "30", "40", "50"],
     )
     assert layers["Alert"].x == [(14.5, 19.5), (44.5, 56.5)]
@@ -194,7 +243,7 @@ def test_the_coverage_picture_is_red_only_in_trouble():
 @pytest.mark.parametrize("oddity", views.ODDITIES)
 def test_an_odd_series_has_a_picture(oddity):
     png = coverage_png(views.ODDITIES[oddity](views.troubled_view()))
-    assert Image.open(io.BytesIO(png)).size == (770, 352)
+    assert Image.open(io.BytesIO(png)).width == 770
 
 
 def test_pictures_neither_follow_nor_change_the_caller_s_style():
@@ -203,6 +252,15 @@ def test_pictures_neither_follow_nor_change_the_caller_s_style():
     assert dict(matplotlib.rcParams) == before
     with matplotlib.style.context(["dark_background", {"savefig.dpi": 30, "font.size": 30}]):
         assert (coverage_png(view), reliability_png(recent_report(view))) == pictures
+
+
+def test_a_job_s_pictures_load_no_matplotlib_figure():
+    code = (
+        "import sys; from tests.support import views; from mlflow_conformal.report import png; "
+        "png.coverage_png(views.healthy_view(windows=3)); "
+        "assert not {'matplotlib.figure', 'matplotlib.font_manager'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_importing_the_pages_loads_neither_matplotlib_nor_jinja():

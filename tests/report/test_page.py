@@ -8,7 +8,7 @@ from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.report.page import render_page
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.text import shorten
+from mlflow_conformal.text import abridge
 from tests.support import views
 from tests.support.markup import Parsed
 
@@ -40,14 +40,14 @@ def test_the_verdict_the_remedy_since_when_and_for_whom_come_before_any_chart(ta
     assert f"Alert (critical) {view.verdict.sentence} What to do: Ranking is intact, so recalibrate." in top
     assert "mlflow-conformal calibrate models:/churn/3 RECENT_DATA" in top
     assert "Since 16 May 2025" in top and "As of 31 May 2025, 06:00 UTC" in top
-    assert f"Worst: region = EU {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
+    assert f"Worst: region=EU {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
 
 
 @pytest.mark.parametrize(
     ("task", "present", "absent"),
     [
         ("binary", ["Brier score and its parts", "Observed rate", "Set size", "outcome class"], "Nominal"),
-        ("multiclass", ["Confidence in the top label", "outcome = mid", "Mean set size"], "Interval score"),
+        ("multiclass", ["Confidence in the top label", "outcome=mid", "Mean set size"], "Interval score"),
         ("regression", ["Interval score", "Nominal coverage", "Mean width", "Width Labelled"], "Brier"),
     ],
 )
@@ -68,7 +68,7 @@ def test_each_task_has_its_own_sections(task, present, absent):
 def test_an_alert_about_one_segment_leads_with_that_segment():
     view = views.troubled_view()
     text = read(replace(view, alerts=[alert for alert in view.alerts if alert.segment])).text
-    assert text.index("Coverage for region = EU") < text.index("Coverage of all rows")
+    assert text.index("Coverage for region=EU") < text.index("Coverage of all rows")
 
 
 def test_groups_are_ranked_by_their_own_fall_and_thin_ones_come_last():
@@ -170,7 +170,7 @@ def test_names_stay_text(name):
     places = (
         "{} v3",
         "stream {}",
-        "{0} = {0}",
+        "{0}={0}",
         "Mend {}",
         "run {}",
         "slice {}",
@@ -187,8 +187,20 @@ def test_control_characters_are_spelled_out():
 
 
 def test_long_names_stay_distinct():
-    first, second = (shorten(f"{'x' * 200}{middle}{'x' * 200}") for middle in "ab")
+    first, second = (abridge(f"{'x' * 200}{middle}{'x' * 200}") for middle in "ab")
     assert first != second and len(first) == 80
+
+
+def test_a_long_name_keeps_its_end_and_its_version():
+    text = read(views.named_view(f"{'x' * 200}_europe")).text
+    assert "x_europe v3" in text and "x_europe=x" in text
+
+
+def test_rows_with_a_blank_segment_are_counted_under_its_table():
+    view = views.healthy_view()
+    assert "have no region" not in read(view).text
+    view = with_regions(view, {"EU": Tally(4000, 4000, 3600)}, {})
+    assert "200 labelled rows have no region" in read(view).text
 
 
 def test_the_page_asks_for_nothing_and_runs_nothing():
@@ -213,3 +225,18 @@ def test_a_crowded_page_shows_every_segment_value_and_says_what_it_leaves_out():
 def test_the_page_is_under_a_megabyte_with_the_longest_names():
     view = views.crowded_view("multiclass", columns=30, name=lambda i: str(i) + '"' * 300)
     assert len(render_page(view).encode()) < 1_000_000
+
+
+def test_old_figures_are_said_to_be_old():
+    view = views.healthy_view()
+    view = views.saying(view, start=view.windows[-7].start.isoformat(), end=view.windows[-1].end.isoformat())
+    assert "old when" not in read(view).text
+    assert "They were 90 days old when" in read(replace(view, as_of=view.as_of + 90 * views.DAY)).text
+
+
+def test_a_slice_that_may_be_chance_is_not_shown():
+    view = views.troubled_view()
+    assert "tenure < 6" in read(view).text
+    assert (
+        "tenure < 6" not in read(replace(view, worst_slice=replace(view.worst_slice, confirmed=False))).text
+    )

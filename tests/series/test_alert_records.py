@@ -125,3 +125,22 @@ def test_a_fault_that_was_mended_before_its_labels_came_is_still_blamed_on_the_p
     )
     result = Monitor()(pd.concat([rows(2), broken, mended]), time="ts", as_of=day(9), label_delay="6d")
     assert result.advice.cause == "fix_pipeline"
+
+
+def test_a_segment_s_alert_that_merges_into_the_overall_one_claims_no_recovery():
+    monitor, data = Monitor(), rows(12, each=600)
+    noise = np.where(data["region"] == "EU", 1.45, 0.8)
+    data["y"] = data["x"] - data["z"] + noise * (data["y"] - data["x"] + data["z"])
+    monitor(data, time="ts", segment="region")
+    monitor(rows(12, first=12, each=600, noise=4), time="ts", segment="region")
+    [ended] = [each for each in monitor.heard if each.state == "resolved"]
+    assert "the alert for region=EU has merged into the alert on all rows" in ended.message
+
+
+def test_a_segment_s_alert_says_so_when_it_ends_for_want_of_rows():
+    monitor, data, later = Monitor(), rows(12, each=600), rows(31, first=12, each=60)
+    noise = np.where(data["region"] == "EU", 1.45, 0.8)
+    data["y"] = data["x"] - data["z"] + noise * (data["y"] - data["x"] + data["z"])
+    monitor(data, time="ts", segment="region")
+    monitor(later[later["region"] != "EU"], time="ts", segment="region")
+    assert "region=EU ends because that group no longer has labelled rows" in monitor.heard[-1].message

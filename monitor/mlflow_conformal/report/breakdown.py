@@ -23,6 +23,7 @@ class Group:
     before: Tally
     expected: float | None
     firing: bool
+    worst: bool
 
     @property
     def few(self) -> bool:
@@ -36,12 +37,16 @@ class Group:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """The groups of one column, worst first. Under ``owed``, each is promised the target."""
+    """The groups of one column, worst first. Under ``owed``, each is promised the target.
+
+    ``blank`` counts the labelled rows that have no value in a segment's column.
+    """
 
     column: str
     kind: str
     groups: list[Group]
     owed: bool
+    blank: int = 0
 
     @property
     def floor(self) -> float:
@@ -56,6 +61,7 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
     now, reference = view.recent, view.reference
     before, target = reference.summary, 1 - reference.alpha
     alerted = {alert.segment for alert in view.firing}
+    worst = view.verdict.worst and view.verdict.worst.segment
 
     def table(
         column: str, kind: str, tallies: Mapping[str, Tally], earlier: Mapping[str, Tally], owed: bool = False
@@ -64,8 +70,16 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
         for name, tally in tallies.items():
             then = earlier.get(name, Tally())
             firing = kind != "size" and (column, name) in alerted
-            groups.append(Group(name, tally, then, target if owed else then.coverage, firing))
-        return Breakdown(column, kind, sorted(groups, key=lambda group: _rank(group, target)), owed)
+            named = kind != "size" and (column, name) == worst
+            groups.append(Group(name, tally, then, target if owed else then.coverage, firing, named))
+        blank = now.total.labelled - sum(each.labelled for each in tallies.values())
+        return Breakdown(
+            column,
+            kind,
+            sorted(groups, key=lambda group: _rank(group, target)),
+            owed,
+            max(blank, 0) * (kind == "segment"),
+        )
 
     tables = [table(view.target_name, "class", now.by_class, before.by_class, reference.owed_by_class)]
     tables += [
@@ -82,10 +96,10 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
     return tables
 
 
-def _rank(group: Group, target: float) -> tuple[bool, bool, float, str]:
+def _rank(group: Group, target: float) -> tuple[bool, bool, bool, float, str]:
     now = group.tally.coverage
     change = np.inf if now is None else now - (target if group.expected is None else group.expected)
-    return not group.firing, group.few, change, group.name
+    return not group.worst, not group.firing, group.few, change, group.name
 
 
 def _same_widths(quarters: Mapping[str, Tally], now: Histogram, before: Histogram) -> dict[str, Tally]:

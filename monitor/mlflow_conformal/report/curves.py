@@ -9,7 +9,7 @@ from mlflow_conformal.stats.arrays import Floats, Task
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.histogram import EDGE_NUDGE
 from mlflow_conformal.stats.metrics.reliability import Curve, Verdict
-from mlflow_conformal.text import compact, shorten
+from mlflow_conformal.text import abridge, compact
 
 _AXIS_NAMES: dict[Task, tuple[str, str]] = {
     "binary": ("Predicted probability", "Observed rate"),
@@ -92,4 +92,4 @@ def reliability_svg(report: Report, title: str) -> str:
         finding = f"{verdict.capitalize()}. {verdict_meaning(verdict, report.reference.task)}"
     else:
         finding = why_no_curve(report)
-    return chart_svg(chart, 480, 330, heading=(shorten(title, 60), finding))
+    return chart_svg(chart, 480, 330, heading=(abridge(title, 60), finding))

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from mlflow_conformal import names
 from mlflow_conformal.report.view import SeriesView
-from mlflow_conformal.text import clip, when
+from mlflow_conformal.text import abridge, clip, when
 
 # Character references, because MLflow's renderer honours only some of the backslash escapes.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]|#$|(?<=\.)\.(?=\.)")
@@ -19,6 +19,7 @@ _FOUND_IN_TEXT = re.compile(
 _WORD_JOINER = "\u2060"
 _BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
 _ALERTS_SHOWN = 3
+_CONTROLS_SHOWN = 6
 
 
 def escape(text: str) -> str:
@@ -42,7 +43,7 @@ def status_block(view: SeriesView, *, run_id: str | None, run_link: str, report_
 
     It is under 2,500 characters, and dated, since it stays on the page when the jobs stop.
     """
-    stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(view.stream, 120)}"
+    stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(abridge(view.stream, 60), 120)}"
     as_of = f"{when(view.as_of, view.timezone, clock=True, short=True)} {escape(view.timezone)}"
     others = view.firing[1:]
     alerts = [
@@ -65,8 +66,9 @@ def run_note(view: SeriesView, *, version_link: str | None, report_link: str) ->
     """Return the series run's description. MLflow folds it to four lines, so the links come first."""
     links = [f"[Open the report]({_address(report_link)})"]
     if version_link:
-        links.append(f"[Model version: {_fit(view.title, 160)}]({_address(version_link)})")
-    return f"**{view.verdict.word}** · {' · '.join(links)}\n\n{_fit(view.verdict.message, 700)}"
+        links.append(f"[Model version: {_fit(abridge(view.title), 480)}]({_address(version_link)})")
+    paragraphs = [f"**{view.verdict.word}** · {' · '.join(links)}", _fit(view.verdict.message, 700)]
+    return "\n\n".join([*paragraphs, *(_fit(each, 300) for each in view.controls[:_CONTROLS_SHOWN])])
 
 
 def superseded_note(report_link: str) -> str:

@@ -1,7 +1,8 @@
 """The report of a series: one HTML file, with no script and no outside request."""
 
+import re
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from mlflow_conformal import names, text
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.report import curves, style, trends
 from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, breakdowns
+from mlflow_conformal.report.coverage_chart import NO_FIGURE, coverage_chart, with_hints
 from mlflow_conformal.report.drawing import Chart
 from mlflow_conformal.report.svg import chart_svg
 from mlflow_conformal.report.trends import Timeline
@@ -21,9 +23,12 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 _CHART_WIDTH = 680
+_PHONE_WIDTH = 360
+# A figure with its interval, and a date.
+_UNBROKEN = re.compile(r"\d[\d.]*%? \([\d.]+-[\d.]+\)|\b\d\d? [A-Z][a-z]{2,8} \d{4}\b")
 # These keep the page under 1 MB, whatever the model.
 _TABLES = 20
-_TABLE_ROWS = 450
+_TABLE_ROWS = 400
 _CLASS_CURVES = 8
 
 
@@ -33,6 +38,7 @@ def render_page(view: SeriesView) -> str:
     page = _template().render(
         view=view,
         verdict=view.verdict,
+        age=_age(view),
         target=1 - view.reference.alpha,
         moment=partial(text.when, zone=view.timezone, short=True),
         window_name=partial(window_name, zone=view.timezone),
@@ -40,7 +46,7 @@ def render_page(view: SeriesView) -> str:
         tables_left_out=len(tables[_TABLES:]),
         rows_per_table=_rows_per_table(tables[:_TABLES]),
         scores=_scores(view),
-        pending=[window for window in reversed(view.windows) if not window.settled],
+        pending=[window for window in reversed(view.windows) if not (window.settled or window.excluded)],
         history=view.firing + _resolved(view),
         **_trends(view),
         **_reliability(view, tables),
@@ -63,9 +69,14 @@ def _template() -> "Template":
     )
     spellings = (text.percent, text.exact_percent, text.counted, text.points, text.number)
     environment.filters |= {
-        each.__name__: each for each in (*spellings, text.compact, text.shorten, text.clip)
+        each.__name__: each for each in (*spellings, text.compact, text.abridge, text.clip)
     }
-    environment.filters |= {"whole": "{:,.0f}".format, "kind_name": ALERT_KIND.get, "along": _along}
+    environment.filters |= {
+        "whole": "{:,.0f}".format,
+        "kind_name": ALERT_KIND.get,
+        "along": _along,
+        "unbroken": _unbroken,
+    }
     environment.filters["between"] = partial(text.between, dash="\N{EN DASH}")
     environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
     return environment.get_template("report.html")
@@ -76,10 +87,27 @@ def _along(share: float, floor: float) -> str:
     return f"{max(share - floor, 0) / (1 - floor):.1%}"
 
 
-def _svg(chart: Chart | None, plot_height: int, width: int = _CHART_WIDTH) -> str | None:
+def _svg(chart: Chart | None, plot_height: int, width: int) -> str | None:
     from markupsafe import Markup
 
     return None if chart is None else Markup(chart_svg(chart, width, plot_height))
+
+
+def _at_two_widths(chart: Chart | None, plot_height: int) -> str | None:
+    """Return a chart for a desk and one for a phone, since text that is scaled down cannot be read."""
+    from markupsafe import Markup
+
+    if chart is None:
+        return None
+    return Markup('<div class="desk">{}</div><div class="phone">{}</div>').format(
+        _svg(chart, plot_height, _CHART_WIDTH), _svg(replace(chart, hints=()), plot_height, _PHONE_WIDTH)
+    )
+
+
+def _unbroken(sentence: str) -> str:
+    from markupsafe import Markup, escape
+
+    return Markup(_UNBROKEN.sub(r'<span class="whole">\g<0></span>', str(escape(sentence))))
 
 
 def _trends(view: SeriesView) -> dict[str, Any]:
@@ -93,11 +121,13 @@ def _trends(view: SeriesView) -> dict[str, Any]:
     if not view.windows:
         return facts | dict.fromkeys(("coverage_chart", "width_chart", "score_chart", "parts_chart"))
     timeline = Timeline.of(view)
+    coverage = coverage_chart(timeline)
     return facts | {
-        "coverage_chart": _svg(trends.with_coverage_hints(trends.coverage_chart(timeline), timeline), 180),
-        "width_chart": None if facts["width_is_fixed"] else _svg(trends.width_chart(timeline), 90),
-        "score_chart": _svg(trends.score_chart(timeline), 90),
-        "parts_chart": _svg(trends.brier_parts_chart(timeline), 90),
+        "coverage_chart": _at_two_widths(with_hints(coverage, timeline), 180),
+        "has_lane": any(label == NO_FIGURE for _, label in coverage.y.ticks),
+        "width_chart": None if facts["width_is_fixed"] else _at_two_widths(trends.width_chart(timeline), 90),
+        "score_chart": _at_two_widths(trends.score_chart(timeline), 90),
+        "parts_chart": _at_two_widths(trends.brier_parts_chart(timeline), 90),
     }
 
 
@@ -147,6 +177,15 @@ def _scores(view: SeriesView) -> list[tuple[str, Moments, BrierSplit | None]]:
         else:
             break
     return scores
+
+
+def _age(view: SeriesView) -> str | None:
+    """Return how old the verdict's figures are, if that is over two days and over the time they span."""
+    if not (view.verdict.start and view.verdict.end):
+        return None
+    start, end = map(datetime.fromisoformat, (view.verdict.start, view.verdict.end))
+    age = view.as_of - end
+    return text.describe_duration(age) if age > max(end - start, timedelta(days=2)) else None
 
 
 def _rows_per_table(tables: list[Breakdown]) -> int:

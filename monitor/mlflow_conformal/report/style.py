@@ -21,6 +21,7 @@ WHISKER = "#9db4c6"
 BAND = "#bfdcf0"
 ALERT_SPAN = "#f8cfcb"
 OVER_SPAN = "#f7e3b5"
+UNSERVED_SPAN = "#d5d9dd"
 AREA_OPACITY = 0.55
 
 FONT = "DejaVu Sans"
@@ -67,16 +68,25 @@ def png(figure: "Figure") -> bytes:
 def plain(text: str, limit: int = 80) -> str:
     r"""Return a user's text so that matplotlib draws it as it is, cut to about ``limit`` characters.
 
-    A character that matplotlib's own font lacks is spelled by its code, so distinct names stay distinct.
-
     >>> print(plain("$x$ é 東"))
     \$x\$ é \u6771
     """
-    drawn = "".join(each if _can_draw(each) else ascii(each)[1:-1] for each in text)
+    drawn = drawable(text)
     if len(drawn) > limit:
         drawn = f"{drawn[: limit // 2]}…{drawn[-(limit // 2) :]}"
     # A legend leaves out any label that starts with an underscore.
     return ("\u200b" if drawn.startswith("_") else "") + drawn.replace("$", r"\$")
+
+
+def drawable(text: str) -> str:
+    """Spell each character that the font lacks by its code, so that distinct names stay distinct."""
+    return "".join(each if _can_draw(each) else ascii(each)[1:-1] for each in text)
+
+
+def font_file() -> str:
+    import matplotlib
+
+    return f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf"
 
 
 def _can_draw(character: str) -> bool:
@@ -85,6 +95,6 @@ def _can_draw(character: str) -> bool:
 
 @cache
 def _glyphs() -> frozenset[int]:
-    from matplotlib import font_manager
+    from matplotlib import ft2font
 
-    return frozenset(font_manager.get_font(font_manager.findfont(FONT)).get_charmap())
+    return frozenset(ft2font.FT2Font(font_file()).get_charmap())

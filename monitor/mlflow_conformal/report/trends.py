@@ -1,7 +1,7 @@
-"""Coverage, width and scores, window by window: by time, or by step when rows have no time."""
+"""The axis of windows, and width and scores along it: by time, or by step when rows have no time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import cached_property
 from itertools import groupby
@@ -26,21 +26,14 @@ from mlflow_conformal.report.drawing import (
     round_ticks,
     strokes,
 )
-from mlflow_conformal.report.view import SeriesView, window_name
-from mlflow_conformal.series.state import Window, WindowState
+from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.series.state import Window
 from mlflow_conformal.stats.arrays import Bools, Floats
-from mlflow_conformal.text import MONTHS, counted, exact_percent, number, percent
+from mlflow_conformal.text import MONTHS, number
 
+UNCORRECTED = "Without correction"
 _MOST_TICKS = 8
-# Bottom first. "No alarm" is not "healthy": the alarm needs some windows to be sure.
-_STATES: dict[WindowState, tuple[str, Marker, str]] = {
-    "insufficient": ("Too few labels", "cross", style.MUTED),
-    "excluded": ("Excluded", "square", style.MUTED),
-    "pending": ("Pending", "ring", style.MUTED),
-    "over": ("Too high", "up", style.AMBER),
-    "under": ("Too low", "down", style.RED),
-    "ok": ("No alarm", "dot", style.BLUE),
-}
+_MOST_STEPS = 10
 _PARTS: tuple[tuple[str, str, str, Span | None, Marker], ...] = (
     (names.UNCERTAINTY, "Uncertainty", style.GREY, (1.5, 2.0), "square"),
     (names.DISCRIMINATION, "Discrimination", style.BLUE, (5.0, 2.0), "ring"),
@@ -80,7 +73,15 @@ class Timeline:
             ticks = _time_ticks(low, high, ZoneInfo(self.view.timezone))
             return Axis(low - margin, high + margin, ticks)
         steps = round_ticks(low, high, min(_MOST_TICKS, round(high - low)), "{:,.0f}".format)
-        return Axis(low - margin, high + margin, steps, "Window")
+        return Axis(low - margin, high + margin, steps, "Step")
+
+    @property
+    def steps(self) -> Ticks:
+        """Some windows' steps, by which MLflow's own charts number them."""
+        first, last = self.view.windows[0].step, self.view.windows[-1].step
+        places = dict(zip((each.step for each in self.view.windows), self.centres.tolist(), strict=True))
+        ticks = round_ticks(first - 0.5, last + 0.5, min(_MOST_STEPS, last - first + 1), "{:.0f}".format)
+        return [(places[round(at)], text) for at, text in ticks if at.is_integer() and round(at) in places]
 
     def values(self, metric: str) -> Floats:
         """Return a metric for each window, NaN where it has none."""
@@ -93,78 +94,32 @@ class Timeline:
         gaps = np.flatnonzero(self.starts[1:] - self.ends[:-1] > 0.9 * np.median(self.ends - self.starts)) + 1
         return np.insert(self.centres, gaps, np.nan), np.insert(values, gaps, np.nan)
 
-    def alert_spans(self, *kinds: AlertKind) -> list[Span]:
-        """Return the spells of the alerts of some kinds that are about all rows."""
+    def alert_spans(self, *kinds: AlertKind, segment: tuple[str, str] | None = None) -> list[Span]:
+        """Return the spells of the alerts of some kinds that are about one ``segment``, or all rows."""
         if not self.timed:
             # One job stamps all its windows alike, so an alert's times do not say which it was about.
-            return _steps_in_alarm(self.view.windows, kinds)
+            return [] if segment else _steps_in_alarm(self.view.windows, kinds)
         low, high = float(self.starts.min()), float(self.ends.max())
         spans = [
             (_seconds(alert.since), _seconds(alert.until) if alert.until else high)
             for alert in self.view.alerts
-            if alert.kind in kinds and alert.segment is None
+            if alert.kind in kinds and alert.segment == segment
         ]
         return [
             (max(since, low), min(until, high)) for since, until in spans if until > low and since <= high
         ]
 
 
-def coverage_chart(timeline: Timeline) -> Chart:
-    """Return coverage against the band. Windows with no figure to plot go in a lane under the scale."""
-    view, centres = timeline.view, timeline.centres
-    states = np.array([window.state for window in view.windows])
-    coverage, low, high = map(timeline.values, (names.COVERAGE, names.COVERAGE_LOW, names.COVERAGE_HIGH))
-    judged = ~np.isin(states, ("pending", "insufficient")) & ~np.isnan(coverage)
-    target = 1 - view.reference.alpha
-    scaled = judged if judged.any() else ~np.isnan(coverage)
-    x, y = timeline.axis, _coverage_axis([*view.band, target], coverage[scaled], low[scaled], high[scaled])
-    plotted = (coverage >= y.low) & (coverage <= y.high)
-    whiskers = plotted & ~np.isnan(low + high)
-    bars = strokes(centres[whiskers], centres[whiskers]), strokes(low[whiskers], high[whiskers]).clip(*y.span)
-    alerts = _alert_layers(timeline.alert_spans("coverage_under"), y)
-    # Too much coverage costs only width, and must not look like a broken promise.
-    alerts.append(Areas(timeline.alert_spans("coverage_over"), y.span, style.OVER_SPAN, "Over-coverage"))
-    lane: list[Layer] = []
-    if not plotted.all():
-        depth = (y.high - y.low) / 12
-        lane = [Areas([x.span], (y.low - 1.5 * depth, y.low - 0.5 * depth), style.GRID)]
-        coverage = np.where(plotted, coverage, y.low - depth)
-        y = Axis(y.low - 1.5 * depth, y.high, [*y.ticks, (y.low - depth, "n/a")])
-    radius = _radius(len(centres))
-    layers: list[Layer] = [
-        *lane,
-        *alerts,
-        Areas([x.span], view.band, style.BAND, "Healthy band"),
-        Line(*bars, style.WHISKER, width=min(1.4, radius / 2)),
-        level(x, target, style.INK, f"Target {exact_percent(target)}"),
-        Line(*timeline.joined(np.where(judged, coverage, np.nan)), style.BLUE, width=min(1.4, radius / 2)),
-    ]
-    for state, (label, shape, colour) in _STATES.items():
-        size = radius if state == "ok" else max(2.4, radius * 1.2)
-        layers.append(Marks(centres[states == state], coverage[states == state], colour, label, shape, size))
-    return Chart("Coverage of each window, with its 95% interval, against the healthy band", x, y, layers)
-
-
-def with_coverage_hints(chart: Chart, timeline: Timeline) -> Chart:
-    """Return the coverage chart with each window's figures under the pointer."""
-    zone, hints = timeline.view.timezone, []
-    for centre, window in zip(timeline.centres.tolist(), timeline.view.windows, strict=True):
-        coverage, labelled = window.metrics.get(names.COVERAGE), window.metrics.get(names.ROWS_LABELLED)
-        figure = "no labels" if coverage is None else percent(coverage)
-        rows = f" of {counted(labelled, 'row')}" if labelled and coverage is not None else ""
-        hints.append((centre, f"{window_name(window, zone)}: {figure}{rows}. {_STATES[window.state][0]}."))
-    return replace(chart, hints=hints)
-
-
 def width_chart(timeline: Timeline) -> Chart | None:
     """Return mean width against that at calibration. It needs no labels, so pending windows count."""
-    before = timeline.view.reference.summary.width
+    before, price = timeline.view.reference.summary.width, timeline.values(names.ADAPT_WIDTH_RATIO)
     return _metric_chart(
         timeline,
         f"Mean {'set size' if timeline.view.reference.task == 'multiclass' else 'width'} of each window",
         timeline.values(names.WIDTH),
         before.mean if before.count else None,
         timeline.alert_spans("width_drift"),
+        timeline.values(names.WIDTH) / np.where(price > 0, price, np.nan),
     )
 
 
@@ -188,7 +143,7 @@ def brier_parts_chart(timeline: Timeline) -> Chart | None:
         return None
     layers: list[Layer] = []
     for values, (_, label, colour, dash, shape) in zip(parts, _PARTS, strict=True):
-        line = Line(*timeline.joined(values), colour, label, min(1.6, _radius(len(values)) * 0.7), dash)
+        line = Line(*timeline.joined(values), colour, label, min(1.6, mark_radius(len(values)) * 0.7), dash)
         alone = _alone(line.y)
         layers += [line, Marks(line.x[alone], line.y[alone], colour, shape=shape, radius=2.4)]
     y = _value_axis(0, float(np.nanmax(parts)))
@@ -196,7 +151,12 @@ def brier_parts_chart(timeline: Timeline) -> Chart | None:
 
 
 def _metric_chart(
-    timeline: Timeline, description: str, values: Floats, before: float | None, alerts: list[Span]
+    timeline: Timeline,
+    description: str,
+    values: Floats,
+    before: float | None,
+    alerts: list[Span],
+    uncorrected: Floats | None = None,
 ) -> Chart | None:
     known = ~np.isnan(values)
     if not known.any():
@@ -204,10 +164,12 @@ def _metric_chart(
     # Room for a tenth either way, so that noise is not drawn as a swing.
     usual = float(np.median(values[known])) if before is None else before
     x = timeline.axis
-    y = _value_axis(min(values[known].min(), 0.9 * usual), max(values[known].max(), 1.1 * usual))
-    radius = _radius(len(values))
+    drawn = values if uncorrected is None else np.append(values, uncorrected)
+    y = _value_axis(min(np.nanmin(drawn), 0.9 * usual), max(np.nanmax(drawn), 1.1 * usual))
+    radius = mark_radius(len(values))
     layers: list[Layer] = [
-        *_alert_layers(alerts, y),
+        *alert_layers(alerts, y),
+        *([] if uncorrected is None else beside(timeline, uncorrected, style.AMBER, UNCORRECTED)),
         Line(*timeline.joined(values), style.BLUE, width=min(1.4, radius * 0.7)),
         Marks(timeline.centres[known], values[known], style.BLUE, description, radius=radius * 0.75),
     ]
@@ -216,8 +178,17 @@ def _metric_chart(
     return Chart(description, x, y, layers)
 
 
+def beside(timeline: Timeline, values: Floats, colour: str, label: str) -> list[Layer]:
+    """Return a second line for a chart; nothing if it has no value."""
+    if np.isnan(values).all():
+        return []
+    line = Line(*timeline.joined(values), colour, label, min(1.6, mark_radius(len(values)) * 0.7))
+    alone = _alone(line.y)
+    return [line, Marks(line.x[alone], line.y[alone], colour, radius=2.4)]
+
+
 def _judged_values(timeline: Timeline, metric: str) -> Floats:
-    judged = [window.state not in ("pending", "insufficient") for window in timeline.view.windows]
+    judged = [window.state not in ("pending", "insufficient", "excluded") for window in timeline.view.windows]
     return np.where(judged, timeline.values(metric), np.nan)
 
 
@@ -228,7 +199,7 @@ def _alone(values: Floats) -> Bools:
     return alone
 
 
-def _alert_layers(spans: list[Span], y: Axis) -> list[Layer]:
+def alert_layers(spans: list[Span], y: Axis) -> list[Layer]:
     since, until = np.array(spans).reshape(-1, 2).T
     top = np.full(len(spans), y.high)
     return [
@@ -237,18 +208,8 @@ def _alert_layers(spans: list[Span], y: Axis) -> list[Layer]:
     ]
 
 
-def _radius(windows: int) -> float:
+def mark_radius(windows: int) -> float:
     return round(min(3.2, max(1.5, 22 / windows**0.5)), 1)
-
-
-def _coverage_axis(levels: list[float], coverage: Floats, low: Floats, high: Floats) -> Axis:
-    """Fit the band and every point. An interval may stretch the scale by half, and is cut beyond that."""
-    bottom, top = min([*levels, *coverage.tolist()]), max([*levels, *coverage.tolist()])
-    reach = max(top - bottom, 0.002)
-    bottom = max(np.nanmin(low, initial=bottom), bottom - reach / 2) - reach / 12
-    top = min(np.nanmax(high, initial=top), top + reach / 2) + reach / 12
-    ticks = round_ticks(max(bottom, 0), min(top, 1), 7, exact_percent)
-    return Axis(max(bottom, -reach / 24), min(top, 1 + reach / 24), ticks)
 
 
 def _value_axis(low: float, high: float) -> Axis:

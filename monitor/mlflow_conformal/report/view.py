@@ -68,9 +68,14 @@ class SeriesView:
         """The alerts that are firing, the gravest first."""
         return sorted((alert for alert in self.alerts if alert.state == "firing"), key=gravity)
 
+    @property
+    def alerted_group(self) -> tuple[str, str] | None:
+        """The segment or class that the gravest alert is about."""
+        return next((alert.segment for alert in self.firing), None)
+
 
 def window_name(window: Window, zone: str) -> str:
     """Return the days or times that a window covers, or its step if its rows have no time."""
     if window.start is None or window.end is None:
-        return f"Window {window.step}"
+        return f"Step {window.step}"
     return time_span(window.start, window.end, zone, short=True)

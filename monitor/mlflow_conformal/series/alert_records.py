@@ -27,9 +27,9 @@ def _is_firing(held: AlertRecord) -> bool:
     return held.alert.state == "firing"
 
 
-def _resolved(held: AlertRecord, time: datetime, policy: WindowPolicy) -> AlertRecord:
+def _resolved(held: AlertRecord, time: datetime, policy: WindowPolicy, why: str | None = None) -> AlertRecord:
     until = in_zone(max(time, datetime.fromisoformat(held.alert.since)), policy.timezone).isoformat()
-    message = messages.resolved_message(held.alert, until, policy)
+    message = messages.resolved_message(held.alert, until, policy, why)
     return replace(held, alert=replace(held.alert, state="resolved", until=until, message=message))
 
 
@@ -42,12 +42,15 @@ def follow_alarms(
 ) -> AlertRecords:
     """Bring the alerts into line with the alarms, after these have taken in ``record``."""
     wanted = {(each.kind, segment_of(each, policy), each.fired_step): each for each in firing}
+    merged = any(key[:2] == ("coverage_under", None) for key in wanted)
     updated = []
     for held in alerts:
         if _is_firing(held) and held.fired_step is not None:
             alarm = wanted.pop((held.alert.kind, held.alert.segment, held.fired_step), None)
             if alarm is None:
-                held = _resolved(held, record.window.at, policy)
+                segment = held.alert.segment
+                why = messages.unrecovered(segment, record.window, policy, merged=merged) if segment else None
+                held = _resolved(held, record.window.at, policy, why)
             else:
                 held = _from_alarm(alarm, held.alert.id, held.alert.since, policy)
         updated.append(held)
@@ -150,7 +153,8 @@ def _raise(
 
 def lift(alerts: AlertRecords, kind: AlertKind, policy: WindowPolicy) -> AlertRecords:
     current = _firing_of(alerts, kind)
-    return tuple(_resolved(held, policy.as_of, policy) if held is current else held for held in alerts)
+    why = "the threshold was reset to calibration's" if kind == "model_drift" else None
+    return tuple(_resolved(held, policy.as_of, policy, why) if held is current else held for held in alerts)
 
 
 def inherit(

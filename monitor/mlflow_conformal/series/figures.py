@@ -1,13 +1,17 @@
-"""Coverage in a period: of all its rows, and of the group where it is worst."""
+"""Coverage in a period: of all its rows, of the group where it is worst, and of each window."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
+from mlflow_conformal import names
+from mlflow_conformal.series.state import Window
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 
-Segment = tuple[str, str]
+Segment: TypeAlias = tuple[str, str]
+Mark: TypeAlias = Literal["ok", "unclear", "low", "high", "pending", "insufficient", "excluded"]
 
 _LABELS_TO_NAME_A_GROUP = 20
 # The worst of several groups has fallen further than the whole by chance alone.
@@ -33,6 +37,20 @@ def figure_of(tally: Tally, expected: float, segment: Segment | None = None) -> 
     if tally.coverage is None:
         return None
     return Figure(tally.coverage, *tally.interval, tally.labelled, expected, segment)
+
+
+def window_mark(window: Window, band: tuple[float, float]) -> Mark:
+    """Return what a window's own rows show. Its ``state`` is that of the alarm, which weighs many windows."""
+    if window.excluded:
+        return "excluded"
+    if window.state in ("pending", "insufficient"):
+        return window.state
+    if (coverage := window.metrics.get(names.COVERAGE)) is None:
+        return "insufficient"
+    if band[0] <= coverage <= band[1]:
+        return "ok"
+    low, high = (window.metrics.get(name, coverage) for name in (names.COVERAGE_LOW, names.COVERAGE_HIGH))
+    return "low" if high < band[0] else "high" if low > band[1] else "unclear"
 
 
 def tally_of(summary: Summary, segment: Segment | None, policy: WindowPolicy) -> Tally:

@@ -2,15 +2,24 @@
 
 from datetime import datetime
 
+from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
-from mlflow_conformal.series.state import WindowRecord
+from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, Shortfall
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
-from mlflow_conformal.text import counted, describe_duration, exact_percent, percent, when, with_interval
+from mlflow_conformal.text import (
+    abridge,
+    counted,
+    describe_duration,
+    exact_percent,
+    percent,
+    when,
+    with_interval,
+)
 
 _MEASURES = {"width": "mean width", "brier": "the Brier score", "miscalibration": "miscalibration"}
 _RECOVERIES = {
@@ -26,8 +35,12 @@ _RECOVERIES = {
 RECOVERING = "The alert ends when this recovery has lasted."
 
 
+def _group(segment: tuple[str, str]) -> str:
+    return "=".join(map(abridge, segment))
+
+
 def _where(segment: tuple[str, str] | None) -> str:
-    return f" for {segment[0]}={segment[1]}" if segment else ""
+    return f" for {_group(segment)}" if segment else ""
 
 
 def _held_to(expected: float, policy: WindowPolicy) -> str:
@@ -73,7 +86,7 @@ def source_sentence(rows: int, dates: str) -> str:
 def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
     assert worst.segment is not None
     return (
-        f"It is worst where {'='.join(worst.segment)}: {percent(worst.coverage)} against "
+        f"It is worst where {_group(worst.segment)}: {percent(worst.coverage)} against "
         f"{_held_to(worst.expected, policy)}."
     )
 
@@ -97,10 +110,25 @@ def correction_sentence(uncorrected: float | None, width_ratio: float | None, po
     return f"{sentence} The corrected {served} are {width_ratio:.2f} times as wide."
 
 
-def resolved_message(alert: Alert, until: str, policy: WindowPolicy) -> str:
+def resolved_message(alert: Alert, until: str, policy: WindowPolicy, why: str | None = None) -> str:
+    """``why`` replaces the news of a recovery, for an alert that ends without one."""
     recovery = _RECOVERIES[alert.kind].replace("{where}", _where(alert.segment))
     span = f"{when(alert.since, policy.timezone)} to {when(until, policy.timezone)}"
-    return f"{policy.title}: {recovery}. The alert covered {span}."
+    return f"{policy.title}: {why or recovery}. The alert covered {span}."
+
+
+def unrecovered(
+    segment: tuple[str, str], window: Window, policy: WindowPolicy, *, merged: bool
+) -> str | None:
+    """Say why a segment's alert ends after ``window``, unless the segment has recovered."""
+    if merged:
+        return f"the alert{_where(segment)} has merged into the alert on all rows, whose coverage is too low"
+    if not {names.segment_coverage(*segment), names.class_coverage(segment[1])} & window.metrics.keys():
+        return f"the alert{_where(segment)} ends because that group no longer has labelled rows"
+    alpha = policy.reference.alpha
+    if window.metrics.get(names.COVERAGE_HIGH, 1) < 1 - alpha - policy.alarms.coverage_tolerance(alpha):
+        return f"coverage{_where(segment)} no longer stands out, since that of all rows is low"
+    return None
 
 
 def stale_message(since: str, policy: WindowPolicy) -> str:

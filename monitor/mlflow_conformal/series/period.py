@@ -66,4 +66,4 @@ class Period:
         first, last = self.windows[0], self.windows[-1]
         if first.start and last.end:
             return time_span(first.start, last.end, policy.timezone, inclusive=policy.calendar is None)
-        return f"window {first.step}" if first is last else f"windows {first.step} to {last.step}"
+        return f"step {first.step}" if first is last else f"steps {first.step} to {last.step}"

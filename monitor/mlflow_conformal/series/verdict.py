@@ -76,7 +76,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     period = _period(state, records, store.summary, policy)
     figures = _figures(period, state, policy)
     word, tone = _standing(figures, period, state, policy)
-    sentence = _sentence(word, figures, state, policy)
+    sentence = _sentence(word, tone, figures, policy)
     if not state.firing:
         worst = figures.worst if tone == "warning" and word != "Above target" else None
         where = messages.worst_sentence(worst, policy) if worst else ""
@@ -235,7 +235,7 @@ def _standing(figures: Verdict, period: Period, state: State, policy: WindowPoli
     return "Healthy", "ok"
 
 
-def _sentence(word: str, figures: Verdict, state: State, policy: WindowPolicy) -> str:
+def _sentence(word: str, tone: Tone, figures: Verdict, policy: WindowPolicy) -> str:
     opening, closing = {
         "Healthy": ("is healthy", ""),
         "Below target": (
@@ -247,7 +247,8 @@ def _sentence(word: str, figures: Verdict, state: State, policy: WindowPolicy) -
         "Too little evidence": ("has too few recent labelled rows to judge", ""),
     }[word]
     if figures.provisional:
-        opening, closing = "is waiting for labels", "No alert can fire on these windows until they settle."
+        opening = "is waiting for labels" + ", and so far its coverage is too low" * (tone == "warning")
+        closing = "No alert can fire on these windows until they settle."
     unknown = "Its latest settled windows have no labels." if figures.steps else "No window has settled yet."
     return _joined(f"{policy.title} {opening}.", _measured(figures, policy) or unknown, closing)
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from mlflow_conformal.model.evaluate import evaluate
     from mlflow_conformal.model.reliable import reliable
     from mlflow_conformal.monitoring.monitor import MonitorResult, monitor
+    from mlflow_conformal.monitoring.retiring import retire
+    from mlflow_conformal.monitoring.silencing import silence
     from mlflow_conformal.stats.metrics.evaluation import Report
     from mlflow_conformal.training.calibrate_model import calibrate
     from mlflow_conformal.training.recalibrate import recalibrate
@@ -40,8 +42,10 @@ __all__ = [
     "plots",
     "recalibrate",
     "reliable",
+    "retire",
     "rollback",
     "save_model",
+    "silence",
     "stats",
 ]
 
@@ -59,8 +63,10 @@ _HOMES = {
     "monitor": "monitoring.monitor",
     "recalibrate": "training.recalibrate",
     "reliable": "model.reliable",
+    "retire": "monitoring.retiring",
     "rollback": "gating.rollback",
     "save_model": "flavor",
+    "silence": "monitoring.silencing",
 }
 
 

@@ -10,6 +10,15 @@ _FORM = re.compile(rf"(\d{{1,6}}(?:\.\d+)?)\s*({'|'.join(_SECONDS)})")
 _LONGEST = timedelta(days=36_500)
 
 
+def is_duration(value: object) -> bool:
+    """Whether a value that may also be a time is meant as a span.
+
+    >>> is_duration("12h"), is_duration("1M"), is_duration("2025-12-27"), is_duration("3 June")
+    (True, True, False, False)
+    """
+    return isinstance(value, timedelta) or bool(_FORM.fullmatch(str(value).strip().lower()))
+
+
 def parse_duration(value: str | timedelta, setting: str) -> timedelta:
     """Return the span that text such as ``7d`` stands for; ``setting`` names it in an error.
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from mlflow_conformal import limits, names
-from mlflow_conformal.alerts import KINDS
+from mlflow_conformal.alerts import KINDS, AlertKind
 from mlflow_conformal.errors import InputError
 
 if TYPE_CHECKING:
@@ -264,7 +264,7 @@ _FROM_ENVIRONMENT = "Its secret comes from the environment."
 
 
 @dataclass(frozen=True)
-class ChannelOptions:
+class DestinationOptions:
     """Where notices go."""
 
     webhook: tuple[str, ...] = option(
@@ -275,6 +275,12 @@ class ChannelOptions:
         False, None, "Send critical alerts to PagerDuty.", secret=True, remedy=_FROM_ENVIRONMENT
     )
     email: tuple[str, ...] = option((), "ADDRESS", "Mail alerts here.")
+
+
+@dataclass(frozen=True)
+class ChannelOptions(DestinationOptions):
+    """Where notices go, and which."""
+
     min_severity: Mapping[str, str] = option(
         dict,
         "CHANNEL=LEVEL",
@@ -294,6 +300,9 @@ class MonitorOptions:
     correction: CorrectionOptions = CorrectionOptions()
     channels: ChannelOptions = ChannelOptions()
     reading: ReadOptions = ReadOptions()
+    dry_run: bool = option(
+        False, None, "Replay DATA, show which alerts would fire, and write and send nothing."
+    )
 
     def __post_init__(self) -> None:
         for flag, given in (("--ledger", self.ledger.ledger), ("--adapt", self.correction.adapt)):
@@ -367,6 +376,31 @@ class MonitorEntry:
             raise InputError("reset_threshold would undo every pass. Run `monitor --reset-threshold` once.")
         if not isinstance(self.options.labels.labels, str | None):
             raise InputError("labels must be one path or URL. Use a folder or a glob for several files.")
+
+
+@dataclass(frozen=True)
+class SilenceOptions:
+    until: Any = option(None, "TIME|SPAN", "When it ends: a time, or a span from now such as 12h.")
+    reason: str | None = option(None, "TEXT", "Why, for the record.")
+    kind: AlertKind | None = option(None, "KIND", f"Only one of: {', '.join(KINDS)}.")
+    end: bool = option(False, None, "End the model's silences now, or only those of --kind.")
+    timezone: str | None = option(None, "ZONE", "Zone of an --until that names none. Default: UTC.")
+
+    def __post_init__(self) -> None:
+        if self.end and self.until is not None:
+            raise InputError("Both end and until were given. End the silence first, and then set another.")
+        if not self.end and self.until is None:
+            raise InputError("A silence needs an end, got none. Give --until a time, or a span such as 12h.")
+        if not (self.end or self.reason):
+            raise InputError("A silence needs a reason, got none. Say why with --reason.")
+
+
+@dataclass(frozen=True)
+class RetireOptions:
+    stream: str | None = option(None, "NAME", "Retire only this stream. Default: all.", min_length=1)
+    reason: str | None = option(None, "TEXT", "Why, for the record.")
+    undo: bool = option(False, None, "Let jobs monitor it again.")
+    channels: DestinationOptions = DestinationOptions()
 
 
 Score = Literal["lac", "aps", "raps", "absolute", "normalized", "cqr"]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pydantic
 
+from mlflow_conformal import limits
 from mlflow_conformal.alerts import KINDS
 from mlflow_conformal.durations import parse_duration
 from mlflow_conformal.errors import InputError
@@ -22,6 +23,7 @@ from mlflow_conformal.series.calendar import parse_window
 from mlflow_conformal.series.exclusions import FORGET, parse_days
 from mlflow_conformal.sources import parse_time
 from mlflow_conformal.spellings import DATE_ORDERS, NUMERIC_TIME_FORMATS, suggestion
+from mlflow_conformal.text import one_line
 
 T = TypeVar("T")
 
@@ -202,6 +204,11 @@ def _exclude(given: tuple[object, ...]) -> tuple[str, ...]:
     return tuple(FORGET if each == FORGET else "{}..{}={}".format(*parse_days(each)) for each in given)
 
 
+def _reason(text: str) -> str:
+    limits.enforce(len(text), limits.REASON_CHARACTERS, "characters in a reason", "Shorten it.")
+    return one_line(text)
+
+
 def _fail_on(given: tuple[str, ...]) -> tuple[str, ...]:
     chosen = tuple(part.strip() for each in given for part in each.split(","))
     if unknown := sorted(set(chosen).difference((*KINDS, "critical", "all", "none"))):
@@ -225,6 +232,7 @@ _REFINED: dict[str, Callable[[Any], Any]] = {
     "exclude": _exclude,
     "fail_on": _fail_on,
     "max_age": _max_age,
+    "reason": _reason,
     "time_format": _time_format,
     "timezone": _timezone,
 }

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from mlflow_conformal.cli import demo, gating, monitoring, scheduling, training, ui
+from mlflow_conformal.cli import controls, demo, gating, monitoring, scheduling, training, ui
 from mlflow_conformal.cli.garbage import spare_libraries
 from mlflow_conformal.cli.output import complain, print_json, say
 from mlflow_conformal.errors import InputError, JobError
@@ -40,6 +40,8 @@ for command in (
     gating.rollback,
     scheduling.run,
     scheduling.status,
+    controls.silence,
+    controls.retire,
     ui.ui,
 ):
     app.command()(command)

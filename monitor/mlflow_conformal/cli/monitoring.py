@@ -7,6 +7,7 @@ import typer
 from typer import Argument
 
 from mlflow_conformal import names
+from mlflow_conformal.cli.controls import print_timeline
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError, JobError
@@ -100,12 +101,15 @@ def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
     if result.windows:
         say(sensitivity_sentence(result.sensitivity))
     print_notes(result.notes)
-    say(f"Report: {result.url or result.run_id}")
+    if result.run_id:
+        say(f"Report: {result.url or result.run_id}")
 
 
 def print_alerts(result: "MonitorResult") -> None:
     from mlflow_conformal.series.messages import shortfall_sentence
 
+    if result.dry_run:
+        print_timeline(result)
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
     if len(resolved) > _RESOLVED_SHOWN:
         say(f"The report also has {counted(len(resolved) - _RESOLVED_SHOWN, 'earlier resolved alert')}.")

@@ -8,15 +8,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.notify import Channel, UnconfirmedError
+from mlflow_conformal.series.controls import is_muted
 from mlflow_conformal.series.outbox import Lease, Send
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.commit_log import CommitLog
+from mlflow_conformal.store.control_log import read_controls
 from mlflow_conformal.store.documents import DamagedHistoryError
 
 LEASE = timedelta(seconds=45)
@@ -42,7 +45,7 @@ def deliver_all(
     delivery = Delivery()
     # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
     alias.mark(commits.series, "yes")
-    _deliver(commits, channels, lambda alerts: alerts, delivery)
+    _deliver(commits, channels, partial(_unmuted, alias, commits, channels, now), delivery)
     for old in alias.replaced():
         is_over = True
         # Damage to an old version's history must not fail every job of the new one.
@@ -50,6 +53,30 @@ def deliver_all(
             is_over = _resolve_replaced_version(alias, CommitLog(old), channels, now, delivery)
         alias.mark(old, "settling" if is_over else "leaving")
     return delivery
+
+
+def _unmuted(
+    alias: AliasHistory,
+    commits: CommitLog,
+    channels: Sequence[Channel],
+    now: datetime,
+    alerts: Sequence[Alert],
+) -> Sequence[Alert]:
+    """The controls are read at the last moment, since a long job may have begun before a silence."""
+    due = (
+        each for one in channels for each in commits.outbox.pending_notices(alerts, one.key, one.min_severity)
+    )
+    if all(each.state == "resolved" for each in due):
+        return alerts
+    controls = read_controls(alias.ref.name)
+    if controls.retirement(alias.stream):
+        return [each for each in alerts if each.state == "resolved"]
+    return [each for each in alerts if not is_muted(each, controls.silences(silence_clock(now)))]
+
+
+def silence_clock(as_of: datetime) -> datetime:
+    """A replay of the past sends its notices today, so today's silences are the ones that hold."""
+    return max(as_of, datetime.now(UTC))
 
 
 def _resolve_replaced_version(
@@ -63,17 +90,26 @@ def _resolve_replaced_version(
         )
         return not any(each.key in commits.outbox.delivered for each in channels)
     message = f"{alias.uri} now means {alias.ref.title}, so this alert's version is no longer monitored."
-    _deliver(
-        commits,
-        channels,
-        lambda alerts: commits.outbox.as_resolved(alerts, message, now.isoformat()),
-        delivery,
-    )
-    while commits.state and commits.state.firing and not commits.outbox.delivered:
-        # After a rollback the same alerts fire again, and a receiver must not drop them as repeats.
+    return resolve_all(commits, channels, message, now, delivery)
+
+
+def resolve_all(
+    commits: CommitLog, channels: Sequence[Channel], message: str, now: datetime, delivery: Delivery
+) -> bool:
+    """Send a series' alerts as resolved, and leave its state. False while a channel has yet to hear that."""
+    while True:
+        _deliver(
+            commits,
+            channels,
+            lambda alerts: commits.outbox.as_resolved(alerts, message, now.isoformat()),
+            delivery,
+        )
+        if commits.outbox.delivered or not (commits.state and commits.state.firing):
+            return not commits.outbox.delivered
+        # After a rollback the same alerts fire again, and a receiver must not drop them as repeats. This
+        # commit also makes a job that was about to send them look again.
         if commits.commit_outbox(replace(commits.outbox, tenure=commits.outbox.tenure + 1)):
-            break
-    return not commits.outbox.delivered
+            return True
 
 
 def _deliver(commits: CommitLog, channels: Sequence[Channel], select: Select, delivery: Delivery) -> None:

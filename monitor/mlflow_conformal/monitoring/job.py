@@ -6,20 +6,23 @@ from datetime import timedelta
 from functools import partial
 
 from mlflow_conformal.alerts import Notice
-from mlflow_conformal.diagnosis.drift import require_drift
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.delivery import deliver_all
-from mlflow_conformal.monitoring.drift_check import DriftCheck
+from mlflow_conformal.monitoring.control_pages import describe_silences
+from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
+from mlflow_conformal.monitoring.dry_run import dry_run
 from mlflow_conformal.monitoring.earlier_holders import settle_earlier_holders
 from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.publishing import beat, publish, publishes_thresholds
 from mlflow_conformal.monitoring.recording import record
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
+from mlflow_conformal.monitoring.retiring import retired_job
 from mlflow_conformal.notify import open_channels
 from mlflow_conformal.options import MonitorOptions
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.control_log import known_controls
+from mlflow_conformal.store.registry import name_in
 
 
 def run_monitor(
@@ -36,36 +39,26 @@ def run_monitor(
 
     The job of a ``replaced`` version only settles its windows: it tells nobody, and shows no sign of life.
     """
-    windows, labels, reading, diagnosis = options.windows, options.labels, options.reading, options.diagnosis
-    channels, say = (
-        open_channels(**vars(options.channels), on_alert=on_alert),
-        progress or (lambda text: None),
-    )
+    windows, say = options.windows, progress or (lambda text: None)
+    if options.dry_run:
+        with store_errors():
+            return dry_run(uri, data, options, say)
+    channels = open_channels(**vars(options.channels), on_alert=on_alert)
     with store_errors() as unwritten:
-        if diagnosis.wants_drift:
-            require_drift()
-        ref, rows = preparing.open_input(
-            uri, data, windows, labels, reading, options.log, diagnosis, options.ledger, say
-        )
-        alias, source = AliasHistory(uri, ref, windows.stream), rows.reducer.source
-        policy = preparing.window_policy(
-            ref, rows.reducer, windows, labels, options.alarms, options.correction
-        )
+        controls = known_controls(name := name_in(uri))
+        if controls.retirement(windows.stream):
+            return retired_job(uri, name, windows.stream, controls, channels)
+        job = preparing.prepare(uri, data, options, say)
+        ref, rows, drift, alias = job.ref, job.rows, job.drift, AliasHistory(uri, job.ref, windows.stream)
         policy = replace(
-            policy,
+            job.policy,
             only_settles=replaced and not windows.version_column,
-            waits_out_delay=bool(options.ledger.ledger),
+            silences=controls.silences(silence_clock(job.policy.as_of)),
         )
-        drift = (
-            DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
-            if diagnosis.wants_drift and source.inputs
-            else None
-        )
-        diagnoser = preparing.diagnoser(ref, rows.reducer, drift)
 
         restate = options.digest if windows.restate else None
         recorded = record(
-            alias, rows, policy, diagnoser, restate=restate, files=drift.pages if drift else None
+            alias, rows, policy, job.diagnoser, restate=restate, files=drift.pages if drift else None
         )
         notes = job_notes(
             rows,
@@ -78,6 +71,8 @@ def run_monitor(
         try:
             say("Publishing")
             publish(recorded.commits, ref, policy, notes, redraw=bool(recorded.update.untaken.late))
+            if policy.silences != (before.silences if (before := recorded.update.before) else ()):
+                describe_silences(ref, policy.silences)
         finally:
             # A page that cannot be written must not keep an alert from its people.
             delivery = deliver_all(alias, recorded.commits, channels, policy.as_of)
@@ -93,4 +88,5 @@ def run_monitor(
                 settle_earlier_holders(alias, settle, policy, every_job=bool(windows.version_column))
             )
             rows.finish()
+    notes += tuple(f"Silenced. {each.sentence(policy.timezone)}" for each in policy.silences)
     return job_result(ref.uri, recorded, policy, (*notes, *unwritten), delivery, options.alarms.failing)

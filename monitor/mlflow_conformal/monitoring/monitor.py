@@ -70,6 +70,7 @@ def monitor(
     timezone: str | None = None,
     table: str | None = None,
     query: str | None = None,
+    dry_run: bool = False,
     progress: Progress | None = None,
 ) -> MonitorResult:
     """Cut fresh rows into windows, log each once to the version's series run, and alert on what changed.
@@ -130,6 +131,8 @@ def monitor(
             ``epoch-ms`` or ``excel``.
         timezone: The zone of times that name none, and of the windows' edges; by default UTC.
         table, query: The table or the SELECT, when ``data`` is a database.
+        dry_run: Replay ``data`` on an empty series, and write and send nothing. The result's ``timeline``
+            says when each alert would have fired and ended.
         progress: Is called with a few words on each step.
     """
     options = parse_keywords(MonitorOptions, locals())

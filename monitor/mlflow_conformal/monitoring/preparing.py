@@ -1,13 +1,14 @@
 """What a monitor's options mean for one model and one input. All is checked here before a row is read."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 
 import pandas as pd
 
 from mlflow_conformal import names
 from mlflow_conformal.columns.weights import check_own_column, weight_column
+from mlflow_conformal.diagnosis.drift import require_drift
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.ledger.ledger_input import LedgerInput, kept_source
@@ -28,6 +29,7 @@ from mlflow_conformal.options import (
     LabelOptions,
     LedgerOptions,
     LogOptions,
+    MonitorOptions,
     ReadOptions,
     WindowOptions,
 )
@@ -44,6 +46,32 @@ from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
 from mlflow_conformal.store.series_runs import series_key
+
+
+@dataclass(frozen=True)
+class Job:
+    ref: ModelRef
+    rows: JobInput
+    policy: WindowPolicy
+    drift: DriftCheck | None
+    diagnoser: Diagnoser
+
+
+def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:
+    windows, labels, diagnosis = options.windows, options.labels, options.diagnosis
+    if diagnosis.wants_drift:
+        require_drift()
+    ref, rows = open_input(
+        uri, data, windows, labels, options.reading, options.log, diagnosis, options.ledger, say
+    )
+    policy = window_policy(ref, rows.reducer, windows, labels, options.alarms, options.correction)
+    policy, source = replace(policy, waits_out_delay=bool(options.ledger.ledger)), rows.reducer.source
+    drift = (
+        DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
+        if diagnosis.wants_drift and source.inputs
+        else None
+    )
+    return Job(ref, rows, policy, drift, diagnoser(ref, rows.reducer, drift))
 
 
 def open_input(

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Set
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.monitoring.delivery import Delivery
 from mlflow_conformal.monitoring.recording import Recorded
-from mlflow_conformal.series.state import Status, Window
+from mlflow_conformal.series.controls import Control
+from mlflow_conformal.series.state import AlertChange, Status, Window
 from mlflow_conformal.series.verdict import Verdict, series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall
@@ -29,13 +30,14 @@ class MonitorResult:
     ``other_version``, ``stray_time``, ``unpredictable`` and ``held_back``. ``exit_code`` is the command's: 1
     if a notice is ``undelivered``, else 3 if an alert in ``fail_on`` is firing, else 0. ``shortfall`` is
     coverage that is measurably short though no alert says so; it sends no notice and sets no exit code.
+    A ``dry_run`` has no run, and its ``timeline`` says when each alert would have fired and ended.
     """
 
     model: str
     stream: str
     run_id: str
     url: str
-    status: Status
+    status: Status | Literal["retired"]
     verdict: Verdict
     message: str
     exit_code: int
@@ -50,6 +52,9 @@ class MonitorResult:
     notes: tuple[str, ...]
     sent: tuple[str, ...]
     undelivered: tuple[str, ...]
+    silences: tuple[Control, ...] = ()
+    dry_run: bool = False
+    timeline: tuple[AlertChange, ...] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -65,6 +70,8 @@ class MonitorResult:
             "notes": list(self.notes),
             "sent": list(self.sent),
             "undelivered": list(self.undelivered),
+            "silences": [each.to_dict() for each in self.silences],
+            "timeline": [each.to_dict() for each in self.timeline],
         }
 
 
@@ -121,6 +128,7 @@ def job_result(
         notes=(*recorded.notes, *notes),
         sent=tuple(delivery.sent),
         undelivered=tuple(delivery.failed),
+        silences=state.silences,
     )
 
 

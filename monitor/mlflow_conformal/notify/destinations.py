@@ -5,13 +5,14 @@ import contextlib
 import functools
 import inspect
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from mlflow_conformal.alerts import SEVERITIES, Alert, Notice, Severity
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.notify import variables
 from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError
 from mlflow_conformal.notify.mail import open_email
 from mlflow_conformal.notify.pagerduty import PagerDuty, open_pagerduty
@@ -24,6 +25,13 @@ DEFAULT_SEVERITY: Mapping[str, Severity] = {
     "pagerduty": "critical",
     "email": "warning",
     "on_alert": "warning",
+}
+_HOW_TO_GIVE = {
+    "webhook": "a webhook. Give the same --webhook as its jobs.",
+    "slack": f"Slack. Set {variables.SLACK_URL} as for its jobs.",
+    "pagerduty": f"PagerDuty. Set {variables.PAGERDUTY_KEY} as for its jobs.",
+    "email": "an email address. Give the same --email as its jobs.",
+    "on_alert": "an on_alert function. Call retire in Python with that function.",
 }
 
 
@@ -74,6 +82,21 @@ def open_channels(
     if on_alert is not None:
         channels.append(_open_callback(on_alert, least["on_alert"]))
     return list({channel.key: channel for channel in channels}.values())
+
+
+def from_environment(keys: Collection[str]) -> list[Channel]:
+    """Open those of the channels with these keys that the environment alone can name."""
+    kinds = {key.partition("-")[0] for key in keys}
+    found = open_channels(
+        slack="slack" in kinds and bool(variables.optional(variables.SLACK_URL)),
+        pagerduty="pagerduty" in kinds and bool(variables.optional(variables.PAGERDUTY_KEY)),
+    )
+    return [each for each in found if each.key in keys]
+
+
+def how_to_give(key: str) -> str:
+    """Name a channel of which only the key is known, and say how to open it."""
+    return _HOW_TO_GIVE[key.partition("-")[0]]
 
 
 def _severities(chosen: Mapping[str, str]) -> dict[str, Severity]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 from mlflow_conformal import limits
@@ -28,15 +29,16 @@ class Exclusion:
     at: datetime
 
     def span(self, zone: str) -> tuple[datetime, datetime]:
-        start, end = (
-            datetime.combine(day, time(), ZoneInfo(zone)).astimezone(UTC)
-            for day in (self.first, self.last + timedelta(days=1))
-        )
-        return start, end
+        return _midnight(self.first, zone), _midnight(self.last + timedelta(days=1), zone)
 
     def sentence(self, zone: str) -> str:
         days = (f"{day.day} {MONTHS[day.month - 1]} {day.year}" for day in sorted({self.first, self.last}))
         return signed(f"excluded {' to '.join(days)}", self.by, self.at, self.reason, zone)
+
+
+@lru_cache(maxsize=2 * limits.EXCLUSIONS)
+def _midnight(day: date, zone: str) -> datetime:
+    return datetime.combine(day, time(), ZoneInfo(zone)).astimezone(UTC)
 
 
 def parse_days(value: object) -> tuple[date, date, str]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 
 from mlflow_conformal import names
 from mlflow_conformal.diagnosis.inputs import BrokenInput
@@ -11,7 +12,16 @@ from mlflow_conformal.series.alert_records import AlertRecords, follow_alarms
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.fingerprint import Difference, compare
 from mlflow_conformal.series.placement import Placement
-from mlflow_conformal.series.state import Correction, Point, Untaken, Window, WindowRecord, WindowState
+from mlflow_conformal.series.state import (
+    AlertChange,
+    Correction,
+    Point,
+    Untaken,
+    Window,
+    WindowRecord,
+    WindowState,
+    changes,
+)
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy
 from mlflow_conformal.series.window_summary import Arrival, WindowSummary, extend
@@ -42,6 +52,7 @@ class Settling:
     correction: Correction | None
     changed: dict[int, WindowSummary] = field(default_factory=dict)
     marked: set[int] = field(default_factory=set)
+    alarm_changes: list[AlertChange] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
     _excluded_alarm_state: AlarmState = field(default_factory=AlarmState)
@@ -183,7 +194,7 @@ class Settling:
                 step=window.step,
                 days=self._days(window),
             )
-            self._follow(after, record)
+            self._follow(after, record, window.at)
         return record
 
     def _settle(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
@@ -208,21 +219,25 @@ class Settling:
         else:
             if self.correction and rows.scores and not correction.held_by(record, self.records):
                 self.correction = correction.settled(self.correction, record, rows.scores, days, policy)
-            self._follow(after, record)
+            self._follow(after, record, window.at + (policy.label_delay or timedelta()))
         return replace(record, window=replace(window, state=_state_of(after, rows, policy)), logged=())
 
     def _days(self, window: Window) -> float | None:
         previous = self.records.get(window.step - 1)
         return self.policy.days(window, previous.window if previous else None)
 
-    def _follow(self, alarm_state: AlarmState, record: WindowRecord) -> None:
+    def _follow(self, alarm_state: AlarmState, record: WindowRecord, due: datetime) -> None:
         reference = self.policy.reference
         firing = (
             *firing_alarms(alarm_state, reference, self.policy.alarms),
             *correction.firing_model_drift(self.correction, reference.alpha),
         )
         self.alarm_state = alarm_state
-        self.alerts = follow_alarms(self.alerts, firing, record, self.records, self.policy)
+        before, self.alerts = (
+            self.alerts,
+            follow_alarms(self.alerts, firing, record, self.records, self.policy),
+        )
+        self.alarm_changes += changes(before, self.alerts, min(due, self.policy.as_of))
 
 
 def _holds(record: WindowRecord, rows: WindowSummary) -> bool:

@@ -1,6 +1,6 @@
 """All that a series remembers between jobs, and what one job changes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal, TypeAlias
@@ -134,6 +134,23 @@ class AlertRecord:
 
 
 @dataclass(frozen=True)
+class AlertChange:
+    """An alert as it was when it fired, changed severity or ended, and when that was seen."""
+
+    at: datetime
+    alert: Alert
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"at": self.at.isoformat(), "alert": self.alert.to_dict()}
+
+
+def changes(before: Iterable[AlertRecord], after: Iterable[AlertRecord], at: datetime) -> list[AlertChange]:
+    known = {(each.alert.id, each.alert.state, each.alert.severity) for each in before}
+    alerts = (each.alert for each in after)
+    return [AlertChange(at, each) for each in alerts if (each.id, each.state, each.severity) not in known]
+
+
+@dataclass(frozen=True)
 class Findings:
     """What the latest windows showed of where and why. ``steps`` are the settled ones among them."""
 
@@ -248,7 +265,8 @@ class Update:
 
     ``records`` holds every window that the job looked at, and ``summaries`` only those that changed.
     ``steps`` gives the step of each of the input's windows, by its slot and in time order; ``new`` are the
-    steps that the series did not have. ``before`` is the state that the job began with.
+    steps that the series did not have. ``before`` is the state that the job began with. ``alarm_changes``
+    are those that the windows made, one after another, to the alerts.
     """
 
     state: State
@@ -261,6 +279,7 @@ class Update:
     steps: Mapping[int, int]
     new: frozenset[int]
     untaken: Untaken
+    alarm_changes: tuple[AlertChange, ...] = ()
 
     @property
     def changes_nothing(self) -> bool:

@@ -108,6 +108,7 @@ def update_series(
         steps=placed.steps,
         new=frozenset(placed.steps.values()).difference(known),
         untaken=windows.untaken(),
+        alarm_changes=tuple(windows.alarm_changes),
     )
 
 

@@ -5,9 +5,11 @@ Whoever writes number n has seen the n before it, so racing writers lose nothing
 
 from collections.abc import Callable, Mapping
 
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.store import schema
-from mlflow_conformal.store.catalog import Catalog, add_once, find_catalog, read_params
+from mlflow_conformal.store.catalog import Catalog, add_once, find_catalog, known_params, read_params
+from mlflow_conformal.store.registry import resolve
 
 
 def controls_in(params: Mapping[str, str]) -> Controls:
@@ -18,9 +20,32 @@ def controls_in(params: Mapping[str, str]) -> Controls:
     return Controls(tuple(log))
 
 
+def known_controls(name: str) -> Controls:
+    """Return a model's controls as this job last read its catalog, which costs it no further call."""
+    catalog = find_catalog(name)
+    return controls_in(known_params(catalog)) if catalog else Controls()
+
+
 def read_controls(name: str) -> Controls:
+    """Return a model's controls as they are now."""
     catalog = find_catalog(name)
     return controls_in(read_params(catalog.run_id)) if catalog else Controls()
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or "/" in name:
+        raise InputError(
+            f"A registered model's name is needed, got {name!r}. Leave out models:/ and the version."
+        )
+
+
+def controlled_catalog(name: str) -> Catalog | None:
+    """Return the catalog of the model that a person has named. None if it is registered, and has none yet."""
+    require_name(name)
+    if (catalog := find_catalog(name)) is None:
+        # Refuses a name that the registry does not know.
+        resolve(f"models:/{name}/latest")
+    return catalog
 
 
 def add_control(catalog: Catalog, control: Control, is_needed: Callable[[Controls], bool]) -> Controls:
@@ -28,7 +53,7 @@ def add_control(catalog: Catalog, control: Control, is_needed: Callable[[Control
     text = schema.CONTROL.write(control)
     while is_needed(controls := controls_in(read_params(catalog.run_id))):
         if add_once(catalog.run_id, _key(len(controls.log)), text) == text:
-            return Controls((*controls.log, control))
+            return controls_in(read_params(catalog.run_id))
     return controls
 
 

@@ -74,6 +74,11 @@ def resolve(uri: str) -> ModelRef:
     return version_ref(version)
 
 
+def name_in(uri: str) -> str:
+    """Return a model's name, even if the version or the alias in its URI is gone."""
+    return parts["name"] if (parts := _REGISTERED.fullmatch(str(uri))) else resolve(uri).name
+
+
 def alias_in(uri: str) -> str | None:
     return parts["alias"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
 

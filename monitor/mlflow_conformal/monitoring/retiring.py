@@ -1,0 +1,239 @@
+"""The public ``retire``, and what a job does in place of its work once its stream is retired."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from mlflow_conformal.alerts import Notice
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.monitoring.control_pages import show_resumed, show_retired, shows_retired
+from mlflow_conformal.monitoring.delivery import Delivery, resolve_all
+from mlflow_conformal.monitoring.result import MonitorResult
+from mlflow_conformal.notify import Channel, open_channels
+from mlflow_conformal.notify.destinations import from_environment, how_to_give
+from mlflow_conformal.options import RetireOptions
+from mlflow_conformal.series.controls import Control, Controls
+from mlflow_conformal.series.verdict import Verdict
+from mlflow_conformal.spellings import suggestion
+from mlflow_conformal.store import series_runs as runs
+from mlflow_conformal.store.catalog import Catalog, open_catalog
+from mlflow_conformal.store.commit_log import CommitLog
+from mlflow_conformal.store.connection import add_note, store_errors
+from mlflow_conformal.store.control_log import add_control, controlled_catalog, require_name
+from mlflow_conformal.store.decisions import current_user
+from mlflow_conformal.store.documents import DamagedHistoryError
+from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.listings import registered_model
+from mlflow_conformal.store.orphans import of_deleted_models
+from mlflow_conformal.store.ownership import former_catalogs
+from mlflow_conformal.text import counted
+from mlflow_conformal.validation import parse_keywords
+
+
+@dataclass(frozen=True)
+class Retirement:
+    """What ``retire`` did. ``retirement`` says who, when and why; it is None after ``undo``, and
+    for a model that was deleted.
+
+    ``still_open`` has a sentence on each kind of channel that holds an incident and was not given.
+    """
+
+    name: str
+    message: str
+    retirement: Control | None
+    sent: tuple[str, ...] = ()
+    undelivered: tuple[str, ...] = ()
+    still_open: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.undelivered or self.still_open else 0
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {name: list(each) if isinstance(each, tuple) else each for name, each in vars(self).items()}
+        return {
+            **plain,
+            "retirement": self.retirement and self.retirement.to_dict(),
+            "exit_code": self.exit_code,
+        }
+
+
+def retire(
+    name: str,
+    *,
+    stream: str | None = None,
+    reason: str | None = None,
+    undo: bool = False,
+    webhook: str | Sequence[str] = (),
+    slack: bool = False,
+    pagerduty: bool = False,
+    email: str | Sequence[str] = (),
+    on_alert: Callable[[Notice], object] | None = None,
+) -> Retirement:
+    """End a model's monitoring, resolve its open incidents, and take it off ``status``. Its history stays.
+
+    It is safe to repeat. An incident can be resolved only at a channel that is given here, or whose secret
+    is in the environment: see ``still_open`` in the result. ``JobError`` means that the store could not be
+    used, or that the model is retired but a channel failed.
+
+    Args:
+        name: The registered model's name.
+        stream: Retire only this stream; by default all.
+        reason: Why, for the record.
+        undo: Let jobs monitor it again.
+        webhook, email, on_alert: The channels that its jobs were given.
+        slack, pagerduty: Insist on these. Without them, they are used if their variables are set.
+    """
+    result = run_retire(name, parse_keywords(RetireOptions, locals()), on_alert)
+    if result.undelivered:
+        raise JobError(f"{result.message} This was recorded, but: {' '.join(result.undelivered)}")
+    return result
+
+
+def run_retire(
+    name: str, options: RetireOptions, on_alert: Callable[[Notice], object] | None = None
+) -> Retirement:
+    require_name(name)
+    stream, now = options.stream, datetime.now(UTC)
+    channels = open_channels(**vars(options.channels), on_alert=on_alert)
+    control = Control(
+        "resume" if options.undo else "retire", current_user(), now, options.reason or "", stream=stream
+    )
+    with store_errors() as notes:
+        if not options.undo and (deleted := _of_deleted_model(name, stream, channels, now)):
+            return replace(deleted, notes=tuple(notes))
+        catalog = controlled_catalog(name)
+        series = _series(catalog, stream) if catalog else []
+        if not (catalog and series):
+            raise InputError(_nothing_monitored(name, stream, catalog))
+        streams = {stream, *(each.stream for each in series)}
+
+        def is_needed(controls: Controls) -> bool:
+            return any(bool(controls.retirement(each)) == options.undo for each in streams)
+
+        controls = add_control(catalog, control, is_needed)
+        if options.undo:
+            show_resumed(name, series, controls)
+            did = control.sentence() if control in controls.log else "It is not retired."
+            return Retirement(name, f"{name}: {did}", None, notes=tuple(notes))
+        retirement, delivery = controls.retirement(stream), Delivery()
+        if retirement is None:
+            raise JobError(f"Somebody has just undone the retirement of {name}. Ask them, then try again.")
+        logs = _readable(series)
+        channels += from_environment(_holders(logs).keys() - {each.key for each in channels})
+        _resolve(name, logs, controls, channels, delivery)
+        show_retired(name, series, controls)
+    left = _still_open(logs, channels)
+    message = f"{name}: {retirement.sentence()}"
+    return Retirement(
+        name, message, retirement, tuple(delivery.sent), tuple(delivery.failed), left, tuple(notes)
+    )
+
+
+def retired_job(
+    uri: str, name: str, stream: str, controls: Controls, channels: Sequence[Channel]
+) -> MonitorResult:
+    """Finish what ``retire`` could not, since this job has the channels. It reads no rows."""
+    retirement, delivery, series = (
+        controls.retirement(stream),
+        Delivery(),
+        _series(open_catalog(name), stream),
+    )
+    assert retirement is not None
+    with store_errors() as notes:
+        owing = [each for each in _readable(series) if each.outbox.delivered]
+        _resolve(name, owing, controls, channels, delivery)
+        show_retired(name, [each for each in series if not shows_retired(each)], controls)
+    message = f"{name} is retired, so this job judged nothing. {retirement.sentence()}"
+    remedy = "Take this job off its schedule, or monitor the model again with `retire --undo`."
+    return MonitorResult(
+        model=uri,
+        stream=stream,
+        run_id="",
+        url="",
+        status="retired",
+        verdict=Verdict("Retired", "waiting", message),
+        message=message,
+        exit_code=1 if delivery.failed else 0,
+        windows=(),
+        new_windows=0,
+        alerts=(),
+        advice=None,
+        sensitivity=None,
+        coverage_by={},
+        rows={},
+        notes=(remedy, *_still_open(owing, channels), *notes),
+        sent=tuple(delivery.sent),
+        undelivered=tuple(delivery.failed),
+    )
+
+
+def _of_deleted_model(
+    name: str, stream: str | None, channels: list[Channel], now: datetime
+) -> Retirement | None:
+    """Resolve the incidents of a model that was deleted before it was retired. None if it was not."""
+    if registered_model(name) or all(each.created for each in former_catalogs(name)):
+        return None
+    orphans = [each for each in of_deleted_models(name) if stream in (None, each.series.stream)]
+    logs, delivery = _readable([each.series for each in orphans]), Delivery()
+    channels = [*channels, *from_environment(_holders(logs).keys() - {each.key for each in channels})]
+    message = f"{name} was deleted, so it is no longer monitored."
+    ended = [each.series for each in logs if resolve_all(each, channels, message, now, delivery)]
+    for orphan in orphans:
+        if orphan.series in ended:
+            orphan.close()
+    return Retirement(
+        name, message, None, tuple(delivery.sent), tuple(delivery.failed), _still_open(logs, channels)
+    )
+
+
+def _series(catalog: Catalog, stream: str | None) -> list[Series]:
+    current = (generations[-1] for generations in runs.all_series(catalog).values())
+    return [each for each in current if stream in (None, each.stream)]
+
+
+def _nothing_monitored(name: str, stream: str | None, catalog: Catalog | None) -> str:
+    if catalog and stream and (known := sorted({each.stream for each in _series(catalog, None)})):
+        return f"{name} has no stream {stream!r}. {suggestion(stream, known)}"
+    return f"No job has monitored {name}, so there is nothing to retire. Check the name with `status`."
+
+
+def _readable(series: Sequence[Series]) -> list[CommitLog]:
+    logs = []
+    for each in series:
+        try:
+            logs.append(CommitLog(each))
+        except DamagedHistoryError:
+            add_note(f"The history of {each.model} cannot be read, so close any incident of it by hand.")
+    return logs
+
+
+def _resolve(
+    name: str,
+    logs: Sequence[CommitLog],
+    controls: Controls,
+    channels: Sequence[Channel],
+    delivery: Delivery,
+) -> None:
+    for commits in logs:
+        retirement = controls.retirement(commits.series.stream)
+        assert retirement is not None
+        message = f"{name} is no longer monitored. {retirement.sentence()}"
+        resolve_all(commits, channels, message, retirement.at, delivery)
+
+
+def _holders(logs: Sequence[CommitLog]) -> dict[str, int]:
+    """Return how many incidents each channel holds, by its key."""
+    keys = {key for each in logs for key in each.outbox.delivered}
+    return {key: sum(len(each.outbox.delivered.get(key, ())) for each in logs) for key in sorted(keys)}
+
+
+def _still_open(logs: Sequence[CommitLog], channels: Sequence[Channel]) -> tuple[str, ...]:
+    given = {each.key for each in channels}
+    return tuple(
+        f"{counted(count, 'incident is', 'incidents are')} still open at {how_to_give(key)}"
+        for key, count in _holders(logs).items()
+        if key not in given
+    )

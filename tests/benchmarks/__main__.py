@@ -1,4 +1,4 @@
-"""Measure this package beside its peers, and print the table of docs/performance.md.
+"""Measure this package beside its peers, and print the tables of docs/performance.md.
 
 python -m tests.benchmarks [ROW ...] [--scale 0.1]
 """
@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import os
 import platform
+import re
 import sys
 import tempfile
 import time
@@ -26,17 +27,35 @@ os.environ.update(
 for inherited in ("MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME", "PYTHONDONTWRITEBYTECODE", "SPARK_REMOTE"):
     os.environ.pop(inherited, None)
 
+from tests.benchmarks.measuring import Rate  # noqa: E402
 from tests.benchmarks.workload import Workload  # noqa: E402
 
 # Each has ROWS, which maps a name to a function that takes the Workload and yields rows of the table.
+# The first paragraph of its docstring is printed as its method.
 MODULES = (
     "predicting",
+    "overhead",
     "reading",
     "monitoring",
     "volume",
 )
 ROWS = {name: row for each in MODULES for name, row in import_module(f"tests.benchmarks.{each}").ROWS.items()}
-LIBRARIES = ("numpy", "pandas", "xgboost", "mlflow", "mapie", "crepes", "evidently", "pyspark")
+LIBRARIES = ("numpy", "pandas", "pyarrow", "xgboost", "mlflow", "mapie", "crepes", "evidently", "pyspark")
+
+
+def _machine():
+    cpu = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpu.read_text()) if cpu.exists() else None
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    return (
+        f"Measured on {os.cpu_count()} {model[1] if model else platform.machine()} cores "
+        f"and {memory:.0f} GB, under {platform.system()} and Python {platform.python_version()}, with\n"
+        f"{', '.join(f'{name} {version(name)}' for name in LIBRARIES)}."
+    )
+
+
+def _method(measure):
+    return " ".join((measure.__doc__ or "").split("\n\n")[0].split())
 
 
 def main():
@@ -47,16 +66,20 @@ def main():
     if unknown := [name for name in arguments.rows if name not in ROWS]:
         parser.error(f"No row is named {unknown[0]!r}. Choose from {', '.join(ROWS)}.")
     warnings.simplefilter("ignore")
-    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
-    print(f"{machine}, Python {platform.python_version()}")
-    print(", ".join(f"{name} {version(name)}" for name in LIBRARIES), end="\n\n")
-    print("| Work | Ours | Beside | Ratio |\n|---|---|---|---|")
-    start = time.perf_counter()
+    names, rates, start = arguments.rows or ROWS, [], time.perf_counter()
+    print(_machine(), end="\n\n")
+    print("| Work | Ours | Beside | Ratio |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="conformal-bench-") as folder, contextlib.chdir(folder):
         workload = Workload(Path(folder), arguments.scale)
-        for name in arguments.rows or ROWS:
+        for name in names:
             for row in ROWS[name](workload):
                 print(row, flush=True)
+                rates += [row] if isinstance(row, Rate) else []
+    if rates:
+        print("\n| A billion rows | Core-hours | Minutes on 64 cores |")
+        print("|---|---|---|", *(each.for_a_billion() for each in rates), sep="\n")
+    print("\n| Name | What is measured |\n|---|---|")
+    print(*(f"| `{name}` | {_method(ROWS[name])} |" for name in names), sep="\n")
     print(f"\nTook {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
 

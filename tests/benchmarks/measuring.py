@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from statistics import median
 
 # A child's peak memory starts from its parent's, so a small process stands between.
@@ -26,7 +26,22 @@ class Row:
     ratio: str = ""
 
     def __str__(self):
-        return f"| {' | '.join(astuple(self))} |"
+        return f"| {self.work} | {self.ours} | {self.beside} | {self.ratio} |"
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Rows a second for each core. Each is also worked out for a billion rows."""
+
+    where: str
+    per_core: float
+
+    def __str__(self):
+        return str(Row(f"{self.where}: rows a second for each core", f"{round(self.per_core, -3):,.0f}"))
+
+    def for_a_billion(self):
+        hours = 1e9 / self.per_core / 3600
+        return f"| {self.where} | {hours:.1f} | {hours * 60 / 64:.1f} |"
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,7 @@ def cost_ratio(work, ours, peer, theirs):
 
 
 def rate(where, rows, elapsed):
-    return Row(f"{where}: rows a second for each core", f"{round(rows / elapsed / os.cpu_count(), -3):,.0f}")
+    return Rate(where, rows / elapsed / os.cpu_count())
 
 
 def seconds(value):

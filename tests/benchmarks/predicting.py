@@ -5,8 +5,6 @@ import tracemalloc
 import numpy as np
 from crepes import WrapClassifier, WrapRegressor
 from crepes.extras import DifficultyEstimator
-from mapie.classification import SplitConformalClassifier
-from mapie.regression import SplitConformalRegressor
 
 from tests.benchmarks.measuring import Row, faster, median_times
 from tests.benchmarks.workload import base_model, calibration_rows, conformal, draw
@@ -32,6 +30,9 @@ def _per_row_loop(bandwidth):
 
 
 def kernel(workload):
+    """`predict`. The loop has its scores sorted and its features scaled beforehand, and gives the same
+    intervals. crepes' intervals are by another method. Median of 3.
+    """
     new, bandwidth = draw(workload.sized(10_000), 3)[0], 6.0
     model, loop = conformal("regression", method="kernel", bandwidth=bandwidth), _per_row_loop(bandwidth)
     np.testing.assert_allclose(model.predict(new[:200])[["lower", "upper"]], loop(new[:200]), atol=1e-6)
@@ -48,6 +49,7 @@ def kernel(workload):
 
 
 def kernel_memory(workload):
+    """The peak of Python's and NumPy's allocations in `predict`, by `tracemalloc`."""
     model, new = conformal("regression", 20_000, method="kernel"), draw(workload.sized(200_000), 3)[0]
     tracemalloc.start()
     model.predict(new)
@@ -57,19 +59,8 @@ def kernel_memory(workload):
     yield Row(work, f"{peak:.0f} MB")
 
 
-def split(workload):
-    new = draw(workload.sized(1_000_000), 3)[0]
-    for task, what, peer, method in (
-        ("binary", "sets", SplitConformalClassifier, "predict_set"),
-        ("regression", "intervals", SplitConformalRegressor, "predict_interval"),
-    ):
-        mapie = peer(base_model(task), confidence_level=1 - _ALPHA).conformalize(*calibration_rows(task))
-        calls = (conformal(task).predict, getattr(mapie, method))
-        ours, theirs = median_times([lambda call=call: call(new) for call in calls], 7)
-        yield faster(f"Split {what}, {len(new):,} rows", ours, "MAPIE", theirs)
-
-
 def class_conditional(workload):
+    """`predict`, and crepes' one call without smoothing. Median of 3."""
     new, model = draw(workload.sized(100_000), 3)[0], conformal("binary", method="mondrian")
     crepes = WrapClassifier(base_model("binary"))
     crepes.calibrate(*calibration_rows("binary"), class_cond=True)
@@ -79,7 +70,7 @@ def class_conditional(workload):
             lambda: model.base.predict_proba(new),
             lambda: crepes.predict_set(new, confidence=0.9, smoothing=False),
         ],
-        5,
+        3,
     )
     yield faster(f"Class-conditional sets, {len(new):,} rows", ours, "crepes", theirs)
     yield faster("The same rows through XGBoost alone", alone, "crepes", theirs)
@@ -88,6 +79,5 @@ def class_conditional(workload):
 ROWS = {
     "kernel": kernel,
     "kernel-memory": kernel_memory,
-    "split": split,
     "class-conditional": class_conditional,
 }

@@ -8,7 +8,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from mlflow_conformal.sources import ReadOptions, open_source
-from tests.benchmarks.measuring import faster, median_times
+from tests.benchmarks.measuring import median_times, time_ratio
 from tests.benchmarks.workload import FEATURES
 
 _COLUMNS = {**dict.fromkeys((*FEATURES, "id", "y"), "number"), "time": "time"}
@@ -23,7 +23,10 @@ def _arrow(batches):
 
 
 def reading(workload):
-    parquet = workload.parquet(rows := workload.sized(2_000_000), 10)
+    """All 29 columns as DataFrames, from opening the file, beside pyarrow's `iter_batches`, `open_csv` and
+    `read_json` with `to_pandas` on each batch. Median of 3.
+    """
+    parquet = workload.parquet(rows := workload.sized(500_000), 10)
     pa.csv.write_csv(pq.read_table(parquet), csv := parquet.with_suffix(".csv"))
     lines = parquet.with_suffix(".jsonl")
     pq.read_table(parquet).to_pandas().to_json(lines, orient="records", lines=True, date_format="iso")
@@ -33,7 +36,7 @@ def reading(workload):
         ("JSON Lines", lines, lambda: pa.json.read_json(lines).to_batches()),
     ):
         ours, theirs = median_times([partial(_ours, path), partial(_arrow, batches)], 3)
-        yield faster(f"Reading {name}, {rows:,} rows", ours, "pyarrow", theirs)
+        yield time_ratio(f"Reading {name}, {rows:,} rows", ours, "pyarrow", theirs)
 
 
 ROWS = {"reading": reading}

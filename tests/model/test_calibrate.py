@@ -20,6 +20,20 @@ def steady(classes, /, **options):
     return calibrate(EchoClassifier(classes), [row] * 20, [classes[0]] * 20, **options)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_prediction_is_never_the_memory_that_the_base_model_handed_back(dtype):
+    class Recalling:
+        said = np.arange(20, dtype=dtype)
+
+        def predict(self, X):
+            return self.said[: len(X)]
+
+    X = pd.DataFrame({"x": np.arange(20.0)})
+    served = calibrate(Recalling(), X, X.x + 1).predict(X)
+    assert served["prediction"].tolist() == list(range(20))
+    assert not np.shares_memory(served["prediction"].to_numpy(), Recalling.said)
+
+
 def test_regression_interval_is_the_prediction_and_the_exact_quantile():
     model = calibrate(EchoRegressor(), np.zeros((19, 1)), np.arange(1, 20), alpha=0.2)
     assert model.predict([[100.0]]).iloc[0].to_dict() == {

@@ -144,3 +144,11 @@ def test_a_segment_s_alert_says_so_when_it_ends_for_want_of_rows():
     monitor(data, time="ts", segment="region")
     monitor(later[later["region"] != "EU"], time="ts", segment="region")
     assert "region=EU ends because that group no longer has labelled rows" in monitor.heard[-1].message
+
+
+def test_rows_with_a_blank_segment_get_a_note():
+    data = rows(2)
+    assert not any("no value in" in note for note in Monitor()(data, time="ts", segment="region").notes)
+    data.loc[:29, "region"] = None
+    notes = Monitor()(data, time="ts", segment="region").notes
+    assert any(note.startswith("30 rows have no value in 'region'.") for note in notes)

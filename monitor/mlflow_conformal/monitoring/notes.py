@@ -48,7 +48,7 @@ def job_notes(
             if source.calibration and source.knows_calibration_rows
             else ()
         ),
-        *_segments(rows.reducer.layout.segments, policy.reference),
+        *_segments(rows.reducer.layout.segments, measured.summary, policy.reference),
         *Report(measured.summary, policy.reference).notes,
         *rows.source.notes,
         *(rows.labels.source.notes if rows.labels else ()),
@@ -58,19 +58,22 @@ def job_notes(
 def _untaken(untaken: Untaken) -> Iterator[str]:
     if unchecked := sum(each.unchecked for each in untaken.late.values()):
         yield (
-            f"{counted(unchecked, 'row falls', 'rows fall')} in settled windows, too few beside those to "
-            "tell repeats from late rows. For late rows, use --restate on all the rows."
+            f"{counted(unchecked, 'row belongs', 'rows belong')} to windows that are already final, and "
+            "went uncounted. If such rows are new, run again on all the rows with --restate."
         )
     if late := [each for each in untaken.late.values() if each.new or each.relabelled]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
         found = ((rows, "late or changed row"), (labels, "late or corrected label"))
         listed = " and ".join(about + counted(count, noun) for count, noun in found if count)
-        yield f"Not in the figures: {listed}, for {counted(len(late), 'settled window')}. Use --restate."
+        yield (
+            f"The figures leave out {listed}, since {counted(len(late), 'window was', 'windows were')} "
+            "already final. To count them, run again with --restate."
+        )
     if rows := untaken.rows:
         yield (
-            f"{counted(rows, 'row is', 'rows are')} not counted in unsettled windows: the input repeats only "
-            "part of what earlier jobs saw there. Give all the rows of those windows."
+            f"{counted(rows, 'row is', 'rows are')} not counted, because the input repeats only part of "
+            "what earlier jobs saw in some pending windows. Give all the rows of those windows."
         )
     if labels := untaken.labels:
         yield (
@@ -82,7 +85,7 @@ def _untaken(untaken: Untaken) -> Iterator[str]:
 def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> Iterator[str]:
     zone, left_out = policy.timezone, measured.left_out
     if left_out.without_time:
-        yield f"{counted(left_out.without_time, 'row has', 'rows have')} no time, and so no window."
+        yield f"{counted(left_out.without_time, 'row has', 'rows have')} no time, and went uncounted."
     if left_out.in_future:
         yield (
             f"{counted(left_out.in_future, 'row is', 'rows are')} later than {when(policy.as_of, zone)}, "
@@ -96,12 +99,12 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
         )
     changed = (update.records[step] for step in update.summaries)
     if excluded := sum(each.excluded_from_alarms and not each.window.excluded for each in changed):
-        why = "older than those already judged" if policy.calendar else "that nearly repeats a recorded one"
-        yield f"Logged, but moving no alert: {counted(excluded, 'window')} {why}."
+        why = "is older than those already judged" if policy.calendar else "nearly repeats a recorded one"
+        yield f"{counted(excluded, 'window')} had no effect on alerts. A window that {why} is only logged."
     if newest := left_out.other_version and (left_out.newest_of_other_version or policy.as_of):
         yield (
-            f"{counted(left_out.other_version, 'row is', 'rows are')} left out as served by another version, "
-            f"the last by {when(newest, zone)}."
+            f"{counted(left_out.other_version, 'row is', 'rows are')} left out, because another version was "
+            f"serving. The last is from {when(newest, zone)} or earlier."
         )
     if measured.plan.read_from:
         yield f"Rows before {when(measured.plan.read_from, zone)} were not read. Check them with --since all."
@@ -111,17 +114,18 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
         yield f"No new row has arrived for {describe_duration(idle_for(update.state, policy))} or more."
     elif (latest := update.state.newest_row) and policy.as_of - latest > policy.idle_limit:
         yield (
-            f"The newest row is {describe_duration(policy.as_of - latest)} old. --max-silence alerts on that."
+            f"The newest row is {describe_duration(policy.as_of - latest)} old. To be alerted when rows stop "
+            "coming, set --max-silence."
         )
 
 
 def _unusable(left_out: LeftOut) -> Iterator[str]:
     if left_out.weightless:
-        yield f"{counted(left_out.weightless, 'row has', 'rows have')} a weight of 0, and so no window."
+        yield f"{counted(left_out.weightless, 'row has', 'rows have')} a weight of 0, and went uncounted."
     if left_out.stray_time:
         yield (
             f"{counted(left_out.stray, 'row has', 'rows have')} a time years from the others, such as "
-            f"{left_out.stray_time.date()}, and so no window."
+            f"{left_out.stray_time.date()}, and went uncounted."
         )
     if unpredictable := left_out.unpredictable.total():
         yield f"{counted(unpredictable, 'row')} could not be predicted, and went unjudged. {left_out.cause}"
@@ -143,9 +147,9 @@ def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy)
         yield f"No row's {rows.labels.rules.id!r} has a label in --labels yet."
     elif pending and policy.label_delay is None:
         yield (
-            f"Pending for {NEARLY_ALL:.0%} of the labels, or for a slow class: "
-            f"{counted(len(pending), 'window')}. With --label-delay they settle on the labels that have come "
-            "by then."
+            f"{counted(len(pending), 'window is', 'windows are')} waiting for labels. A window settles when "
+            f"{NEARLY_ALL:.0%} of its rows have one and no class is missing. To settle it after a fixed time "
+            "instead, set --label-delay."
         )
     elif skewed := [step for step in pending if step in update.untaken.skewed]:
         yield (
@@ -233,12 +237,19 @@ def _repeats(measured: Measurements, calibration: Calibration) -> Iterator[str]:
             )
 
 
-def _segments(columns: Iterable[str], reference: Reference) -> Iterator[str]:
+def _segments(columns: Iterable[str], summary: Summary, reference: Reference) -> Iterator[str]:
     for column in columns:
+        if blank := summary.total.rows - sum(
+            each.rows for each in summary.by_segment.get(column, {}).values()
+        ):
+            yield (
+                f"{counted(blank, 'row has', 'rows have')} no value in {column!r}. Such rows count in "
+                "overall coverage, and in no segment. To watch them too, fill the blanks with a name."
+            )
         if column not in reference.summary.by_segment:
             yield (
-                f"The model has no calibration figures by {column!r}, so each value is held to its first "
-                "rows."
+                f"The model has no calibration figures by {column!r}, so each of its values is compared with "
+                "the coverage that it had when monitoring began."
             )
         elif short := short_segment(reference.summary, reference.alpha, [column]):
             yield f"{short} at calibration, so only a further fall alerts. Calibrate with --method mondrian."

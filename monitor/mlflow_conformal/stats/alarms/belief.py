@@ -5,7 +5,7 @@ day, and the share of a shock that carries over to the next) and each level, in 
 still the model's *own*, or it has *moved*. Every array holds k rates, which are filtered at once.
 """
 
-from base64 import b64decode, b64encode
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -156,20 +156,26 @@ def log_likelihood(scale: Scale, now: Floats, before: Floats, days: float = 1.0)
     # The fewer rows the last window had, the less it says of its shock.
     trust = correlation / (1 + last_rows * correlation)
     mean = levels + carry * trust * (last_events - last_rows * levels)
-    spread = np.maximum(
-        correlation * (1 - carry**2 * trust * last_rows), np.minimum(scale.blur[:, None], 0.5)
-    )
-    usual = _beta_binomial(events, rows, mean, spread)
+    swing, blur = correlation * (1 - carry**2 * trust * last_rows), np.minimum(scale.blur[:, None], 0.5)
+    # The log-gammas take most of the time, so those that need only a swing or only a level are not repeated.
+    all_ways = np.where(swing > blur, _all_ways(rows, swing), _all_ways(rows, blur))
+    usual = _ways(events, rows, mean, np.maximum(swing, blur)) + all_ways
     wild = np.minimum(scale.grid.correlation, _MOST_WILD_DAYS)
-    unusual = np.log(wild) + _beta_binomial(events, rows, levels, np.array(_WILD_CORRELATION / _span(days)))
+    wild_swing = np.array(_WILD_CORRELATION / _span(days))
+    unusual = np.log(wild) + (_ways(events, rows, levels, wild_swing) + _all_ways(rows, wild_swing))
     return np.asarray(np.logaddexp(np.log1p(-wild) + usual, unusual))
 
 
-def _beta_binomial(events: Floats, rows: Floats, mean: Floats, correlation: Floats) -> Floats:
+def _ways(events: Floats, rows: Floats, mean: Floats, correlation: Floats) -> Floats:
+    """With ``_all_ways``, this adds up to the beta-binomial's log likelihood."""
     size = 1 / correlation - 1
     a, b = mean * size, (1 - mean) * size
-    ways = gammaln(a + events) - gammaln(a) + gammaln(b + (rows - events)) - gammaln(b)
-    return np.asarray(ways + (gammaln(size) - gammaln(size + rows)))
+    return np.asarray(gammaln(a + events) - gammaln(a) + gammaln(b + (rows - events)) - gammaln(b))
+
+
+def _all_ways(rows: Floats, correlation: Floats) -> Floats:
+    size = 1 / correlation - 1
+    return np.asarray(gammaln(size) - gammaln(size + rows))
 
 
 def update(grid: Grid, belief: Floats, fit: Floats, held: Floats, days: float) -> Floats:
@@ -195,9 +201,9 @@ def update(grid: Grid, belief: Floats, fit: Floats, held: Floats, days: float) -
 def encode(belief: Floats) -> list[str]:
     """Return each belief as text, at two bytes a weight. It is rounded so after every day, stored or not."""
     steps = np.rint(-_STEPS_PER_LOG * np.log(np.maximum(belief, _LEAST_WEIGHT))).astype("<u2")
-    return [b64encode(each.tobytes()).decode() for each in steps]
+    return [b2a_base64(each.tobytes(), newline=False).decode() for each in steps]
 
 
 def decode(grid: Grid, texts: Sequence[str]) -> Floats:
-    steps = np.frombuffer(b"".join(map(b64decode, texts)), "<u2")
+    steps = np.frombuffer(b"".join(map(a2b_base64, texts)), "<u2")
     return np.asarray(np.exp(steps / -_STEPS_PER_LOG)).reshape(len(texts), 2, len(grid.carry), len(grid.side))

@@ -23,6 +23,9 @@ from mlflow_conformal.stats.metrics.moments import Moments
 # The detectors of a rate that is too low, and of one that is too high.
 Pair: TypeAlias = tuple[Detector, Detector]
 
+# Stands for a side that can never fire, and costs no work.
+UNWATCHED = Detector()
+
 _MOVED_IF_FIRING = 0.75
 _DOUBT_TO_RESOLVE, _DAYS_TO_RESOLVE = 0.1, 3.0
 _CHANCE_TO_LEARN = 0.7
@@ -160,6 +163,9 @@ def _decide(
 ) -> Verdict:
     sides = []
     for side, detector in enumerate(pair):
+        if detector is UNWATCHED:
+            sides.append(detector)
+            continue
         if detector.firing:
             recovered = before.recovered + days if signs.back[side] else 0.0
             resolves = signs.back[side] and recovered + days / 2 > _DAYS_TO_RESOLVE

@@ -10,7 +10,7 @@ from scipy.special import ndtri
 
 from mlflow_conformal.stats.alarms.belief import FINE, scale_of
 from mlflow_conformal.stats.alarms.bets import Edge, mean_edges, mean_evidence, normal_evidence
-from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, Verdict, advance_calmly
+from mlflow_conformal.stats.alarms.calm import UNWATCHED, CalmRule, CalmState, Verdict, advance_calmly
 from mlflow_conformal.stats.alarms.clustering import (
     calibration_days,
     unmeasured_swings,
@@ -127,7 +127,7 @@ def _judge_calmly(
         rule: CalmRule, state: CalmState | None, detector: Detector, counts: Floats, seen: Moments
     ) -> Verdict:
         return advance_calmly(
-            rule, [state], [(Detector(), detector)], counts, [(seen, seen)], step=step, days=span
+            rule, [state], [(UNWATCHED, detector)], counts, [(seen, seen)], step=step, days=span
         )[0]
 
     counts = baseline.scores.counts(scores.mean / _harder(baseline, watch.classes), scores.count)

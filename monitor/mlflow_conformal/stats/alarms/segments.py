@@ -16,7 +16,7 @@ from mlflow_conformal.stats.alarms.baselines import (
 )
 from mlflow_conformal.stats.alarms.belief import COARSE, scale_of
 from mlflow_conformal.stats.alarms.bets import rate_evidence
-from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, advance_calmly
+from mlflow_conformal.stats.alarms.calm import UNWATCHED, CalmRule, CalmState, advance_calmly
 from mlflow_conformal.stats.alarms.clustering import (
     calibration_days,
     unmeasured_swings,
@@ -168,7 +168,7 @@ def _judge_calmly(
     verdicts = advance_calmly(
         rule,
         [each.calm for each in segments],
-        [(Detector(), each.under) for each in segments],
+        [(UNWATCHED, each.under) for each in segments],
         np.column_stack([own_misses, rows]),
         list(zip(seen, seen, strict=True)),
         step=window.step,

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -54,7 +54,11 @@ def sensitivity(
         return None
     expected, level, rows = expected_coverage(reference), side_level(settings), float(rows_per_window)
     if settings.alarm == "calm":
-        return _calm_sensitivity(reference, settings, watch, rows, window_span(reference, rows, days))
+        learnt = (watch.calm.belief, watch.calm.usual) if watch and watch.calm else None
+        firing = bool(watch and (watch.under.firing or watch.over.firing))
+        return _calm_sensitivity(
+            reference, settings, learnt, firing, rows, window_span(reference, rows, days)
+        )
     edge = healthy_band(reference, settings)[0]
     seen = _smallest_fall(expected, partial(_delay, edge, rows, windows_seen, level))
     if seen is None:
@@ -84,19 +88,27 @@ def _delay(edge: float, rows: float, age: int, level: float, coverage: float, ho
     return won.index(True) + 1 if True in won else None
 
 
+# A job asks twice: for its pages, and for its result.
+@lru_cache(maxsize=64)
 def _calm_sensitivity(
-    reference: Reference, settings: AlarmSettings, watch: CoverageWatch | None, rows: float, days: float
+    reference: Reference,
+    settings: AlarmSettings,
+    learnt: tuple[str, float] | None,
+    firing: bool,
+    rows: float,
+    days: float,
 ) -> Sensitivity | None:
-    rule, state = coverage_rule(reference, settings), watch.calm if watch else None
+    """``learnt`` is the alarm's belief and its usual level."""
+    rule = coverage_rule(reference, settings)
     grid, per_day = rule.scale.grid, max(round(1 / days), 1) if days else 1
-    belief = decode(grid, [state.belief]) if state else starting_belief(rule, [(False, False)])
+    belief = decode(grid, [learnt[0]]) if learnt else starting_belief(rule, [(False, False)])
     swings = belief.sum(axis=(0, 1, 3))[:, None]
-    if watch and (watch.under.firing or watch.over.firing):
+    if firing:
         # A fall is measured from health, so only what is known of the swings is kept.
         belief = starting_belief(replace(rule, swings=swings), [(False, False)])
     correlation, carry = swing_over(grid, days)
     swing = float(np.exp((swings * np.log(correlation)).sum())), float((swings * carry).sum())
-    too_high = departures(rule.scale, np.array([state.usual]) if state else rule.scale.centre)[0, 1]
+    too_high = departures(rule.scale, np.array([learnt[1]]) if learnt else rule.scale.centre)[0, 1]
 
     def delay(coverage: float, horizon: int) -> int | None:
         now, fit = belief, _expected_fit(rule, 1 - coverage, rows * per_day, days, *swing)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
 from mlflow_conformal.stats.metrics.histogram import PROBABILITY_KEYS, Histogram
 from mlflow_conformal.stats.metrics.reliability import class_histogram
@@ -41,6 +40,8 @@ def one_against_rest(summary: Summary) -> list[Histogram]:
 
 def split_brier(summary: Summary) -> BrierSplit:
     """Split the Brier score of a summary that has one, by isotonic regression on its fine histogram."""
+    from scipy.optimize import isotonic_regression
+
     recalibrated = uncertainty = 0.0
     for histogram in one_against_rest(summary):
         count, _, events = histogram.sums.T[:3]

@@ -123,7 +123,9 @@ def summarise(outcomes: Outcomes, segments: Mapping[str, Groups] | None = None) 
     }
     rows = max(_CELLS_PER_BLOCK // max(len(outcomes.classes), 2), _LEAST_BLOCK_ROWS)
     blocks = (outcomes.take(slice(start, start + rows)) for start in range(0, max(len(covered), 1), rows))
-    return replace(sum(map(_summarise_block, blocks), Summary()), by_segment=by_segment)
+    # A tally for each of many classes is too slow to add up block by block.
+    sets = Summary() if outcomes.forecast.task == "regression" else _sets_part(outcomes)
+    return replace(sum(map(_summarise_block, blocks), Summary()) + sets, by_segment=by_segment)
 
 
 def _summarise_block(outcomes: Outcomes) -> Summary:
@@ -145,7 +147,7 @@ def _summarise_block(outcomes: Outcomes) -> Summary:
     )
     if forecast.task == "regression":
         return summary + _regression_part(outcomes.take(_selection(labelled)))
-    return summary + _sets_part(outcomes) + _probability_part(outcomes)
+    return summary + _probability_part(outcomes)
 
 
 def _selection(rows: Bools) -> Ints | slice:

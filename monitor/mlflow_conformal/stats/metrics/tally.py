@@ -149,4 +149,4 @@ def tally_groups(
 
 
 def add_tallies(first: Mapping[str, Tally], second: Mapping[str, Tally]) -> dict[str, Tally]:
-    return {name: first.get(name, Tally()) + second.get(name, Tally()) for name in {**first, **second}}
+    return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}

@@ -13,7 +13,7 @@ import mlflow_conformal as mc
 from mlflow_conformal import names
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.series_runs import generations
-from tests.support.crashing import killed, together, undisturbed
+from tests.support.crashing import killed, lightened, together, undisturbed
 from tests.support.histories import START, days, watched
 from tests.support.monitored import points
 
@@ -37,11 +37,15 @@ class Daily:
         return mc.monitor(self.uri, self.rows, labels=self.labels, time="at", as_of=as_of, **kept)
 
 
-def stream(count, delays=range(1, 31)):
-    """Return the finished table, and its labels by the day on which they come. One in ten is first wrong."""
+def stream(count, trickling=1):
+    """Return the finished table, and its labels by the day on which they come. One in ten is first wrong.
+
+    Every ``trickling`` days has labels that take 1 to 30 days. Those of the others all take 28.
+    """
     table = days(count, bad=range(40, 46), rows=ROWS).rename_axis("id").reset_index()
     table["day"] = table["id"] // ROWS
-    delay = np.random.default_rng(0).choice(delays, len(table))
+    delay = np.random.default_rng(0).choice(range(1, 31), len(table))
+    delay[table["day"] % trickling > 0] = 28
     right = table[["id", "y"]].assign(comes=table["day"] + delay)
     return table, pd.concat([right, right.assign(y=99.0, comes=table["day"] + delay // 2)[::10]])
 
@@ -55,6 +59,12 @@ def assert_as_one_job(uri, table):
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-12, atol=1e-9, err_msg=name)
 
 
+@pytest.fixture(autouse=True)
+def without_loading_or_drawing():
+    with lightened():
+        yield
+
+
 @pytest.fixture(params=["folder", "s3"])
 def ledger(request):
     if request.param == "folder":
@@ -65,8 +75,8 @@ def ledger(request):
 
 
 def test_each_version_ends_with_the_metrics_of_one_job_over_the_finished_table(sqlite, worker, ledger):
-    # Each delay adds a file to each day, and the S3 server is slow to answer.
-    table, labels = stream(90) if ledger == "kept" else stream(90, delays=[28, 30])
+    # Each delay is a write to each day, and the S3 server is slow to answer.
+    table, labels = stream(90, trickling=1 if ledger == "kept" else 10)
     model, chance = watched(), random.Random(0)
     model.add_version(), model.add_version()
     alias = f"models:/{model.name}@champion"

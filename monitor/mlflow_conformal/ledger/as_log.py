@@ -40,6 +40,8 @@ def read_log(
         segments = kept_segments(ledger, listing.rows[day])
         for frame, table in read_day(ledger, listing, day, KeyRange(), segments, now):
             frame.columns = pd.Index([time, *segments, target])
+            if frame[target].dtype == "category":
+                frame[target] = frame[target].astype(object)
             outputs = _outputs(source.holding(table).predict(frame), spec)
             parts.append(frame.assign(**outputs)[frame[target].notna()])
     if not any(map(len, parts)):

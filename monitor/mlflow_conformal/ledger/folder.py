@@ -5,11 +5,12 @@ The same row or label may therefore be in two files, and whoever reads them keep
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from pathlib import PurePosixPath
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +18,7 @@ from pyarrow import fs
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.series.state import LedgerDay
+from mlflow_conformal.ledger.listing import SMALL_BYTES, File, Listing
 from mlflow_conformal.sources.locations import Location, open_root
 from mlflow_conformal.sources.secrecy import safe_cause
 from mlflow_conformal.store.registry import ModelRef
@@ -27,22 +28,12 @@ LABELS, INBOX = "labels", "inbox"
 FORGET = "Restore it from a backup. Or run one job without --ledger, and then give the pending rows again."
 # A task holds about this many bytes of Parquet in memory.
 TASK_BYTES = 32 * 2**20
+_REMEMBERED_BYTES = 64 * 2**20
+_GROUP_BYTES = 4 * 2**20
 _ROWS_PER_GROUP = 2**16
 _VERSION = 1
 
-
-@dataclass(frozen=True)
-class File:
-    path: str
-    size: int
-
-    @property
-    def name(self) -> str:
-        return PurePosixPath(self.path).name
-
-    @property
-    def written(self) -> str:
-        return self.name.removeprefix("_")[:10]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -66,25 +57,18 @@ class KeyRange:
         ]
 
 
-@dataclass(frozen=True)
-class Listing:
-    """The files by day, of this version's ``rows``, of ``all_rows`` of any version, and of ``labels``.
+class _Remembered(dict[str, bytes]):
+    """Small files by their path. None ever changes, so a job need fetch each only once."""
 
-    The ``inbox`` holds labels whose row has yet to be found, and ``unfinished`` files are of killed jobs.
-    """
+    size = 0
 
-    rows: Mapping[str, list[File]]
-    all_rows: Mapping[str, list[File]]
-    labels: Mapping[str, list[File]]
-    inbox: list[File]
-    unfinished: list[File]
+    def add(self, path: str, data: bytes) -> None:
+        if len(data) < SMALL_BYTES and self.size < _REMEMBERED_BYTES:
+            self[path], self.size = data, self.size + len(data)
 
-    @property
-    def days(self) -> dict[str, LedgerDay]:
-        return {
-            day: LedgerDay(len(files) + len(self.labels.get(day, ())), max(each.written for each in files))
-            for day, files in sorted(self.rows.items())
-        }
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # Spark's workers start with none.
+        return _Remembered, ()
 
 
 @dataclass(frozen=True)
@@ -98,6 +82,7 @@ class Ledger:
     base: str
     rows: str
     today: date
+    _remembered: _Remembered = field(default_factory=_Remembered, compare=False, repr=False)
 
     @classmethod
     def of(cls, address: str, ref: ModelRef, stream: str, today: date) -> "Ledger":
@@ -110,13 +95,9 @@ class Ledger:
         return cls(root, base, f"rows/v{ref.version or 0}-{digest(ref.identity)[:8]}", today)
 
     def listing(self) -> Listing:
-        with self._access("list"):
-            found = self.root.filesystem.get_file_info(fs.FileSelector(self.base, True, recursive=True))
         listing = Listing(defaultdict(list), defaultdict(list), defaultdict(list), [], [])
-        for info in sorted(found, key=lambda each: each.path):
-            if not (info.is_file and info.extension == "parquet") or info.base_name.startswith("."):
-                continue
-            file, folder = File(info.path, info.size), PurePosixPath(info.path).parent
+        for file in self._files(self.base):
+            folder = PurePosixPath(file.folder)
             if file.name.startswith("_"):
                 listing.unfinished.append(file)
             elif folder.name == INBOX:
@@ -135,11 +116,27 @@ class Ledger:
             listing.unfinished,
         )
 
+    def read_each(self, files: Sequence[File], read: Callable[[File], T]) -> list[T]:
+        """Read all the files of one folder, as they are now if another job has since merged some."""
+        while True:
+            try:
+                return [read(each) for each in files]
+            except FileNotFoundError:
+                now = [each for each in self._files(files[0].folder) if not each.name.startswith("_")]
+                if now == list(files) or not any(each.is_merged for each in now):
+                    raise
+                files = now
+
+    def read_all(
+        self, files: Sequence[File], keys: KeyRange | None = None, columns: Sequence[str] | None = None
+    ) -> list[pa.Table]:
+        return self.read_each(files, lambda each: self.read(each, keys, columns))
+
     def read(
         self, file: File, keys: KeyRange | None = None, columns: Sequence[str] | None = None
     ) -> pa.Table:
         """Return a file's rows. One that is not there raises ``FileNotFoundError``."""
-        with self._access("read", file), self.root.filesystem.open_input_file(file.path) as opened:
+        with self.opened(file) as opened:
             parquet = pq.ParquetFile(opened, page_checksum_verification=True)
             if int((parquet.schema_arrow.metadata or {}).get(b"format_version", 1)) > _VERSION:
                 raise JobError(f"{self._name(file)} is of a later release. Upgrade mlflow-conformal.")
@@ -149,16 +146,33 @@ class Ledger:
                 opened, columns=columns, filters=keys.filters, page_checksum_verification=True
             )
 
-    def columns(self, file: File) -> list[str]:
-        with self._access("read", file), self.root.filesystem.open_input_file(file.path) as opened:
-            return list(pq.read_schema(opened).names)
+    def schema(self, file: File) -> pa.Schema:
+        with self.opened(file) as opened:
+            return pq.read_schema(opened)
+
+    @contextmanager
+    def opened(self, file: File) -> Iterator[pa.NativeFile]:
+        """A small file is fetched whole, since an object store would be asked for each of its columns."""
+        with self._access("read", file):
+            if (data := self._remembered.get(file.path)) is None:
+                with self.root.filesystem.open_input_file(file.path) as opened:
+                    if not file.is_small:
+                        yield opened
+                        return
+                    self._remembered.add(file.path, data := opened.read())
+            yield pa.BufferReader(data)
 
     def write(self, folder: str, table: pa.Table, tag: str = "") -> None:
         if table.num_rows:
-            # Sorted, so that a task skips the row groups outside its range of keys.
-            table = table.sort_by("key").replace_schema_metadata({"format_version": str(_VERSION)})
-            pq.write_table(table, data := pa.BufferOutputStream(), _ROWS_PER_GROUP, write_page_checksum=True)
-            self.put(f"{folder}/{self.today}-{secrets.token_hex(8)}{tag}.parquet", data.getvalue())
+            self.put(f"{folder}/{self.today}-{secrets.token_hex(8)}{tag}.parquet", _as_parquet(table, {}))
+
+    def replace(
+        self, files: Sequence[File], table: pa.Table, parts: int, notes: Mapping[bytes, bytes]
+    ) -> None:
+        """Put a merged file in the place of some others, under the newest one's day, for its retention."""
+        folder, written = PurePosixPath(files[0].folder).relative_to(self.base), max(x.written for x in files)
+        self.put(f"{folder}/{written}-{secrets.token_hex(8)}-of{parts}.parquet", _as_parquet(table, notes))
+        self.delete(files)
 
     def put(self, name: str, data: bytes) -> None:
         filesystem, path = self.root.filesystem, PurePosixPath(self.base, name)
@@ -172,6 +186,7 @@ class Ledger:
                 stream.write(data)
             if has_folders:
                 filesystem.move(str(aside), str(path))
+        self._remembered.add(str(path), data)
 
     def get(self, name: str) -> bytes | None:
         with suppress(FileNotFoundError), self._access("read"):
@@ -194,6 +209,21 @@ class Ledger:
                 self.delete([*listing.labels.get(day, ()), *files])
         self.delete(each for each in listing.unfinished if each.written < limit)
 
+    def _files(self, folder: str) -> list[File]:
+        """A listing takes time, and can miss both a merged file and its parts. The next one shows it."""
+        found = self._listed(folder)
+        while True:
+            again = self._listed(folder)
+            if not any(each.is_merged for each in set(again).difference(found)):
+                return found
+            found = again
+
+    def _listed(self, folder: str) -> list[File]:
+        with self._access("list"):
+            found = self.root.filesystem.get_file_info(fs.FileSelector(folder, True, recursive=True))
+        files = (File(each.path, each.size) for each in found if each.is_file and each.extension == "parquet")
+        return sorted((each for each in files if not each.name.startswith(".")), key=lambda each: each.path)
+
     def _name(self, file: File) -> str:
         return f"The ledger's file {self.root.name.rstrip('/')}{file.path.removeprefix(self.root.path)}"
 
@@ -212,3 +242,18 @@ class Ledger:
             raise JobError(
                 f"Cannot {action} the ledger at {self.root.name}: {cause}. It is safe to run the job again."
             ) from None
+
+
+def _as_parquet(table: pa.Table, notes: Mapping[bytes, bytes]) -> bytes:
+    # Sorted, so that a task skips the row groups outside its range of keys.
+    table = table.sort_by("key").replace_schema_metadata({b"format_version": str(_VERSION), **notes})
+    pq.write_table(
+        table,
+        data := pa.BufferOutputStream(),
+        min(_ROWS_PER_GROUP, 1 + _GROUP_BYTES * len(table) // table.nbytes),
+        # Hashes, times and predictions seldom repeat, and looking for repeats takes most of the time.
+        use_dictionary=[each.name for each in table.schema if each.type == pa.string()],
+        write_statistics=["key"],
+        write_page_checksum=True,
+    )
+    return bytes(data.getvalue().to_pybytes())

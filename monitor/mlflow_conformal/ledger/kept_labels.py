@@ -1,21 +1,25 @@
 """Labels in a ledger. They come into its inbox, and are then filed under the day of their row."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api.extensions import ExtensionArray
 
 from mlflow_conformal import spellings
 from mlflow_conformal.columns.categories import canonical
-from mlflow_conformal.columns.hashes import text_words
-from mlflow_conformal.columns.labels import as_groups
-from mlflow_conformal.ledger.folder import INBOX, LABELS, File, KeyRange, Ledger, Listing
+from mlflow_conformal.columns.cells import mask
+from mlflow_conformal.columns.hashes import words_of
+from mlflow_conformal.columns.ids import id_texts
+from mlflow_conformal.ledger.folder import INBOX, LABELS, KeyRange, Ledger
+from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.label_sources import LabelRules, one_label_per_id
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.stats.arrays import Hashes, Ints
+from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 
 # Marks a file of the inbox whose labels have been looked for among all rows.
 _SEARCHED = "-searched"
@@ -25,74 +29,111 @@ _SAME_LABEL = ["key", "label", "time"]
 
 def keys_of(ids: pd.Series) -> Hashes:
     """Return a hash of each id, the same for 7, 7.0 and "7". It is 0 where there is none."""
-    groups = as_groups(ids)
-    return np.where(groups.codes < 0, np.uint64(0), text_words(groups))
+    texts = id_texts(ids)
+    return np.where(
+        mask(texts.is_valid()),
+        words_of(texts.fill_null("").cast(pa.binary()).to_numpy(zero_copy_only=False)),
+        np.uint64(0),
+    )
 
 
 def as_kept(
     keys: Hashes, labels: pd.Series, times: pd.Series | None, kind: Kind, today: date
 ) -> pd.DataFrame:
     """Return labels as a ledger holds them. ``given`` orders those without a time of their own."""
+    values: Floats | ExtensionArray
     if kind == "number":
         values = labels.to_numpy(np.float64, na_value=np.nan)
     else:
         codes, distinct = pd.factorize(labels)
-        values = np.array(
-            [*(each if isinstance(each, str) else canonical(each) for each in distinct), None], object
-        )[codes]
+        texts = [each if isinstance(each, str) else canonical(each) for each in distinct]
+        values = pd.Categorical(np.array(texts, object)).take(codes, allow_fill=True)
     time = _NO_TIME if times is None else times.fillna(_NO_TIME).array
+    written = pd.Categorical([str(today)]).repeat(len(keys))
     kept = pd.DataFrame(
-        {"key": keys, "label": values, "time": time, "given": datetime.now(UTC), "written": str(today)}
+        {"key": keys, "label": values, "time": time, "given": datetime.now(UTC), "written": written}
     )
     return kept[kept["label"].notna() & (keys != 0)].astype(
         dict.fromkeys(("time", "given"), "datetime64[us, UTC]")
     )
 
 
-def receive(ledger: Ledger, rules: LabelRules, rows: pd.DataFrame) -> int:
-    """Put labels into the inbox, unless they contradict each other. Return how many there are."""
-    one_label_per_id(rows, replace(rules, as_of=pd.Timestamp.max.tz_localize(UTC)))
-    times = rows[rules.time] if rules.time else None
-    labels = as_kept(keys_of(rows[rules.id]), rows[rules.target], times, rules.kind, ledger.today)
-    ledger.write(INBOX, _as_table(labels))
+def receive(ledger: Ledger, rules: LabelRules, chunks: Callable[[], Iterable[pd.DataFrame]]) -> int:
+    """Put labels into the inbox, unless they contradict each other. Return how many there are.
+
+    Only hashes of the ids are held. The ``chunks`` are read again if some id may have two labels.
+    """
+
+    def as_table(rows: pd.DataFrame) -> pa.Table:
+        times = rows[rules.time] if rules.time else None
+        return _as_table(
+            as_kept(keys_of(rows[rules.id]), rows[rules.target], times, rules.kind, ledger.today)
+        )
+
+    if not (tables := [as_table(each) for each in chunks()]):
+        return 0
+    labels = pa.concat_tables(tables)
+    if len(suspects := _with_two_labels(labels)):
+        rows = pd.concat(each[np.isin(keys_of(each[rules.id]), suspects)] for each in chunks())
+        one_label_per_id(rows, replace(rules, as_of=pd.Timestamp.max.tz_localize(UTC)))
+    ledger.write(INBOX, labels)
     return len(labels)
+
+
+def _with_two_labels(labels: pa.Table) -> Hashes:
+    """Return the keys that have different labels for one time."""
+    keys = np.sort(labels["key"].to_numpy())
+    repeated = pc.is_in(labels["key"], pa.array(keys[1:][keys[1:] == keys[:-1]]))
+    different = labels.select(_SAME_LABEL).filter(repeated).to_pandas().drop_duplicates()
+    suspects: Hashes = different["key"][different.duplicated(["key", "time"])].unique()
+    return suspects
 
 
 def file_under(
     ledger: Ledger, day: str, labels: pd.DataFrame, filed: Sequence[File], keys: KeyRange | None = None
 ) -> None:
     """Write the labels that a day does not have yet, so that giving an old one again undoes no correction."""
+    if not len(labels):
+        return
+    if filed or not labels["key"].is_unique:
+        known = read_labels(ledger, filed, keys, _SAME_LABEL)
+        known = known[known["key"].isin(labels["key"])] if len(known) else known
+        both = pd.concat([each for each in (known, labels[_SAME_LABEL]) if len(each)], ignore_index=True)
+        labels = labels[~both.duplicated().to_numpy()[len(known) :]]
     if len(labels):
-        known = read_labels(ledger, filed, keys)
-        both = pd.concat([each for each in (known, labels) if len(each)], ignore_index=True)
-        ledger.write(
-            f"{LABELS}/{day}", _as_table(both[~both.duplicated(_SAME_LABEL) & (both.index >= len(known))])
-        )
+        ledger.write(f"{LABELS}/{day}", _as_table(labels))
 
 
-def read_labels(ledger: Ledger, files: Iterable[File], keys: KeyRange | None) -> pd.DataFrame:
-    tables = [ledger.read(file, keys) for file in files]
+def read_labels(
+    ledger: Ledger, files: Sequence[File], keys: KeyRange | None, columns: Sequence[str] | None = None
+) -> pd.DataFrame:
+    tables = ledger.read_all(files, keys, columns)
     return pa.concat_tables(tables, promote_options="permissive").to_pandas() if tables else pd.DataFrame()
 
 
-def labels_of(labels: pd.DataFrame, row_keys: Sequence[Hashes], as_of: datetime) -> np.ndarray:
-    """Return each row's latest label up to ``as_of``, under any of its keys; None or NaN if it has none."""
+def labels_of(labels: pd.DataFrame, row_keys: Sequence[Hashes], as_of: datetime) -> ExtensionArray | Floats:
+    """Return each row's latest label up to ``as_of``, under any of its keys; NaN if it has none."""
     if not len(labels):
         return np.full(len(row_keys[0]), np.nan)
+    if labels["label"].dtype.kind != "f":
+        labels = labels.astype({"label": "category"})
     labels = labels[labels["time"] <= as_of]
-    # "N/A" may be a class, but beside another label for the same id it is a placeholder.
-    codes, distinct = pd.factorize(labels["label"]) if labels["label"].dtype.kind != "f" else (0, [0])
-    is_real = np.array([spellings.fold(str(each)) not in spellings.MISSING - {"none"} for each in distinct])[
-        codes
-    ]
-    latest = (
-        labels.assign(is_real=is_real)
-        .sort_values(["is_real", "time", "given"])
-        .drop_duplicates("key", keep="last")
-    )
-    places: Ints = np.max([pd.Index(latest["key"]).get_indexer(each) for each in row_keys], axis=0)
-    values = latest["label"].to_numpy()
-    return np.append(values, np.array([None], values.dtype))[places]
+    if not (index := pd.Index(labels["key"])).is_unique:
+        labels = labels.assign(is_real=_is_real(labels["label"])).sort_values(["is_real", "time", "given"])
+        labels = labels.drop_duplicates("key", keep="last")
+        index = pd.Index(labels["key"])
+    places: Ints = np.max([index.get_indexer(each) for each in row_keys], axis=0)
+    found: ExtensionArray | Floats = pd.api.extensions.take(labels["label"].values, places, allow_fill=True)
+    return found
+
+
+def _is_real(labels: pd.Series) -> Bools:
+    """N/A may be a class, but beside another label for the same id it is a placeholder."""
+    if labels.dtype.kind == "f":
+        return np.ones(len(labels), bool)
+    real = [spellings.fold(each) not in spellings.MISSING - {"none"} for each in labels.cat.categories]
+    marks: Bools = np.array(real)[labels.cat.codes]
+    return marks
 
 
 @dataclass(frozen=True)
@@ -120,7 +161,7 @@ class Filing:
             if day not in self.open_days and not (waiting & is_new).any():
                 break
             rows = np.concatenate(
-                [ledger.read(each, keys, ["key"])["key"].to_numpy() for each in listing.all_rows[day]]
+                [each["key"].to_numpy() for each in ledger.read_all(listing.all_rows[day], keys, ["key"])]
             )
             found = labels["key"].isin(rows).to_numpy()
             file_under(ledger, day, labels[found], listing.labels.get(day, ()), keys)
@@ -132,7 +173,6 @@ class Filing:
 
 def _as_table(labels: pd.DataFrame) -> pa.Table:
     table = pa.Table.from_pandas(labels, preserve_index=False)
-    texts = [
-        each.with_type(pa.string()) if pa.types.is_large_string(each.type) else each for each in table.schema
-    ]
+    is_text = pa.types.is_large_string, pa.types.is_dictionary
+    texts = [x.with_type(pa.string()) if any(test(x.type) for test in is_text) else x for x in table.schema]
     return table.cast(pa.schema(texts))

@@ -9,12 +9,13 @@ import pandas as pd
 import pyarrow as pa
 
 from mlflow_conformal.columns.labels import as_groups
-from mlflow_conformal.ledger.folder import File, KeyRange, Ledger, Listing
+from mlflow_conformal.ledger.folder import KeyRange, Ledger
 from mlflow_conformal.ledger.kept_labels import as_kept, file_under, keys_of, labels_of, read_labels
 from mlflow_conformal.ledger.kept_predictions import FromLedger, as_columns
+from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.reducer import PredictedRows, WindowReducer
 from mlflow_conformal.measure.scored_rows import as_tick, with_times
-from mlflow_conformal.series.measurements import Measurements
+from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.stats.arrays import Hashes, Ints
 
 _SEGMENT = "segment "
@@ -26,26 +27,33 @@ _END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 class Keeper:
     """Predicts a chunk, and keeps the rows that the ledger lacks, with any labels beside them.
 
-    Its measurements are of the input alone. They give the samples, which need the features.
+    Its measurements hold only the samples, which need the features.
     """
 
     ledger: Ledger
     listing: Listing
     reducer: WindowReducer
     id: str
-    _last_day: dict[str, Hashes] = field(default_factory=dict)
+    _last_day: dict[str, pd.Index] = field(default_factory=dict)
 
-    def __call__(self, chunk: pd.DataFrame) -> Measurements:
+    def predict(self, chunk: pd.DataFrame) -> tuple[PredictedRows | None, LeftOut]:
         # A row from the future is kept too, since it may not be given again.
-        rows, left_out = replace(self.reducer, as_of=_END_OF_TIME).predict(chunk)
-        if rows is not None and rows.clock is not None:
-            self._keep(rows, rows.clock)
-            left_out = replace(left_out, in_future=int((rows.clock > as_tick(self.reducer.as_of)).sum()))
-        return self.reducer.reduce((rows, left_out))
+        return replace(self.reducer, as_of=_END_OF_TIME).predict(chunk)
 
-    def _keep(self, rows: PredictedRows, clock: Ints) -> None:
+    def keep(self, predicted: tuple[PredictedRows | None, LeftOut]) -> Measurements:
+        rows, left_out = predicted
+        if rows is None:
+            return self.reducer.reduce(predicted)
+        assert rows.clock is not None
+        hashes = self.reducer.source.row_hashes(rows.chunk)
+        # The labels are read first, so that a chunk with a bad one is not kept.
+        sampled = self.reducer.sample(rows, hashes)
+        self._keep(rows, rows.clock, hashes)
+        in_future = int((rows.clock > as_tick(self.reducer.as_of)).sum())
+        return replace(sampled, left_out=replace(left_out, in_future=in_future))
+
+    def _keep(self, rows: PredictedRows, clock: Ints, hashes: Hashes) -> None:
         layout, chunk = self.reducer.layout, rows.chunk
-        hashes = self.reducer.source.row_hashes(chunk)
         # A row without an id is known by its content, and can have only a label that comes with it.
         keys = np.where((keys := keys_of(chunk[self.id])) == 0, hashes, keys)
         segments = {f"{_SEGMENT}{name}": as_groups(chunk[name]) for name in layout.segments}
@@ -64,29 +72,27 @@ class Keeper:
         identities, days = with_times(keys, clock), clock.view("datetime64[us]").astype("datetime64[D]")
         for number, part in pd.Series(days.view(np.int64)).groupby(days.view(np.int64)).indices.items():
             day = str(np.datetime64(int(number), "D"))
+            new = part[self._held(day).get_indexer(identities[part]) < 0]
             self.ledger.write(
-                f"{self.ledger.rows}/{day}", table.take(part[~np.isin(identities[part], self._held(day))])
+                f"{self.ledger.rows}/{day}", table if len(new) == len(table) else table.take(new)
             )
             if layout.target and layout.target in chunk:
                 kind, given = layout.columns[layout.target], chunk[layout.target].iloc[part]
                 labels = as_kept(_own_keys(keys[part], clock[part]), given, None, kind, self.ledger.today)
                 file_under(self.ledger, day, labels, self.listing.labels.get(day, ()))
 
-    def _held(self, day: str) -> Hashes:
+    def _held(self, day: str) -> pd.Index:
         if day not in self._last_day:
             self._last_day.clear()
-            tables = (
-                self.ledger.read(each, columns=["key", "time"]) for each in self.listing.rows.get(day, ())
-            )
-            self._last_day[day] = np.concatenate(
-                [np.empty(0, np.uint64), *(with_times(*_keys_and_clock(each)) for each in tables)]
-            )
+            tables = self.ledger.read_all(self.listing.rows.get(day, ()), columns=["key", "time"])
+            held = [np.empty(0, np.uint64), *(with_times(*_keys_and_clock(each)) for each in tables)]
+            self._last_day[day] = pd.Index(np.concatenate(held)).unique()
         return self._last_day[day]
 
 
 def kept_segments(ledger: Ledger, files: Sequence[File]) -> list[str]:
     """Return the segment columns that any of some files holds."""
-    names = (name for each in files for name in ledger.columns(each))
+    names = (name for each in ledger.read_each(files, ledger.schema) for name in each.names)
     return sorted({name.removeprefix(_SEGMENT) for name in names if name.startswith(_SEGMENT)})
 
 
@@ -94,14 +100,14 @@ def read_day(
     ledger: Ledger, listing: Listing, day: str, keys: KeyRange, segments: Sequence[str], as_of: datetime
 ) -> Iterator[tuple[pd.DataFrame, pa.Table]]:
     """Yield a day's rows, each once: a frame of time, segments and label, beside the predictions."""
-    tables = [ledger.read(each, keys) for each in listing.rows[day]]
+    tables = ledger.read_all(listing.rows[day], keys)
     identities = np.concatenate([with_times(*_keys_and_clock(each)) for each in tables])
     is_first = np.split(~pd.Index(identities).duplicated(), np.cumsum([len(each) for each in tables]))
     # Jobs may have differed in their segments, or in whether they were given features or a log.
     alike: dict[tuple[str, ...], list[pa.Table]] = {}
     for table, first in zip(tables, is_first, strict=False):
         alike.setdefault(tuple(table.column_names), []).append(table.filter(first))
-    labels = read_labels(ledger, listing.labels.get(day, ()), keys)
+    labels = read_labels(ledger, listing.labels.get(day, ()), keys, ["key", "label", "time", "given"])
     for table in map(pa.concat_tables, alike.values()):
         row_keys, clock = _keys_and_clock(table)
         kept = [name for name in table.column_names if name.startswith(_SEGMENT)]

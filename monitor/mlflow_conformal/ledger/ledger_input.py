@@ -8,11 +8,13 @@ from typing import TypeVar
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.ledger.folder import FORGET, KeyRange, Ledger, Listing
+from mlflow_conformal.ledger.folder import FORGET, KeyRange, Ledger
 from mlflow_conformal.ledger.kept_labels import Filing, receive
 from mlflow_conformal.ledger.kept_predictions import DESCRIPTION, FromLedger
 from mlflow_conformal.ledger.kept_rows import DayReducer, Keeper
-from mlflow_conformal.measure.chunks import T, add_up, reduce_chunks
+from mlflow_conformal.ledger.listing import Listing
+from mlflow_conformal.ledger.merging import count_origins, merge, plan_merges
+from mlflow_conformal.measure.chunks import Stages, T, add_up, reduce_chunks
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.on_spark import check_labels, reduce_tasks
 from mlflow_conformal.measure.reducer import WindowReducer
@@ -20,6 +22,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.read_plan import ReadPlan
+from mlflow_conformal.series.state import LedgerDay
 from mlflow_conformal.sources.spark import SparkSource
 
 Task = TypeVar("Task")
@@ -49,6 +52,14 @@ class LedgerInput(JobInput):
     _brought: Measurements | None = field(default=None, init=False)
 
     def _reduce(self, reducer: WindowReducer) -> Measurements:
+        try:
+            return self._keep_and_read(reducer)
+        except FileNotFoundError:
+            raise JobError(
+                f"Files left the ledger at {self.ledger.root.name} while it was read. Run the job again."
+            ) from None
+
+    def _keep_and_read(self, reducer: WindowReducer) -> Measurements:
         calendar, plan, listing = reducer.calendar, reducer.plan, self.ledger.listing()
         assert calendar is not None
         if self._brought is None:
@@ -57,6 +68,10 @@ class LedgerInput(JobInput):
             listing = self._file_labels(plan, calendar, self._brought.arrivals)
         slots = set(reducer.only or ()) or self._touched(listing, plan, calendar, self._brought.arrivals)
         days = sorted(_days_of(slots, calendar, listing.rows))
+        # A day that has not ended may hold rows that are yet to count, so it is read again.
+        today = str(reducer.as_of.astimezone(UTC).date())
+        read = {day: self._counted(listing, day) for day in days if day < today}
+        listing = self._merged(listing, days)
         tasks = [
             (day, keys)
             for day in days
@@ -64,18 +79,11 @@ class LedgerInput(JobInput):
         ]
         source = FromLedger(reducer.source.reference, reducer.source.calibration, reducer.source.classes)
         self.progress(f"Reading {len(days):,} days of the ledger")
-        try:
-            found = self._sum(
-                DayReducer(self.ledger, listing, replace(reducer, source=source), source, frozenset(slots)),
-                tasks,
-            )
-        except FileNotFoundError:
-            raise JobError(
-                f"Files left the ledger at {self.ledger.root.name} while it was read. Run the job again."
-            ) from None
-        brought = self._brought.of_slots((found := found or reducer.nothing).arrivals)
-        # A day that has not ended may hold rows that are yet to count, so it is read again.
-        read = {day: listing.days[day] for day in days if day < str(reducer.as_of.astimezone(UTC).date())}
+        days_reducer = DayReducer(
+            self.ledger, listing, replace(reducer, source=source), source, frozenset(slots)
+        )
+        found = self._sum(days_reducer, tasks) or reducer.nothing
+        brought = self._brought.of_slots(found.arrivals)
         kept = {
             day: each
             for day, each in {**plan.ledger_days, **read}.items()
@@ -94,6 +102,22 @@ class LedgerInput(JobInput):
     def finish(self) -> None:
         self.ledger.expire(self.expired_before)
 
+    def _counted(self, listing: Listing, day: str) -> LedgerDay:
+        """Count a day's files so that no merge can make a later count lower."""
+        folders = listing.rows[day], listing.labels.get(day, ())
+        written = max(each.written for each in listing.rows[day])
+        return LedgerDay(sum(count_origins(self.ledger, files) for files in folders), written)
+
+    def _merged(self, listing: Listing, days: Sequence[str]) -> Listing:
+        """Merge the small files of some days, and return the files as they are then."""
+        folders = (kind.get(day, ()) for day in days for kind in (listing.rows, listing.labels))
+        if not (merges := [each for files in folders for each in plan_merges(self.ledger, files)]):
+            return listing
+        self._sum(partial(merge, self.ledger), merges)
+        now = self.ledger.listing()
+        # A day that has gone meanwhile keeps its files' names, so that reading them fails.
+        return replace(now, rows={**listing.rows, **now.rows}, labels={**listing.labels, **now.labels})
+
     def _check_whole(self, listing: Listing, plan: ReadPlan, calendar: Calendar) -> None:
         """Refuse a ledger that has lost files which a pending window still needs."""
         found = listing.days
@@ -108,13 +132,14 @@ class LedgerInput(JobInput):
     def _keep(self, reducer: WindowReducer, listing: Listing) -> Measurements:
         """Keep the job's rows and labels, and return the measurements of its rows alone."""
         if labels := self.labels:
+            ledger, rules = self.ledger, labels.rules
             if isinstance(labels.source, SparkSource):
-                check_labels(labels.source, labels.rules)
+                check_labels(labels.source, rules)
                 reduce_chunks(
-                    labels.source, labels.rules.columns, partial(receive, self.ledger, labels.rules)
+                    labels.source, rules.columns, lambda rows: receive(ledger, rules, lambda: [rows])
                 )
             else:
-                receive(self.ledger, labels.rules, labels.source.read(labels.rules.columns))
+                receive(ledger, rules, partial(labels.source.chunks, rules.columns))
         if isinstance(source := reducer.source, FromLedger):
             return reducer.nothing
         if not listing.rows:
@@ -122,13 +147,13 @@ class LedgerInput(JobInput):
             self.ledger.put(f"{self.ledger.rows}/{_DESCRIPTION_FILE}", described.encode())
         layout, start = reducer.layout, reducer.plan.read_from
         beside = replace(layout, target=layout.target if layout.target in layout.columns else None)
-        keeper = Keeper(self.ledger, listing, replace(reducer, layout=beside, checks_inputs=True), self.id)
+        keeper = Keeper(self.ledger, listing, replace(reducer, layout=beside), self.id)
         since = (layout.time, start) if layout.time and start else None
         return (
             reduce_chunks(
                 self.source,
                 layout.columns,
-                keeper,
+                Stages(keeper.predict, keeper.keep),
                 since=since,
                 outputs=reducer.outputs,
                 progress=self.progress,

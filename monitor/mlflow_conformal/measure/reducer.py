@@ -1,7 +1,7 @@
 """From a chunk of rows to a summary for each window. The same code runs on one machine and on Spark."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
@@ -11,10 +11,11 @@ import pandas as pd
 from mlflow_conformal.columns.hashes import hash_columns
 from mlflow_conformal.columns.labels import as_groups, label_hashes
 from mlflow_conformal.columns.weights import read_weights
+from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.measure.recutting import HeldPredictions
 from mlflow_conformal.measure.scored_rows import ScoredRows, as_tick, as_time, with_times
 from mlflow_conformal.measure.unpredictable import predict_sound_rows
-from mlflow_conformal.model.adaptation import Schedule, in_force
+from mlflow_conformal.model.adaptation import in_force
 from mlflow_conformal.model.evaluate import read_segments
 from mlflow_conformal.model.predictions import Predictions, PredictionSource, score
 from mlflow_conformal.model.tabular.column import Kind
@@ -22,8 +23,9 @@ from mlflow_conformal.options import ReadOptions
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.series.read_plan import ReadPlan
+from mlflow_conformal.series.window_summary import Arrival
 from mlflow_conformal.sources import open_source
-from mlflow_conformal.stats.arrays import Bools, Ints, Rows
+from mlflow_conformal.stats.arrays import Bools, Hashes, Ints, Rows
 
 NO_SLOT = -1
 _ROWS_TO_CHECK_A_LOG = 2_000
@@ -73,12 +75,15 @@ class WindowReducer:
     plan: ReadPlan = field(default_factory=ReadPlan)
     slots: Ints | None = None
     only: Mapping[int, tuple[float, ...]] | None = None
-    checks_inputs: bool = False
     held: HeldPredictions | None = None
 
     @property
     def nothing(self) -> Measurements:
         return Measurements(self.plan, sampled=self.sampled)
+
+    @property
+    def corrects(self) -> bool:
+        return self.plan.served is not None
 
     @property
     def outputs(self) -> int:
@@ -118,24 +123,52 @@ class WindowReducer:
         rows, left_out = predicted
         if rows is None:
             return replace(self.nothing, left_out=left_out)
-        scored, windows, spec = self._scored(rows), list(_rows_by_slot(rows.slots)), self.source.calibration
-        features = rows.chunk[list(spec.inputs)] if spec and self.source.has_features else None
-        arrivals, samples, thresholds, checks = {}, {}, {}, {}
-        sampled_from = windows[-self.sampled :][0][0]
-        for slot, part in windows:
+        windows = self._windows(rows, self._scored(rows))
+        arrivals = {
+            slot: window.arrival(self.plan.seen_until.get(slot), self.source.calibration)
+            for slot, (window, _) in windows.items()
+        }
+        total = replace(self.nothing, arrivals=arrivals, left_out=left_out)
+        return self._with_samples(total, rows, windows, checks=self.corrects)
+
+    def sample(self, rows: PredictedRows, hashes: Hashes) -> Measurements:
+        """Return the samples alone, and an empty arrival for each slot. It needs the ``row_hashes``."""
+        windows = self._windows(rows, self._scored(rows, hashes))
+        total = replace(self.nothing, arrivals=dict.fromkeys(windows, Arrival()))
+        return self._with_samples(total, rows, windows, checks=True)
+
+    def _windows(self, rows: PredictedRows, scored: ScoredRows) -> dict[int, tuple[ScoredRows, Rows]]:
+        """Return each slot's rows as they were served, and their places in the chunk."""
+        windows = {}
+        for slot, part in _rows_by_slot(rows.slots):
             window = scored.take(part)
-            if self.plan.served is not None:
-                thresholds[slot] = self._thresholds(slot, self.plan.served)
+            if self.corrects:
                 predictions = rows.predictions.take(part)
-                window = window.served_at(predictions, thresholds[slot])
+                window = window.served_at(predictions, self._thresholds(slot))
                 if self.held:
                     self.held.hold(slot, window, predictions, rows.chunk.index.to_numpy()[part])
-            arrivals[slot] = window.arrival(self.plan.seen_until.get(slot), spec)
-            if features is not None and slot >= sampled_from:
-                samples[slot] = window.sample(features.iloc[part])
-            if features is not None and (self.checks_inputs or self.plan.served is not None):
-                checks[slot] = window.sample(features.iloc[part], _ROWS_TO_CHECK_INPUTS)
-        return Measurements(self.plan, arrivals, samples, self.sampled, left_out, None, thresholds, checks)
+            windows[slot] = window, part
+        return windows
+
+    def _with_samples(
+        self,
+        total: Measurements,
+        rows: PredictedRows,
+        windows: Mapping[int, tuple[ScoredRows, Rows]],
+        *,
+        checks: bool,
+    ) -> Measurements:
+        if self.corrects:
+            total = replace(total, thresholds={slot: self._thresholds(slot) for slot in windows})
+        if not ((spec := self.source.calibration) and self.source.has_features):
+            return total
+        features, newest = rows.chunk[list(spec.inputs)], list(windows)[-self.sampled :]
+
+        def sampled(slots: Iterable[int], size: int) -> dict[int, Sample]:
+            return {slot: windows[slot][0].sample(features.iloc[windows[slot][1]], size) for slot in slots}
+
+        input_checks = sampled(windows if checks else (), _ROWS_TO_CHECK_INPUTS)
+        return replace(total, samples=sampled(newest, Sample.size), input_checks=input_checks)
 
     def usable(self, chunk: pd.DataFrame) -> tuple[pd.DataFrame, Ints | None, LeftOut]:
         """Return the rows that belong in a window, their times, and counts of the others."""
@@ -191,7 +224,8 @@ class WindowReducer:
             return np.zeros(len(chunk), np.int64) if self.slots is None else self.slots[chunk.index]
         return self.calendar.numbers(pd.Series(clock.view("datetime64[us]")).dt.tz_localize(UTC))
 
-    def _thresholds(self, slot: int, served: Schedule) -> tuple[float, ...]:
+    def _thresholds(self, slot: int) -> tuple[float, ...]:
+        served = self.plan.served or ()
         if self.only is not None:
             return self.only[slot]
         if self.calendar is None:
@@ -199,11 +233,17 @@ class WindowReducer:
         calendar = self.calendar
         return next((each.values for each in reversed(served) if calendar.number(each.since) <= slot), ())
 
-    def _scored(self, rows: PredictedRows) -> ScoredRows:
+    def _scored(self, rows: PredictedRows, hashes: Hashes | None = None) -> ScoredRows:
+        """Rows whose ``hashes`` are given serve only as samples, and lack what a summary needs."""
         chunk, predictions, clock = rows.chunk, rows.predictions, rows.clock
-        target, segments, corrects = self.layout.target, self.layout.segments, self.plan.served is not None
+        target, segments, corrects = self.layout.target, self.layout.segments, self.corrects
         truth = chunk[target] if target else None
-        outcomes = score(predictions.at(()) if corrects else predictions, truth, with_scores=corrects)
+        uncorrected = predictions.at(()) if corrects else predictions
+        outcomes = score(uncorrected, truth, with_scores=corrects and hashes is None)
+        if hashes is not None:
+            return ScoredRows(
+                outcomes, with_times(hashes, clock), hashes, np.zeros(len(chunk), bool), {}, clock
+            )
         hashes, is_calibration_row = self.source.identify(chunk, labels := label_hashes(outcomes))
         if self.layout.weight:
             outcomes = replace(outcomes, weights=(weights := read_weights(chunk[self.layout.weight])))

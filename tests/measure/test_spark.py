@@ -251,6 +251,36 @@ def test_labels_join_by_the_same_rules_wherever_each_side_is(in_spark, spark):
     assert found == labelled(rows, labels)
 
 
+def test_only_the_labels_of_the_rows_ids_are_judged_and_others_files_are_not_read(spark, tmp_path):
+    pd.DataFrame({"id": [4, 5, 5, 6], "y": ["a", "b", "c", "d"]}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"id": range(10, 2_000), "y": "e"}).to_parquet(later := tmp_path / "b.parquet")
+    # Its footer stays whole, so only reading its rows would fail.
+    later.write_bytes(b"PAR1" + bytes(1_000) + later.read_bytes()[1_004:])
+    rows, labels = pd.DataFrame({"id": [4, 6]}), f"spark:{tmp_path}"
+    assert labelled(on_spark(spark, rows), labels) == labelled(rows, labels) == {(4, "a"): 1, (6, "d"): 1}
+    assert labelled(pd.DataFrame({"id": ["x"]}), labels) == {("x", None): 1}
+    with pytest.raises(mc.JobError, match="Spark failed"):
+        labelled(rows + 6, labels)
+
+
+def test_the_sessions_limit_on_a_batch_is_left_as_it_was(spark):
+    def limits():
+        def measure(chunk):
+            from pyspark import TaskContext
+
+            return [TaskContext.get().getLocalProperty(setting)]
+
+        return reduce_chunks(open_data(spark.range(1), PLAIN), {"id": "number"}, measure)
+
+    setting = "spark.sql.execution.arrow.maxBytesPerBatch"
+    assert (limits(), spark.conf.get(setting, None)) == ([str(2**31 - 1)], None)
+    spark.conf.set(setting, "1000000")
+    try:
+        assert (limits(), spark.conf.get(setting, None)) == (["1000000"], "1000000")
+    finally:
+        spark.conf.unset(setting)
+
+
 def test_an_id_is_never_cut_between_batches():
     tables = [pa.table({"key": list(keys)}) for keys in ("aab", "bb", "bc", "d")]
     assert ["".join(each["key"].to_pylist()) for each in _whole_keys(tables)] == ["aa", "bbbb", "c", "d"]

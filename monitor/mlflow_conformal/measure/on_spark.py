@@ -7,6 +7,7 @@ rows; ids and repeats are judged as on one machine.
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 from operator import add
@@ -20,7 +21,7 @@ from mlflow_conformal.columns.categories import canonical
 from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.measure.label_sources import LabelRules, LabelSource, one_label_per_id
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.sources.parts import Since
+from mlflow_conformal.sources.parts import Since, chunk_rows
 from mlflow_conformal.sources.spark import (
     WHOLE_TYPES,
     PartitionReader,
@@ -31,6 +32,8 @@ from mlflow_conformal.sources.spark import (
 
 _SUMS = "part long, total binary"
 _PARTS_PER_GROUP = 32
+_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+_BATCH_ROWS = 10_000
 
 
 def reduce_on_spark(
@@ -45,7 +48,7 @@ def reduce_on_spark(
     # Unlike pickle, it takes a model whose class is defined in the user's script.
     from pyspark import cloudpickle
 
-    with spark_errors():
+    with spark_errors(), _batches_by_rows(source.session, len(columns)):
         rows, reader = source.select(columns, since)
         if labels is not None:
             rows = join_labels(rows, reader, labels)
@@ -54,6 +57,23 @@ def reduce_on_spark(
             partial(_measure_partition, reader, outputs, cloudpickle.dumps(measure)), _SUMS
         )
         return _collected(sums)
+
+
+@contextmanager
+def _batches_by_rows(session: Any, columns: int) -> Iterator[None]:
+    """Lift Spark's limit on a batch's bytes, unless it was chosen or the rows are very wide.
+
+    To keep to it, Spark sums the sizes of all columns after each row, which takes half of Java's time.
+    """
+    from pyspark.errors import PySparkException
+
+    with ExitStack() as undo:
+        # A shared cluster may let no client read or change it.
+        with suppress(PySparkException):
+            if chunk_rows(columns) >= _BATCH_ROWS and session.conf.get(_BATCH_BYTES, None) is None:
+                session.conf.set(_BATCH_BYTES, str(2**31 - 1))
+                undo.callback(session.conf.unset, _BATCH_BYTES)
+        yield
 
 
 def reduce_tasks(session: Any, work: Callable[[Any], object], tasks: Sequence[object]) -> Any:

@@ -38,6 +38,7 @@ MODULES = (
     "reading",
     "monitoring",
     "volume",
+    "widths",
 )
 ROWS = {name: row for each in MODULES for name, row in import_module(f"tests.benchmarks.{each}").ROWS.items()}
 LIBRARIES = ("numpy", "pandas", "pyarrow", "xgboost", "mlflow", "mapie", "crepes", "evidently", "pyspark")

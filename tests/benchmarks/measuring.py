@@ -92,10 +92,10 @@ def median_times(calls, repeats):
 
 
 def process(*command):
-    """Run a whole process. Exit code 3, a firing alert, is a job done."""
+    """Run a whole process. Exit codes 3 and 4, an alert or the gate's refusal, are a job done."""
     launch = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
     done = subprocess.run(launch, capture_output=True, text=True)
-    if done.returncode not in (0, 3):
+    if done.returncode not in (0, 3, 4):
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     elapsed, peak = map(float, done.stdout.split())
     return Cost(elapsed, peak * _BYTES_PER_UNIT / 1e6)

@@ -502,6 +502,9 @@ class TrainOptions:
     split: Literal["random", "time"] = option(
         "random", "HOW", "random, or time: fit on the earliest rows, calibrate on the next, test on the last."
     )
+    features_of: str | None = option(
+        None, "MODEL_URI", "Fit on this conformal model's features, and on no other column."
+    )
     calibration: CalibrationOptions = CalibrationOptions()
     columns: ColumnOptions = ColumnOptions()
     rows: RowOptions = RowOptions()

@@ -1,4 +1,4 @@
-import shlex
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -6,7 +6,7 @@ import pytest
 from pydantic import TypeAdapter
 from scipy.special import expit
 
-from mlflow_conformal.diagnosis.advice import Advice, advise
+from mlflow_conformal.diagnosis.advice import Advice, advise, is_miscalibrated, pipeline_advice
 from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
@@ -29,27 +29,32 @@ def regression(seed, *, offset=0.0, slope=1.0, rows=3000):
 BINARY, REGRESSION = reference_of(binary(0)), reference_of(regression(0))
 
 
-def advice_on(outcomes, reference=BINARY, *, broken=(), drift=None, model="models:/churn/3", **more):
-    advice = advise(summarise(outcomes), reference, broken, drift, model=model, **more)
+def advice_on(outcomes, reference=BINARY, *, drift=None):
+    advice = advise(summarise(outcomes), reference, drift)
     stored = TypeAdapter(Advice)
     assert stored.validate_json(stored.dump_json(advice)) == advice
     return advice
 
 
-def test_shifted_probabilities_call_for_a_recalibrator():
-    advice = advice_on(binary(1, shift=1.5))
-    assert advice.sentence == "Ranking is intact, so recalibrate."
-    assert advice.command == "mlflow-conformal calibrate models:/churn/3 RECENT_DATA --recalibration auto"
-    assert [line.split()[0] for line in advice.evidence] == ["Coverage", "The", "AUC"]
+def figures(text):
+    return [float(each) for each in re.findall(r"\d+\.?\d*", text)]
 
 
 @pytest.mark.parametrize(
-    ("outcomes", "reference"),
-    [(binary(1, q=0.6), BINARY), (binary(1, q=0.85), BINARY), (regression(1, offset=2), REGRESSION)],
-    ids=["under", "over", "regression"],
+    ("outcomes", "reference", "miscalibrated"),
+    [
+        (binary(1, shift=1.5), BINARY, True),
+        (binary(1, q=0.6), BINARY, False),
+        (binary(1, q=0.85), BINARY, False),
+        (regression(1, offset=2), REGRESSION, False),
+    ],
+    ids=["probabilities", "under", "over", "regression"],
 )
-def test_shifted_scores_call_for_new_scores_only(outcomes, reference):
-    assert advice_on(outcomes, reference).command == "mlflow-conformal calibrate models:/churn/3 RECENT_DATA"
+def test_a_shift_that_keeps_the_ranking_calls_for_calibration(outcomes, reference, miscalibrated):
+    advice = advice_on(outcomes, reference)
+    assert advice.cause == "recalibrate" and "as well as it did" in advice.sentence
+    assert figures(advice.sentence) == pytest.approx(figures(advice.evidence[0])[:2], abs=0.0056)
+    assert is_miscalibrated(summarise(outcomes), reference.summary) == miscalibrated
 
 
 def test_coverage_raised_by_ties_is_no_shift():
@@ -60,28 +65,39 @@ def test_coverage_raised_by_ties_is_no_shift():
     ("outcomes", "reference"), [(binary(1, sign=-1), BINARY), (regression(1, slope=0.2), REGRESSION)]
 )
 def test_lost_ranking_calls_for_training(outcomes, reference):
-    advice = advice_on(outcomes, reference, target="left")
-    assert advice.cause == "retrain"
-    assert advice.command == "mlflow-conformal train RECENT_DATA --target left --name churn --alpha 0.1"
+    advice = advice_on(outcomes, reference)
+    assert advice.cause == "retrain" and "less well than it did" in advice.sentence
 
 
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [("models:/o'brien; x/3", "o'brien; x"), ("models:/a|b@champion", "a|b"), ("runs:/1/model", "NAME")],
-)
-def test_names_stay_single_arguments(model, name):
-    train = shlex.split(advice_on(binary(1, sign=-1), model=model, target="$(y) z").command)
-    assert train[3:7] == ["--target", "$(y) z", "--name", name]
-    assert shlex.split(advice_on(binary(1, shift=2), model=model).command)[2] == model
+def test_a_model_whose_errors_shrank_is_not_said_to_do_worse():
+    rng = np.random.default_rng(0)
+    point = rng.normal(0, 0.5, 3000)
+    advice = advice_on(regressed(1e9 + point, 1e9 + point + rng.normal(0, 0.6, 3000)), REGRESSION)
+    before, now = figures(advice.evidence[0])[:2]
+    assert now < before - 0.2 and advice.cause == "undecided" and "narrower" in advice.sentence
 
 
-def test_a_broken_input_comes_first_and_needs_no_labels():
+def test_retraining_never_stands_beside_a_figure_that_improved():
+    rng, seen = np.random.default_rng(0), 0
+    for _ in range(60):
+        log_odds = rng.normal(rng.uniform(-4, 1), rng.uniform(0.3, 3), 1000)
+        truth = rng.random(1000) < expit(rng.uniform(0.2, 1.2) * log_odds + rng.uniform(-2, 2))
+        if (advice := advice_on(classified(expit(log_odds), truth, q=0.69))).cause == "retrain":
+            seen += 1
+            for before, now in (figures(advice.evidence[0])[:2], figures(advice.evidence[1])[-2:]):
+                assert now < before
+    assert seen > 15
+
+
+def test_broken_inputs_are_the_only_evidence_for_mending_them():
     broken = [BrokenInput("age", "missing", "age is gone."), BrokenInput("pay", "rescaled", "pay grew.")]
-    for outcomes in (binary(1, sign=-1), classified([0.5], [np.nan])):
-        advice = advice_on(outcomes, broken=broken)
-        assert (advice.cause, advice.command) == ("fix_pipeline", None)
-        assert advice.sentence == "Input age has gone missing (2 inputs look broken), so fix the pipeline."
-        assert advice.evidence[:2] == ("age is gone.", "pay grew.")
+    advice = pipeline_advice(broken)
+    assert (advice.cause, advice.script, advice.evidence) == (
+        "fix_pipeline",
+        "",
+        ("age is gone.", "pay grew."),
+    )
+    assert advice.sentence == "Input age has gone missing (2 inputs look broken), so fix the pipeline."
 
 
 def without_probabilities(outcomes):
@@ -95,12 +111,12 @@ def without_probabilities(outcomes):
         (regression(1), REGRESSION, "no clear change"),
         (binary(1, 0), BINARY, "no recent rows have labels"),
         (binary(1, 30, sign=-1), BINARY, "too few"),
-        (binary(0, 50, shift=2), reference_of(binary(0, 50)), "do not show whether ranking holds"),
+        (binary(0, 50, shift=2), reference_of(binary(0, 50)), "do not show whether the model still"),
         (classified(np.linspace(0, 1, 500), np.zeros(500)), BINARY, "one class"),
         (classified(np.linspace(0, 1, 500), np.arange(500) < 4), BINARY, "one class"),
         (classified(np.linspace(0, 1, 500), np.arange(500) % 3 - 1), BINARY, "never knew"),
         (regressed(np.zeros(500), np.arange(500)), REGRESSION, "constant"),
-        (binary(1, shift=2), replace(BINARY, summary=Summary()), "no ranking from calibration"),
+        (binary(1, shift=2), replace(BINARY, summary=Summary()), "calibration left no"),
         (without_probabilities(binary(1, shift=2)), BINARY, "no probabilities"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

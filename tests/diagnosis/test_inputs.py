@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from pydantic import TypeAdapter
 
-from mlflow_conformal.diagnosis.inputs import BrokenInput, broken_inputs
+from mlflow_conformal.diagnosis.inputs import BrokenInput
+from mlflow_conformal.diagnosis.stretches import broken_inputs
 from tests.support.comparable import NOT_INPUTS, real_inputs
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -63,6 +64,34 @@ def test_a_broken_column_is_named_with_its_fault(column, value, fault, words):
     assert any(each in found.evidence for each in words.split("|"))
     stored = TypeAdapter(BrokenInput)
     assert stored.validate_json(stored.dump_json(found)) == found
+
+
+@pytest.mark.parametrize("rows", [slice(500, None), slice(940, None), slice(200, 350)], ids=str)
+@pytest.mark.parametrize(
+    ("column", "value", "fault"),
+    [
+        ("price", np.nan, "missing"),
+        ("price", 33.1, "constant"),
+        ("children", -1.0, "constant"),
+        ("price", lambda X: X.price * 100, "rescaled"),
+        ("price", lambda X: X.price / 100, "rescaled"),
+        ("change", lambda X: X.change * 100, "rescaled"),
+        ("change", lambda X: X.change / 100, "rescaled"),
+        ("celsius", lambda X: X.celsius + 273.15, "rescaled"),
+        ("region", lambda X: X.region.str.lower(), "unseen"),
+    ],
+)
+def test_a_fault_is_found_in_a_stretch_of_the_rows(rows, column, value, fault):
+    sound = draw(1).astype({"region": object})
+    sample = sound.copy()
+    sample.iloc[rows] = sound.assign(**{column: value}).iloc[rows]
+    assert faults(sample) == {column: fault}
+
+
+def test_other_units_are_found_in_scattered_rows():
+    sample = draw(1).assign(celsius=lambda X: X.celsius.where(X.index % 10 > 0, X.celsius * 100))
+    (found,) = broken_inputs(sample, draw(0))
+    assert found.evidence.startswith("In 10% of the rows that were checked, celsius is about ")
 
 
 def test_an_absent_column_is_missing():

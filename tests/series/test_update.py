@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.series.absences import Handovers, Tenure
-from mlflow_conformal.series.findings import Diagnoser
+from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.read_plan import ReadPlan, plan_read
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.series.stores import MemoryStore

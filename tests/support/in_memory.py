@@ -6,6 +6,7 @@ from mlflow_conformal.measure.chunks import open_data
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.monitoring import preparing
 from mlflow_conformal.monitoring.delivery import Delivery
+from mlflow_conformal.monitoring.job_source import job_source
 from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.recording import Recorded
 from mlflow_conformal.monitoring.result import job_result
@@ -67,7 +68,9 @@ class Monitor:
     def __call__(self, data, **keywords):
         options, rows, policy = self.prepare(data, **keywords)
         stream = self.streams[policy.stream]
-        plan, diagnoser = plan_read(stream, policy, rows.since), preparing.diagnoser(REF, rows.reducer)
+        source = job_source(REF.uri, REF, data, rows, options)
+        plan = plan_read(stream, policy, rows.since)
+        diagnoser = preparing.diagnoser(REF, rows.reducer, source=source)
         measured, update = rows.update(stream, plan, policy, diagnoser)
         stream.commit(update)
         stream.deliver(self.min_severity, policy.as_of)

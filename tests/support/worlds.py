@@ -113,6 +113,7 @@ SCENARIOS = {
     "recalibrate": {
         "level rises": partial(_relabelled, offset=1.5),
         "level falls": partial(_relabelled, offset=-2.0),
+        "level jumps": partial(_relabelled, offset=5.0),
         "effects grow": partial(_relabelled, gain=1.8),
         "noise halves": partial(_relabelled, noise=0.5),
         "warmer, and level rises": partial(_warmer, offset=1.5),

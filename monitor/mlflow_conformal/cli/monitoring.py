@@ -119,8 +119,9 @@ def print_alerts(result: "MonitorResult") -> None:
         if alert.state == "firing":
             say(f"FIRING {alert.kind} ({alert.severity}): {alert.message}")
     if result.advice and result.advice.command:
-        say(f"Next: {result.advice.command}")
-        say("RECENT_DATA is your data. Start at the change with --since, and keep later rows for the gate.")
+        say(f"Next, run:\n{result.advice.script}")
+    if result.advice and result.advice.note:
+        say(result.advice.note)
     if result.status != "alert":
         say(result.message)
     elif result.shortfall:

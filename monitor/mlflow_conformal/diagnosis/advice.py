@@ -1,8 +1,6 @@
 """What to do about a model, from its coverage, its Brier split, its ranking and its inputs."""
 
 import math
-import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -16,7 +14,7 @@ from mlflow_conformal.stats.metrics.brier import ClassArea, class_areas, split_b
 from mlflow_conformal.stats.metrics.evaluation import correlation
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import exact_percent, with_interval
+from mlflow_conformal.text import counted, number
 
 Cause: TypeAlias = Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
 
@@ -35,7 +33,6 @@ _LONG_TAILS = 1.5
 # As shares of the lead that the model had over chance.
 _LOSS_THAT_MATTERS = 0.15
 _LOSS_RULED_OUT = 0.4
-_REGISTERED = re.compile(r"models:/(.+?)(?:/[^/]+|@[^/@]+)")
 _FAULTS: dict[Fault, str] = {
     "missing": "has gone missing",
     "constant": "has gone constant",
@@ -46,18 +43,32 @@ _FAULTS: dict[Fault, str] = {
 
 @dataclass(frozen=True)
 class Advice:
-    """The likely cause, in a ``sentence`` that can end an alert, with its evidence and the command to run."""
+    """The likely cause, in a ``sentence`` that can end an alert, with its evidence.
+
+    ``command`` makes a new version, and ``gate_command`` checks that on other rows. The ``note`` says what
+    they do and need, or what to do where there is no command.
+    """
 
     cause: Cause
     sentence: str
     evidence: tuple[str, ...]
     command: str | None = None
+    gate_command: str | None = None
+    note: str | None = None
+
+    @property
+    def script(self) -> str:
+        """Both commands, for a shell that must not run the gate unless a version was made."""
+        return " &&\n".join(filter(None, (self.command, self.gate_command)))
 
 
 @dataclass(frozen=True)
 class _Finding:
+    """``fits_worse`` is a second opinion on ranking, from the errors themselves."""
+
     evidence: str
     shifted: bool
+    fits_worse: bool
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,14 @@ class Ranking:
         return max(_LOSS_THAT_MATTERS * (self.before - self.chance), 0.06 * (1 - self.chance))
 
     @property
+    def figures(self) -> str:
+        return f"{self.measure} {self.before:.2f}, now {self.now:.2f}"
+
+    @property
+    def skill(self) -> str:
+        return "separates the classes" if self.measure == "AUC" else "follows its target"
+
+    @property
     def lost(self) -> bool:
         """The fall is both real and large enough to matter."""
         return self._fall >= max(self._fall_that_matters, 2.5 * self.error)
@@ -92,50 +111,57 @@ class Ranking:
         )
 
 
+def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice:
+    """A model fitted or calibrated on a broken input would learn the fault."""
+    more = f" ({len(broken)} inputs look broken)" if len(broken) > 1 else ""
+    sentence = f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
+    evidence = tuple(each.evidence for each in broken[:_COLUMNS_NAMED])
+    note = "Do not recalibrate or retrain on these rows, since the new version would learn the fault."
+    return Advice("fix_pipeline", sentence, evidence, note=note)
+
+
 def advise(
     recent: Summary,
     reference: Reference,
-    broken: Sequence[BrokenInput],
-    drift: Drift | None,
+    drift: Drift | None = None,
     *,
-    model: str,
-    target: str | None = None,
-    time: str | None = None,
-    by: str | None = None,
+    rows: str = "the recent windows",
+    segment_fell: bool = False,
 ) -> Advice:
-    """Say whether to fix the pipeline, retrain or recalibrate, or that the evidence does not decide.
-
-    A broken input comes first, since a model fitted or calibrated on it would learn the fault.
-    ``model`` is a URI. ``target``, ``time`` and ``by`` name the columns of the labels, of the times, and of
-    a segment that has fallen apart from the rest.
-    """
+    """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is."""
     ranking = compare_ranking(recent, reference.summary)
-    probabilities = _miscalibration(recent, reference.summary)
-    found = (_coverage(recent, reference), probabilities, _bias(recent, reference.summary))
-    findings = [each for each in found if each]
-    evidence = (
-        *(each.evidence for each in broken[:_COLUMNS_NAMED]),
-        *(each.evidence for each in findings),
-        *_ranking_evidence(ranking),
-        *_drift_evidence(drift),
+    errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
+    figures = [*_ranking_evidence(ranking), *([errors.evidence] if errors else [])]
+    basis = (
+        f"These figures compare calibration with {counted(recent.total.labelled, 'labelled row')} in {rows}."
     )
-    if broken:
-        return Advice("fix_pipeline", _pipeline_sentence(broken), evidence)
+    evidence = (*figures, *([basis] if figures else []), *_drift_evidence(drift))
     if doubt := _doubt(recent, reference, ranking):
-        return Advice("undecided", f"The cause is undecided: {doubt}.", evidence)
-    if ranking and ranking.lost:
-        return Advice(
-            "retrain", "Ranking is lost, so retrain.", evidence, _train(model, target, time, reference)
+        return Advice("undecided", f"The cause is not clear, since {doubt}.", evidence)
+    assert ranking and errors
+    if ranking.lost and errors.fits_worse:
+        sentence = (
+            f"The model {ranking.skill} less well than it did ({ranking.figures}). "
+            "New calibration cannot mend that, so retrain."
         )
-    if not any(each.shifted for each in findings):
-        return Advice(
-            "undecided", "Over all recent rows, coverage and ranking show no clear change.", evidence
+        return Advice("retrain", sentence, evidence)
+    if ranking.lost:
+        sentence = (
+            f"The cause is not clear, since one measure of the model fell ({ranking.figures}) and another "
+            "did not. The rows may be of a narrower kind than at calibration."
         )
-    flags = ["--recalibration", "auto"] if probabilities and probabilities.shifted else []
-    # One threshold for all would cover the fallen segment at the others' expense, and still leave it short.
-    flags += ["--method", "mondrian", "--by", by] if by and by != reference.owed_by_column else []
-    command = shlex.join(["mlflow-conformal", "calibrate", model, "RECENT_DATA", *flags])
-    return Advice("recalibrate", "Ranking is intact, so recalibrate.", evidence, command)
+        return Advice("undecided", sentence, evidence)
+    if not (segment_fell or errors.shifted or _coverage_moved(recent, reference)):
+        sentence = "The cause is not clear, since the latest rows, taken together, show no clear change."
+        return Advice("undecided", sentence, evidence)
+    well = "at least" if ranking.now >= ranking.before else "about"
+    sentence = f"The model {ranking.skill} {well} as well as it did ({ranking.figures}), so recalibrate it."
+    return Advice("recalibrate", sentence, evidence)
+
+
+def is_miscalibrated(recent: Summary, before: Summary) -> bool:
+    found = _miscalibration(recent, before)
+    return bool(found and found.shifted)
 
 
 def _doubt(recent: Summary, reference: Reference, ranking: Ranking | None) -> str | None:
@@ -144,34 +170,28 @@ def _doubt(recent: Summary, reference: Reference, ranking: Ranking | None) -> st
     if labels < _LEAST_LABELS:
         return "too few recent rows have labels" if labels else "no recent rows have labels"
     if not (before.brier.count or before.error.count):
-        return "there is no ranking from calibration to compare with"
+        return "calibration left no probabilities or point predictions to compare with"
     if recent.counts.get("unknown_label", 0) > reference.alpha * labels / 2:
-        return "many labels are of classes that the model never knew, so check them before you retrain"
+        return "many labels are of classes that the model never knew. Check them before you retrain"
     if not (recent.brier.count or recent.error.count):
-        return "the recent rows have no probabilities or point predictions to rank"
+        return "the recent rows have no probabilities or point predictions"
     if ranking is None:
         flat = (
             "predictions or labels are constant" if before.error.count else "rows are nearly all of one class"
         )
-        return f"the {flat}, so ranking cannot be measured"
+        return f"the {flat}"
     if not (ranking.lost or ranking.intact):
-        return "the labels so far do not show whether ranking holds"
+        return f"the labels so far do not show whether the model still {ranking.skill} as well"
     return None
 
 
-def _coverage(recent: Summary, reference: Reference) -> _Finding | None:
-    coverage, labels, alpha = recent.total.coverage, recent.total.labelled, reference.alpha
-    if coverage is None:
-        return None
+def _coverage_moved(recent: Summary, reference: Reference) -> bool:
+    coverage, alpha = recent.total.coverage or 0.0, reference.alpha
     measured = reference.summary.total.coverage
     least = 1 - alpha if reference.guaranteed or measured is None else measured
     gap = max(least - coverage, coverage - least - reference.tie_share)
     noise = math.sqrt(alpha * (1 - alpha) * (1 / recent.total.evidence[1] + 1 / max(reference.size, 1)))
-    return _Finding(
-        f"Coverage is {with_interval(coverage, recent.total.interval)} on {labels:,} rows, "
-        f"against a target of {exact_percent(1 - alpha)}.",
-        gap > max(_COVERAGE_GAP_THAT_MATTERS * alpha, _STANDARD_ERRORS * noise),
-    )
+    return gap > max(_COVERAGE_GAP_THAT_MATTERS * alpha, _STANDARD_ERRORS * noise)
 
 
 def _miscalibration(recent: Summary, before: Summary) -> _Finding | None:
@@ -184,11 +204,14 @@ def _miscalibration(recent: Summary, before: Summary) -> _Finding | None:
         for split, summary in ((now, recent), (then, before))
     )
     least = max(_MISCALIBRATION_THAT_MATTERS * then.uncertainty, _STANDARD_ERRORS * math.sqrt(variance))
+    # Discrimination itself rises and falls with the balance of the classes.
+    explained = [each.discrimination / each.uncertainty if each.uncertainty else 0.0 for each in (then, now)]
     return _Finding(
-        f"The Brier score went from {before.brier.mean:.3g} to {recent.brier.mean:.3g}: "
-        f"miscalibration from {then.miscalibration:.2g} to {now.miscalibration:.2g}, "
-        f"and discrimination from {then.discrimination:.2g} to {now.discrimination:.2g}.",
+        f"Miscalibration, the part of the Brier score that calibration can remove, went from "
+        f"{then.miscalibration:.2g} to {now.miscalibration:.2g}. With it removed, the model explained "
+        f"{explained[0]:.0%} of the labels' variance, and now explains {explained[1]:.0%}.",
         now.miscalibration - then.miscalibration > least,
+        round(explained[1], 2) < round(explained[0], 2),
     )
 
 
@@ -197,10 +220,12 @@ def _bias(recent: Summary, before: Summary) -> _Finding | None:
     if min(now.count, then.count) < 2:
         return None
     noise, spread = math.hypot(now.standard_error, then.standard_error), math.sqrt(then.variance)
+    spreads = number(spread), number(math.sqrt(now.variance))
     return _Finding(
-        f"The mean error (label less prediction) went from {then.mean:.3g} to {now.mean:.3g}, "
-        f"and its standard deviation from {spread:.3g} to {math.sqrt(now.variance):.3g}.",
+        f"The mean error (label less prediction) went from {number(then.mean)} to {number(now.mean)}, "
+        f"and its standard deviation from {spreads[0]} to {spreads[1]}.",
         abs(now.mean - then.mean) > max(_BIAS_THAT_MATTERS * spread, _STANDARD_ERRORS * noise),
+        now.variance > then.variance and spreads[0] != spreads[1],
     )
 
 
@@ -208,7 +233,8 @@ def _ranking_evidence(ranking: Ranking | None) -> list[str]:
     if ranking is None:
         return []
     change = f"a change of {ranking.now - ranking.before:+.3f} ± {1.96 * ranking.error:.3f}"
-    return [f"{ranking.measure} went from {ranking.before:.3f} to {ranking.now:.3f}, {change}."]
+    measure = "AUC" if ranking.measure == "AUC" else "The predictions' correlation with the target"
+    return [f"{measure} went from {ranking.before:.3f} to {ranking.now:.3f}, {change}."]
 
 
 def _drift_evidence(drift: Drift | None) -> list[str]:
@@ -221,18 +247,6 @@ def _drift_evidence(drift: Drift | None) -> list[str]:
         return ["No input has drifted."]
     named = ", ".join(quotable(each.name) for each in drifted[:_COLUMNS_NAMED])
     return [f"{len(drifted)} of {len(drift.columns)} inputs drifted, led by {named}."]
-
-
-def _pipeline_sentence(broken: Sequence[BrokenInput]) -> str:
-    more = f" ({len(broken)} inputs look broken)" if len(broken) > 1 else ""
-    return f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
-
-
-def _train(model: str, target: str | None, time: str | None, reference: Reference) -> str:
-    name = registered[1] if (registered := _REGISTERED.fullmatch(model)) else "NAME"
-    flags = ["--target", target or "TARGET", "--name", name, "--alpha", str(reference.alpha)]
-    flags += ["--time", time] if time else []
-    return shlex.join(["mlflow-conformal", "train", "RECENT_DATA", *flags])
 
 
 def compare_ranking(recent: Summary, before: Summary) -> Ranking | None:
@@ -263,4 +277,4 @@ def _compare_correlation(recent: Summary, before: Summary) -> Ranking | None:
     if now is None or then is None or min(recent.error.count, before.error.count) < _LEAST_ROWS:
         return None
     variance = (1 - now**2) ** 2 / recent.error.count + (1 - then**2) ** 2 / before.error.count
-    return Ranking("Correlation with the target", now, then, _LONG_TAILS * math.sqrt(variance), 0.0)
+    return Ranking("correlation", now, then, _LONG_TAILS * math.sqrt(variance), 0.0)

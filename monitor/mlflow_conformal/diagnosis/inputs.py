@@ -12,14 +12,13 @@ from functools import cache, partial
 from typing import Literal, TypeAlias
 
 import numpy as np
-import pandas as pd
 
-from mlflow_conformal.diagnosis.columns import CodedColumn, paired_columns
+from mlflow_conformal.diagnosis.columns import CodedColumn
 from mlflow_conformal.stats.arrays import Floats
 
 Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
 
-_LEAST_ROWS = 20
+LEAST_ROWS = 20
 _LEAST_VALUES = 50
 _LONG_WINDOW = 200
 _SHARE_THAT_MATTERS = 0.25
@@ -63,24 +62,28 @@ class BrokenInput:
     evidence: str
 
 
-def broken_inputs(
-    sample: pd.DataFrame, reference_sample: pd.DataFrame, *, beyond_growth: bool = False
-) -> tuple[BrokenInput, ...]:
+Pairs: TypeAlias = Sequence[tuple[CodedColumn, CodedColumn]]
+
+
+def faults_among(pairs: Pairs, beyond_growth: bool) -> tuple[BrokenInput, ...]:
     """Return the columns that went missing, constant, into other units or into unseen categories.
 
     With ``beyond_growth``, a column that a growing business or a new market could have changed is let pass.
     """
-    if min(len(sample), len(reference_sample)) < _LEAST_ROWS:
-        return ()
-    pairs = paired_columns(sample, reference_sample)
     steady = cache(partial(_steady_columns, pairs))
-
-    def alone(name: str) -> bool:
-        others = [same for other, same in steady().items() if other != name]
-        return sum(others) >= 0.6 * len(others)
-
-    found = (_fault(now, before, partial(alone, now.name), beyond_growth) for now, before in pairs)
+    found = (_fault(now, before, partial(_alone, now.name, steady), beyond_growth) for now, before in pairs)
     return tuple(each for each in found if each)
+
+
+def fault_of(place: int, pairs: Pairs, beyond_growth: bool) -> BrokenInput | None:
+    """Return what ``faults_among`` finds in one of the columns."""
+    now, before = pairs[place]
+    return _fault(now, before, partial(_alone, now.name, partial(_steady_columns, pairs)), beyond_growth)
+
+
+def _alone(name: str, steady: Callable[[], dict[str, bool]]) -> bool:
+    others = [same for other, same in steady().items() if other != name]
+    return sum(others) >= 0.6 * len(others)
 
 
 def _fault(
@@ -88,7 +91,7 @@ def _fault(
 ) -> BrokenInput | None:
     if evidence := _missing(now, before):
         return BrokenInput(now.name, "missing", evidence)
-    if min(len(now.present), len(before.present)) < _LEAST_ROWS or _follows_calendar(now, before):
+    if min(len(now.present), len(before.present)) < LEAST_ROWS or _follows_calendar(now, before):
         return None
     if evidence := _unseen(now, before, _ALL_RENAMED if beyond_growth else 0):
         return BrokenInput(now.name, "unseen", evidence)
@@ -102,7 +105,7 @@ def _fault(
 
 def _missing(now: CodedColumn, before: CodedColumn) -> str | None:
     share, usual = now.missing_share, before.missing_share
-    emptied = share == 1 and (1 - usual) * len(now.values) >= _LEAST_ROWS and usual <= 0.9
+    emptied = share == 1 and (1 - usual) * len(now.values) >= LEAST_ROWS and usual <= 0.9
     if not (emptied or _rose(share, usual, len(now.values), len(before.values))):
         return None
     return f"{now.name} is missing in {share:.0%} of rows, against {usual:.0%} at calibration."
@@ -131,7 +134,7 @@ def _constant(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool]) 
     value, share = _commonest(now.present)
     others = before.present[before.present != value]
     usual = 1 - len(others) / len(before.present)
-    if share < _STUCK_SHARE or usual > 0.9 or len(now.present) * (1 - usual) < _LEAST_ROWS:
+    if share < _STUCK_SHARE or usual > 0.9 or len(now.present) * (1 - usual) < LEAST_ROWS:
         return None
     distinct = len(np.unique(others))
     if before.levels is not None:
@@ -155,7 +158,7 @@ def _is_filler(value: float, before: Floats) -> bool:
 def _rescaled(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool], least: float) -> str | None:
     # Zero is zero in any unit.
     new, old = (column.present[column.present != 0] for column in (now, before))
-    if before.levels is not None or min(len(new), len(old)) < _LEAST_ROWS or new[0] == new[-1]:
+    if before.levels is not None or min(len(new), len(old)) < LEAST_ROWS or new[0] == new[-1]:
         return None
     sizes = np.log([np.quantile(np.abs(each), [0.1, 0.3, 0.5, 0.7, 0.9]) for each in (new, old)])
     log_factors = sizes[0] - sizes[1]
@@ -193,7 +196,7 @@ def _same_shape(new: Floats, old: Floats) -> bool:
     return bool(np.all((low - room <= deciles) & (deciles <= high + room)))
 
 
-def _steady_columns(pairs: Sequence[tuple[CodedColumn, CodedColumn]]) -> dict[str, bool]:
+def _steady_columns(pairs: Pairs) -> dict[str, bool]:
     """Say of each column that the calendar does not drive whether it looks as it did at calibration."""
     return {
         now.name: _distance(now.present, before.present)

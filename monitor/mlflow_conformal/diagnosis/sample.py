@@ -1,34 +1,46 @@
 """A bounded sample of a window's rows, the same however they were chunked."""
 
+import math
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
+from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 
 ROWS = 4_000
+# Kolmogorov's bound at 1%, for the largest excursion of a sum from its trend.
+_SURE_CHANGE = 1.63
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
     """The rows of lowest ``priority``, a hash. They serve diagnosis, and are never stored.
 
-    ``clock`` holds their times, in microseconds since 1970.
+    ``truth`` is as in ``Outcomes``, and ``clock`` holds their times, in microseconds since 1970.
     """
 
     rows: pd.DataFrame
     priority: Hashes
-    labelled: Bools
+    truth: Floats
     covered: Bools
     size: int = ROWS
     clock: Ints | None = None
+
+    @property
+    def labelled(self) -> Bools:
+        return ~np.isnan(self.truth)
+
+    def time_of(self, place: int) -> datetime | None:
+        return None if self.clock is None else _EPOCH + timedelta(microseconds=int(self.clock[place]))
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(
             pd.concat([_plain(self.rows), _plain(other.rows)]),
             np.concatenate([self.priority, other.priority]),
-            np.concatenate([self.labelled, other.labelled]),
+            np.concatenate([self.truth, other.truth]),
             np.concatenate([self.covered, other.covered]),
             self.size,
             None if self.clock is None or other.clock is None else np.concatenate([self.clock, other.clock]),
@@ -46,11 +58,23 @@ class Sample:
         order = self.rows.index.to_numpy() if self.clock is None else self.clock
         return self._take(np.argsort(order, kind="stable"))
 
+    def after_change(self, alpha: float) -> "Sample | None":
+        """Return the later labelled rows, if coverage began at its target and surely changed among them."""
+        rows = self._take(np.flatnonzero(self.labelled)).in_order()
+        if not len(missed := ~rows.covered):
+            return None
+        excess = np.abs(np.cumsum(missed - missed.mean()))
+        before = int(excess.argmax()) + 1
+        is_sure = excess.max() > _SURE_CHANGE * math.sqrt(len(missed) * missed.var())
+        was_sound = abs(missed[:before].mean() - alpha) <= alpha / 2 + 3 * math.sqrt(alpha / before)
+        got_worse = is_sure and abs(missed[before:].mean() - alpha) > abs(missed[:before].mean() - alpha)
+        return rows._take(np.arange(before, len(missed))) if was_sound and got_worse else None
+
     def _take(self, kept: Ints) -> "Sample":
         return Sample(
             self.rows.take(kept),
             self.priority[kept],
-            self.labelled[kept],
+            self.truth[kept],
             self.covered[kept],
             self.size,
             None if self.clock is None else self.clock[kept],

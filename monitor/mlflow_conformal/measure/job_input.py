@@ -14,8 +14,8 @@ from mlflow_conformal.measure.recutting import HeldPredictions
 from mlflow_conformal.measure.reducer import NO_SLOT, WindowReducer
 from mlflow_conformal.measure.scored_rows import as_time, with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
+from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.cuts import NO_ENDING, Cutting, cut_by_count, cut_whole
-from mlflow_conformal.series.findings import Diagnoser
 from mlflow_conformal.series.measurements import Measurements, check_span
 from mlflow_conformal.series.read_plan import ReadPlan, Since
 from mlflow_conformal.series.state import Update

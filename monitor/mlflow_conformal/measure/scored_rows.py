@@ -70,7 +70,7 @@ class ScoredRows:
             # Equal rows have equal hashes, and would all be drawn or none.
             priority = hash_columns([priority, features.index.to_numpy(np.uint64)], len(features))
         outcomes = self.outcomes
-        return Sample(features, priority, outcomes.labelled, outcomes.covered, size, self.clock).bounded()
+        return Sample(features, priority, outcomes.truth, outcomes.covered, size, self.clock).bounded()
 
     def _reduce(self, calibration: Calibration | None) -> WindowSummary:
         scores = None

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mlflow_conformal import names
 from mlflow_conformal.columns.weights import check_own_column, weight_column
+from mlflow_conformal.diagnosis.commands import JobSource
 from mlflow_conformal.diagnosis.drift import require_drift
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.folder import Ledger
@@ -17,11 +18,13 @@ from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
 from mlflow_conformal.measure.prediction_sources import choose_predictions, what_is_known
 from mlflow_conformal.measure.reducer import RowLayout, WindowReducer
+from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS, DriftCheck
+from mlflow_conformal.monitoring.job_source import job_source
 from mlflow_conformal.options import (
     AlarmOptions,
     CorrectionOptions,
@@ -33,8 +36,8 @@ from mlflow_conformal.options import (
     ReadOptions,
     WindowOptions,
 )
+from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
-from mlflow_conformal.series.findings import Diagnoser
 from mlflow_conformal.series.period import RECENT_WINDOWS
 from mlflow_conformal.series.read_plan import Since
 from mlflow_conformal.series.state import SeriesDefinition
@@ -71,7 +74,8 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
         if diagnosis.wants_drift and source.inputs
         else None
     )
-    return Job(ref, rows, policy, drift, diagnoser(ref, rows.reducer, drift))
+    named = job_source(uri, ref, data, rows, options)
+    return Job(ref, rows, policy, drift, diagnoser(ref, rows.reducer, drift, named))
 
 
 def open_input(
@@ -156,16 +160,19 @@ def job_input(
     return JobInput(table, apart, reducer, size, _since(windows, table), progress)
 
 
-def diagnoser(ref: ModelRef, reducer: WindowReducer, drift: DriftCheck | None = None) -> Diagnoser:
+def diagnoser(
+    ref: ModelRef, reducer: WindowReducer, drift: DriftCheck | None = None, source: JobSource | None = None
+) -> Diagnoser:
     layout = reducer.layout
     return Diagnoser(
         ref.uri,
         reducer.source.calibration,
-        layout.target,
-        layout.time,
+        source,
         layout.segments,
         drift,
         weighted=bool(layout.weight),
+        zone=reducer.reading.zone,
+        predict=reducer.source.predict if isinstance(reducer.source, FromModel) else None,
     )
 
 

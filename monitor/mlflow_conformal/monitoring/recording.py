@@ -9,7 +9,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.report.markdown import superseded_note
-from mlflow_conformal.series.findings import Diagnoser
+from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.read_plan import ReadPlan, plan_read
 from mlflow_conformal.series.state import Update

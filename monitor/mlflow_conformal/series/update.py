@@ -7,9 +7,10 @@ from datetime import datetime
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.series import alert_records, gaps
+from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.correction import carried_on
 from mlflow_conformal.series.exclusions import remembered
-from mlflow_conformal.series.findings import Diagnoser, investigate
+from mlflow_conformal.series.findings import investigate
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.placement import place, restate
@@ -56,7 +57,7 @@ def update_series(
         more_metrics=lambda step: (
             diagnoser.metrics(samples.get(step)) or _drift_metrics(placed.restated.get(step))
         ),
-        broken_inputs=lambda step: diagnoser.surely_broken(checks[step]) if step in checks else None,
+        broken_inputs=lambda step: diagnoser.surely_broken(checks.get(step) or samples.get(step)),
     )
 
     state = replace(
@@ -82,7 +83,8 @@ def update_series(
     alerts = gaps.follow_missing_labels(alerts, windows.records.values(), policy)
     alerts, findings = alert_records.trimmed(alerts, past.outbox), state.findings
     if not all(windows.records[point.step].excluded_from_alarms for point in windows.points):
-        findings = investigate(windows.records, windows.summary, samples, alerts, policy, diagnoser)
+        given = {step: measured.arrivals[slot].whole for slot, step in placed.steps.items()}
+        findings = investigate(windows.records, windows.summary, samples, given, alerts, policy, diagnoser)
         found = replace(state, alert_records=alerts, findings=findings)
         alerts = explained(found, windows.records, windows.summary, policy)
     outbox = past.outbox

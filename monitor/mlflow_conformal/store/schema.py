@@ -158,6 +158,8 @@ class Advice(Stored, of=advice.Advice):
     sentence: str
     evidence: tuple[str, ...]
     command: str | None
+    gate_command: str | None = field(version=2)
+    note: str | None = field(version=2)
 
 
 class Slice(Stored, of=slices.Slice):

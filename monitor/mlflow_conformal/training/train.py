@@ -13,7 +13,7 @@ from mlflow_conformal.columns.values import refuse_rows
 from mlflow_conformal.columns.weights import sample_weights, unless_equal
 from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import load_model
+from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.flavor.saving import check_registered_name, staged
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.measure.labelled_rows import select_rows
@@ -21,6 +21,7 @@ from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options import CalibrationOptions, ColumnOptions, TrainOptions, by_name
 from mlflow_conformal.report import style
 from mlflow_conformal.sources import open_source
@@ -29,6 +30,7 @@ from mlflow_conformal.stats.conformal.quantile import rows_needed
 from mlflow_conformal.stats.metrics.evaluation import Report, run_metrics
 from mlflow_conformal.stats.metrics.overlap import copies_of
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
 from mlflow_conformal.training import boosting
 from mlflow_conformal.training.leakage import giveaway_notes
@@ -55,7 +57,8 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
     target = column_of(chosen.labels, options.target, "target")
     by = tuple(column_of(source, name, "by") for name in options.calibration.by)
     progress(f"Reading {source.name}")
-    rows = read_training_rows(chosen, columns, target=target, task=options.task, by=by)
+    only = _features_of(options.features_of) if options.features_of else None
+    rows = read_training_rows(chosen, columns, target=target, task=options.task, by=by, only=only)
     if rows.task == "regression" and options.class_weight:
         raise InputError(
             f"class_weight needs classes, but {target!r} is a quantity. Leave it out, or set --task."
@@ -121,6 +124,14 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
     return TrainResult(
         version.uri, version.run_id, version.url, report, tuple(notes), table, created=version is made
     )
+
+
+def _features_of(uri: str) -> dict[str, Kind]:
+    with store_errors():
+        spec = load_spec(resolve(uri).uri)
+    if spec is None:
+        raise InputError(f"features_of must be a conformal model, got {uri}. Leave columns out with --drop.")
+    return dict(list(spec.inputs.items())[: spec.schema.n_features])
 
 
 def _split(

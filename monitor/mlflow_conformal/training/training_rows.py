@@ -1,6 +1,6 @@
 """Read the rows that ``train`` fits on, and choose its features."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,17 +62,29 @@ def as_spelled(source: Source, columns: ColumnOptions, *, was_weighted: bool = F
 
 
 def read_training_rows(
-    rows: LabelledRows, columns: ColumnOptions, *, target: str, task: Task | None, by: tuple[str, ...]
+    rows: LabelledRows,
+    columns: ColumnOptions,
+    *,
+    target: str,
+    task: Task | None,
+    by: tuple[str, ...],
+    only: Mapping[str, Kind] | None = None,
 ) -> TrainingRows:
-    """Read a source whose columns are named as it spells them. Groups are read even if dropped."""
+    """Read a source whose columns are named as it spells them. Groups are read even if dropped.
+
+    ``only`` names the columns that may be features, with their kinds.
+    """
     source, time, groups = rows.source, columns.time, [*columns.segment, *by]
     if target in (time, *groups):
         raise InputError(f"The target {target!r} cannot also be the time, a segment or the by column.")
     check_own_column(columns.weight, (target, time, *groups))
     others = {source.find(target), time, columns.weight, source.find(rows.options.id or ""), *columns.drop}
-    candidates = [name for name in source.columns if name not in others]
+    known = {
+        column_of(source, name, "each of the model's features"): kind for name, kind in (only or {}).items()
+    }
+    candidates = [name for name in known or source.columns if name not in others]
     kinds: dict[str, Kind] = dict.fromkeys(groups, "text")
-    kinds |= source.infer_kinds(candidates)
+    kinds |= known or source.infer_kinds(candidates)
     notes = [
         f"Column {name!r} holds times and is left out, as trees cannot follow them past the training rows."
         + ("" if time else " To date the rows by it, pass it as --time.")

@@ -49,7 +49,12 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        """Whether the model is over- or under-confident, in words."""
+        """Whether the model's stated confidence matches what happened; not whether coverage meets its target.
+
+        A classifier is judged on its probabilities, and a regressor on its intervals at all nominal levels.
+        The answer is ``about right``, ``over-confident``, ``under-confident``, ``miscalibrated`` (it errs
+        both ways) or ``undecided`` (too few labels).
+        """
         if self.reference.task == "regression":
             return reliability.coverage_verdict(self.reliability(), self.reference.size)
         return reliability.probability_verdict(

@@ -1,0 +1,220 @@
+"""Which windows advice rests on, and which rows its commands learn from and are judged on."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from itertools import accumulate
+
+import pandas as pd
+
+from mlflow_conformal import names
+from mlflow_conformal.diagnosis.advice import Advice, advise, is_miscalibrated, pipeline_advice
+from mlflow_conformal.diagnosis.commands import JobSource, Split, with_commands
+from mlflow_conformal.diagnosis.drift import Drift
+from mlflow_conformal.diagnosis.inputs import BrokenInput
+from mlflow_conformal.diagnosis.sample import Sample
+from mlflow_conformal.diagnosis.slices import Slice, worst_slice
+from mlflow_conformal.diagnosis.stretches import broken_inputs
+from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.predictions import Predictions, score_truth
+from mlflow_conformal.series.state import AlertRecord, WindowRecord
+from mlflow_conformal.series.window_policy import WindowPolicy
+from mlflow_conformal.series.window_summary import WindowSummary
+from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.text import counted, when
+
+_OWN_ROWS = "The model has seen these rows before, so they flatter it. Monitor later rows, with --since."
+# Half of them calibrate, and the gate needs about 800 of the rest.
+_LABELS_TO_RECALIBRATE = 4_000
+_LEAST_LABELS_AT_HAND = 200
+
+
+@dataclass(frozen=True)
+class Diagnoser:
+    """What is needed to look into samples of rows. The ``model``'s URI and the ``source`` go in commands.
+
+    ``predict`` is the model's own, where the job runs it.
+    """
+
+    model: str
+    calibration: Calibration | None = None
+    source: JobSource | None = None
+    segments: tuple[str, ...] = ()
+    measure_drift: Callable[[Sample], Drift] | None = None
+    weighted: bool = False
+    zone: str = "UTC"
+    predict: Callable[[pd.DataFrame], Predictions] | None = None
+    _checked: dict[Sample, tuple[BrokenInput, ...]] = field(default_factory=dict)
+
+    def drift(self, sample: Sample | None) -> Drift | None:
+        return self.measure_drift(sample) if self.measure_drift and sample else None
+
+    def metrics(self, sample: Sample | None) -> dict[str, float]:
+        return found.metrics() if (found := self.drift(sample)) else {}
+
+    def worst_slice(self, sample: Sample | None) -> Slice | None:
+        # The search counts rows, so its coverage would be that of the sample and not of the population.
+        if self.weighted or not (self.calibration and sample):
+            return None
+        labelled = sample.labelled
+        return worst_slice(self.calibration.comparable(sample.rows[labelled]), sample.covered[labelled])
+
+    def broken_inputs(self, sample: Sample | None, *, beyond_growth: bool = False) -> tuple[BrokenInput, ...]:
+        if not (self.calibration and sample) or self.calibration.sample is None:
+            return ()
+        ordered = sample.in_order()
+
+        def dates(*places: int) -> str:
+            times = filter(None, map(ordered.time_of, places))
+            return f"from {' to '.join(when(each, self.zone, clock=True) for each in times)}"
+
+        return broken_inputs(
+            self.calibration.comparable(ordered.rows),
+            self.calibration.sample,
+            beyond_growth=beyond_growth,
+            dates=None if ordered.clock is None else dates,
+        )
+
+    def surely_broken(self, sample: Sample | None) -> tuple[BrokenInput, ...] | None:
+        """Return the inputs that no growth explains, and whose rows must not move the threshold."""
+        if sample is None:
+            return None
+        if sample not in self._checked:
+            self._checked[sample] = self.broken_inputs(sample, beyond_growth=True)
+        return self._checked[sample]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """The alerts that alarms have raised, the gravest first, and the settled ``steps`` that are judged.
+
+    ``given`` holds the rows of each step that this job's input has, and ``samples`` some of them.
+    """
+
+    firing: Sequence[AlertRecord]
+    steps: Sequence[int]
+    records: Mapping[int, WindowRecord]
+    summary_of: Callable[[int], WindowSummary]
+    given: Mapping[int, WindowSummary]
+    samples: Mapping[int, Sample]
+
+    @property
+    def onset(self) -> int:
+        return self.firing[0].onset_step or 0
+
+
+def advice_on(
+    trouble: Trouble,
+    broken: Sequence[BrokenInput],
+    drift: Drift | None,
+    policy: WindowPolicy,
+    diagnoser: Diagnoser,
+) -> Advice:
+    """Judge the latest rows that are enough to decide on."""
+    spec = diagnoser.calibration
+    if broken:
+        return pipeline_advice(broken)
+    if _is_flattered(trouble.firing, map(trouble.summary_of, trouble.steps), spec):
+        return Advice("undecided", _OWN_ROWS, ())
+    fallen = (each.alert.segment for each in trouble.firing if each.alert.kind == "coverage_under")
+    by = next((each[0] for each in fallen if each and each[0] in diagnoser.segments), None)
+    changed = None
+    if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and not diagnoser.weighted:
+        changed = trouble.samples[trouble.steps[-1]].after_change(policy.reference.alpha)
+    for recent, rows in _after_the_change(trouble, changed, policy, diagnoser):
+        advice = advise(recent, policy.reference, drift, rows=rows, segment_fell=by is not None)
+        if advice.cause != "undecided":
+            break
+    if spec is None or advice.cause not in ("recalibrate", "retrain"):
+        return advice
+    source = diagnoser.source
+    return with_commands(
+        advice,
+        diagnoser.model,
+        spec,
+        source,
+        _split(
+            trouble, changed, policy, grows=bool(source and source.grows), retrain=advice.cause == "retrain"
+        ),
+        miscalibrated=is_miscalibrated(recent, policy.reference.summary),
+        by=by,
+    )
+
+
+def _after_the_change(
+    trouble: Trouble, changed: Sample | None, policy: WindowPolicy, diagnoser: Diagnoser
+) -> Iterator[tuple[Summary, str]]:
+    """Yield ever more of the latest rows, with words for them. ``changed`` are the last window's.
+
+    Rows from before a change, mixed with rows from after it, make a shifted level look like lost ranking, and
+    lost ranking like a shifted level. The first window may hold both, and the onset is only an estimate.
+    """
+
+    def dated(rows: str, start: datetime | None) -> str:
+        return f"{rows}, from {when(start, policy.timezone)} on" if start else rows
+
+    if changed and diagnoser.predict:
+        outcomes = score_truth(diagnoser.predict(changed.rows), changed.truth)
+        yield summarise(outcomes), dated("the later part of the last settled window", changed.time_of(0))
+        return
+    steps = tuple(trouble.steps)
+    later_half, after_onset = (
+        steps[(len(steps) + 1) // 2 :],
+        tuple(step for step in steps if step > trouble.onset),
+    )
+    for judged in dict.fromkeys((later_half or steps, after_onset or steps)):
+        windows = "settled window" if len(judged) == 1 else counted(len(judged), "settled window")
+        recent = sum((trouble.summary_of(step).frozen for step in judged), Summary())
+        yield (
+            recent,
+            dated(f"the last {windows}", trouble.records[judged[0]].window.start if judged else None),
+        )
+
+
+def _split(
+    trouble: Trouble, changed: Sample | None, policy: WindowPolicy, *, grows: bool, retrain: bool
+) -> Split:
+    """Part the rows since the change in two: the earlier to learn from, and the later for the gate."""
+    settled = {
+        step: record.window.metrics.get(names.ROWS_LABELLED, 0)
+        for step, record in sorted(trouble.records.items())
+        if record.window.settled and not record.excluded_from_alarms and step <= trouble.steps[-1]
+    }
+    # The commands take one span of time, which must hold no excluded day and no broken input.
+    odd = (step for step, each in trouble.records.items() if each.window.excluded or each.broken)
+    after = max([trouble.onset, *(step for step in odd if step < trouble.steps[-1])])
+    steps = [step for step in settled if step > after and not changed] or [trouble.steps[-1]]
+    if not policy.definition.timed:
+        return Split(at_hand=bool(trouble.given) and not changed and set(trouble.given) <= set(steps))
+    while not retrain and sum(settled[step] for step in steps[1:]) >= _LABELS_TO_RECALIBRATE:
+        steps.pop(0)
+    given = {step: trouble.given[step].labelled for step in steps if step in trouble.given}
+    at_hand = grows or sum(given.values()) >= min(_LEAST_LABELS_AT_HAND, sum(settled[each] for each in steps))
+    labels = given if at_hand and not grows else {step: settled[step] for step in steps}
+    steps, share = list(labels), 0.7 if retrain else 0.5
+
+    def start(step: int) -> datetime:
+        first = trouble.records[step].window.start or trouble.summary_of(step).first
+        assert first is not None
+        return first.replace(microsecond=0)
+
+    split = Split(start(steps[0]), None, policy.timezone, at_hand)
+    if len(steps) > 1:
+        gaps = [abs(each - share * sum(labels.values())) for each in accumulate(labels.values())][:-1]
+        return replace(split, cut=start(steps[gaps.index(min(gaps)) + 1]))
+    rows = trouble.given[steps[0]] if labels is given else trouble.summary_of(steps[0])
+    assert rows.first and rows.last
+    if first := changed and changed.time_of(0):
+        split = replace(split, since=first.replace(microsecond=0))
+    first = first or rows.first
+    cut = (first + share * (rows.last - first)).replace(microsecond=0)
+    return replace(split, cut=cut if cut > first else None)
+
+
+def _is_flattered(
+    firing: Iterable[AlertRecord], windows: Iterable[WindowSummary], calibration: Calibration | None
+) -> bool:
+    """Calibration rows mostly come among the fitted ones, and a refresh on those would lose coverage."""
+    if calibration is None or any(each.alert.kind == "coverage_under" for each in firing):
+        return False
+    return any(each.reuses(calibration.rare_rows) for each in windows)

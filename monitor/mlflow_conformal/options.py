@@ -539,6 +539,7 @@ class RecalibrateOptions:
     columns: ColumnOptions = ColumnOptions()
     rows: RowOptions = RowOptions()
     log: ServedOptions = ServedOptions()
+    reading: ReadOptions = ReadOptions()
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def train(data: Data, *, json: Json = False, **flags: Any) -> None:
     _print_result(result, "test", json)
 
 
-@with_flags(RecalibrateOptions, CalibrationOptions, ReadOptions, unfilled=CalibrationOptions)
+@with_flags(RecalibrateOptions, CalibrationOptions, unfilled=CalibrationOptions)
 def calibrate(
     model_uri: Annotated[
         str, Argument(help="A model, such as models:/churn@champion. Or give DATA alone: a model's outputs.")

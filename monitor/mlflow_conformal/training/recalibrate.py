@@ -32,7 +32,6 @@ from mlflow_conformal.model.tabular.outputs import Outputs, find_outputs, named_
 from mlflow_conformal.options import (
     CalibrationOptions,
     ColumnOptions,
-    ReadOptions,
     RecalibrateOptions,
     ServedOptions,
 )
@@ -141,7 +140,8 @@ def recalibrate(
         progress: Is called with a few words on each step.
     """
     keywords, say = dict(locals()), progress or (lambda text: None)
-    options, reading = parse_keywords(RecalibrateOptions, keywords), parse_keywords(ReadOptions, keywords)
+    options = parse_keywords(RecalibrateOptions, keywords)
+    reading = options.reading
     if (data is None) == (options.ledger is None):
         raise InputError("calibrate takes its rows from DATA or from --ledger. Give exactly one of them.")
     if options.ledger:

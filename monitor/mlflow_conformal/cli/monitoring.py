@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from mlflow_conformal.monitoring.result import MonitorResult
     from mlflow_conformal.series.state import Window
 
-_RESOLVED_SHOWN = 5
+_ALERTS_SHOWN = 5
+_USUAL_WORD = {"ok": "Healthy", "pending": "Waiting for labels", "insufficient": "Too little evidence"}
 _COLUMNS = {
     "rows": (names.ROWS, "{:,.0f}"),
     "labelled": (names.ROWS_LABELLED, "{:,.0f}"),
     "coverage": (names.COVERAGE, "{:.1%}"),
     "uncorrected": (names.ADAPT_FROZEN_COVERAGE, "{:.1%}"),
+    "widened": (names.ADAPT_WIDTH_RATIO, "{:.2f}x"),
     "threshold": (names.ADAPT_THRESHOLD, "{:.4g}"),
     "width": (names.WIDTH, "{:.3g}"),
     "ratio": (names.WIDTH_RATIO, "{:.2f}x"),
@@ -82,55 +84,55 @@ def send_test_alert(**flags: Any) -> None:
 
 
 def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
-    """Print the latest ``shown`` windows, the alerts, and where to read more."""
+    """Print the latest ``shown`` windows and the notes, and last the verdict and where to read more."""
     from mlflow_conformal.series.messages import sensitivity_sentence
 
+    word = result.verdict.word
+    but = f", but {word.lower()}" if word != _USUAL_WORD.get(result.status, word) else ""
     say(
         f"{result.model}: {counted(len(result.windows), 'window')}, {result.new_windows:,} new. "
-        f"Status: {result.status}."
+        f"Status: {result.status}{but}."
     )
-    if windows := result.windows[-shown:]:
+    if (windows := result.windows[-shown:]) and result.band:
         if len(result.windows) > shown:
             say(f"The last {shown}:")
-        rows = [_row(window) for window in windows]
+        rows = [_row(window, result.band) for window in windows]
         headers = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
         print_table(headers, ([row[name] for name in headers] for row in rows))
         if any(not window.settled and names.COVERAGE in window.metrics for window in windows):
             say("Figures of pending windows are provisional.")
-    print_alerts(result)
-    if result.windows:
         say(sensitivity_sentence(result.sensitivity))
     print_notes(result.notes)
+    print_alerts(result)
     if result.run_id:
         say(f"Report: {result.url or result.run_id}")
 
 
 def print_alerts(result: "MonitorResult") -> None:
-    from mlflow_conformal.series.messages import shortfall_sentence
-
     if result.dry_run:
         print_timeline(result)
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
-    if len(resolved) > _RESOLVED_SHOWN:
-        say(f"The report also has {counted(len(resolved) - _RESOLVED_SHOWN, 'earlier resolved alert')}.")
-    for alert in resolved[-_RESOLVED_SHOWN:]:
+    if len(resolved) > _ALERTS_SHOWN:
+        say(f"The report also has {counted(len(resolved) - _ALERTS_SHOWN, 'earlier resolved alert')}.")
+    for alert in resolved[-_ALERTS_SHOWN:]:
         say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
-    for alert in result.alerts:
-        if alert.state == "firing":
-            say(f"FIRING {alert.kind} ({alert.severity}): {alert.message}")
+    firing = [alert for alert in result.alerts if alert.state == "firing"]
+    say(f"FIRING {firing[0].kind} ({firing[0].severity}): {result.message}" if firing else result.message)
+    for alert in firing[1:_ALERTS_SHOWN]:
+        say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
+    if len(firing) > _ALERTS_SHOWN:
+        say(f"{counted(len(firing) - _ALERTS_SHOWN, 'more alert is', 'more alerts are')} firing.")
     if result.advice and result.advice.command:
         say(f"Next, run:\n{result.advice.script}")
     if result.advice and result.advice.note:
         say(result.advice.note)
-    if result.status != "alert":
-        say(result.message)
-    elif result.shortfall:
-        say(shortfall_sentence(result.shortfall))
     for line in result.sent:
         say(f"Sent {line}.")
 
 
-def _row(window: "Window") -> dict[str, str]:
+def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
+    from mlflow_conformal.series.figures import window_mark
+
     cells = {
         header: form.format(window.metrics[name]) if name in window.metrics else "-"
         for header, (name, form) in _COLUMNS.items()
@@ -138,10 +140,12 @@ def _row(window: "Window") -> dict[str, str]:
     counts = {header: cells.pop(header) for header in ("rows", "labelled", "coverage")}
     return {
         "window": _name(window),
+        "step": str(window.step),
         **counts,
         "95% interval": interval(window.metrics),
         **cells,
-        "state": window.state,
+        "mark": window_mark(window, band),
+        "alert": window.state if window.state in ("under", "over") else "-",
     }
 
 
@@ -153,6 +157,6 @@ def interval(metrics: Mapping[str, float]) -> str:
 
 def _name(window: "Window") -> str:
     if window.start is None:
-        return str(window.step)
+        return "-"
     whole_days = not any(time and (time.hour or time.minute) for time in (window.start, window.end))
     return f"{window.start:%Y-%m-%d}" if whole_days else f"{window.start:%Y-%m-%d %H:%M}"

@@ -13,8 +13,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+[%x]?|-?")
 _COLOURS = {
     **dict.fromkeys(("ok", "pass", "resolved"), "green"),
-    **dict.fromkeys(("alert", "under", "fail", "critical", "stopped"), "red"),
-    **dict.fromkeys(("over", "pending", "insufficient", "warning"), "yellow"),
+    **dict.fromkeys(("alert", "under", "low", "fail", "critical", "stopped"), "red"),
+    **dict.fromkeys(("over", "high", "pending", "insufficient", "warning"), "yellow"),
 }
 _SECONDS_BETWEEN_PIPED_UPDATES = 10
 

@@ -13,7 +13,7 @@ from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.state import AlertChange, Status, Window
 from mlflow_conformal.series.verdict import Verdict, series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
-from mlflow_conformal.stats.alarms.alarm_state import Shortfall
+from mlflow_conformal.stats.alarms.alarm_state import Shortfall, healthy_band
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
 
@@ -30,6 +30,8 @@ class MonitorResult:
     ``other_version``, ``stray_time``, ``unpredictable`` and ``held_back``. ``exit_code`` is the command's: 1
     if a notice is ``undelivered``, else 3 if an alert in ``fail_on`` is firing, else 0. ``shortfall`` is
     coverage that is measurably short though no alert says so; it sends no notice and sets no exit code.
+    ``band`` is the healthy range of coverage.
+
     A ``dry_run`` has no run, and its ``timeline`` says when each alert would have fired and ended.
     """
 
@@ -52,6 +54,7 @@ class MonitorResult:
     notes: tuple[str, ...]
     sent: tuple[str, ...]
     undelivered: tuple[str, ...]
+    band: tuple[float, float] | None = None
     silences: tuple[Control, ...] = ()
     dry_run: bool = False
     timeline: tuple[AlertChange, ...] = field(default=(), repr=False)
@@ -70,6 +73,7 @@ class MonitorResult:
             "notes": list(self.notes),
             "sent": list(self.sent),
             "undelivered": list(self.undelivered),
+            "band": self.band and list(self.band),
             "silences": [each.to_dict() for each in self.silences],
             "timeline": [each.to_dict() for each in self.timeline],
         }
@@ -128,6 +132,7 @@ def job_result(
         notes=(*recorded.notes, *notes),
         sent=tuple(delivery.sent),
         undelivered=tuple(delivery.failed),
+        band=healthy_band(policy.reference, state.alarm_settings),
         silences=state.silences,
     )
 

@@ -36,8 +36,9 @@ class SeriesView:
 
     ``title`` is as in ``churn v3``, and ``model`` is its URI. ``band`` is the healthy range of coverage.
     ``windows`` are the latest of ``total_windows``, in time order. ``alerts`` are both firing and past.
-    ``recent`` is the sum of the verdict's windows. Times are shown in ``timezone``. ``served_from`` is
-    when the gate first gave the version an alias.
+    ``recent`` is the sum of the verdict's windows. Times are shown in ``timezone``. ``drift_page`` is
+    the path of the newest of Evidently's pages. ``served_from`` is when the gate first gave the version an
+    alias.
     """
 
     title: str
@@ -58,6 +59,8 @@ class SeriesView:
     worst_slice: "Slice | None" = None
     broken: "Sequence[BrokenInput]" = ()
     drift: "Drift | None" = None
+    drift_period: str | None = None
+    drift_page: str | None = None
     sensitivity: str | None = None
     notes: Sequence[str] = ()
     controls: Sequence[str] = ()

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
+from itertools import accumulate
 from operator import add
 
 from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.series.advising import Diagnoser, Trouble, advice_on
 from mlflow_conformal.series.alert_records import AlertRecords
-from mlflow_conformal.series.period import alarming, recent_steps
+from mlflow_conformal.series.period import alarming, dates, recent_steps
 from mlflow_conformal.series.state import Findings, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
+
+_ROWS_FOR_DRIFT = 1_000
 
 
 def investigate(
@@ -40,9 +43,16 @@ def investigate(
     if firing and not broken:
         # Only the job that brought a window's rows could check them.
         broken = next((records[step].broken for step in reversed(judged) if records[step].broken), ())
-    drift, trouble = (
-        diagnoser.drift(samples.get(closed[-1])),
-        Trouble(firing, judged, records, summary_of, given, samples),
-    )
+    sampled = _enough_for_drift(latest, samples)
+    drift = diagnoser.drift(sample_of(sampled)) if diagnoser.measure_drift else None
+    drift_period = dates([records[step].window for step in sampled], policy) if drift else None
+    trouble = Trouble(firing, judged, records, summary_of, given, samples)
     advice = advice_on(trouble, broken, drift, policy, diagnoser) if firing else None
-    return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift)
+    return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift, drift_period)
+
+
+def _enough_for_drift(steps: list[int], samples: Mapping[int, Sample]) -> list[int]:
+    """Return the fewest of the latest steps whose samples hold enough rows, or all that have one."""
+    sampled = [step for step in steps if step in samples]
+    rows = accumulate(len(samples[step].rows) for step in reversed(sampled))
+    return sampled[-1 - sum(count < _ROWS_FOR_DRIFT for count in rows) :]

@@ -61,9 +61,10 @@ class Period:
             return None
         return sum((each.frozen for each in self.parts), Summary())
 
-    def dates(self, policy: WindowPolicy) -> str:
-        """Return the days or times that the windows cover, or their steps if the rows have no time."""
-        first, last = self.windows[0], self.windows[-1]
-        if first.start and last.end:
-            return time_span(first.start, last.end, policy.timezone, inclusive=policy.calendar is None)
-        return f"step {first.step}" if first is last else f"steps {first.step} to {last.step}"
+
+def dates(windows: Sequence[Window], policy: WindowPolicy) -> str:
+    """Return the days or times that some windows cover, or their steps if the rows have no time."""
+    first, last = windows[0], windows[-1]
+    if first.start and last.end:
+        return time_span(first.start, last.end, policy.timezone, inclusive=policy.calendar is None)
+    return f"step {first.step}" if first is last else f"steps {first.step} to {last.step}"

@@ -159,6 +159,7 @@ class Findings:
     worst_slice: Slice | None = None
     broken: tuple[BrokenInput, ...] = ()
     drift: Drift | None = None
+    drift_period: str | None = None
 
 
 @dataclass(frozen=True)

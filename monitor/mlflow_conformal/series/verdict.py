@@ -17,7 +17,7 @@ from mlflow_conformal.series.figures import (
     tally_of,
     worst_group,
 )
-from mlflow_conformal.series.period import RECENT_WINDOWS, Period, alarming
+from mlflow_conformal.series.period import RECENT_WINDOWS, Period, alarming, dates
 from mlflow_conformal.series.state import AlertRecord, State, WindowRecord
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
@@ -58,6 +58,10 @@ class Verdict:
     @property
     def message(self) -> str:
         return _joined(self.sentence, self.advice or "")
+
+    def without_advice(self, alert: Alert) -> str:
+        """Return an alert's message for a place that gives the advice once."""
+        return alert.message.removesuffix(f" {self.advice}")
 
     def to_dict(self) -> dict[str, Any]:
         def plain(figure: Figure | None) -> dict[str, Any] | None:
@@ -135,7 +139,7 @@ def _told(alert: Alert, alarm: FiringAlarm | None, period: Period, state: State,
             policy,
             from_the_start=first.step == alarm.onset_step,
         ),
-        messages.source_sentence(figure.rows, period.dates(policy)),
+        messages.source_sentence(figure.rows, dates(period.windows, policy)),
         messages.RECOVERING if is_back else "",
         messages.worst_sentence(worst, policy) if worst else "",
     )
@@ -200,7 +204,7 @@ def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
         "",
         "waiting",
         "",
-        period=period.dates(policy),
+        period=dates(period.windows, policy),
         start=first.start.isoformat() if first.start else None,
         end=last.end.isoformat() if last.end else None,
         steps=tuple(each.step for each in period.windows),

@@ -195,6 +195,7 @@ class Findings(Stored, of=state.Findings):
     worst_slice: Slice | None
     broken: tuple[BrokenInput, ...]
     drift: Drift | None
+    drift_period: str | None = field(version=2)
 
 
 # Self-correcting coverage.

@@ -66,12 +66,12 @@ def _options(
 
 
 def main() -> None:
-    os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
     if not (sys.warnoptions or os.environ.get(DEBUG_VARIABLE)):
         warnings.simplefilter("ignore")
-        # Under an older MLflow, Alembic reports on the schema whenever a database is opened.
-        logging.getLogger("alembic.runtime.migration").addFilter(lambda line: line.levelno > logging.INFO)
+        if "MLFLOW_LOGGING_LEVEL" not in os.environ:
+            # Whichever logger a library uses, and however MLflow's migrations configure it anew.
+            logging.disable(logging.WARNING)
     spare_libraries()
     code = run(sys.argv[1:])
     # Python would search for cycles once more as it exits.

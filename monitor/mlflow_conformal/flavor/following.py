@@ -79,7 +79,7 @@ class ThresholdFollower:
             if self.fault is None:
                 # Other errors can quote an address with its password.
                 cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}."
-                _log.warning("The published threshold cannot be read, so the last known stays: %s", cause)
+                _log.error("The published threshold cannot be read, so the last known stays: %s", cause)
             self.fault = error
 
     def _own_version(self) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import mlflow
 from mlflow.tracking import fluent
+from mlflow.utils.logging_utils import MLFLOW_LOGGING_STREAM
 
 from mlflow_conformal import names
 from mlflow_conformal.flavor.saving import Staged
@@ -52,7 +53,16 @@ def record_version(
         mlflow.log_metrics(dict(metrics), model_id=info.model_id)
         upload(run_id, files)
         marks = {tag_key(key): value for key, value in tags.items()}
-        return _version(mlflow.register_model(info.model_uri, name, tags=marks), run_id)
+        return _version(_register_quietly(info.model_uri, name, marks), run_id)
+
+
+def _register_quietly(uri: str, name: str, tags: dict[str, str]) -> Any:
+    """MLflow prints what it registers, whatever its logging level. The job's result says the same."""
+    was_enabled, MLFLOW_LOGGING_STREAM.enabled = MLFLOW_LOGGING_STREAM.enabled, False
+    try:
+        return mlflow.register_model(uri, name, tags=tags)
+    finally:
+        MLFLOW_LOGGING_STREAM.enabled = was_enabled
 
 
 def _run(name: str, job: str, params: Mapping[str, str]) -> Any:

@@ -18,6 +18,8 @@ for inherited in [name for name in os.environ if name.startswith(("MLFLOW_CONFOR
 for inherited in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "MLFLOW_EXPERIMENT_NAME"):
     os.environ.pop(inherited, None)
 
+# Importing it changes the whole process.
+collect_ignore = ["monitor/mlflow_conformal/cli/worker_start.py"]
 pytest_plugins = ["tests.support.components", "tests.support.stores"]
 
 # Every store is made from one of these.

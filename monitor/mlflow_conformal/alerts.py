@@ -1,5 +1,6 @@
 """An alert: something that a person should know about a monitored model."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
@@ -74,3 +75,8 @@ class Notice:
             "url": self.url,
             "alert": self.alert.to_dict(),
         }
+
+
+def kinds_of(alerts: Iterable[Alert]) -> str:
+    """Return each kind and severity among some alerts once, as their tags list them."""
+    return ", ".join(dict.fromkeys(f"{alert.kind} ({alert.severity})" for alert in alerts))

@@ -60,6 +60,8 @@ REFERENCE_THRESHOLD = "reference/threshold"
 # Tags on model versions and runs.
 TAG_STATUS = "conformal.status"
 TAG_ALERTS = "conformal.alerts"
+TAG_VERDICT = "conformal.verdict"
+TAG_LAST_JOB = "conformal.last_job"
 TAG_SERIES_RUN = "conformal.run_id"
 TAGS_THRESHOLD = ("conformal.threshold", "conformal.threshold_copy")
 TAG_ROLE = "conformal.role"
@@ -90,6 +92,7 @@ TAG_ALIAS = "conformal.alias"
 # Artifacts of a series run and of a gate run.
 REPORT_PAGE = "report.html"
 COVERAGE_PICTURE = "coverage.png"
+VERSIONS_PICTURE = "versions.png"
 RELIABILITY_PICTURE = "reliability.png"
 ALERTS_FILE = "alerts.json"
 DECISION_FILE = "decision.json"

@@ -95,7 +95,7 @@ def test_a_promotion_starts_a_clean_series_and_ends_the_old_versions_alert():
         ("models:/m/1", "firing"),
         ("models:/m/1", "resolved"),
     ]
-    assert version().tags["conformal.status"] == "alert"
+    assert version().tags["conformal.status"] == "replaced"
 
 
 def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():

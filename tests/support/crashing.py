@@ -40,6 +40,8 @@ WRITES = (
     "set_model_version_tag",
     "delete_model_version_tag",
     "update_model_version",
+    "set_registered_model_tag",
+    "update_registered_model",
 )
 _OTHER_WRITES = ((Webhook, "send"), (Ledger, "put"), (Ledger, "delete"))
 _ENGINES = set()

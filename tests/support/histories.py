@@ -101,7 +101,7 @@ def history(model):
 
 def _lasting(tags):
     """The heartbeat holds the time of day, and a threshold's tag the version's id and a commit's number."""
-    changing = {names.TAG_PULSE: bool} | dict.fromkeys(
+    changing = {names.TAG_PULSE: bool, names.TAG_LAST_JOB: bool} | dict.fromkeys(
         names.TAGS_THRESHOLD, lambda text: json.loads(text)["thresholds"]
     )
     return {key: changing.get(key, str)(value) for key, value in tags.items()}

@@ -97,7 +97,17 @@ class Registry:
     def models_get(self, name):
         model = found(self.models, name)
         aliases = [{"alias": alias, "version": version} for alias, version in model["aliases"].items()]
-        return {"registered_model": {"name": name, "creation_timestamp": model["at"], "aliases": aliases}}
+        tags = [{"key": key, "value": value} for key, value in model.get("tags", {}).items()]
+        facts = {"creation_timestamp": model["at"], "description": model.get("description", "")}
+        return {"registered_model": {"name": name, "aliases": aliases, "tags": tags, **facts}}
+
+    def models_update(self, name, description):
+        found(self.models, name)["description"] = description
+        return self.models_get(name)
+
+    def models_set_tag(self, name, key, value):
+        model = found(self.models, name)
+        model["tags"] = tagged(model.get("tags", {}), key, value)
 
     def models_search(self, **_):
         return {"registered_models": [self.models_get(name)["registered_model"] for name in self.models]}

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from mlflow_conformal.cli import controls, demo, gating, monitoring, scheduling, training, ui
+from mlflow_conformal.cli import controls, demo, fleet_status, gating, monitoring, scheduling, training, ui
 from mlflow_conformal.cli.garbage import spare_libraries
 from mlflow_conformal.cli.output import complain, print_json, say
 from mlflow_conformal.errors import InputError, JobError
@@ -39,7 +39,7 @@ for command in (
     gating.gate,
     gating.rollback,
     scheduling.run,
-    scheduling.status,
+    fleet_status.status,
     controls.silence,
     controls.retire,
     ui.ui,
@@ -65,7 +65,8 @@ def _options(
     pass
 
 
-def main() -> None:
+def prepare_process() -> None:
+    """Quieten the libraries, in a process that is the command's own."""
     os.environ.setdefault("MLFLOW_DISABLE_AGENT_HINT", "1")
     if not (sys.warnoptions or os.environ.get(DEBUG_VARIABLE)):
         warnings.simplefilter("ignore")
@@ -73,6 +74,10 @@ def main() -> None:
             # Whichever logger a library uses, and however MLflow's migrations configure it anew.
             logging.disable(logging.WARNING)
     spare_libraries()
+
+
+def main() -> None:
+    prepare_process()
     code = run(sys.argv[1:])
     # Python would search for cycles once more as it exits.
     gc.freeze()

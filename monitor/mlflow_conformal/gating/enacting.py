@@ -20,14 +20,19 @@ from mlflow_conformal.store.decisions import (
     record_once,
 )
 from mlflow_conformal.store.entries import Move
+from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import ModelRef
 
 
 def enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
-    """Return the decision as recorded; None if the alias has changed since ``state``, which voids it.
+    """Return the decision as recorded; None if the alias has changed since ``state``, which voids it."""
+    if (recorded := _enact(decision, candidate, state, request)) is not None:
+        refresh_model(state.name, afresh=True)
+    return recorded
 
-    The alias is set last, so that an error at any step leaves it alone and a rerun can finish the job.
-    """
+
+def _enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
+    """The alias is set last, so that an error at any step leaves it alone and a rerun can finish the job."""
     catalog = open_catalog(state.name)
     in_place = state.last is not None and state.last.version == state.holder == candidate.version
     if decision.exit_code == 0 and (own := own_move(state, request)):
@@ -90,7 +95,7 @@ def _record(decision: Decision, candidate: ModelRef, state: AliasState, request:
         alias=state.alias,
         user=decision.decided_by,
         outcomes={candidate: outcome},
-        params={fact: document[fact] for fact in facts},
+        params={fact: document[fact] for fact in facts} | {"why": None if decision.passed else decision.why},
         metrics=decision.metrics,
         document=document,
         page=decision.to_markdown(),

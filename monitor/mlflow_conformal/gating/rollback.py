@@ -26,6 +26,7 @@ from mlflow_conformal.store.decisions import (
     read_record,
 )
 from mlflow_conformal.store.entries import Move
+from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import ModelRef
 
 
@@ -146,6 +147,7 @@ def _finish(state: AliasState, move: Move, *, repeated: bool) -> Rollback:
         url = publish_record(open_catalog(state.name), move.run_id, list(filter(None, found)))
     stored = read_record(move.run_id) or {}
     finish_move(state)
+    refresh_model(state.name, afresh=True)
     return Rollback(
         f"models:/{state.name}/{move.version}",
         state.alias,

@@ -17,6 +17,7 @@ from mlflow_conformal.store.connection import decorate, is_active
 from mlflow_conformal.store.description import run_description, set_description_block, status_marker
 from mlflow_conformal.store.documents import download, upload
 from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import ModelRef, resolve, set_version_tags
 from mlflow_conformal.text import clip
 
@@ -53,6 +54,7 @@ def show_retired(name: str, series: Sequence[Series], controls: Controls) -> Non
     for each in series:
         if (retirement := controls.retirement(each.stream)) and _tags(each) is not None:
             _show(each, RETIRED, retirement)
+    refresh_model(name, afresh=True)
 
 
 def show_resumed(name: str, series: Sequence[Series], controls: Controls) -> None:
@@ -60,6 +62,7 @@ def show_resumed(name: str, series: Sequence[Series], controls: Controls) -> Non
         if shows_retired(each) and not controls.retirement(each.stream):
             decorate(f"the report of {each.model}", partial(_have_drawn_again, each, tenures=1))
             _show(each, "stopped", next(act for act in reversed(controls.log) if act.action == "resume"))
+    refresh_model(name, afresh=True)
 
 
 def _show(series: Series, status: str, control: Control) -> None:

@@ -1,132 +1,203 @@
 """The state of every monitored model, without running anything."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
-from mlflow_conformal.errors import InputError
-from mlflow_conformal.series.stores import latest_records
+from mlflow_conformal.series.controls import Control
+from mlflow_conformal.series.figures import Figure
+from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall
-from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.aliases import bypassed_aliases
-from mlflow_conformal.store.catalog import all_catalogs, find_catalog
-from mlflow_conformal.store.commit_log import CommitLog
+from mlflow_conformal.store.catalog import Catalog, MissingHistoryError
 from mlflow_conformal.store.connection import store_errors
-from mlflow_conformal.store.entries import Heartbeat, Series
-from mlflow_conformal.store.registry import resolve
+from mlflow_conformal.store.fleet_reading import read_fleet
+from mlflow_conformal.store.last_job import LastJob
+from mlflow_conformal.store.lost_history import lost_histories
+from mlflow_conformal.store.model_page import refresh_model
+from mlflow_conformal.store.model_status import ModelStatus, Monitor, Served, model_status
 
-_LATEST = 1_024
+
+@dataclass(frozen=True)
+class Figures:
+    """What a dashboard shows of a monitor. Those that need rows are of the period of its verdict."""
+
+    coverage: float | None = None
+    coverage_low: float | None = None
+    coverage_high: float | None = None
+    coverage_target: float | None = None
+    labelled_rows: int | None = None
+    provisional: bool = False
+    width: float | None = None
+    brier_score: float | None = None
+    alerts_firing: int = 0
+    last_job_age_seconds: float | None = None
+    evidence_age_seconds: float | None = None
 
 
 @dataclass(frozen=True)
 class MonitorStatus:
-    """``status`` is the last job's, or ``stopped``, or ``replaced`` once its alias has moved on."""
+    """``status`` is the last job's, or ``stopped``, ``missing``, or ``replaced`` once its alias has moved on.
+
+    ``model`` is a URI, of the model ``name``. ``metrics`` are of the last settled window alone.
+    """
 
     model: str
     stream: str
     status: str
-    last_run: str | None
-    evidence_until: str | None
-    metrics: dict[str, float]
-    pending: int
-    alerts: tuple[Alert, ...]
-    run_id: str
-    url: str
+    name: str
+    version: str | None = None
+    last_run: str | None = None
+    evidence_until: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    pending: int = 0
+    alerts: tuple[Alert, ...] = ()
+    run_id: str = ""
+    url: str = ""
     shortfall: Shortfall | None = None
+    verdict: Verdict | None = None
+    figures: Figures = field(default_factory=Figures)
+    silences: tuple[Control, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "alerts": [alert.to_dict() for alert in self.alerts]}
+        return {
+            **asdict(self),
+            "alerts": [alert.to_dict() for alert in self.alerts],
+            "verdict": self.verdict and self.verdict.to_dict(),
+            "silences": [each.to_dict() for each in self.silences],
+        }
 
 
 @dataclass(frozen=True)
 class Overview:
+    """``unmonitored`` are the streams of served versions that no job has watched yet."""
+
     monitors: tuple[MonitorStatus, ...]
     bypassed: tuple[str, ...]
     notes: tuple[str, ...]
+    unmonitored: tuple[MonitorStatus, ...] = ()
 
     @property
     def exit_code(self) -> int:
-        """3 if an alert is firing, else 4 if a monitor has stopped."""
+        """3 if an alert is firing, else 4 if a monitor has stopped or its history is missing."""
         current = [each for each in self.monitors if each.status != "replaced"]
         if any(each.alerts for each in current):
             return 3
-        return 4 if any(each.status == "stopped" for each in current) else 0
+        return 4 if any(each.status in ("stopped", "missing") for each in current) else 0
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "monitors": [each.to_dict() for each in self.monitors],
+            "unmonitored": [
+                {key: getattr(each, key) for key in ("model", "name", "version", "stream")}
+                for each in self.unmonitored
+            ],
             "bypassed": list(self.bypassed),
             "notes": list(self.notes),
         }
 
 
-def status(name: str | None = None, *, now: datetime | None = None) -> Overview:
+def status(name: str | None = None, *, now: datetime | None = None, update_tags: bool = False) -> Overview:
     """Return a line for each series of one model or of all, and the aliases moved around the gate."""
-    with store_errors():
-        if name is None:
-            catalogs = sorted(all_catalogs(), key=lambda each: each.name)
-        elif catalog := find_catalog(name):
-            catalogs = [catalog]
-        else:
-            # Refuses a name that the registry does not know.
-            resolve(f"models:/{name}/latest")
-            catalogs = []
-        lines, bypassed, notes = [], [], list[str]()
-        for catalog in catalogs:
-            current = [generations[-1] for generations in runs.all_series(catalog).values()]
-            current.sort(key=lambda each: (len(each.model), each.model, each.stream))
-            for series in current:
-                if (tags := runs.run_tags(series)) is not None:
-                    heartbeat = runs.read_heartbeat(tags)
-                    liveness, note = _liveness(series, heartbeat, now or datetime.now(UTC))
-                    lines.append(_line(CommitLog(series), heartbeat, liveness))
-                    notes += filter(None, [note])
-            bypassed += bypassed_aliases(catalog.name)
-        return Overview(tuple(lines), tuple(bypassed), tuple(dict.fromkeys(notes)))
-
-
-def _line(commits: CommitLog, heartbeat: Heartbeat | None, liveness: str | None) -> MonitorStatus:
-    series, state, pending = commits.series, commits.state, commits.counts.pending
-    windows = [record.window for record in latest_records(commits, min(pending + 1, _LATEST))]
-    latest = next((window for window in reversed(windows) if window.settled), None)
-    shown = (
-        names.COVERAGE,
-        names.COVERAGE_LOW,
-        names.COVERAGE_HIGH,
-        names.COVERAGE_TARGET,
-        names.ROWS_LABELLED,
+    now = now or datetime.now(UTC)
+    lines, unmonitored, bypassed, notes = [], [], [], list[str]()
+    with store_errors() as unwritten:
+        fleet = read_fleet(name)
+        for catalog, versions in fleet:
+            try:
+                model = model_status(catalog, now, versions)
+            except MissingHistoryError as error:
+                lines.append(_missing(catalog.name, None))
+                notes.append(str(error))
+                continue
+            lines += [_line(each, model, now) for each in model.monitors]
+            notes += [each.fault for each in model.monitors if each.fault]
+            for served in (each for each in model.served() if each.monitor is None):
+                unmonitored.append(_unmonitored(catalog, served))
+                notes += _unwatched(catalog.name, served)
+            bypassed += bypassed_aliases(catalog.name) if model.model else []
+        for ref, why in lost_histories(name):
+            lines.append(_missing(ref.name, ref.version))
+            notes.append(why)
+        for catalog, _ in fleet if update_tags else ():
+            refresh_model(catalog.name, in_full=True)
+    return Overview(
+        tuple(lines), tuple(bypassed), tuple(dict.fromkeys([*notes, *unwritten])), tuple(unmonitored)
     )
+
+
+def _line(monitor: Monitor, model: ModelStatus, now: datetime) -> MonitorStatus:
+    series, last, heartbeat = monitor.series, monitor.last, monitor.heartbeat
+    is_replaced = monitor.status == "replaced"
     return MonitorStatus(
         model=series.model,
         stream=series.stream,
-        status=liveness or (state.status if state else "stopped"),
+        status=monitor.status,
+        name=model.catalog.name,
+        version=monitor.version,
         last_run=heartbeat.ran_at.isoformat(timespec="seconds") if heartbeat else None,
-        evidence_until=latest.at.isoformat() if latest else None,
-        metrics={name: latest.metrics[name] for name in shown if latest and name in latest.metrics},
-        pending=pending,
-        alerts=state.firing if state else (),
+        evidence_until=last.evidence_until.isoformat() if last and last.evidence_until else None,
+        metrics=last.metrics if last else {},
+        pending=last.pending if last else 0,
+        alerts=last.alerts if last else (),
         run_id=series.run_id,
         url=series.url,
-        shortfall=state.shortfall if state and liveness != "replaced" else None,
+        shortfall=last.shortfall if last and not is_replaced else None,
+        verdict=last.verdict if last else None,
+        figures=_figures(monitor, now),
+        silences=() if is_replaced else model.controls.silences(now),
     )
 
 
-def _liveness(series: Series, heartbeat: Heartbeat | None, now: datetime) -> tuple[str | None, str | None]:
-    """Return ``stopped`` or ``replaced`` if a series' jobs have ended, and any note on its alias."""
-    if heartbeat is None:
-        return "stopped", None
-    note = None
-    if heartbeat.follows != series.model:
-        try:
-            alias = AliasHistory.of(heartbeat.follows, series.stream)
-        except InputError:
-            return "stopped", None
-        # Until the new holder of an alias has a series, the old one's line is all that shows a dead job.
-        if not alias.generations():
-            note = f"{alias.uri} now means {alias.ref.title}, which no job has monitored yet."
-        elif alias.ref.uri != series.model:
-            return "replaced", None
-    return "stopped" if heartbeat.has_stopped(now) else None, note
+def _figures(monitor: Monitor, now: datetime) -> Figures:
+    def age(time: datetime | None) -> float | None:
+        return max(round((now - time).total_seconds()), 0) if time else None
+
+    last_job = age(monitor.heartbeat.ran_at if monitor.heartbeat else None)
+    if (last := monitor.last) is None:
+        return Figures(last_job_age_seconds=last_job)
+    coverage = last.verdict.coverage if last.verdict else _of_last_window(last)
+    return Figures(
+        coverage=coverage.coverage if coverage else None,
+        coverage_low=coverage.low if coverage else None,
+        coverage_high=coverage.high if coverage else None,
+        coverage_target=last.target,
+        labelled_rows=coverage.rows if coverage else None,
+        provisional=bool(last.verdict and last.verdict.provisional),
+        width=last.period_metrics.get(names.WIDTH),
+        brier_score=last.period_metrics.get(names.BRIER),
+        alerts_firing=0 if monitor.status == "replaced" else len(last.alerts),
+        last_job_age_seconds=last_job,
+        evidence_age_seconds=age(last.evidence_until),
+    )
+
+
+def _of_last_window(last: LastJob) -> Figure | None:
+    """Stand in for a verdict, which a job of an earlier release, or one that died, has not left."""
+    keys = (names.COVERAGE, names.COVERAGE_LOW, names.COVERAGE_HIGH, names.ROWS_LABELLED)
+    if not all(key in last.metrics for key in keys):
+        return None
+    coverage, low, high, rows = (last.metrics[key] for key in keys)
+    return Figure(coverage, low, high, round(rows), last.target)
+
+
+def _missing(name: str, version: str | None) -> MonitorStatus:
+    uri = f"models:/{name}/{version}" if version else name
+    return MonitorStatus(uri, names.DEFAULT_STREAM, "missing", name, version)
+
+
+def _unmonitored(catalog: Catalog, served: Served) -> MonitorStatus:
+    uri = f"models:/{catalog.name}/{served.version}"
+    return MonitorStatus(uri, served.stream, "unmonitored", catalog.name, served.version)
+
+
+def _unwatched(name: str, served: Served) -> Iterator[str]:
+    stream = "" if served.stream == names.DEFAULT_STREAM else f" in the stream {served.stream}"
+    uris: Sequence[str] = [f"models:/{name}@{alias}" for alias in served.aliases] or [
+        f"models:/{name}/latest"
+    ]
+    for uri in uris:
+        yield f"{uri} now means {name} v{served.version}, which no job has monitored yet{stream}."

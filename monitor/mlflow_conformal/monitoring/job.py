@@ -12,8 +12,9 @@ from mlflow_conformal.monitoring.control_pages import describe_silences
 from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
 from mlflow_conformal.monitoring.dry_run import dry_run
 from mlflow_conformal.monitoring.earlier_holders import settle_earlier_holders
+from mlflow_conformal.monitoring.heartbeat import beat
 from mlflow_conformal.monitoring.notes import job_notes
-from mlflow_conformal.monitoring.publishing import beat, publish, publishes_thresholds
+from mlflow_conformal.monitoring.publishing import publish, publishes_thresholds
 from mlflow_conformal.monitoring.recording import record
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
 from mlflow_conformal.monitoring.retiring import retired_job
@@ -22,6 +23,7 @@ from mlflow_conformal.options import MonitorOptions
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.control_log import known_controls
+from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import name_in
 
 
@@ -70,15 +72,21 @@ def run_monitor(
         )
         try:
             say("Publishing")
-            publish(recorded.commits, ref, policy, notes, redraw=bool(recorded.update.untaken.late))
+            publish(
+                recorded.commits,
+                ref,
+                policy,
+                notes,
+                redraw=bool(recorded.update.untaken.late),
+                replaced=replaced,
+            )
             if policy.silences != (before.silences if (before := recorded.update.before) else ()):
                 describe_silences(ref, policy.silences)
         finally:
             # A page that cannot be written must not keep an alert from its people.
             delivery = deliver_all(alias, recorded.commits, channels, policy.as_of)
+        beat(recorded.commits, ref, policy, None if replaced else uri, every)
         if not replaced:
-            series = recorded.commits.series
-            beat(series, uri if ref.version else series.model, policy.calendar, every)
             # A ledger holds the rows of earlier holders, unless the input names its own.
             theirs = None if options.ledger.ledger and not windows.version_column else data
             settle = partial(
@@ -87,6 +95,7 @@ def run_monitor(
             notes += tuple(
                 settle_earlier_holders(alias, settle, policy, every_job=bool(windows.version_column))
             )
+            refresh_model(ref.name)
             rows.finish()
     notes += tuple(f"Silenced. {each.sentence(policy.timezone)}" for each in policy.silences)
     return job_result(ref.uri, recorded, policy, (*notes, *unwritten), delivery, options.alarms.failing)

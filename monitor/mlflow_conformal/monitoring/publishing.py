@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import partial
-from statistics import median_low
 
 from mlflow_conformal import names
+from mlflow_conformal.alerts import kinds_of
 from mlflow_conformal.report.control_banner import with_banner
 from mlflow_conformal.report.curves import reliability_svg
 from mlflow_conformal.report.markdown import run_note, status_block
@@ -14,31 +14,43 @@ from mlflow_conformal.report.page import render_page
 from mlflow_conformal.report.png import coverage_png, reliability_png
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series import messages
-from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.stores import latest_records, summed
 from mlflow_conformal.series.verdict import series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import series_runs as runs
+from mlflow_conformal.store.catalog import known_params, open_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import decorate
-from mlflow_conformal.store.description import run_description, set_description_block, status_marker
+from mlflow_conformal.store.description import (
+    run_description,
+    set_description_block,
+    status_marker,
+    with_verdict,
+)
 from mlflow_conformal.store.documents import upload
-from mlflow_conformal.store.entries import Heartbeat, Series
+from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.holders import first_served, holdings
 from mlflow_conformal.store.links import shows_pictures, version_link
+from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.registry import ModelRef, set_version_tags
 from mlflow_conformal.store.schema import ALERTS_FILE_VERSION
 from mlflow_conformal.store.threshold_tags import publish_thresholds
 from mlflow_conformal.text import when
 
 _WINDOWS_SHOWN = 400
-_GAPS_KEPT = 7
 _COMMITS_IN_A_GENERATION = 10**9
 
 
 def publish(
-    commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequence[str], *, redraw: bool
+    commits: CommitLog,
+    ref: ModelRef,
+    policy: WindowPolicy,
+    notes: Sequence[str],
+    *,
+    redraw: bool,
+    replaced: bool,
 ) -> None:
     """Bring the series run and the model version up to the latest commit."""
     runs.sweep(commits.series)
@@ -48,7 +60,7 @@ def publish(
             runs.log_points(commits.series, metrics.points)
             curves = _curves(commits, metrics.settled, policy)
             shown &= decorate("the windows' curves", partial(upload, commits.series.run_id, curves))
-        if not (_show(commits.series, ref, _view(commits, ref, policy, notes)) and shown):
+        if not (_show(commits.series, ref, _view(commits, ref, policy, notes), replaced=replaced) and shown):
             # The next job draws again, from the last commit only, so a lasting fault costs no more each time.
             commits.mark_published(number - 1)
             break
@@ -110,12 +122,22 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         sensitivity=messages.sensitivity_sentence(sensitivity) if windows else None,
         notes=notes,
         controls=state.control_sentences,
+        served_from=_served_from(ref, policy.as_of),
     )
 
 
-def _show(series: Series, ref: ModelRef, view: SeriesView) -> bool:
+def _served_from(ref: ModelRef, as_of: datetime) -> datetime | None:
+    if ref.version is None:
+        return None
+    held = holdings(registered_model(ref.name), known_params(open_catalog(ref.name)))
+    since = first_served(held, ref.version)
+    # A replay of an earlier time knows nothing of that move.
+    return since if since and since <= as_of else None
+
+
+def _show(series: Series, ref: ModelRef, view: SeriesView, *, replaced: bool) -> bool:
     """Write each page, tag and description that can be written, and say whether all were."""
-    firing = ", ".join(dict.fromkeys(f"{alert.kind} ({alert.severity})" for alert in view.firing))
+    firing = kinds_of(view.firing)
     report_link = series.link(f"artifacts/{names.REPORT_PAGE}")
     note = run_note(
         view, version_link=ref.version and version_link(ref.name, ref.version), report_link=report_link
@@ -126,12 +148,13 @@ def _show(series: Series, ref: ModelRef, view: SeriesView) -> bool:
         names.TAG_RUN_DESCRIPTION: run_description(runs.require_run_tags(series), note),
     }
     tags = {
-        names.stream_tag(names.TAG_STATUS, view.stream): view.status,
-        names.stream_tag(names.TAG_ALERTS, view.stream): firing or None,
+        names.stream_tag(names.TAG_STATUS, view.stream): "replaced" if replaced else view.status,
+        names.stream_tag(names.TAG_ALERTS, view.stream): None if replaced else firing or None,
         names.stream_tag(names.TAG_SERIES_RUN, view.stream): series.run_id,
     }
     run_id = series.run_id if shows_pictures() else None
     block = status_block(view, run_id=run_id, run_link=series.link("model-metrics"), report_link=report_link)
+    block = with_verdict(block, "Replaced") if replaced else block
     marker = status_marker(view.stream)
     written = [
         decorate("the report and its pictures", lambda: upload(series.run_id, _pages(view))),
@@ -150,16 +173,3 @@ def _pages(view: SeriesView) -> dict[str, str | bytes]:
         names.RELIABILITY_PICTURE: reliability_png(Report(view.recent, view.reference)),
         names.ALERTS_FILE: json.dumps(alerts, indent=2),
     }
-
-
-def beat(series: Series, uri: str, calendar: Calendar | None, every: timedelta | None) -> None:
-    """Note that the monitor ran, and when it is next expected: by its schedule, else by its usual gap."""
-    now = datetime.now(UTC)
-    before = runs.read_heartbeat(runs.require_run_tags(series))
-    gaps = (*before.gaps, (now - before.ran_at).total_seconds())[-_GAPS_KEPT:] if before else ()
-    if every is None:
-        # The median, so that neither an outage nor a run by hand passes for the schedule.
-        usual = timedelta(seconds=median_low(gaps or [0]))
-        every = max(calendar.length if calendar else timedelta(days=1), usual)
-    heartbeat = Heartbeat(now, every.total_seconds(), uri, gaps)
-    runs.set_run_tags(series, runs.heartbeat_tag(heartbeat))

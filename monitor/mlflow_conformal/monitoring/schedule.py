@@ -1,20 +1,28 @@
 """Many monitors from one file, once or on a schedule."""
 
 import os
-from collections.abc import Iterator
+import re
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.monitoring.job import run_monitor
-from mlflow_conformal.monitoring.result import MonitorResult
+from mlflow_conformal.monitoring.workers import Task, in_parallel
 from mlflow_conformal.options import MonitorEntry, declared
 from mlflow_conformal.settings_file import settings_in
 from mlflow_conformal.store.faults import without_secrets
 from mlflow_conformal.validation import parse_options, shown, unknown_keys
+
+if TYPE_CHECKING:
+    from mlflow_conformal.measure.chunks import Progress
+    from mlflow_conformal.monitoring.result import MonitorResult
+
+_MONITORS_PER_WORKER = 4
+_MOST_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Outcome:
     model: str
     stream: str
     exit_code: int
-    result: MonitorResult | None = None
+    result: "MonitorResult | None" = None
     error: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -69,25 +77,65 @@ def _mapping(value: object, where: str) -> dict[str, Any]:
 
 
 def run_pass(
-    entries: list[MonitorEntry], folder: Path, every: timedelta | None, progress: Progress
+    entries: list[MonitorEntry],
+    folder: Path,
+    every: timedelta | None,
+    progress: "Progress",
+    *,
+    workers: int | None = None,
+    stop: threading.Event | None = None,
+    preload: Sequence[str] = (),
 ) -> Iterator[Outcome]:
-    """Run each monitor once. Paths are relative to ``folder``. One failure does not stop the rest."""
-    for entry in entries:
-        options, stream = entry.options, entry.options.windows.stream
-        try:
-            if ledger := options.ledger.ledger:
-                options = replace(options, ledger=replace(options.ledger, ledger=_located(ledger, folder)))
-            if labels := options.labels.labels:
-                options = replace(options, labels=replace(options.labels, labels=_located(labels, folder)))
-            data = _located(entry.data, folder)
-            result = run_monitor(entry.model, data, options, every=every, progress=progress)
-        except InputError as error:
-            yield Outcome(entry.model, stream, 2, error=str(error))
-        except Exception as error:
-            cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
-            yield Outcome(entry.model, stream, 1, error=without_secrets(cause))
-        else:
-            yield Outcome(entry.model, stream, result.exit_code, result)
+    """Run each monitor once, ``workers`` at a time, and yield the outcomes in order, until told to ``stop``.
+
+    Paths are relative to ``folder``. One failure does not stop the rest.
+    """
+    stop = stop or threading.Event()
+    # The monitors of one model write to the same pages, and may even mean the same series.
+    keys = [re.split("[/@]", entry.model.removeprefix("models:/"))[0].lower() for entry in entries]
+    workers = min(workers or _default_workers(entries), len(set(keys)))
+    if workers == 1:
+        yield from (_run(entry, folder, every, progress) for entry in entries if not stop.is_set())
+        return
+    tasks = [
+        Task(key, partial(_run, entry, folder, every, None), partial(_killed, entry))
+        for key, entry in zip(keys, entries, strict=True)
+    ]
+    for number, outcome in enumerate(in_parallel(tasks, workers, stop, preload), 1):
+        progress(f"{number:,} of {len(entries):,} monitors are done")
+        yield outcome
+
+
+def _default_workers(entries: list[MonitorEntry]) -> int:
+    """A few monitors do not win back the seconds that workers take to start. Each would start a Spark."""
+    if any(entry.data.startswith("spark:") for entry in entries):
+        return 1
+    return min(max(len(entries) // _MONITORS_PER_WORKER, 1), _MOST_WORKERS)
+
+
+def _run(entry: MonitorEntry, folder: Path, every: timedelta | None, progress: "Progress | None") -> Outcome:
+    # Imported late, so that the workers can start while this process still has MLflow to load.
+    from mlflow_conformal.monitoring.job import run_monitor
+
+    options, stream = entry.options, entry.options.windows.stream
+    try:
+        if ledger := options.ledger.ledger:
+            options = replace(options, ledger=replace(options.ledger, ledger=_located(ledger, folder)))
+        if labels := options.labels.labels:
+            options = replace(options, labels=replace(options.labels, labels=_located(labels, folder)))
+        data = _located(entry.data, folder)
+        result = run_monitor(entry.model, data, options, every=every, progress=progress)
+    except InputError as error:
+        return Outcome(entry.model, stream, 2, error=str(error))
+    except Exception as error:
+        cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
+        return Outcome(entry.model, stream, 1, error=without_secrets(cause))
+    return Outcome(entry.model, stream, result.exit_code, result)
+
+
+def _killed(entry: MonitorEntry, code: int) -> Outcome:
+    error = f"Its process ended with code {code}. If memory ran out, run again with fewer --workers."
+    return Outcome(entry.model, entry.options.windows.stream, 1, error=error)
 
 
 def _located(data: str, folder: Path) -> str:

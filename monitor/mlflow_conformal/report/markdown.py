@@ -43,20 +43,20 @@ def status_block(view: SeriesView, *, run_id: str | None, run_link: str, report_
 
     It is under 2,500 characters, and dated, since it stays on the page when the jobs stop.
     """
-    stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {_fit(abridge(view.stream, 60), 120)}"
+    stream = "" if view.stream == names.DEFAULT_STREAM else f", stream {fit(abridge(view.stream, 60), 120)}"
     as_of = f"{when(view.as_of, view.timezone, clock=True, short=True)} {escape(view.timezone)}"
     others = view.firing[1:]
     alerts = [
-        f"- **{each.severity.capitalize()}:** {_fit(each.message, 290)}" for each in others[:_ALERTS_SHOWN]
+        f"- **{each.severity.capitalize()}:** {fit(each.message, 290)}" for each in others[:_ALERTS_SHOWN]
     ]
     if len(others) > _ALERTS_SHOWN:
         alerts.append(f"- and {len(others) - _ALERTS_SHOWN:,} more, in the report")
     picture = f"get-artifact?path={names.COVERAGE_PICTURE}&run_uuid={quote(run_id or '', safe='')}"
     paragraphs = [
         f"**Conformal monitor{stream}: {view.verdict.word}** as of {as_of}",
-        _fit(view.verdict.message, 700),
+        fit(view.verdict.message, 700),
         "\n".join(alerts),
-        f"[Open the report]({_address(report_link)}) · [Charts of every metric]({_address(run_link)})",
+        f"[Open the report]({address(report_link)}) · [Charts of every metric]({address(run_link)})",
         f"![Coverage over time]({picture})" if view.windows and run_id else "",
     ]
     return "\n\n".join(filter(None, paragraphs))
@@ -64,18 +64,18 @@ def status_block(view: SeriesView, *, run_id: str | None, run_link: str, report_
 
 def run_note(view: SeriesView, *, version_link: str | None, report_link: str) -> str:
     """Return the series run's description. MLflow folds it to four lines, so the links come first."""
-    links = [f"[Open the report]({_address(report_link)})"]
+    links = [f"[Open the report]({address(report_link)})"]
     if version_link:
-        links.append(f"[Model version: {_fit(abridge(view.title), 480)}]({_address(version_link)})")
-    paragraphs = [f"**{view.verdict.word}** · {' · '.join(links)}", _fit(view.verdict.message, 700)]
-    return "\n\n".join([*paragraphs, *(_fit(each, 300) for each in view.controls[:_CONTROLS_SHOWN])])
+        links.append(f"[Model version: {fit(abridge(view.title), 480)}]({address(version_link)})")
+    paragraphs = [f"**{view.verdict.word}** · {' · '.join(links)}", fit(view.verdict.message, 700)]
+    return "\n\n".join([*paragraphs, *(fit(each, 300) for each in view.controls[:_CONTROLS_SHOWN])])
 
 
 def superseded_note(report_link: str) -> str:
-    return f"**Superseded:** this series was restated. [Open the current report]({_address(report_link)})"
+    return f"**Superseded:** this series was restated. [Open the current report]({address(report_link)})"
 
 
-def _fit(text: str, limit: int) -> str:
+def fit(text: str, limit: int) -> str:
     """Return text escaped, and cut so that the result is within ``limit``."""
     keep = limit
     while len(escaped := escape(clip(text, keep))) > limit:
@@ -83,5 +83,5 @@ def _fit(text: str, limit: int) -> str:
     return escaped
 
 
-def _address(link: str) -> str:
+def address(link: str) -> str:
     return quote(link, safe="/#?&=:%")

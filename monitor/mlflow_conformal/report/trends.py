@@ -70,7 +70,7 @@ class Timeline:
         low, high = float(self.starts.min()), float(self.ends.max())
         margin = (high - low) / 100
         if self.timed:
-            ticks = _time_ticks(low, high, ZoneInfo(self.view.timezone))
+            ticks = time_ticks(low, high, ZoneInfo(self.view.timezone))
             return Axis(low - margin, high + margin, ticks)
         steps = round_ticks(low, high, min(_MOST_TICKS, round(high - low)), "{:,.0f}".format)
         return Axis(low - margin, high + margin, steps, "Step")
@@ -232,7 +232,7 @@ def _steps_in_alarm(windows: Sequence[Window], kinds: Sequence[AlertKind]) -> li
     return [(min(run) - 0.5, max(run) + 0.5) for run in steps]
 
 
-def _time_ticks(low: float, high: float, zone: tzinfo) -> Ticks:
+def time_ticks(low: float, high: float, zone: tzinfo) -> Ticks:
     """Return ticks at round times on the zone's calendar."""
     from matplotlib import dates
 

@@ -74,7 +74,7 @@ class AliasHistory:
         )
 
     def _tag(self, uri: str, stream: str | None = None) -> str:
-        return f"{names.TAG_FOLLOWS}.{runs.digest(under_name(uri, self.ref.key), stream or self.stream)}"
+        return follows_tag(uri, self.ref.key, stream or self.stream)
 
     def _earlier(self, *states: str) -> list[Series]:
         if self.uri == self.ref.uri or (catalog := find_catalog(self.ref.name)) is None:
@@ -100,6 +100,11 @@ class AliasHistory:
                     series = (each for ref in monitored if ref for each in runs.version_series(ref))
                     yield Tenure(began, ended, max(_newest_rows(series), default=None))
                 ended = None
+
+
+def follows_tag(uri: str, key: str, stream: str) -> str:
+    """Return the tag that says whether the jobs given ``uri`` follow a series. ``key`` is its catalog's."""
+    return f"{names.TAG_FOLLOWS}.{runs.digest(under_name(uri, key), stream)}"
 
 
 def _time_of(move: Move) -> datetime | None:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import requests
 from mlflow.exceptions import MlflowException
@@ -19,6 +20,7 @@ from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import add_once, find_catalog, known_params, open_catalog, read_params
 from mlflow_conformal.store.connection import client, despite_races, is_absent, store_errors
 from mlflow_conformal.store.entries import Move
+from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref, what_exists
 
 _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.IGNORECASE)
@@ -119,15 +121,32 @@ def finish_move(state: AliasState) -> None:
         add_once(catalog.run_id, f"{state.key}.{len(moves) - 1}.done", "true")
 
 
+def gated_aliases(model: Any, params: Mapping[str, str]) -> list[AliasState]:
+    """Return the aliases that the gate has moved, from a registered model and its catalog's params."""
+    prefix, holders = f"move.{model.creation_timestamp}.", model.aliases
+    keys = [key.removesuffix(".0") for key in params if key.startswith(prefix) and key.endswith(".0")]
+    return [
+        AliasState(
+            model.name, alias, key, str(holders[alias]) if alias in holders else None, _moves(params, key)
+        )
+        for alias, key in sorted((_read_move(params[f"{key}.0"]).alias, key) for key in keys)
+    ]
+
+
 def bypassed_aliases(name: str) -> list[str]:
     """Return a sentence for each gated alias that is not where the gate left it."""
     with store_errors():
-        if not (params := _params(name)) or not _is_registered(name):
+        if (model := registered_model(name)) is None or (catalog := find_catalog(name)) is None:
             return []
-        prefix = f"{_model_key(name)}."
-        firsts = (text for key, text in params.items() if key.startswith(prefix) and key.endswith(".0"))
-        states = [read_alias(name, alias) for alias in sorted(_read_move(text).alias for text in firsts)]
-    return [sentence for state in states if (sentence := _bypass(state))]
+        params = known_params(catalog)
+        if not (found := _bypasses(model, params)):
+            return []
+        # A gate between the readings of the model and of its moves would look like a hand.
+        return [each for each in _bypasses(client().get_registered_model(name), params) if each in found]
+
+
+def _bypasses(model: Any, params: Mapping[str, str]) -> list[str]:
+    return list(filter(None, map(_bypass, gated_aliases(model, params))))
 
 
 def _bypass(state: AliasState) -> str | None:
@@ -144,14 +163,6 @@ def _bypass(state: AliasState) -> str | None:
 def _point(state: AliasState, move: Move) -> None:
     if alias_holder(state.name, state.alias) != move.version:
         despite_races(partial(client().set_registered_model_alias, state.name, state.alias, move.version))
-
-
-def _is_registered(name: str) -> bool:
-    try:
-        _model_key(name)
-    except InputError:
-        return False
-    return True
 
 
 def _model_key(name: str) -> str:

@@ -19,7 +19,7 @@ from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.report.markdown import escape
+from mlflow_conformal.report.markdown import escape, fit
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import Catalog, add_once, read_params
 from mlflow_conformal.store.connection import active_run, client, decorate
@@ -31,6 +31,7 @@ from mlflow_conformal.store.registry import ModelRef, set_version_tags
 _ACTORS = ("MLFLOW_CONFORMAL_USER", "GITHUB_ACTOR", "GITLAB_USER_LOGIN", "MLFLOW_TRACKING_USERNAME")
 _USER = "mlflow.user"
 _LISTED = 10
+_EXPLAINED = 3
 _KINDS = {"gate": schema.DECISION, "rollback": schema.ROLLBACK}
 _OPENING_BYTES = 4_500
 
@@ -153,6 +154,10 @@ def _outcome_tag(ref: ModelRef) -> str:
     return f"{names.TAG_DECIDED}.{fingerprint(ref.identity)[:16]}"
 
 
+def _as_sentence(text: str | None) -> str | None:
+    return text and (text if text.endswith((".", "!", "?")) else f"{text}.")
+
+
 def _link(catalog: Catalog, ref: ModelRef) -> None:
     tag = _outcome_tag(ref)
     runs = client().search_runs(
@@ -164,12 +169,14 @@ def _link(catalog: Catalog, ref: ModelRef) -> None:
     if not runs:
         return
     lines = ["**Gate decisions**", ""]
-    for run in runs:
+    for number, run in enumerate(runs):
+        reasons = (run.data.params.get(each) for each in ("override", "reason", "why"))
+        why = " ".join(filter(None, map(_as_sentence, reasons))) if number < _EXPLAINED else ""
         tags, when = run.data.tags, datetime.fromtimestamp(run.info.start_time / 1000, UTC)
         link = run_link(catalog.experiment_id, run.info.run_id, f"artifacts/{names.DECISION_PAGE}")
         lines.append(
             f"- [{escape(tags[names.TAG_ALIAS])}: {escape(tags[tag])}]({link}), "
-            f"{when:%Y-%m-%d %H:%M} UTC, by {escape(tags[_USER])}"
+            f"{when:%Y-%m-%d %H:%M} UTC, by {escape(tags[_USER])}{f'. {fit(why, 400)}' if why else ''}"
         )
     latest = {names.TAG_GATE: runs[0].data.tags[tag], names.TAG_GATE_RUN: runs[0].info.run_id}
     decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, latest))

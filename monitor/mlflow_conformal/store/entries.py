@@ -124,3 +124,12 @@ class Move:
     request: str
     run_id: str
     done: bool = False
+
+
+@dataclass(frozen=True)
+class HandMove:
+    """A job found that an alias had come to ``version``, or been removed, without the gate."""
+
+    alias: str
+    version: str | None
+    noticed_at: datetime

@@ -8,7 +8,7 @@ from mlflow.exceptions import MlflowException
 from mlflow_conformal import names
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.connection import forget, known_run
-from mlflow_conformal.store.databricks import tag_key
+from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
 from mlflow_conformal.store.documents import RESTATE
 from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.experiments import PREFIX_VARIABLE, prefix
@@ -41,7 +41,9 @@ def require_not_purged(ref: ModelRef, stream: str) -> None:
 
 def lost_histories(name: str | None = None) -> Iterator[tuple[ModelRef, str]]:
     """Yield each version, of one model or of all, whose history went with a purged experiment, and why."""
-    for model, versions in ({name: versions_of(name)} if name else all_versions()).items():
+    for model, versions in (
+        {name: versions_of(name)} if name and not in_unity_catalog() else all_versions()
+    ).items():
         catalog, known = look_up(model), set[str]()
         # What is wrong with a catalog that exists is said where its series are read.
         with suppress(MissingHistoryError):

@@ -464,6 +464,12 @@ class Move(Stored, of=entries.Move):
     run_id: str
 
 
+class HandMove(Stored, of=entries.HandMove, version=2):
+    alias: str
+    version: str | None
+    noticed_at: datetime
+
+
 class Check(Stored):
     name: str
     decision: Literal["pass", "fail", "insufficient"]
@@ -512,6 +518,7 @@ SERIES: Document[entries.Series] = Document(Series, bare=True)
 HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat, bare=True)
 MOVE: Document[entries.Move] = Document(Move)
 CONTROL: Document[controls.Control] = Document(Control, newest=2)
+HAND_MOVE: Document[entries.HandMove] = Document(HandMove, newest=2)
 DECISION: Document[dict[str, Any]] = Document(Decision)
 ROLLBACK: Document[dict[str, Any]] = Document(Rollback)
 # Written for people and their programs, and never read back.

@@ -155,10 +155,12 @@ def run_tags(series: Series) -> dict[str, str] | None:
 def require_run_tags(series: Series) -> dict[str, str]:
     """Return the tags of a series run as this job last read or wrote them."""
     if not is_active(run := series_run(series)):
-        raise MissingHistoryError(
-            deleted_run(f"The series run {series.run_id} of {series.model}", run, RESTATE)
-        )
+        raise missing_run(series, run)
     return dict(run.data.tags)
+
+
+def missing_run(series: Series, run: Any) -> MissingHistoryError:
+    return MissingHistoryError(deleted_run(f"The series run {series.run_id} of {series.model}", run, RESTATE))
 
 
 def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:

@@ -1,0 +1,103 @@
+"""Tasks in a few processes, with their results in order.
+
+Processes and not threads, since MLflow keeps its settings in the environment, as Python does its warnings
+filters, and since a job that exhausts its memory must take no other with it.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task(Generic[T]):
+    """Tasks with one ``key`` run in turn. ``if_killed`` makes a result from a dead process's exit code."""
+
+    key: str
+    run: Callable[[], T]
+    if_killed: Callable[[int], T]
+
+
+def in_parallel(
+    tasks: Sequence[Task[T]], workers: int, stop: threading.Event, preload: Sequence[str]
+) -> Iterator[T]:
+    """Yield the result of each task that began before ``stop``. All workers share the modules ``preload``."""
+    context, waiting = _context(preload), dict(enumerate(tasks))
+    idle: list[_Worker] = []
+    busy: dict[Any, tuple[_Worker, int]] = {}
+    done: dict[int, T] = {}
+    try:
+        while busy or (waiting and not stop.is_set()):
+            taken = {tasks[number].key for _, number in busy.values()}
+            for number, task in list(waiting.items()):
+                if len(busy) < workers and task.key not in taken and not stop.is_set():
+                    worker = idle.pop() if idle else _Worker(context)
+                    busy[worker.pipe] = worker, number
+                    # If it has died meanwhile, reading its answer will say so.
+                    with contextlib.suppress(OSError):
+                        worker.pipe.send(waiting.pop(number).run)
+                taken.add(task.key)
+            for pipe in wait(list(busy)) if busy else ():
+                worker, number = busy.pop(pipe)
+                try:
+                    done[number] = worker.pipe.recv()
+                    idle.append(worker)
+                except (EOFError, OSError):
+                    done[number] = tasks[number].if_killed(worker.end())
+            unfinished = min([*waiting, *(number for _, number in busy.values())], default=len(tasks))
+            yield from (done.pop(number) for number in sorted(done) if number < unfinished)
+        yield from (done[number] for number in sorted(done))
+    finally:
+        for worker in (*idle, *(each for each, _ in busy.values())):
+            worker.end()
+
+
+def _context(preload: Sequence[str]) -> Any:
+    """A fork of this process would inherit its connections and locks, so a fresh one does the forking."""
+    # Idle OpenMP threads would spin on the cores that other workers need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if os.name == "nt":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(list(preload))
+    return context
+
+
+class _Worker:
+    def __init__(self, context: Any) -> None:
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(theirs, dict(os.environ)))
+        self._process.start()
+        theirs.close()
+
+    def end(self) -> int:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+        return int(self._process.exitcode)
+
+
+def _work(pipe: Any, environment: Mapping[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)
+    # A terminal or a service manager signals every process, and it is for the parent to decide.
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            pipe.send(pipe.recv()())
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

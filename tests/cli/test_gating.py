@@ -52,7 +52,7 @@ def test_the_table_and_the_summary(run):
     assert "has too little evidence. The alias champion did not move." in result.stdout
     summary = Path("summary.md").read_text()
     assert summary.startswith("An earlier step.\n") and "<b>" not in summary
-    assert {line.count("|") for line in summary.splitlines() if line.startswith("|")} == {7}
+    assert {line.count("|") for line in summary.splitlines() if line.startswith("|")} == {6}
 
 
 def test_flags_win_over_the_file_and_absent_flags_do_not(run):

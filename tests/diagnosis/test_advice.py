@@ -57,6 +57,12 @@ def test_a_shift_that_keeps_the_ranking_calls_for_calibration(outcomes, referenc
     assert is_miscalibrated(summarise(outcomes), reference.summary) == miscalibrated
 
 
+def test_a_segments_alert_is_not_answered_with_no_change():
+    sound, segment = summarise(binary(1)), ("region", "EU")
+    assert "in the rows with region=EU" in advise(sound, BINARY, segment=segment).sentence
+    assert advise(sound, BINARY, segment=segment, segment_fell=True).cause == "recalibrate"
+
+
 def test_coverage_raised_by_ties_is_no_shift():
     assert advice_on(binary(1, q=0.8), replace(BINARY, tie_share=0.06)).cause == "undecided"
 

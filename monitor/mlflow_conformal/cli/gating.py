@@ -49,7 +49,7 @@ def print_decision(decision: "Decision") -> None:
 
     for paragraph in (headline(decision), *reasons(decision)):
         say(f"{paragraph}\n")
-    print_table(HEADERS[:-1], (row[:-1] for row in table(decision)))
+    print_table(HEADERS, table(decision))
     say()
     if decision.incumbent:
         say(f"Incumbent: {decision.incumbent}")

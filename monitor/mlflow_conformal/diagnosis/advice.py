@@ -126,9 +126,14 @@ def advise(
     drift: Drift | None = None,
     *,
     rows: str = "the recent windows",
+    segment: tuple[str, str] | None = None,
     segment_fell: bool = False,
 ) -> Advice:
-    """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is."""
+    """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is.
+
+    ``segment`` is the part of the rows that the alert is about. If a ``segment_fell``, it can be given a
+    threshold of its own.
+    """
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
     figures = [*_ranking_evidence(ranking), *([errors.evidence] if errors else [])]
@@ -153,6 +158,11 @@ def advise(
         return Advice("undecided", sentence, evidence)
     if not (segment_fell or errors.shifted or _coverage_moved(recent, reference)):
         sentence = "The cause is not clear, since the latest rows, taken together, show no clear change."
+        if segment:
+            sentence = (
+                f"The change is in the rows with {quotable(segment[0])}={quotable(segment[1])}, and the "
+                "model as a whole does as well as it did. Look at what changed for those rows."
+            )
         return Advice("undecided", sentence, evidence)
     well = "at least" if ranking.now >= ranking.before else "about"
     sentence = f"The model {ranking.skill} {well} as well as it did ({ranking.figures}), so recalibrate it."

@@ -13,7 +13,7 @@ from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Ruling
 from mlflow_conformal.text import clip, counted
 
-HEADERS = ("Check", "Result", "Value", "95% interval", "Limit", "Reason")
+HEADERS = ("Check", "Result", "Value", "95% interval", "Limit")
 _REASONS_SHOWN = 4
 
 
@@ -92,7 +92,10 @@ class Decision:
             bullets.append(f"- [The record in MLflow](<{self.url}>)")
         lines = [f"| {' | '.join(row)} |" for row in rows]
         opening = [f"### {escape(headline(self))}", *map(escape, reasons(self))]
-        return "\n\n".join([*opening, "\n".join(lines), "\n".join(bullets)]) + "\n"
+        # MLflow gives a table's columns equal widths, too narrow for sentences.
+        messages = [f"- {escape(f'{each.name}: {each.message}')}" for each in _gravest_first(self.checks)]
+        parts = (lines, ["#### Each check"], messages, ["#### About this decision"], bullets)
+        return "\n\n".join([*opening, *map("\n".join, parts)]) + "\n"
 
 
 def headline(decision: Decision) -> str:
@@ -156,4 +159,4 @@ def _row(check: Check) -> tuple[str, ...]:
     if check.limit is not None:
         end, sign = ("low end", ">=") if check.bound == "at least" else ("high end", "<=")
         limit = f"{end if interval else ''} {sign} {figure(name, check.limit)}".strip()
-    return name, check.decision, value, interval, limit, check.message
+    return name, check.decision, value, interval, limit

@@ -80,8 +80,8 @@ def kept_log(
     server = resolve(options.served_by) if options.served_by else refreshed_from(candidate) or candidate
     if (served := load_spec(server.uri)) is None:
         server, served = candidate, spec
-    target, time = options.target or spec.target or "label", options.time or spec.time_column or "time"
-    rows = read_log(
-        str(options.ledger), server, served, stream or DEFAULT_STREAM, options.rows, target=target, time=time
+    address, stream = str(options.ledger), stream or DEFAULT_STREAM
+    rows, target, time = read_log(
+        address, server, served, stream, options.rows, target=options.target, time=options.time
     )
     return rows, replace(options, served_by=server.uri, target=target, time=time)

@@ -23,10 +23,11 @@ def read_log(
     stream: str,
     period: RowOptions,
     *,
-    target: str,
-    time: str,
-) -> pd.DataFrame:
-    """Return the days of the ``period``, with the labels as ``target`` and the times as ``time``."""
+    target: str | None,
+    time: str | None,
+) -> tuple[pd.DataFrame, str, str]:
+    """Return the days of the ``period``, and the names of their labels and times, by default the model's."""
+    target, time = target or spec.target or "label", time or spec.time_column or "time"
     if period.labels is not None:
         raise InputError(
             "A ledger holds its own labels, got labels too. Give them to monitor --ledger first."
@@ -49,7 +50,7 @@ def read_log(
             f"The ledger at {ledger.root.name} has no labelled row of {ref.title} in the stream {stream!r}"
             f"{' for that period' if first or last else ''}. Check the path, and run monitor --ledger first."
         )
-    return pd.concat([each for each in parts if len(each)], ignore_index=True)
+    return pd.concat([each for each in parts if len(each)], ignore_index=True), target, time
 
 
 def _outputs(predictions: Predictions, spec: Calibration) -> dict[str, Any]:

@@ -122,7 +122,14 @@ def advice_on(
     if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and not diagnoser.weighted:
         changed = trouble.samples[trouble.steps[-1]].after_change(policy.reference.alpha)
     for recent, rows in _after_the_change(trouble, changed, policy, diagnoser):
-        advice = advise(recent, policy.reference, drift, rows=rows, segment_fell=by is not None)
+        advice = advise(
+            recent,
+            policy.reference,
+            drift,
+            rows=rows,
+            segment=trouble.firing[0].alert.segment,
+            segment_fell=by is not None,
+        )
         if advice.cause != "undecided":
             break
     if spec is None or advice.cause not in ("recalibrate", "retrain"):

@@ -201,12 +201,9 @@ def _from_ledger(
     ref = None if model_uri is None else resolve(model_uri)
     if ref is None or (spec := load_spec(ref.uri)) is None:
         raise InputError(f"ledger refreshes a conformal model, got {model_uri or 'none'}. Give DATA instead.")
-    target, time = (
-        options.target or spec.target or "label",
-        options.columns.time or spec.time_column or "time",
-    )
-    rows = read_log(
-        str(options.ledger), ref, spec, names.DEFAULT_STREAM, options.rows, target=target, time=time
+    address, stream = str(options.ledger), names.DEFAULT_STREAM
+    rows, target, time = read_log(
+        address, ref, spec, stream, options.rows, target=options.target, time=options.columns.time
     )
     log, columns = replace(options.log, predictions=True), replace(options.columns, time=time)
     return rows, replace(options, target=target, log=log, columns=columns)

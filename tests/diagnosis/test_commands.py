@@ -16,7 +16,10 @@ import pytest
 import mlflow_conformal as mc
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.diagnosis.commands import JobSource, Split, with_commands
-from tests.support.in_memory import Monitor
+from mlflow_conformal.monitoring import preparing
+from mlflow_conformal.monitoring.job_source import job_source
+from mlflow_conformal.series.read_plan import plan_read
+from tests.support.in_memory import REF, Monitor
 from tests.support.monitored import FEATURES, command, conformal, day, register, rows
 
 AWKWARD = "it's $(touch run) `touch run` !! *"
@@ -176,3 +179,12 @@ def test_a_fault_from_noon_is_dated_and_remembered_after_it_is_mended():
 def test_the_commands_start_after_an_excluded_day():
     advice = Monitor()(SHIFTED, time="ts", exclude=[str(day(3).date())]).advice
     assert f"--since {day(4).date()} --until {day(5).date()}" in advice.command
+
+
+def test_the_commands_start_after_another_version_served_the_log():
+    monitor = Monitor()
+    options, job, policy = monitor.prepare(SHIFTED, time="ts")
+    past, source = monitor.streams["default"], job_source(REF.uri, REF, "log.csv", job, options)
+    plan = replace(plan_read(past, policy, job.since), absences=((day(3), day(4)),))
+    update = job.update(past, plan, policy, preparing.diagnoser(REF, job.reducer, source=source))[1]
+    assert f"--since {day(4).date()} --until {day(5).date()}" in update.state.findings.advice.command

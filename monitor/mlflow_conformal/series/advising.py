@@ -17,7 +17,7 @@ from mlflow_conformal.diagnosis.slices import Slice, worst_slice
 from mlflow_conformal.diagnosis.stretches import broken_inputs
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions, score_truth
-from mlflow_conformal.series.state import AlertRecord, WindowRecord
+from mlflow_conformal.series.state import BEGINNING, Absence, AlertRecord, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
@@ -88,7 +88,8 @@ class Diagnoser:
 class Trouble:
     """The alerts that alarms have raised, the gravest first, and the settled ``steps`` that are judged.
 
-    ``given`` holds the rows of each step that this job's input has, and ``samples`` some of them.
+    ``given`` holds the rows of each step that this job's input has, and ``samples`` some of them. In the
+    ``absences``, a log holds another version's rows.
     """
 
     firing: Sequence[AlertRecord]
@@ -97,6 +98,7 @@ class Trouble:
     summary_of: Callable[[int], WindowSummary]
     given: Mapping[int, WindowSummary]
     samples: Mapping[int, Sample]
+    absences: Sequence[Absence]
 
     @property
     def onset(self) -> int:
@@ -187,16 +189,15 @@ def _split(
         for step, record in sorted(trouble.records.items())
         if record.window.settled and not record.excluded_from_alarms and step <= trouble.steps[-1]
     }
-    # The commands take one span of time, which must hold no excluded day and no broken input.
-    odd = (step for step, each in trouble.records.items() if each.window.excluded or each.broken)
-    after = max([trouble.onset, *(step for step in odd if step < trouble.steps[-1])])
-    steps = [step for step in settled if step > after and not changed] or [trouble.steps[-1]]
+    steps = list(settled)[-1:] if changed else _latest_run(list(settled), trouble)
     if not policy.definition.timed:
         return Split(at_hand=bool(trouble.given) and not changed and set(trouble.given) <= set(steps))
-    while not retrain and sum(settled[step] for step in steps[1:]) >= _LABELS_TO_RECALIBRATE:
-        steps.pop(0)
+    if not retrain:
+        totals = accumulate(settled[step] for step in reversed(steps))
+        steps = steps[-1 - sum(total < _LABELS_TO_RECALIBRATE for total in totals) :]
     given = {step: trouble.given[step].labelled for step in steps if step in trouble.given}
-    at_hand = grows or sum(given.values()) >= min(_LEAST_LABELS_AT_HAND, sum(settled[each] for each in steps))
+    enough = min(_LEAST_LABELS_AT_HAND, sum(settled[each] for each in steps))
+    at_hand = grows or sum(given.values()) >= max(enough, 1)
     labels = given if at_hand and not grows else {step: settled[step] for step in steps}
     steps, share = list(labels), 0.7 if retrain else 0.5
 
@@ -216,6 +217,15 @@ def _split(
     first = first or rows.first
     cut = (first + share * (rows.last - first)).replace(microsecond=0)
     return replace(split, cut=cut if cut > first else None)
+
+
+def _latest_run(steps: list[int], trouble: Trouble) -> list[int]:
+    """A command takes one span of time, which must hold no excluded day, broken input or other version."""
+    records, last = trouble.records, steps[-1]
+    odd = (step for step, each in records.items() if step < last and (each.window.excluded or each.broken))
+    after = max([trouble.onset, *odd])
+    back = max((end for _, end in trouble.absences if end < records[last].window.at), default=BEGINNING)
+    return [step for step in steps if step > after and records[step].window.at > back] or [last]
 
 
 def _is_flattered(

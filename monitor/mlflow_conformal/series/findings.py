@@ -1,6 +1,6 @@
 """Looking into the latest windows: where coverage is worst, what drifted, and what to do."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import add
@@ -9,7 +9,7 @@ from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.series.advising import Diagnoser, Trouble, advice_on
 from mlflow_conformal.series.alert_records import AlertRecords
 from mlflow_conformal.series.period import alarming, dates, recent_steps
-from mlflow_conformal.series.state import Findings, WindowRecord
+from mlflow_conformal.series.state import Absence, Findings, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 
@@ -24,6 +24,7 @@ def investigate(
     alerts: AlertRecords,
     policy: WindowPolicy,
     diagnoser: Diagnoser,
+    absences: Sequence[Absence],
 ) -> Findings:
     """Return what the latest windows show. ``given`` holds the rows of each step in this job's input."""
 
@@ -46,7 +47,7 @@ def investigate(
     sampled = _enough_for_drift(latest, samples)
     drift = diagnoser.drift(sample_of(sampled)) if diagnoser.measure_drift else None
     drift_period = dates([records[step].window for step in sampled], policy) if drift else None
-    trouble = Trouble(firing, judged, records, summary_of, given, samples)
+    trouble = Trouble(firing, judged, records, summary_of, given, samples, absences)
     advice = advice_on(trouble, broken, drift, policy, diagnoser) if firing else None
     return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift, drift_period)
 

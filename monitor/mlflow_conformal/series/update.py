@@ -84,7 +84,9 @@ def update_series(
     alerts, findings = alert_records.trimmed(alerts, past.outbox), state.findings
     if not all(windows.records[point.step].excluded_from_alarms for point in windows.points):
         given = {step: measured.arrivals[slot].whole for slot, step in placed.steps.items()}
-        findings = investigate(windows.records, windows.summary, samples, given, alerts, policy, diagnoser)
+        findings = investigate(
+            windows.records, windows.summary, samples, given, alerts, policy, diagnoser, state.absences
+        )
         found = replace(state, alert_records=alerts, findings=findings)
         alerts = explained(found, windows.records, windows.summary, policy)
     outbox = past.outbox

@@ -10,6 +10,7 @@ from sklearn.tree import DecisionTreeRegressor
 import mlflow_conformal as mc
 from tests.support.components import unavailable
 from tests.support.in_memory import Monitor
+from tests.support.markup import Parsed
 from tests.support.monitored import FEATURES, conformal, day, firing, register, rows, states
 from tests.support.receiver import receiving
 
@@ -108,6 +109,11 @@ def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():
     assert [window.metrics["drift/share"] for window in result.windows] == [0, 0, 0.5, 0.5]
     pages = mlflow.MlflowClient().list_artifacts(result.run_id, "drift")
     assert [page.path for page in pages] == ["drift/window_000002.html"]
+    report = Parsed(mlflow.artifacts.load_text(f"runs:/{result.run_id}/report.html")).text
+    assert "1 of 2 columns drifted, on 1,000 rows from 5 to 6 March 2025" in report
+    assert "drift/window_000002.html" in report
+    description = mlflow.MlflowClient().get_model_version("m", "1").description
+    assert f"{result.run_id}/artifacts/drift/window_000002.html" in description
 
 
 def test_a_new_version_is_not_charged_with_what_the_old_one_served():

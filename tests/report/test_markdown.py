@@ -106,9 +106,10 @@ def test_the_block_stays_short_and_keeps_its_links(filler):
         run_id="f" * 32,
         run_link=f"{run}/model-metrics{query}",
         report_link=f"{run}/artifacts/report.html{query}",
+        drift_link=f"{run}/artifacts/drift/window_000002.html{query}",
     )
     assert len(block) < 2_500
-    assert "and 396 more" in block and len(shown(block)[0].values("href")) == 2
+    assert "and 396 more" in block and len(shown(block)[0].values("href")) == 3
 
 
 def test_a_series_with_no_windows_is_not_called_healthy():

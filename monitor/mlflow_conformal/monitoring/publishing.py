@@ -30,6 +30,7 @@ from mlflow_conformal.store.description import (
     with_verdict,
 )
 from mlflow_conformal.store.documents import upload
+from mlflow_conformal.store.drift_pages import newest_drift_page
 from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.holders import first_served, holdings
 from mlflow_conformal.store.links import shows_pictures, version_link
@@ -119,6 +120,8 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         worst_slice=findings.worst_slice,
         broken=findings.broken,
         drift=findings.drift,
+        drift_period=findings.drift_period,
+        drift_page=newest_drift_page(commits.series.run_id) if findings.drift else None,
         sensitivity=messages.sensitivity_sentence(sensitivity) if windows else None,
         notes=notes,
         controls=state.control_sentences,
@@ -139,8 +142,12 @@ def _show(series: Series, ref: ModelRef, view: SeriesView, *, replaced: bool) ->
     """Write each page, tag and description that can be written, and say whether all were."""
     firing = kinds_of(view.firing)
     report_link = series.link(f"artifacts/{names.REPORT_PAGE}")
+    drift_link = view.drift_page and series.link(f"artifacts/{view.drift_page}")
     note = run_note(
-        view, version_link=ref.version and version_link(ref.name, ref.version), report_link=report_link
+        view,
+        version_link=ref.version and version_link(ref.name, ref.version),
+        report_link=report_link,
+        drift_link=drift_link,
     )
     run_tags = {
         names.TAG_STATUS: view.status,
@@ -153,7 +160,13 @@ def _show(series: Series, ref: ModelRef, view: SeriesView, *, replaced: bool) ->
         names.stream_tag(names.TAG_SERIES_RUN, view.stream): series.run_id,
     }
     run_id = series.run_id if shows_pictures() else None
-    block = status_block(view, run_id=run_id, run_link=series.link("model-metrics"), report_link=report_link)
+    block = status_block(
+        view,
+        run_id=run_id,
+        run_link=series.link("model-metrics"),
+        report_link=report_link,
+        drift_link=drift_link,
+    )
     block = with_verdict(block, "Replaced") if replaced else block
     marker = status_marker(view.stream)
     written = [

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _CHART_WIDTH = 680
 _PHONE_WIDTH = 360
 # A figure with its interval, and a date.
-_UNBROKEN = re.compile(r"\d[\d.]*%? \([\d.]+-[\d.]+\)|\b\d\d? [A-Z][a-z]{2,8} \d{4}\b")
+_UNBROKEN = re.compile(r"\d[\d.]*%? \([\d.]+-[\d.]+\)|\b(?:\d\d? to )?\d\d? [A-Z][a-z]{2,8} \d{4}\b")
 # These keep the page under 1 MB, whatever the model.
 _TABLES = 20
 _TABLE_ROWS = 400

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mlflow_conformal.monitoring.monitor import MonitorResult, monitor
     from mlflow_conformal.monitoring.retiring import retire
     from mlflow_conformal.monitoring.silencing import silence
+    from mlflow_conformal.monitoring.window_history import history
     from mlflow_conformal.stats.metrics.evaluation import Report
     from mlflow_conformal.training.calibrate_model import calibrate
     from mlflow_conformal.training.recalibrate import recalibrate
@@ -36,6 +37,7 @@ __all__ = [
     "calibrate",
     "evaluate",
     "gate",
+    "history",
     "load_model",
     "log_model",
     "monitor",
@@ -58,6 +60,7 @@ _HOMES = {
     "calibrate": "training.calibrate_model",
     "evaluate": "model.evaluate",
     "gate": "gating.gate",
+    "history": "monitoring.window_history",
     "load_model": "flavor",
     "log_model": "flavor",
     "monitor": "monitoring.monitor",

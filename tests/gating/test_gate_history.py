@@ -49,6 +49,25 @@ def test_an_absent_stale_or_thin_history_is_insufficient():
     assert model.holder is None
 
 
+def test_excluded_days_are_no_evidence_and_the_record_says_so():
+    model, first = register("good", "good"), (pd.Timestamp.now("UTC") - pd.Timedelta(days=3)).date()
+    shadow(model.uri(1), exclude=f"{first}..2999-01-01")
+    assert not_passed(model.gate(1, None))["history"] == "insufficient"
+    shadow(model.uri(2), rows=8000, exclude=first)
+    decision = model.gate(2, None)
+    assert decision.metrics["rows/labelled"] < 4000
+    assert "1 window on excluded days did not count" in decision.checks[0].message
+
+
+def test_retiring_a_model_clears_no_candidate_and_the_gate_says_that_nothing_watches():
+    model = register("good", "good")
+    shadow(model.uri(1), noise=3)
+    mc.retire(model.name)
+    assert not_passed(model.gate(1)) == {"alerts": "fail"}
+    decision = model.gate(2)
+    assert decision.promoted and any("retire --undo" in note for note in decision.notes)
+
+
 def test_labels_that_take_a_month_are_as_old_as_the_day_they_were_due():
     model = register("good", "good")
     shadow(model.uri(1), days_ago=45, label_delay="30d")

@@ -40,6 +40,7 @@ for command in (
     gating.rollback,
     scheduling.run,
     fleet_status.status,
+    controls.history,
     controls.silence,
     controls.retire,
     ui.ui,

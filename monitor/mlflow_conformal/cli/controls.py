@@ -1,10 +1,13 @@
 """The commands ``silence``, ``retire`` and ``history``, and a dry run's result as text."""
 
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
+from mlflow_conformal import names
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, say
 from mlflow_conformal.options import RetireOptions, SilenceOptions
@@ -53,6 +56,38 @@ def retire(name: Name, *, json: Json = False, **flags: Any) -> None:
     if result.exit_code:
         complain("The retirement is recorded. Repeat this command, or let one more scheduled job run.")
     raise typer.Exit(result.exit_code)
+
+
+def history(
+    model_uri: Annotated[str, Argument(help="Such as models:/churn@champion or models:/churn/3.")],
+    stream: Annotated[
+        str, Option(help="The stream that the jobs were given.", metavar="NAME")
+    ] = names.DEFAULT_STREAM,
+    output: Annotated[
+        Path | None, Option(help="A .csv, .tsv, .jsonl or .parquet file. Default: print CSV.", metavar="FILE")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write the windows of a version, or of all that have held an alias, with every metric."""
+    from mlflow_conformal.monitoring.window_history import history as read_history
+    from mlflow_conformal.sources import write_csv, write_table
+
+    frame = read_history(model_uri, stream=stream)
+    about = {"model": model_uri, "stream": stream, "rows": len(frame)}
+    if output is not None:
+        write_table([frame], output)
+    if json and output is not None:
+        print_json({**about, "output": str(output)})
+    elif json:
+        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+        times = (
+            {name: each[name] and each[name].isoformat() for name in ("start", "end")} for each in records
+        )
+        print_json({**about, "windows": [each | own for each, own in zip(records, times, strict=True)]})
+    elif output is not None:
+        say(f"Wrote {counted(len(frame), 'window')} to {output}.")
+    else:
+        write_csv([frame], sys.stdout)
 
 
 def print_timeline(result: "MonitorResult") -> None:

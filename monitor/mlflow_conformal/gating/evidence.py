@@ -20,6 +20,7 @@ class MonitoringEvidence:
     """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later.
 
     ``reused`` counts the windows left out: the last that holds calibration rows, and those before it.
+    ``excluded`` counts those that were passed over for being on excluded days.
     """
 
     summary: Summary
@@ -27,6 +28,7 @@ class MonitoringEvidence:
     until: datetime | None
     run_id: str
     reused: int
+    excluded: int
 
 
 def monitoring_evidence(
@@ -53,7 +55,10 @@ def monitoring_evidence(
         due = until + timedelta(seconds=state.label_delay_seconds)
         until = max(until, min(due, state.changed_at))
     summary = summed(commits, (window.step for window in reversed(fresh)))
-    return MonitoringEvidence(summary, len(fresh), until, found[-1].run_id, len(settled) - len(fresh))
+    excluded = sum(each.window.state == "excluded" for each in records)
+    return MonitoringEvidence(
+        summary, len(fresh), until, found[-1].run_id, len(settled) - len(fresh), excluded
+    )
 
 
 def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:

@@ -87,6 +87,8 @@ def _history_check(name: str, who: str, evidence: MonitoringEvidence | None, pol
         message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."
     else:
         message = f"{found}."
+    if evidence.excluded:
+        message += f" {counted(evidence.excluded, 'window')} on excluded days did not count."
     return Check(
         name,
         "insufficient" if age > allowed else "pass",

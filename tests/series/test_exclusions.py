@@ -57,8 +57,9 @@ def test_a_later_job_needs_no_flag_and_keeps_who_gave_it(monkeypatch):
     monkeypatch.setenv("MLFLOW_CONFORMAL_USER", "cron")
     assert states(monitor(ALL, time="ts", as_of=day(12))).count("excluded") == 3
     before = state(monitor)
-    monitor(ALL, time="ts", as_of=day(12), exclude=HOLIDAY)
-    assert state(monitor) == before
+    for again in (HOLIDAY, ["none", HOLIDAY]):
+        monitor(ALL, time="ts", as_of=day(12), exclude=again)
+        assert state(monitor) == before
     (sentence,) = before.control_sentences
     assert sentence.endswith("ada excluded 8 March 2025 to 10 March 2025. Reason: Carnival.")
 

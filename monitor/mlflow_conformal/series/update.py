@@ -35,7 +35,7 @@ def update_series(
     """
     state = past.state or State(policy.definition, policy.as_of, policy.as_of)
     earlier = superseded.state if superseded and superseded.state else state
-    exclusions = remembered(() if policy.forgets_exclusions else earlier.exclusions, policy.exclusions)
+    exclusions = remembered(earlier.exclusions, policy.exclusions, forget=policy.forgets_exclusions)
     policy = replace(policy, exclusions=exclusions)
     if superseded and _has_same_windows(superseded, policy):
         placed, kept = restate(superseded, measured)

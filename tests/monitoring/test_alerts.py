@@ -116,6 +116,18 @@ def test_a_rescaled_input_is_blamed_on_the_pipeline_and_drift_is_logged():
     assert f"{result.run_id}/artifacts/drift/window_000002.html" in description
 
 
+def test_a_drift_page_that_cannot_be_drawn_keeps_no_alert_back(monkeypatch):
+    if find_spec("evidently") is None:
+        unavailable("the drift extra is not installed")
+    monkeypatch.setattr("mlflow_conformal.diagnosis.drift.drift_page", lambda *rows: 1 / 0)
+    notices = []
+    result = mc.monitor(
+        register(), rows(1, noise=3), drift_pages=True, alarm="strict", on_alert=notices.append
+    )
+    assert (result.status, len(notices)) == ("alert", 1)
+    assert any("the pages of drift" in note and "ZeroDivisionError" in note for note in result.notes)
+
+
 def test_a_new_version_is_not_charged_with_what_the_old_one_served():
     client, notices = mlflow.MlflowClient(), []
     old, new = rows(3, noise=2), rows(2, first=3)

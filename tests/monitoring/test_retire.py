@@ -9,6 +9,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import delivery
+from mlflow_conformal.monitoring.fleet import status
 from tests.support.crashing import before_each_write
 from tests.support.monitored import command, points, register
 from tests.support.paging import Paged, report, version
@@ -40,6 +41,8 @@ def test_it_resolves_each_incident_once_and_shows_who_did_it_and_why(pagerduty, 
     for page in (report(run_id), version().description, note):
         assert "ada retired monitoring. Reason: Replaced by rules." in page
     assert "Alert" not in version().description + note
+    assert (status().monitors, status().exit_code) == ((), 0)
+    assert mlflow.MlflowClient().get_registered_model("m").tags["conformal.status"] == "retired"
 
 
 def test_a_channel_that_was_not_given_is_named_and_the_next_job_closes_it(pagerduty, monkeypatch, capsys):
@@ -83,6 +86,7 @@ def test_one_stream_retires_alone_and_undo_brings_its_alert_back():
     with pytest.raises(mc.InputError, match="no stream 'ue'"):
         mc.retire("m", stream="ue")
     mc.retire("m", stream="eu", on_alert=model.notices.append)
+    assert [each.stream for each in status().monitors] == ["default"]
     assert (model.job(stream="eu").status, model.job(on_alert=None).status) == ("retired", "alert")
     assert mc.retire("m", undo=True).retirement is None
     assert model.job(stream="eu").status == version().tags["conformal.status.eu"] == "alert"
@@ -110,6 +114,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_repeat_finishes_a_retirement_that_died_at_any_write():
     for fatal in count():
         model, writes = Paged(register(name=(name := f"m{fatal}"))), count()

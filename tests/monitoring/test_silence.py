@@ -9,6 +9,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import job
+from mlflow_conformal.monitoring.fleet import status
 from mlflow_conformal.store import control_log
 from mlflow_conformal.store.connection import store_errors
 from tests.support.monitored import command, day, register
@@ -25,12 +26,22 @@ def test_the_status_stays_true_and_what_still_fires_is_sent_once_when_the_time_i
     assert (result.status, result.exit_code, result.sent, model.heard) == ("alert", 3, (), [])
     assert version().tags["conformal.status"] == "alert"
     assert [each["reason"] for each in result.to_dict()["silences"]] == ["Holiday"]
+    assert (status().exit_code, status().monitors[0].silences) == (3, result.silences)
     assert "Holiday" in report(result.run_id)
     assert "Holiday" in version().description
     for _ in range(2):
         result = model.job(as_of=datetime.now(UTC) + timedelta(hours=3))
     assert (model.heard, result.silences) == ([FIRES], ())
     assert "Holiday" not in report(result.run_id) + version().description
+
+
+def test_a_silence_that_ran_out_between_two_jobs_leaves_the_pages():
+    model = Paged(register())
+    run_id = model.job(noise=1).run_id
+    mc.silence("m", until="2h", reason="Deploy")
+    assert "Deploy" in version().description
+    model.job(as_of=datetime.now(UTC) + timedelta(hours=3))
+    assert "Deploy" not in report(run_id) + version().description
 
 
 def test_an_alert_that_comes_and_goes_inside_a_silence_is_never_sent():
@@ -79,6 +90,8 @@ def test_it_holds_for_later_versions_and_other_streams_but_not_for_a_copy():
     assert model.job().status == model.job(stream="eu").status == "alert"
     assert model.heard == [FIRES, ENDS]
     client.copy_model_version("models:/m/2", "production")
+    client.rename_registered_model("m", "renamed")
+    assert Paged("models:/renamed@champion").job(noise=3).silences
     copy = Paged("models:/production/1")
     assert (copy.job(noise=3).silences, copy.heard) == ((), [FIRES])
 

@@ -120,6 +120,20 @@ def test_three_accounts_with_the_least_rights_work_beside_another_team(empty_dat
         with signed_in("gate"):
             assert mc.gate("models:/ours/2", holdout, compare=False).promoted
             assert (mc.rollback("ours").model, mc.rollback("ours", to=1).notes) == ("models:/ours/1", ())
+        with signed_in("admin"):
+            admin.create_user("reader", PASSWORD)
+            admin.grant_user_permission("reader", "registered_model", "ours", "READ")
+            for title in ("conformal/ours", "conformal-records/ours"):
+                experiment = mlflow.get_experiment_by_name(title).experiment_id
+                admin.grant_user_permission("reader", "experiment", experiment, "READ")
+        with signed_in("reader"):
+            tried = watch("ours", rows(14, noise=3), dry_run=True, adapt=True)
+            assert tried.timeline and not [note for note in tried.notes if "Could not" in note]
+            assert len(mc.history("models:/ours@champion")) == 8
+            with pytest.raises(mc.JobError, match="lacks EDIT"):
+                mc.silence("ours", until="1h", reason="Not mine to say")
+        with signed_in("gate"):
+            assert mc.silence("ours", until="1h", reason="Deploy").notes == mc.retire("ours").notes == ()
         with signed_in("neighbour"):
             assert mc.monitor("models:/theirs/1", rows(2), time="ts").new_windows == 2
             assert [series.model for series in status().monitors] == ["models:/theirs/1"]

@@ -22,6 +22,7 @@ from mlflow_conformal.store.threshold_tags import publish_thresholds, published_
 from tests.support.crashing import without_pictures
 from tests.support.lifecycle import holder, live_through
 from tests.support.monitored import command, conformal, rows
+from tests.support.paging import Paged
 from tests.support.unity_catalog import QUOTAS, running_workspace
 
 pytestmark = pytest.mark.slow
@@ -167,3 +168,15 @@ def test_a_short_name_is_refused_before_any_training(capsys):
     rows(2).to_csv("rows.csv", index=False)
     code, _, errors = command(capsys, "train", "rows.csv", "--target", "y", "--name", "churn")
     assert code == 2 and "CATALOG.SCHEMA.NAME" in errors
+
+
+def test_the_controls_work_in_unity_catalog():
+    model = Paged(register("main.ml.controls"))
+    mc.silence("main.ml.controls", until="1h", reason="Deploy")
+    assert (model.job(noise=3).status, model.heard) == ("alert", [])
+    assert mc.silence("Main.ML.Controls", end=True).notes == ()
+    model.job()
+    assert list(mc.history(model.uri)["state"]) == ["under", "under"]
+    assert mc.retire("main.ml.controls", on_alert=model.notices.append).notes == ()
+    assert [state for _, state in model.heard] == ["firing", "resolved"]
+    assert status("main.ml.controls").monitors == ()

@@ -46,6 +46,17 @@ def describe_silences(ref: ModelRef, silences: Sequence[Control]) -> None:
     decorate(f"the description of {ref.title}", partial(set_description_block, ref, "controls", text))
 
 
+def shows_other_silences(
+    series: Series, drawn: Sequence[Control], controls: Controls, now: Sequence[Control]
+) -> bool:
+    """Whether the pages are out of date. ``drawn`` are the last job's silences, and ``now`` this one's.
+
+    A silence that began and ran out between the two is on the pages too, where its command put it.
+    """
+    heartbeat = runs.read_heartbeat(_tags(series) or {})
+    return now != drawn or bool(heartbeat and controls.silences(heartbeat.ran_at) != now)
+
+
 def shows_retired(series: Series) -> bool:
     return (_tags(series) or {}).get(names.TAG_STATUS) == RETIRED
 
@@ -54,6 +65,8 @@ def show_retired(name: str, series: Sequence[Series], controls: Controls) -> Non
     for each in series:
         if (retirement := controls.retirement(each.stream)) and _tags(each) is not None:
             _show(each, RETIRED, retirement)
+            if retirement.stream is None and (ref := _version(each)):
+                describe_silences(ref, ())
     refresh_model(name, afresh=True)
 
 

@@ -1,6 +1,7 @@
 """Feature drift in a job's sampled windows, against the model's reference rows."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from mlflow_conformal import names
 from mlflow_conformal.diagnosis import drift
@@ -12,6 +13,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.state import Update
+from mlflow_conformal.store.connection import decorate
 
 DRIFT_WINDOWS = 366
 
@@ -50,10 +52,12 @@ class DriftCheck:
         wanted = {each.fired_step for each in update.new_alerts} | set(
             update.summaries if self.all_pages else ()
         )
-        return {
-            names.drift_page(step): drift.drift_page(
-                self.calibration.comparable(sample.rows), self.calibration.sample
-            )
-            for slot, sample in measured.samples.items()
-            if (step := update.steps[slot]) in wanted
-        }
+        pages: dict[str, str] = {}
+
+        def draw(name: str, sample: Sample) -> None:
+            pages[name] = drift.drift_page(self.calibration.comparable(sample.rows), self.calibration.sample)
+
+        for slot, sample in measured.samples.items():
+            if (step := update.steps[slot]) in wanted:
+                decorate("the pages of drift", partial(draw, names.drift_page(step), sample))
+        return pages

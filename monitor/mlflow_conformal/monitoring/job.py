@@ -8,7 +8,7 @@ from functools import partial
 from mlflow_conformal.alerts import Notice
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.control_pages import describe_silences
+from mlflow_conformal.monitoring.control_pages import describe_silences, shows_other_silences
 from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
 from mlflow_conformal.monitoring.dry_run import dry_run
 from mlflow_conformal.monitoring.earlier_holders import settle_earlier_holders
@@ -70,6 +70,8 @@ def run_monitor(
             drift=drift is not None,
             is_served=publishes_thresholds(ref, policy.stream),
         )
+        drawn = before.silences if (before := recorded.update.before) else ()
+        is_outdated = shows_other_silences(recorded.commits.series, drawn, controls, policy.silences)
         try:
             say("Publishing")
             publish(
@@ -77,10 +79,10 @@ def run_monitor(
                 ref,
                 policy,
                 notes,
-                redraw=bool(recorded.update.untaken.late),
+                redraw=is_outdated or bool(recorded.update.untaken.late),
                 replaced=replaced,
             )
-            if policy.silences != (before.silences if (before := recorded.update.before) else ()):
+            if is_outdated:
                 describe_silences(ref, policy.silences)
         finally:
             # A page that cannot be written must not keep an alert from its people.

@@ -60,7 +60,9 @@ def parse_days(value: object) -> tuple[date, date, str]:
     return first, last, reason
 
 
-def remembered(known: Iterable[Exclusion], given: Sequence[Exclusion], *, forget: bool) -> tuple[Exclusion, ...]:
+def remembered(
+    known: Iterable[Exclusion], given: Sequence[Exclusion], *, forget: bool
+) -> tuple[Exclusion, ...]:
     """Add a job's exclusions to a series'. Days that are given again keep who gave them first, and when."""
     again = {(each.first, each.last) for each in given}
     found = {days: each for each in known if (days := (each.first, each.last)) in again or not forget}

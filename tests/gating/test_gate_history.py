@@ -59,15 +59,6 @@ def test_excluded_days_are_no_evidence_and_the_record_says_so():
     assert "1 window on excluded days did not count" in decision.checks[0].message
 
 
-def test_retiring_a_model_clears_no_candidate_and_the_gate_says_that_nothing_watches():
-    model = register("good", "good")
-    shadow(model.uri(1), noise=3)
-    mc.retire(model.name)
-    assert not_passed(model.gate(1)) == {"alerts": "fail"}
-    decision = model.gate(2)
-    assert decision.promoted and any("retire --undo" in note for note in decision.notes)
-
-
 def test_labels_that_take_a_month_are_as_old_as_the_day_they_were_due():
     model = register("good", "good")
     shadow(model.uri(1), days_ago=45, label_delay="30d")

@@ -10,7 +10,6 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.stores import latest_records, summed
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.control_log import known_controls
 from mlflow_conformal.store.lost_history import whole_series
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.store.series_runs import generations
@@ -60,12 +59,6 @@ def monitoring_evidence(
     return MonitoringEvidence(
         summary, len(fresh), until, found[-1].run_id, len(settled) - len(fresh), excluded
     )
-
-
-def retirement_notes(name: str) -> list[str]:
-    if (retirement := known_controls(name).retirement(None)) is None:
-        return []
-    return [f"No job will monitor this version until `retire --undo`. {retirement.sentence()}"]
 
 
 def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:

@@ -22,7 +22,7 @@ FLAWS = """() => {
         each.getScreenCTM().a, each.getScreenCTM().b));
     const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), broken = [];
     while (walker.nextNode()) {
-        if (walker.currentNode.parentElement.closest("code, svg")) continue;
+        if (walker.currentNode.parentElement.closest("svg")) continue;
         for (const found of walker.currentNode.data.matchAll(/\\d[\\d.,]*[-\\u2013]?[\\d.]*[\\d%]/g)) {
             const range = new Range();
             range.setStart(walker.currentNode, found.index);
@@ -109,8 +109,11 @@ def test_the_first_screen_gives_one_verdict_with_the_figures_of_the_json(page, s
         assert verdict["period"] in period.inner_text() and period.bounding_box()["y"] < height - 40
         flaws = page.evaluate(FLAWS)
         assert (flaws["broken"], flaws["width"]) == ([], width) and flaws["smallest"] >= 9.5
+    if case == "segment":
+        assert page.locator(".command").inner_text().startswith(result["advice"]["command"])
     if case == "broken":
         assert result["advice"]["cause"] == "fix_pipeline"
-        assert result["advice"]["sentence"] in page.locator("#advice").inner_text()
+        advice = result["advice"]
+        assert f"{advice['sentence']} {advice['note']}" in page.locator("#advice").inner_text()
     description = mlflow.MlflowClient().get_model_version("m", "1").description
     assert verdict["sentence"] in description and f": {word}**" in description

@@ -41,7 +41,8 @@ def test_it_resolves_each_incident_once_and_shows_who_did_it_and_why(pagerduty, 
     for page in (report(run_id), version().description, note):
         assert "ada retired monitoring. Reason: Replaced by rules." in page
     assert "Alert" not in version().description + note
-    assert (status().monitors, status().exit_code) == ((), 0)
+    assert (status().monitors, status().notes, status().exit_code) == ((), (), 0)
+    assert "ada retired monitoring" in status("m").notes[0]
     assert mlflow.MlflowClient().get_registered_model("m").tags["conformal.status"] == "retired"
 
 

@@ -116,9 +116,9 @@ def _set_banner(series: Series, controls: Sequence[Control]) -> None:
     commits = CommitLog(series)
     if (state := commits.state) is None:
         return
-    sentences = [*(each.sentence(state.definition.timezone) for each in controls), *state.exclusion_sentences]
+    sentences = state.sentences(controls)
     if controls and controls[0].action == "retire":
-        sentences.insert(1, "This model is no longer monitored. What follows is as its last job left it.")
+        sentences[0] += " This page is as the last job left it."
     head, page = commits.head, download(series.run_id, names.REPORT_PAGE).decode()
     was_drawn = head and commits.published >= head.number
     if (changed := with_banner(page, sentences)) != page:

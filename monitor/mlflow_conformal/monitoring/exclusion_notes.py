@@ -4,9 +4,19 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from mlflow_conformal.series.exclusions import FORGET, excluded_time
-from mlflow_conformal.series.state import Update
+from mlflow_conformal.series.state import State, Update
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.text import counted
+
+_LISTED = 20
+
+
+def other_exclusions(state: State) -> Iterator[str]:
+    """Yield, for the report's notes, the exclusions that are not at its top."""
+    others = [each for each in state.exclusions if each not in state.current_exclusions]
+    yield from (each.sentence(state.definition.timezone) for each in others[-_LISTED:])
+    if earlier := len(others[:-_LISTED]):
+        yield f"The series also has {counted(earlier, 'earlier exclusion')}."
 
 
 def exclusion_notes(update: Update, policy: WindowPolicy) -> Iterator[str]:

@@ -115,6 +115,9 @@ def status(name: str | None = None, *, now: datetime | None = None, update_tags:
                 continue
             lines += [_line(each, model, now) for each in model.monitors]
             notes += [each.fault for each in model.monitors if each.fault]
+            if name:
+                ended = (model.controls.retirement(stream) for _, stream in sorted(model.retired, key=str))
+                notes += [each.line() for each in ended if each]
             for served in (each for each in model.served() if each.monitor is None):
                 unmonitored.append(_unmonitored(catalog, served))
                 notes += _unwatched(catalog.name, served)

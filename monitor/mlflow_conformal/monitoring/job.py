@@ -12,6 +12,7 @@ from mlflow_conformal.monitoring.control_pages import describe_silences, shows_o
 from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
 from mlflow_conformal.monitoring.dry_run import dry_run
 from mlflow_conformal.monitoring.earlier_holders import settle_earlier_holders
+from mlflow_conformal.monitoring.exclusion_notes import other_exclusions
 from mlflow_conformal.monitoring.heartbeat import beat
 from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.publishing import publish, publishes_thresholds
@@ -78,7 +79,7 @@ def run_monitor(
                 recorded.commits,
                 ref,
                 policy,
-                notes,
+                (*notes, *other_exclusions(recorded.update.state)),
                 redraw=is_outdated or bool(recorded.update.untaken.late),
                 replaced=replaced,
             )
@@ -99,5 +100,5 @@ def run_monitor(
             )
             refresh_model(ref.name)
             rows.finish()
-    notes += tuple(f"Silenced. {each.sentence(policy.timezone)}" for each in policy.silences)
+    notes += tuple(each.line(policy.timezone) for each in policy.silences)
     return job_result(ref.uri, recorded, policy, (*notes, *unwritten), delivery, options.alarms.failing)

@@ -124,7 +124,7 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         drift_page=newest_drift_page(commits.series.run_id) if findings.drift else None,
         sensitivity=messages.sensitivity_sentence(sensitivity) if windows else None,
         notes=notes,
-        controls=state.control_sentences,
+        controls=state.sentences(state.silences),
         served_from=_served_from(ref, policy.as_of),
     )
 

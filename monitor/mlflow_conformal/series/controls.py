@@ -32,6 +32,11 @@ class Control:
         }
         return signed(did[self.action], self.by, self.at, self.reason, zone)
 
+    def line(self, zone: str = "UTC") -> str:
+        """Return the sentence after one word that says what it is about."""
+        word = {"silence": "Silenced", "end_silence": "Ended", "retire": "Retired", "resume": "Resumed"}
+        return f"{word[self.action]}. {self.sentence(zone)}"
+
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "at": self.at.isoformat(), "until": self.until and self.until.isoformat()}
 

@@ -35,6 +35,9 @@ class Exclusion:
         days = (f"{day.day} {MONTHS[day.month - 1]} {day.year}" for day in sorted({self.first, self.last}))
         return signed(f"excluded {' to '.join(days)}", self.by, self.at, self.reason, zone)
 
+    def line(self, zone: str) -> str:
+        return f"Excluded. {self.sentence(zone)}"
+
 
 @lru_cache(maxsize=2 * limits.EXCLUSIONS)
 def _midnight(day: date, zone: str) -> datetime:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias
 
 from mlflow_conformal.alerts import Alert, gravity
@@ -20,10 +20,10 @@ from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, AlarmState, Shortfall, shortfall
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
-from mlflow_conformal.text import counted
 
 BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
-_EXCLUSIONS_SHOWN = 3
+_EXCLUSIONS_ON_TOP = 2
+_LATELY = timedelta(days=7)
 
 Absence: TypeAlias = tuple[datetime, datetime]
 WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
@@ -227,18 +227,15 @@ class State:
         return tuple(sorted(firing, key=gravity))
 
     @property
-    def exclusion_sentences(self) -> list[str]:
-        """Who excluded which days, when and why: the latest few, and a count of the rest."""
-        shown = [each.sentence(self.definition.timezone) for each in self.exclusions[-_EXCLUSIONS_SHOWN:]]
-        earlier = len(self.exclusions) - len(shown)
-        return [*shown, f"The series also has {counted(earlier, 'earlier exclusion')}."] if earlier else shown
+    def current_exclusions(self) -> tuple[Exclusion, ...]:
+        """The few that bear on the present or come next, and so go at the top of the pages."""
+        since = (self.newest_row or self.changed_at).date() - _LATELY
+        return tuple(each for each in self.exclusions if each.last >= since)[:_EXCLUSIONS_ON_TOP]
 
-    @property
-    def control_sentences(self) -> list[str]:
-        return [
-            *(each.sentence(self.definition.timezone) for each in self.silences),
-            *self.exclusion_sentences,
-        ]
+    def sentences(self, controls: Iterable[Control]) -> list[str]:
+        """Return the lines for the top of the pages: on some controls, and then on excluded days."""
+        shown: list[Control | Exclusion] = [*controls, *self.current_exclusions]
+        return [each.line(self.definition.timezone) for each in shown]
 
     @property
     def shortfall(self) -> Shortfall | None:

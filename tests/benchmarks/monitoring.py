@@ -7,6 +7,9 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import mlflow
+from tests.support.relay import requests_of
+
 import mlflow_conformal as mc
 from tests.benchmarks.measuring import (
     Row,
@@ -18,7 +21,8 @@ from tests.benchmarks.measuring import (
     time_ratio,
     timed,
 )
-from tests.benchmarks.workload import COMMAND, START, calibration_rows, traffic
+from tests.benchmarks.workload import COMMAND, START, calibration_rows, conformal, traffic
+from tests.support.stores import running_server, using_store
 
 _LIBRARIES_ALONE = """
 import sys, mlflow, xgboost
@@ -87,6 +91,25 @@ def history(workload):
     yield time_ratio(f"One new window after {many:,}", late, "after 10", early)
 
 
+def calls(workload):
+    """Every HTTP request, for artifacts too, that `mc.monitor` sends to a real MLflow server. It follows an
+    alias and brings 1,000 labelled rows a day. The first job, which makes the runs, is left out of the most.
+    """
+    (folder := workload.folder / "server").mkdir()
+    days, counts = max(workload.sized(100), 10), []
+    with running_server(f"sqlite:///{folder / 'mlflow.db'}", folder) as server:
+        with using_store(server):
+            mc.log_model(conformal("binary"), name="model", registered_model_name="daily")
+            mlflow.MlflowClient().set_registered_model_alias("daily", "champion", "1")
+        for day in range(days):
+            rows, morning = traffic(day * 1_000, 1_000, 1_000), START + timedelta(days=day + 1, hours=6)
+            job = partial(mc.monitor, "models:/daily@champion", rows, time="time", as_of=morning)
+            counts.append(len(requests_of(server, job)))
+    work, ratio = "A daily job: calls to the store", f"{counts[-1] / counts[9]:.2f}x the calls"
+    yield Row(f"{work} on day {days}", str(counts[-1]), f"day 10: {counts[9]}", ratio)
+    yield Row(f"{work}, the most on any day", str(max(counts[1:])), f"the first job: {counts[0]}")
+
+
 def daily_ledger(workload):
     """`mc.monitor` with a ledger in a folder. It predicts and keeps a day's rows, and settles the day before
     from as many labels. Both come as Parquet. One run.
@@ -122,5 +145,6 @@ ROWS = {
     "backfill": backfill,
     "monitors": monitors,
     "history": history,
+    "calls": calls,
     "daily-ledger": daily_ledger,
 }

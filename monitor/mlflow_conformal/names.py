@@ -60,7 +60,8 @@ REFERENCE_THRESHOLD = "reference/threshold"
 # Tags on model versions and runs.
 TAG_STATUS = "conformal.status"
 TAG_ALERTS = "conformal.alerts"
-TAG_VERDICT = "conformal.verdict"
+# Short, since the table of models cuts a tag off after a few letters.
+TAG_VERDICT = "conformal"
 TAG_LAST_JOB = "conformal.last_job"
 TAG_SERIES_RUN = "conformal.run_id"
 TAGS_THRESHOLD = ("conformal.threshold", "conformal.threshold_copy")

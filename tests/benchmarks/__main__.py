@@ -37,6 +37,7 @@ MODULES = (
     "overhead",
     "reading",
     "monitoring",
+    "many_monitors",
     "volume",
     "widths",
 )

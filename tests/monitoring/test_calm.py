@@ -33,7 +33,7 @@ def test_a_shortfall_shows_in_status_and_on_the_pages(store, capsys):
     result = mc.monitor(register(swinging()), rows(2, first=40, noise=1.3), time="ts")
     figure = f"{result.shortfall.coverage:.1%}"
     code, out, _ = command(capsys, "status")
-    assert code == 0 and "below target" in out and figure in out
+    assert code == 0 and "Below target" in out and figure in out
     [line] = json.loads(command(capsys, "status", "--json")[1])["monitors"]
     assert line["shortfall"] == result.to_dict()["shortfall"] and line["shortfall"]["first_step"] == 0
     description = mlflow.MlflowClient().get_model_version("m", "1").description.replace("\\", "")

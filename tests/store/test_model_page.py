@@ -29,8 +29,7 @@ def quick_jobs(store, monkeypatch):
 def story(model):
     """Return the alias, the version and the reason of each row, without the links."""
     text = re.sub(r"\[([^]]*)]\(\S+\)", r"\1", model.model.description)
-    rows = [line.strip("| ").split(" | ") for line in text.splitlines() if line.startswith("| ")]
-    return [(alias, version, why) for alias, version, _, _, why in rows[1:]]
+    return re.findall(r"^- \*\*(\w+): (v\d)\*\*[^.]*\. (.*)", text, re.MULTILINE)
 
 
 def test_the_model_shows_what_is_served_through_a_promotion_and_a_rollback():
@@ -47,13 +46,14 @@ def test_the_model_shows_what_is_served_through_a_promotion_and_a_rollback():
     assert old.tags["conformal.status"] == "replaced" and "conformal.alerts" not in old.tags
     assert old.description.splitlines()[0] == "Replaced by v2" and "Alert" not in old.description
     assert re.search(r"as champion, \d+ \w+ \d{4}, \d\d:\d\d UTC\. \[Passed the gate]", old.description)
+    assert "Replaced** · its last findings, as of" in old.description
     run_id = model.monitor().run_id
     assert model.shown == HEALTHY and f"path=versions.png&run_uuid={run_id}" in model.model.description
     assert "versions.png" in [each.path for each in MlflowClient().list_artifacts(run_id)]
 
     mc.rollback(model.name, reason="It is <b>slow</b> | costly")
     restored, undone = model.version(1), model.version(2)
-    assert model.shown == ALERT and "Replaced" not in restored.description
+    assert model.shown == ALERT and not re.search("Replaced|last findings", restored.description)
     assert (restored.tags["conformal.status"], restored.description.splitlines()[0]) == ALERT
     assert "coverage_under (critical)" in restored.tags["conformal.alerts"]
     reason = "It is &lt;b&gt;slow&lt;/b&gt; &#124; costly"
@@ -101,7 +101,7 @@ def test_moves_by_hand_are_in_the_story_whether_a_job_or_only_the_next_gate_saw_
         ("champion", "v3", "Promoted by override (ada): Agreed with risk"),
         *(("champion", version, by_hand) for version in ("v1", "v2", "v1")),
     ]
-    assert "| v1 | unknown |" in model.model.description and "| v2 | before " in model.model.description
+    assert "v1** until " in model.model.description and "v2** from before " in model.model.description
     assert "Agreed with risk. The check " in model.version(3).description
 
 

@@ -54,7 +54,7 @@ class Lineage:
     @property
     def shown(self):
         """What MLflow's table of models says."""
-        return tuple(self.model.tags.get(f"conformal.{key}") for key in ("status", "verdict"))
+        return tuple(self.model.tags.get(key) for key in ("conformal.status", "conformal"))
 
 
 @contextlib.contextmanager

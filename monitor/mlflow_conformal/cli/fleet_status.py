@@ -66,8 +66,9 @@ def _print_overview(overview: "Overview") -> None:
         say(f"Nothing is monitored yet in {store_name()}. Start with `mlflow-conformal monitor`.")
     current = [each for each in overview.monitors if each.status != "replaced"]
     for each in current:
-        # The table does not show what is wrong where no alert fires, or only a segment's does.
-        if each.verdict and (each.alerts[0].segment if each.alerts else each.verdict.tone == "warning"):
+        # The table cannot explain a shortfall that has no alert, nor name a segment.
+        is_short = each.shortfall or (each.verdict and each.verdict.tone == "warning" and not each.alerts)
+        if each.verdict and (is_short or (each.alerts and each.alerts[0].segment)):
             say(each.verdict.sentence)
     for name, silences in {each.name: each.silences for each in current}.items():
         for silence in silences:

@@ -66,18 +66,16 @@ def terms_shown(aliases: int) -> int:
 
 
 def story_block(terms: Mapping[str, Sequence[Term]], left_out: int) -> str:
-    """Return a table of each alias's ``terms``, the newest first."""
-    rows = ["| Alias | Version | From (UTC) | Until | Why |", "|---|---|---|---|---|"]
-    for alias, held in terms.items():
-        ends = [*map(_began, held[1:]), "now"]
-        rows += [
-            f"| {fit(alias, 60)} | {f'v{term.version}' if term.version else 'none'} | {_began(term)} | {end} "
-            f"| {_why(term)} |"
-            for term, end in reversed(list(zip(held, ends, strict=True)))
-        ]
+    """Return each alias's ``terms``, the newest first. It is a list, as MLflow gives a table no margins."""
+    rows = [
+        f"- **{fit(alias, 60)}: {f'v{term.version}' if term.version else 'no version'}**"
+        f"{_span(term, successor)}. {_why(term)}"
+        for alias, held in terms.items()
+        for term, successor in reversed(list(zip(held, [*held[1:], None], strict=True)))
+    ]
     more = f"The model's experiment has the gate's records of {counted(left_out, 'earlier move')}."
     return "\n\n".join(
-        filter(None, ["**History of the aliases**", "\n".join(rows), more if left_out else ""])
+        filter(None, ["**History of the aliases** (times in UTC)", "\n".join(rows), more if left_out else ""])
     )
 
 
@@ -86,15 +84,20 @@ def replaced_block(successors: Mapping[str, Term]) -> str:
     paragraphs = []
     for alias, term in successors.items():
         opening = f"**Replaced by v{term.version}** as" if term.version else "**Replaced** by no version as"
-        time = f", {_began(term)} UTC" if term.since else ""
+        time = f", {_began(term.since, term)} UTC" if term.since else ""
         paragraphs.append(f"{opening} {fit(alias, 60)}{time}. {_why(term)}")
     return "\n\n".join(paragraphs)
 
 
-def _began(term: Term) -> str:
-    if term.since is None:
-        return "unknown"
-    return ("before " if term.how == "hand" else "") + when(term.since, "UTC", clock=True, short=True)
+def _span(term: Term, successor: Term | None) -> str:
+    if successor is None:
+        return f" since {_began(term.since, term)}" if term.since else ""
+    start = f" from {_began(term.since, term)}" if term.since else ""
+    return start + (f" until {_began(successor.since, successor)}" if successor.since else "")
+
+
+def _began(time: datetime, term: Term) -> str:
+    return ("before " if term.how == "hand" else "") + when(time, "UTC", clock=True, short=True)
 
 
 def _why(term: Term) -> str:

@@ -9,7 +9,7 @@ from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
 from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
-from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, Shortfall
+from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.text import (
     abridge,
@@ -172,11 +172,3 @@ def _end(time: datetime, zone: str) -> str:
     """Return when a window ends. A bare date would be taken to include that day."""
     local = in_zone(time, zone)
     return when(time, zone) if local.hour or local.minute else f"the start of {when(time, zone)}"
-
-
-def shortfall_sentence(short: Shortfall) -> str:
-    return (
-        f"Coverage over the latest {counted(short.rows, 'labelled row')} is "
-        f"{with_interval(short.coverage, (short.low, short.high))} against a target of "
-        f"{exact_percent(short.target)}. No alert fires until the alarm is sure that this will last."
-    )

@@ -13,6 +13,7 @@ _BLOCK = re.compile(r"<!-- conformal:(.+?) -->((?s:(?!<!-- conformal:).)*?)<!-- 
 # A status's verdict, or the gate's heading with its latest decision.
 _GIST = re.compile(r"\s*(.*(?:\s+- \[.*)?)")
 _VERDICT = re.compile(r"^(\s*\*\*Conformal monitor[^*\n]*: )([^*:\n]+)(?=\*\*)")
+_AS_OF, _LAST_FOUND = "** as of", "** · its last findings, as of"
 _GRAVEST_FIRST = ("Alert (critical)", "Alert", "Below target", "", "Healthy", "Replaced")
 # The marker repeats the line, so a line that somebody has edited is theirs, and stays.
 _LEAD = re.compile(
@@ -35,7 +36,7 @@ def set_description_block(ref: ModelRef, marker: str, markdown: str) -> None:
         client().update_model_version(ref.name, ref.version, updated)
 
 
-def described(text: str, blocks: Mapping[str, str], title: str) -> str:
+def described(text: str, blocks: Mapping[str, str], title: str, *, is_version: bool = True) -> str:
     """Return the description of ``title`` with ``blocks`` in it: the gravest first, and within the limit."""
     text = _LEAD.sub("", text)
     for marker, markdown in blocks.items():
@@ -47,7 +48,7 @@ def described(text: str, blocks: Mapping[str, str], title: str) -> str:
             f"The description of {title} holds {LONGEST:,} characters, and has no room for "
             f"{', '.join(left_out)}. The tags and the runs are complete."
         )
-    return _lead(text) + text
+    return (_lead(text) if is_version else "") + text
 
 
 def run_description(tags: Mapping[str, str], markdown: str) -> str:
@@ -78,7 +79,9 @@ def status_marker(stream: str) -> str:
 
 def with_verdict(status: str, word: str) -> str:
     """Return a stream's status block with another word for how it stands."""
-    return _VERDICT.sub(lambda found: found[1] + word, status)
+    status = _VERDICT.sub(lambda found: found[1] + word, status.replace(_LAST_FOUND, _AS_OF, 1))
+    # The date is that of the last job, and must not pass for when the version was replaced.
+    return status.replace(_AS_OF, _LAST_FOUND, 1) if word == "Replaced" else status
 
 
 def with_block(text: str, marker: str, markdown: str) -> str:

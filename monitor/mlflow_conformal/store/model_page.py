@@ -109,7 +109,7 @@ def _page(name: str, *, in_full: bool) -> _Page | None:
     return _Page(
         status,
         held,
-        tags={tag_key(names.TAG_STATUS): value, tag_key(names.TAG_VERDICT): word},
+        tags={tag_key(names.TAG_VERDICT): word, tag_key(names.TAG_STATUS): value},
         block=model_block(word, list(map(_in_use, served)), _picture(status, served)),
         stamp=f"<!-- {digest(repr(held), repr(left))} -->" if held or left else "",
     )
@@ -152,7 +152,7 @@ def _write(page: _Page) -> bool:
         # Read at the last moment, since somebody may be editing it.
         current = client().get_registered_model(model.name).description or ""
         blocks = {"story": story, "model": page.block}
-        if (updated := described(current, blocks, model.name)) != current:
+        if (updated := described(current, blocks, model.name, is_version=False)) != current:
             client().update_registered_model(model.name, updated)
     except MlflowException as error:
         if not is_refusal(error):

@@ -14,6 +14,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.monitoring import publishing
 from mlflow_conformal.store import commit_log as commit_logs
+from mlflow_conformal.store import documents
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, find_catalog, records_experiment
 from tests.support.histories import days, history, notices, watched
 from tests.support.monitored import points
@@ -55,10 +56,12 @@ def test_a_job_that_is_several_runs_behind_cannot_commit(sqlite, monkeypatch):
 def stored_file(model, part):
     commits, home = model.commits, mlflow.get_run(model.series.history_id)
     folder = Path(local_file_uri_to_path(home.info.artifact_uri), "history")
+    # The copies would stand in for it.
+    (folder / "recent.jsonl").unlink()
+    if part == "commit":
+        return folder / f"{home.data.params[max(home.data.params)]}.json"
     page = folder / f"{commits.head.snapshot.pages[0].file}.json"
-    batch = json.loads(page.read_text())["batches"]["1"]
-    head = home.data.params[max(home.data.params)]
-    return {"commit": folder / f"{head}.json", "page": page, "batch": folder / f"{batch}.json"}[part]
+    return page if part == "page" else folder / f"{json.loads(page.read_text())['batches']['1']}.json"
 
 
 def replacing(old, new):
@@ -74,8 +77,10 @@ def replacing(old, new):
         ("batch", Path.unlink, "is missing"),
     ],
 )
-def test_a_damaged_file_is_named_and_restating_recovers(sqlite, part, damage, complaint):
+def test_a_damaged_file_is_named_and_restating_recovers(sqlite, monkeypatch, part, damage, complaint):
     model = watched()
+    # As in a backfill, whose documents are files of their own.
+    monkeypatch.setattr(commit_logs, "_ENCLOSED_WINDOWS", 0)
     # So that the restatement below is one that was made before, on the same rows.
     model.monitor(days(3), restate=True)
     path = stored_file(model, part)
@@ -88,18 +93,32 @@ def test_a_damaged_file_is_named_and_restating_recovers(sqlite, part, damage, co
     assert (model.series.generation, steps(model)) == (1, [0, 1, 2, 3])
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:900]), replacing(":1500", ":1501")],
+)
+def test_the_copies_of_recent_documents_can_be_done_without(sqlite, damage):
+    whole, damaged = watched(), watched()
+    for count in (1, 2, 3):
+        whole.monitor(days(count, bad=()))
+        damaged.monitor(days(count, bad=()))
+        home = mlflow.get_run(damaged.series.history_id)
+        damage(Path(local_file_uri_to_path(home.info.artifact_uri), "history", "recent.jsonl"))
+    assert history(damaged) == history(whole)
+
+
 def test_a_passing_fault_does_not_make_a_restatement_forget_who_was_told(sqlite, receiver):
-    model, download = watched(), mlflow.MlflowClient.download_artifacts
+    model, download = watched(), documents.download
     model.monitor(days(2), webhook=receiver.url)
     old = model.series.history_id
 
-    def flaky(client, run_id, *rest):
+    def flaky(run_id, path):
         if run_id == old:
             raise OSError("Stale file handle")
-        return download(client, run_id, *rest)
+        return download(run_id, path)
 
     with (
-        mock.patch.object(mlflow.MlflowClient, "download_artifacts", flaky),
+        mock.patch.object(documents, "download", flaky),
         pytest.raises(JobError, match=r"Stale file handle\. It is safe to run the job again"),
     ):
         model.monitor(days(1), restate=True, webhook=receiver.url)
@@ -163,8 +182,8 @@ def cost_of_next_window(model, rows):
         def call(*arguments, **keywords):
             answer = method(*arguments, **keywords)
             cost[name] += 1
-            if name == "download_artifacts":
-                cost["bytes"] += Path(answer).stat().st_size
+            if name == "download":
+                cost["bytes"] += len(answer)
             return answer
 
         return call
@@ -173,6 +192,7 @@ def cost_of_next_window(model, rows):
         for name, method in vars(mlflow.MlflowClient).items():
             if callable(method) and not name.startswith("_"):
                 patch.setattr(mlflow.MlflowClient, name, counted(name, method))
+        patch.setattr(documents, "download", counted("download", documents.download))
         assert model.monitor(rows).new_windows == 1
     return cost
 
@@ -180,6 +200,7 @@ def cost_of_next_window(model, rows):
 def test_one_new_window_costs_no_more_after_a_longer_history(sqlite, monkeypatch):
     # The report shows a fixed number of the latest windows, here fewer, to keep the histories short.
     monkeypatch.setattr(publishing, "_WINDOWS_SHOWN", 64)
+    monkeypatch.setattr(commit_logs, "_COPIED_WINDOWS", 64)
     model, rows, costs = watched(), days(321, bad=(), rows=25), []
     for count in (96, 320):
         model.monitor(rows[: 25 * count])

@@ -2,14 +2,16 @@
 
 import atexit
 import contextlib
+import copy
 import hashlib
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -71,15 +73,77 @@ def fetch(uri: str, part: str, into: Path) -> Path:
     """Return the local path of one file or folder of a model, or of all of it if ``part`` is empty."""
     if is_local_uri(uri, is_tracking_or_registry_uri=False):
         return Path(local_file_uri_to_path(uri), part).absolute()
+    with _fetching(uri):
+        # This call would take what follows an @ in a model's name for an alias.
+        if not (part or is_version(uri)):
+            fetched = mlflow.artifacts.download_artifacts(uri, dst_path=str(into))
+        else:
+            fetched = _download(get_artifact_repository(uri), part, into)
+    # For a run without that model, MLflow 3.0 answers None where later versions raise.
+    return Path(fetched or into / part)
+
+
+def is_version(uri: str) -> bool:
+    return re.fullmatch(r"models:/[^/]+/\d+", uri) is not None
+
+
+class ModelFiles:
+    """Single files of a model, each fetched once. With its bundled code, a whole model is over a hundred."""
+
+    def __init__(self, uri: str, scratch: Path) -> None:
+        self.uri, self._scratch = uri, scratch
+
+    def get(self, path: str) -> Path:
+        if not is_version(self.uri):
+            return fetch(self.uri, path, self._scratch)
+        if not (local := self._scratch / path).exists():
+            with _fetching(self.uri):
+                download_file(self._repository, path, self._scratch)
+        return local
+
+    def folder(self, name: str, files: Iterable[str]) -> Path:
+        """Return a folder with some of its files. Whoever reads it says which is missing."""
+        if not is_version(self.uri):
+            return self.get(name)
+        for file in files:
+            with contextlib.suppress(InputError):
+                self.get(f"{name}/{file}")
+        return self._scratch / name
+
+    @cached_property
+    def _repository(self) -> Any:
+        return get_artifact_repository(self.uri).repo
+
+
+_open_files: ContextVar[ModelFiles | None] = ContextVar("files", default=None)
+
+
+@contextlib.contextmanager
+def model_files(uri: str) -> Iterator[ModelFiles]:
+    """Give a model's files. Whatever asks for the same model meanwhile shares them."""
+    if (files := _open_files.get()) and files.uri == uri:
+        yield files
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        token = _open_files.set(files := ModelFiles(uri, Path(scratch)))
+        try:
+            yield files
+        finally:
+            _open_files.reset(token)
+
+
+def download_file(repository: Any, path: str, into: Path) -> Any:
+    """Download a file, without the request by which MLflow would ask if it is a folder."""
+    repository = copy.copy(repository)
+    repository._is_directory = lambda path: False
+    return repository.download_artifacts(path, str(into))
+
+
+@contextlib.contextmanager
+def _fetching(uri: str) -> Iterator[None]:
     try:
         with _without_progress_bar():
-            # This call would take what follows an @ in a model's name for an alias.
-            if not (part or re.fullmatch(r"models:/[^/]+/\d+", uri)):
-                fetched = mlflow.artifacts.download_artifacts(uri, dst_path=str(into))
-            else:
-                fetched = _download(get_artifact_repository(uri), part, into)
-        # For a run without that model, MLflow 3.0 answers None where later versions raise.
-        return Path(fetched or into / part)
+            yield
     except MlflowException as error:
         if not is_absent(error):
             raise
@@ -93,8 +157,8 @@ def is_absent(error: MlflowException) -> bool:
 
 def describe(uri: str) -> Any:
     """Return MLflow's description of a model, without fetching the rest of it."""
-    with tempfile.TemporaryDirectory() as scratch:
-        return read_mlmodel(fetch(uri, layout.MLMODEL, Path(scratch)), uri)
+    with model_files(uri) as files:
+        return read_mlmodel(files.get(layout.MLMODEL), uri)
 
 
 def _download(repository: Any, part: str, into: Path) -> Any:

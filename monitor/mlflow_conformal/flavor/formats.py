@@ -71,6 +71,19 @@ def read_base(entry: Mapping[str, Any], folder: Path) -> Any:
         ) from error
 
 
+def base_files(entry: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """Return the files that ``read_base`` reads, or None if it takes a whole folder that must then last."""
+    return {
+        "catboost": (_CATBOOST_FILE,),
+        "lightgbm": (_LIGHTGBM_FILE,) if entry.get("class") == "Booster" else (_LIGHTGBM_FILE, _SKOPS_FILE),
+        "outputs": (_DETAILS_FILE,),
+        "pickle": (_PICKLE_FILE,),
+        "skops": (_SKOPS_FILE,),
+        "trees": (_XGBOOST_FILE, _DETAILS_FILE),
+        "xgboost": (_XGBOOST_FILE,),
+    }.get(str(entry.get("format")))
+
+
 def _write_safely(model: Any, folder: Path) -> BaseEntry:
     library, name = type(model).__module__.partition(".")[0], type(model).__name__
     if isinstance(model, Trees):

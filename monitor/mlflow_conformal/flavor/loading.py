@@ -1,7 +1,6 @@
 """Load a saved model, or only its calibration."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,23 @@ from mlflow.utils.model_utils import _add_code_from_conf_to_system_path
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.fetching import describe, fetch, fetch_model, our_flavor, read_mlmodel
+from mlflow_conformal.flavor.fetching import (
+    describe,
+    fetch,
+    fetch_model,
+    is_version,
+    model_files,
+    our_flavor,
+    read_mlmodel,
+)
 from mlflow_conformal.flavor.following import ThresholdFollower, pin_version
-from mlflow_conformal.flavor.formats import read_base
+from mlflow_conformal.flavor.formats import base_files, read_base
 from mlflow_conformal.flavor.serving import PyfuncAdapter
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
+
+_SPEC_FILES: tuple[str, ...] = (storage.SPEC_FILE, storage.ARRAYS_FILE)
 
 
 def load_model(
@@ -48,7 +57,34 @@ def load_model(
 
 
 def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalModel, Any]:
-    folder = fetch(uri, "", Path(dst_path)) if dst_path else fetch_model(uri)
+    with model_files(uri) as files:
+        if dst_path:
+            return _read_folder(uri, fetch(uri, "", Path(dst_path)))
+        if is_version(uri) and (needed := _needed_files(our_flavor(describe(uri), uri))) is not None:
+            for folder, inside in needed.items():
+                files.folder(folder, inside)
+            return _read_folder(uri, files.get(layout.MLMODEL).parent)
+    return _read_folder(uri, fetch_model(uri))
+
+
+def _needed_files(flavor: Mapping[str, Any] | None) -> dict[str, tuple[str, ...]] | None:
+    """Return the files that loading reads, by folder. None if the model brings code, and so must be whole."""
+    if flavor is None:
+        return {}
+    needed = {layout.SPEC: _SPEC_FILES}
+    for name in _base_folders(flavor):
+        entry = flavor["parts"].get(name)
+        if flavor.get("code") or not (inside := isinstance(entry, dict) and base_files(entry)):
+            return None
+        needed[name] = inside
+    return needed
+
+
+def _base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
+    return (layout.BASE, *(layout.QUANTILE_MODELS if len(flavor["parts"]) > 1 else ()))
+
+
+def _read_folder(uri: str, folder: Path) -> tuple[ConformalModel, Any]:
     flavor = our_flavor(described := read_mlmodel(folder / layout.MLMODEL, uri), uri)
     if flavor is None:
         raise InputError(
@@ -60,22 +96,22 @@ def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalM
 
 def load_spec(model_uri: str) -> Calibration | None:
     """Return a model's calibration without fetching its base model; None for a model that is not ours."""
-    return read_spec(model_uri, describe(model_uri))
+    with model_files(model_uri):
+        return read_spec(model_uri, describe(model_uri))
 
 
 def read_spec(model_uri: str, described: Any) -> Calibration | None:
     if our_flavor(described, model_uri) is None:
         return None
-    with tempfile.TemporaryDirectory() as scratch:
-        return storage.load_spec(fetch(model_uri, layout.SPEC, Path(scratch)))
+    with model_files(model_uri) as files:
+        return storage.load_spec(files.folder(layout.SPEC, _SPEC_FILES))
 
 
 def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
     spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
     if flavor.get("code"):
         _add_code_from_conf_to_system_path(str(folder), {"code": layout.CODE})
-    wanted = (layout.BASE, *(layout.QUANTILE_MODELS if len(parts) > 1 else ()))
-    base, *pair = (read_base(parts.get(name, {}), folder / name) for name in wanted)
+    base, *pair = (read_base(parts.get(name, {}), folder / name) for name in _base_folders(flavor))
     return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
 
 

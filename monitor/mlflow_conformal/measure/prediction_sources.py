@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import describe
+from mlflow_conformal.flavor.fetching import describe, model_files
 from mlflow_conformal.flavor.layout import SETS_FLAVOR
 from mlflow_conformal.flavor.loading import read_spec
 from mlflow_conformal.flavor.sets_flavor import load_sets
@@ -35,6 +35,13 @@ def choose_predictions(
 
     ``others`` are the columns that the job needs in any case. With ``features``, a log's are read too.
     """
+    with model_files(ref.uri):
+        return _choose(ref, source, log, others, features=features)
+
+
+def _choose(
+    ref: ModelRef, source: Source, log: LogOptions, others: Iterable[str | None], *, features: bool
+) -> PredictionSource:
     spec, unread = what_is_known(ref, log)
     if isinstance(spec, ForeignSets):
         return _registered_sets(ref, spec, source, log)

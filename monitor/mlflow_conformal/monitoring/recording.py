@@ -79,6 +79,8 @@ def record(
             commits = CommitLog(runs.elect(alias.ref, alias.stream, len(earlier), origin))
             if commits.head:
                 continue
+        # Only now, as someone may have written a note in the run while the rows were read.
+        runs.current_run_tags(commits.series)
         if update.changes_nothing:
             return Recorded(commits, measured, update)
         _mark_superseded(replaced, commits.series)
@@ -123,7 +125,6 @@ def _to_continue(generations: list[Series], origin: str) -> CommitLog | None:
     if not generations:
         return None
     if not origin:
-        runs.require_run_tags(generations[-1])
         return CommitLog(generations[-1])
     if generations[-1].restated_from != origin or runs.run_tags(generations[-1]) is None:
         return None

@@ -18,13 +18,17 @@ from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import hidden_run, write_once
 from mlflow_conformal.store.connection import any_run, client, despite_races, discard_run, is_active
-from mlflow_conformal.store.documents import RESTATE, DamagedHistoryError, Documents
+from mlflow_conformal.store.documents import RESTATE, DamagedHistoryError, Documents, holder, located
 from mlflow_conformal.store.entries import Commit, MetricsToLog, Page, PageEntry, Series, Snapshot
 from mlflow_conformal.store.remedies import deleted_run
 
 # MLflow returns all of a run's params at once, so the chain moves on to a new run now and then.
 COMMITS_PER_RUN = 200
 _WINDOWS_PER_PAGE = 32
+# A commit with more windows than this is a backfill, and keeps its documents in files of their own.
+_ENCLOSED_WINDOWS = 16
+# What the next job is likely to read: the windows that a report shows, and the summaries of the latest.
+_COPIED_WINDOWS, _COPIED_SUMMARIES = 400, 16
 
 
 class CommitLog:
@@ -37,16 +41,22 @@ class CommitLog:
         self._home = series.history_id
         self._head_name: str | None = None
         self._documents = Documents(self._home)
+        self._has_copies = False
         self.refresh()
 
     def refresh(self) -> None:
         """Find the latest commit. The tag is only a hint of where to start looking."""
         home = _run_data(self._home)
         self.published = int(home.tags.get(names.TAG_PUBLISHED, 0))
+        # A server may take seconds to say that a file is not there, so a tag says whether to ask.
+        if not self._has_copies and names.TAG_HAS_COPIES in home.tags:
+            self._has_copies = True
+            if home.params and self.head is None:
+                self._documents.read_copies()
         run_id = home.tags.get(names.TAG_HEAD, self._home)
         while params := home.params if run_id == self._home else _run_data(run_id).params:
             self._head_name = params[max(params)]
-            self.head = self._documents.read(schema.COMMIT, self._head_name)
+            self.head = self._commit(self._head_name)
             if self.head.next_run == run_id:
                 return
             run_id = self.head.next_run
@@ -82,16 +92,19 @@ class CommitLog:
         return self._documents.read(schema.SUMMARIES, name)["batches"][step]
 
     def commit(self, update: Update) -> bool:
-        pages = dict(self._index)
+        pages, snapshot = dict(self._index), Snapshot(update.state, update.outbox)
+        # A commit that an earlier release could read keeps the form that it knows.
+        version = schema.COMMIT.dump(Commit(0, None, "", snapshot))["format_version"]
+        inside = version > 1 and len(update.summaries) <= _ENCLOSED_WINDOWS
         for number, steps in groupby(sorted(update.summaries), _page_of):
-            pages[number] = self._stage_page(number, list(steps), update)
+            pages[number] = self._stage_page(number, list(steps), update, inside=inside)
         logged = MetricsToLog(update.points, update.settled)
-        metrics = self._documents.stage(schema.METRICS, logged) if update.points else None
-        return self._append(Snapshot(update.state, update.outbox, pages), metrics)
+        metrics = self._documents.stage(schema.METRICS, logged, inside=inside) if update.points else None
+        return self._append(replace(snapshot, pages=pages), metrics, copies=True)
 
     def commit_outbox(self, outbox: Outbox) -> bool:
         assert self.head is not None
-        return self._append(replace(self.head.snapshot, outbox=outbox), None)
+        return self._append(replace(self.head.snapshot, outbox=outbox), None, copies=False)
 
     def unpublished(self) -> list[MetricsToLog]:
         """Return the metrics of the commits that may not have reached the series run, oldest first."""
@@ -100,7 +113,7 @@ class CommitLog:
             if commit.metrics:
                 found.append(self._documents.read(schema.METRICS, commit.metrics))
             earlier = commit.previous if commit.number - 1 > self.published else None
-            commit = self._documents.read(schema.COMMIT, earlier) if earlier else None
+            commit = self._commit(earlier) if earlier else None
         return found[::-1]
 
     def mark_published(self, number: int) -> None:
@@ -109,6 +122,9 @@ class CommitLog:
 
     def check(self) -> None:
         """Read all that a job could need, and so raise ``DamagedHistoryError`` if any of it is damaged."""
+        # Copies would hide the damage only for as long as they last.
+        self._documents = Documents(self._home)
+        self.refresh()
         self.unpublished()
         for step in self.records(latest=self.counts.windows):
             self.summary(step)
@@ -117,36 +133,75 @@ class CommitLog:
     def _index(self) -> Mapping[int, PageEntry]:
         return self.head.snapshot.pages if self.head else {}
 
-    def _page(self, number: int) -> Page:
-        entry = self._index.get(number)
-        return self._documents.read(schema.PAGE, entry.file) if entry else Page({}, {})
+    def _commit(self, name: str) -> Commit:
+        """Return a commit, in which the documents inside it have their whole names."""
+        commit = self._documents.read(schema.COMMIT, name)
+        pages = {
+            number: replace(entry, file=located(entry.file, name))
+            for number, entry in commit.snapshot.pages.items()
+        }
+        metrics = commit.metrics and located(commit.metrics, name)
+        return replace(commit, snapshot=replace(commit.snapshot, pages=pages), metrics=metrics)
 
-    def _stage_page(self, number: int, steps: list[int], update: Update) -> PageEntry:
-        summaries = {"batches": {step: update.summaries[step] for step in steps}}
-        held, before = self._documents.stage(schema.SUMMARIES, summaries), self._page(number)
+    def _page(self, number: int) -> Page:
+        return self._read_page(entry) if (entry := self._index.get(number)) else Page({}, {})
+
+    def _read_page(self, entry: PageEntry) -> Page:
+        page = self._documents.read(schema.PAGE, entry.file)
+        return Page(
+            page.records, {step: located(name, holder(entry.file)) for step, name in page.summaries.items()}
+        )
+
+    def _wanted_next(self, pages: Mapping[int, PageEntry]) -> list[str]:
+        """Return the pages and summaries that the next job will read, the newest first."""
+        entries, windows = [], 0
+        for _, entry in sorted(pages.items(), reverse=True):
+            if windows < _COPIED_WINDOWS or entry.pending:
+                entries.append(entry)
+            windows += entry.windows
+        summaries, settled = [], 0
+        # A page that this job can do without must not fail its commit.
+        with suppress(DamagedHistoryError):
+            for page in map(self._read_page, entries):
+                for step, record in sorted(page.records.items(), reverse=True):
+                    settled += record.window.settled
+                    if settled <= _COPIED_SUMMARIES or not record.window.settled:
+                        summaries.append(page.summaries[step])
+        return [*(entry.file for entry in entries), *summaries]
+
+    def _stage_page(self, number: int, steps: list[int], update: Update, *, inside: bool) -> PageEntry:
+        summaries, before = {"batches": {step: update.summaries[step] for step in steps}}, self._page(number)
+        held = self._documents.stage(schema.SUMMARIES, summaries, inside=inside, always=False)
         records = dict(sorted({**before.records, **{step: update.records[step] for step in steps}}.items()))
         name = self._documents.stage(
-            schema.PAGE, Page(records, before.summaries | dict.fromkeys(steps, held))
+            schema.PAGE, Page(records, before.summaries | dict.fromkeys(steps, held)), inside=inside
         )
         pending = [each.window for each in records.values() if not each.window.settled]
         return PageEntry(name, len(records), len(pending), pending[0].start if pending else None)
 
-    def _append(self, snapshot: Snapshot, metrics: str | None) -> bool:
+    def _append(self, snapshot: Snapshot, metrics: str | None, *, copies: bool) -> bool:
         number, run_id = (self.head.number + 1, self.head.next_run) if self.head else (1, self._home)
         next_run = run_id
         if number % COMMITS_PER_RUN == 0:
             next_run = hidden_run(
                 f"commits from {number + 1} of {self._home}", {names.TAG_ROLE: "commits"}, beside=run_id
             )
-        commit = Commit(number, self._head_name, next_run, snapshot, metrics)
+        commit = Commit(number, self._head_name, next_run, snapshot, metrics, self._documents.take_enclosed())
         name = self._documents.stage(schema.COMMIT, commit)
+        if copies:
+            # Those inside the commit come with it.
+            others = (each for each in self._wanted_next(snapshot.pages) if not each.endswith("@"))
+            self._documents.stage_copies([name, *others])
         self._documents.flush()
+        if copies and not self._has_copies:
+            despite_races(lambda: client().set_tag(self._home, names.TAG_HAS_COPIES, "true"))
+            self._has_copies = True
         if write_once(run_id, f"commit.{number:09d}", name) != name:
             if next_run != run_id:
                 discard_run(next_run)
             self.refresh()
             return False
-        self.head, self._head_name = commit, name
+        self.head, self._head_name = self._commit(name), name
         if number % COMMITS_PER_RUN == 1 and number > 1:
             despite_races(lambda: client().set_tag(self._home, names.TAG_HEAD, run_id))
         return True

@@ -18,6 +18,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.errors import JobError
+from mlflow_conformal.flavor.fetching import download_file
 from mlflow_conformal.store.faults import explain, is_refusal, is_silence, without_secrets
 
 T = TypeVar("T")
@@ -48,7 +49,17 @@ class _Client:
     """MLflow's client. After one unanswered call the job's other calls fail at once, or each would wait."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, getattr(MlflowClient(), name))
+        mlflow_client: Any = MlflowClient()
+        # Each of these would cost a request: is a model a prompt, and where are a run's artifacts?
+        mlflow_client._raise_if_prompt = lambda name: None
+        if name == "log_artifacts":
+            mlflow_client._tracking_client.get_run = _run_with_artifacts
+        return partial(self._call, getattr(mlflow_client, name))
+
+    def download_file(self, run_id: str, path: str, into: Path) -> Any:
+        tracking: Any = MlflowClient()._tracking_client
+        tracking.get_run = _run_with_artifacts
+        return self._call(download_file, tracking._get_artifact_repo(run_id), path, into)
 
     @staticmethod
     def _call(method: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
@@ -60,6 +71,10 @@ class _Client:
         except _FAULTS as error:
             job.silence = error if is_silence(error) else None
             raise
+
+
+def _run_with_artifacts(run_id: str) -> Any:
+    return known_run(run_id) or client().get_run(run_id)
 
 
 def client() -> Any:
@@ -93,10 +108,11 @@ def every_page(search: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 
 
 @contextmanager
-def store_errors() -> Iterator[list[str]]:
+def store_errors(first_read: Callable[[], object] | None = None) -> Iterator[list[str]]:
     """Check that the store answers, then turn any fault of the store into a one-line ``JobError``.
 
-    It gives the list that gathers a note for each decoration that could not be written.
+    It gives the list that gathers a note for each decoration that could not be written. ``first_read``
+    is a read of the registry that the job needs anyway, and that then serves as the check of its server.
     """
     if job := _job.get():
         yield job.notes
@@ -106,7 +122,7 @@ def store_errors() -> Iterator[list[str]]:
         brief = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(_CONTACT_SECONDS)}
         with _defaults(brief):
             for uri in {mlflow.get_tracking_uri(), mlflow.get_registry_uri()}:
-                _make_contact(uri)
+                _make_contact(uri, first_read if uri == mlflow.get_registry_uri() else None)
         with _defaults(_PATIENCE | _QUIET):
             yield job.notes
     except _FAULTS as error:
@@ -137,11 +153,11 @@ def store_failure(error: Exception, uri: str | None = None) -> JobError:
     return JobError(f"Cannot use the MLflow store at {where}: {explain(error)}")
 
 
-def _make_contact(uri: str) -> None:
+def _make_contact(uri: str, read: Callable[[], object] | None) -> None:
     dialect, _, driver = uri.partition(":")[0].partition("+")
     try:
         if dialect in ("http", "https"):
-            MlflowClient(uri).get_experiment_by_name("Default")
+            read() if read else MlflowClient(uri).get_experiment_by_name("Default")
         elif dialect in ("postgresql", "mysql"):
             limit = "timeout" if driver == "pg8000" else "connect_timeout"
             engine = sqlalchemy.create_engine(uri, connect_args={limit: _CONTACT_SECONDS})

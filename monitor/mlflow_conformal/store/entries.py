@@ -92,13 +92,17 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Commit:
-    """``previous`` and ``metrics`` name documents. ``next_run`` is where the next commit's param goes."""
+    """``previous`` and ``metrics`` name documents. ``next_run`` is where the next commit's param goes.
+
+    ``documents`` holds the text of those that are inside this commit, by their hashes.
+    """
 
     number: int
     previous: str | None
     next_run: str
     snapshot: Snapshot
     metrics: str | None = None
+    documents: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -349,6 +349,7 @@ class Commit(Stored, of=entries.Commit):
     next_run: str
     state: State = field("snapshot")
     news: str | None = field("metrics")
+    documents: dict[str, str] = field(version=2, absent={})
 
 
 # The documents that a commit names.

@@ -31,6 +31,7 @@ from mlflow_conformal.store.connection import (
     forget,
     is_active,
     known_run,
+    remember,
     remembered,
 )
 from mlflow_conformal.store.documents import RESTATE
@@ -89,7 +90,7 @@ def _index(experiment_id: str) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         condition = f"tags.`{names.TAG_SERIES}` != ''"
         found = every_page(client().search_runs, [experiment_id], condition, run_view_type=ViewType.ALL)
-        return {run.info.run_id: run for run in found}
+        return {run.info.run_id: remember(("run", run.info.run_id), run) for run in found}
 
     return remembered(("series runs", experiment_id), read)
 
@@ -113,7 +114,7 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
     run_id = finished_run(catalog.experiment_id, f"monitor {title}", tags)
     history_id = hidden_run(
         f"history of {title}",
-        {names.TAG_ROLE: "history", names.TAG_ELECTION: tags[names.TAG_SERIES]},
+        {names.TAG_ROLE: "history", names.TAG_ELECTION: tags[names.TAG_SERIES], names.TAG_HAS_COPIES: "true"},
         beside=catalog.run_id,
     )
     mine = Series(
@@ -131,20 +132,26 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
     )
     forget(("series runs", catalog.experiment_id))
     if winner.run_id != run_id:
-        for loser in (run_id, history_id):
+        for loser in (history_id, run_id):
             discard_run(loser)
     return winner
 
 
 def sweep(series: Series) -> None:
     """Delete the candidate runs of jobs that died before the election's end."""
-    for experiment, tag in (
-        (series.experiment_id, names.TAG_SERIES),
-        (records_experiment(series.history_id), names.TAG_ELECTION),
-    ):
-        for run in client().search_runs([experiment], f"tags.`{tag}` = '{series.key}.{series.generation}'"):
-            if run.info.run_id not in (series.run_id, series.history_id):
-                discard_run(run.info.run_id)
+    election = f"{series.key}.{series.generation}"
+    rivals = [
+        run_id
+        for run_id, run in _index(series.experiment_id).items()
+        if is_active(run) and run.data.tags[names.TAG_SERIES] == election and run_id != series.run_id
+    ]
+    if rivals:
+        condition = f"tags.`{names.TAG_ELECTION}` = '{election}'"
+        hidden = client().search_runs([records_experiment(series.history_id)], condition)
+        # The hidden ones go first, as only the others show that any are left.
+        for run_id in (*(run.info.run_id for run in hidden), *rivals):
+            if run_id != series.history_id:
+                discard_run(run_id)
 
 
 def run_tags(series: Series) -> dict[str, str] | None:
@@ -161,6 +168,12 @@ def require_run_tags(series: Series) -> dict[str, str]:
 
 def missing_run(series: Series, run: Any) -> MissingHistoryError:
     return MissingHistoryError(deleted_run(f"The series run {series.run_id} of {series.model}", run, RESTATE))
+
+
+def current_run_tags(series: Series) -> dict[str, str]:
+    """Read a model's series runs again, and return the tags of one."""
+    forget(("series runs", series.experiment_id), ("run", series.run_id))
+    return require_run_tags(series)
 
 
 def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:

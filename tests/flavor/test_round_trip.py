@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeRegressor
 
 import mlflow_conformal as mc
+from mlflow_conformal.flavor.formats import base_files
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
 FIT, HELD, FRESH = table(400, seed=0), table(300, seed=1), table(60, seed=2)
@@ -23,7 +24,11 @@ def assert_survives(conformal, folder, X=FRESH[FEATURES]):
     served = mlflow.pyfunc.load_model(folder, suppress_warnings=True)
     pd.testing.assert_frame_equal(served.predict(X), expected, check_exact=True)
     assert served.metadata.get_output_schema().input_names() == list(expected.columns)
-    return yaml.safe_load((folder / "MLmodel").read_text())["flavors"]["conformal"]["parts"]["base"]
+    parts = yaml.safe_load((folder / "MLmodel").read_text())["flavors"]["conformal"]["parts"]
+    for name, entry in parts.items():
+        # From a registry, only these are fetched.
+        assert set(base_files(entry)) == {path.name for path in (folder / name).iterdir()}
+    return parts["base"]
 
 
 def quantile_pair():

@@ -1,21 +1,18 @@
 """A full disk, a store that only reads and a server that goes silent, each told from an outage."""
 
-import contextlib
 import errno
 import os
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-import requests
 import sqlalchemy
 from mlflow import MlflowClient
 
 import mlflow_conformal as mc
+from mlflow_conformal.flavor.fetching import fetch_model
 from mlflow_conformal.store import connection
 from tests.support.crashing import lightened
 from tests.support.histories import days, watched
-from tests.support.stores import using_store
+from tests.support.relay import going_silent
 
 
 @pytest.mark.parametrize(
@@ -50,47 +47,6 @@ def test_a_name_is_not_taken_for_a_fault(store):
         mc.monitor("models:/timed out/1", days(1))
 
 
-class Relay(BaseHTTPRequestHandler):
-    """Passes requests on to a real server: the first ``answers``, unless they have the ``ending``."""
-
-    def do_GET(self):
-        relay, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        relay.seen.append(f"{self.command} {self.path}")
-        if len(relay.seen) > relay.answers or self.path.endswith(relay.ending):
-            relay.closing.wait()
-            return
-        if len(relay.seen) == relay.answers:
-            # So that the test need not wait long for the answers that will not come.
-            os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "1"
-        headers = {"Content-Type": self.headers.get("Content-Type")}
-        reply = requests.request(self.command, relay.to + self.path, data=body, headers=headers, timeout=60)
-        self.send_response(reply.status_code)
-        self.send_header("Content-Length", str(len(reply.content)))
-        self.end_headers()
-        self.wfile.write(reply.content)
-
-    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET  # noqa: N815
-
-    def log_message(self, *arguments):
-        """Keep requests out of the output."""
-
-
-@contextlib.contextmanager
-def going_silent(server, answers, ending=()):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay, pytest.MonkeyPatch.context() as patch:
-        relay.to, relay.answers, relay.seen, relay.closing = server, answers, [], threading.Event()
-        relay.ending = ending
-        patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5" if ending else "60")
-        patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            with using_store(f"http://127.0.0.1:{relay.server_port}"):
-                yield relay
-        finally:
-            relay.closing.set()
-            relay.shutdown()
-
-
 @pytest.mark.slow
 def test_a_server_that_goes_silent_is_waited_for_once(server):
     models = [watched() for _ in range(6)]
@@ -111,8 +67,9 @@ def test_a_models_other_files_are_not_waited_for_once_one_has_failed(server):
     with (
         going_silent(server, 10**6, ending=".py") as relay,
         pytest.raises(mc.JobError, match="did not answer"),
+        connection.store_errors(),
     ):
-        model.monitor(days(2))
+        fetch_model(model.uri)
     # Of about a hundred, eight are fetched at a time.
     assert 1 <= sum(request.endswith(".py") for request in relay.seen) <= 8
 

@@ -126,8 +126,13 @@ def wait_until_healthy(url, process):
 
 
 @pytest.fixture(scope="session")
-def shared_server(postgres_server, tmp_path_factory):
-    with running_server(new_database(postgres_server), tmp_path_factory.mktemp("server")) as url:
+def shared_server_database(postgres_server):
+    return new_database(postgres_server)
+
+
+@pytest.fixture(scope="session")
+def shared_server(shared_server_database, tmp_path_factory):
+    with running_server(shared_server_database, tmp_path_factory.mktemp("server")) as url:
         yield url
 
 

@@ -112,7 +112,12 @@ class ModelFiles:
 
     @cached_property
     def _repository(self) -> Any:
-        return get_artifact_repository(self.uri).repo
+        if not mlflow.get_registry_uri().startswith("http"):
+            return get_artifact_repository(self.uri).repo
+        # The same on a server, less one request.
+        return get_artifact_repository(
+            models_client().get_model_version_download_uri(*self.uri.split("/")[1:])
+        )
 
 
 _open_files: ContextVar[ModelFiles | None] = ContextVar("files", default=None)
@@ -130,6 +135,13 @@ def model_files(uri: str) -> Iterator[ModelFiles]:
             yield files
         finally:
             _open_files.reset(token)
+
+
+def models_client() -> Any:
+    """Return a client that does not spend a request, before each call, on asking if a model is a prompt."""
+    client: Any = mlflow.MlflowClient()
+    client._raise_if_prompt = lambda name: None
+    return client
 
 
 def download_file(repository: Any, path: str, into: Path) -> Any:

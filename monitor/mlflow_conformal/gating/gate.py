@@ -29,6 +29,7 @@ from mlflow_conformal.spellings import as_known
 from mlflow_conformal.stats.metrics.evaluation import run_metrics
 from mlflow_conformal.store.aliases import AliasState, check_alias, find_version, read_alias
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.copies import disown_copy
 from mlflow_conformal.store.decisions import current_time, current_user, fingerprint
 from mlflow_conformal.store.registry import ModelRef, made_from, resolve
 from mlflow_conformal.store.threshold_tags import published_thresholds
@@ -291,6 +292,7 @@ def _decide(
         )
         if dry_run:
             return decision
+        disown_copy(candidate)
         if (recorded := enact(decision, candidate, state, request)) is not None:
             return recorded
     raise JobError(

@@ -15,6 +15,7 @@ from mlflow_conformal.store.aliases import (
 )
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.copies import disown_copy
 from mlflow_conformal.store.decisions import (
     DecisionRecord,
     current_time,
@@ -142,9 +143,12 @@ def _record(state: AliasState, restored: ModelRef, reason: str | None, key: str)
 
 
 def _finish(state: AliasState, move: Move, *, repeated: bool) -> Rollback:
-    found = (find_version(state.name, version) for version in (move.version, move.holder) if version)
+    versions = (find_version(state.name, version) for version in (move.version, move.holder) if version)
+    found = list(filter(None, versions))
     with store_errors() as unwritten:
-        url = publish_record(open_catalog(state.name), move.run_id, list(filter(None, found)))
+        for ref in found:
+            disown_copy(ref)
+        url = publish_record(open_catalog(state.name), move.run_id, found)
     stored = read_record(move.run_id) or {}
     finish_move(state)
     refresh_model(state.name, afresh=True)

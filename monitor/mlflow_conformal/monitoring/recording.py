@@ -20,6 +20,8 @@ from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog, undamaged
 from mlflow_conformal.store.connection import decorate, forget
+from mlflow_conformal.store.copies import disown_copy
+from mlflow_conformal.store.description import run_description
 from mlflow_conformal.store.documents import DamagedHistoryError, upload
 from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.lost_history import require_not_purged
@@ -75,6 +77,7 @@ def record(
             measured, update = rows.update(past, plan(past), policy, diagnoser, without_windows)
         # Nothing has been written so far, so bad input leaves no trace.
         open_catalog(alias.ref.name)
+        disown_copy(alias.ref)
         if commits is None:
             commits = CommitLog(runs.elect(alias.ref, alias.stream, len(earlier), origin))
             if commits.head:
@@ -140,8 +143,8 @@ def _mark_superseded(replaced: list[Series], by: Series) -> None:
         names.TAG_SUPERSEDED_BY: by.run_id,
         names.TAG_STATUS: "superseded",
         names.TAG_ALERTS: "none",
-        names.TAG_RUN_DESCRIPTION: superseded_note(by.link(f"artifacts/{names.REPORT_PAGE}")),
     }
+    note = superseded_note(by.link(f"artifacts/{names.REPORT_PAGE}"))
     for old in replaced:
         if (tags := runs.run_tags(old)) is not None and names.TAG_SUPERSEDED_BY not in tags:
-            runs.set_run_tags(old, superseded)
+            runs.set_run_tags(old, {**superseded, names.TAG_RUN_DESCRIPTION: run_description(tags, note)})

@@ -45,21 +45,28 @@ class CommitLog:
         self.refresh()
 
     def refresh(self) -> None:
-        """Find the latest commit. The tag is only a hint of where to start looking."""
-        home = _run_data(self._home)
-        self.published = int(home.tags.get(names.TAG_PUBLISHED, 0))
-        # A server may take seconds to say that a file is not there, so a tag says whether to ask.
-        if not self._has_copies and names.TAG_HAS_COPIES in home.tags:
-            self._has_copies = True
-            if home.params and self.head is None:
-                self._documents.read_copies()
-        run_id = home.tags.get(names.TAG_HEAD, self._home)
-        while params := home.params if run_id == self._home else _run_data(run_id).params:
+        """Find the latest commit."""
+        run_id, params = (
+            (self.head.next_run, _run_data(self.head.next_run).params) if self.head else self._start()
+        )
+        while params:
             self._head_name = params[max(params)]
             self.head = self._commit(self._head_name)
             if self.head.next_run == run_id:
                 return
             run_id = self.head.next_run
+            params = _run_data(run_id).params
+
+    def _start(self) -> tuple[str, Mapping[str, str]]:
+        """Return the run from which to look for the latest commit, with its params. The tag is only a hint."""
+        home = _run_data(self._home)
+        self.published = int(home.tags.get(names.TAG_PUBLISHED, 0))
+        # A server may take seconds to say that a file is not there, so a tag says whether to ask.
+        self._has_copies = names.TAG_HAS_COPIES in home.tags
+        if self._has_copies and home.params:
+            self._documents.read_copies()
+        run_id = home.tags.get(names.TAG_HEAD, self._home)
+        return run_id, home.params if run_id == self._home else _run_data(run_id).params
 
     @property
     def state(self) -> State | None:
@@ -124,7 +131,8 @@ class CommitLog:
         """Read all that a job could need, and so raise ``DamagedHistoryError`` if any of it is damaged."""
         # Copies would hide the damage only for as long as they last.
         self._documents = Documents(self._home)
-        self.refresh()
+        if self._head_name:
+            self._commit(self._head_name)
         self.unpublished()
         for step in self.records(latest=self.counts.windows):
             self.summary(step)

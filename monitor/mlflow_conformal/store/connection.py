@@ -18,7 +18,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.flavor.fetching import download_file
+from mlflow_conformal.flavor.fetching import download_file, models_client
 from mlflow_conformal.store.faults import explain, is_refusal, is_silence, without_secrets
 
 T = TypeVar("T")
@@ -49,9 +49,7 @@ class _Client:
     """MLflow's client. After one unanswered call the job's other calls fail at once, or each would wait."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        mlflow_client: Any = MlflowClient()
-        # Each of these would cost a request: is a model a prompt, and where are a run's artifacts?
-        mlflow_client._raise_if_prompt = lambda name: None
+        mlflow_client = models_client()
         if name == "log_artifacts":
             mlflow_client._tracking_client.get_run = _run_with_artifacts
         return partial(self._call, getattr(mlflow_client, name))
@@ -74,6 +72,7 @@ class _Client:
 
 
 def _run_with_artifacts(run_id: str) -> Any:
+    """MLflow would read a run again to learn where its artifacts are."""
     return known_run(run_id) or client().get_run(run_id)
 
 

@@ -81,7 +81,7 @@ def draft_record(catalog: Catalog, record: DecisionRecord) -> str:
         names.TAG_ALIAS: record.alias,
         _USER: record.user[:256],
         names.TAG_RUN_DESCRIPTION: _opening(record.page),
-        **{_outcome_tag(ref): outcome for ref, outcome in record.outcomes.items()},
+        **{outcome_tag(ref): outcome for ref, outcome in record.outcomes.items()},
     }
     info = client().create_run(catalog.experiment_id, tags=tags, run_name=record.title[:240]).info
     document = json.dumps(_KINDS[record.role].dump(dict(record.document)), indent=2, allow_nan=False)
@@ -150,7 +150,7 @@ def read_record(run_id: str) -> dict[str, Any] | None:
     return kind.read(download(run_id, names.DECISION_FILE), f"{names.DECISION_FILE} of run {run_id}")
 
 
-def _outcome_tag(ref: ModelRef) -> str:
+def outcome_tag(ref: ModelRef) -> str:
     return f"{names.TAG_DECIDED}.{fingerprint(ref.identity)[:16]}"
 
 
@@ -159,7 +159,7 @@ def _as_sentence(text: str | None) -> str | None:
 
 
 def _link(catalog: Catalog, ref: ModelRef) -> None:
-    tag = _outcome_tag(ref)
+    tag = outcome_tag(ref)
     runs = client().search_runs(
         [catalog.experiment_id],
         f"tags.`{tag}` != '' AND status = 'FINISHED'",

@@ -39,6 +39,7 @@ class ModelRef:
 
     ``identity`` tells it from an earlier model that had the same name and number, and outlasts a rename.
     ``series_runs`` are the runs in which, by the version's own tags, it has been monitored.
+    ``is_copy`` says that its tags may still be those of an original.
     """
 
     uri: str
@@ -46,6 +47,7 @@ class ModelRef:
     version: str | None
     identity: str
     series_runs: Mapping[str, str] = field(default_factory=dict, compare=False)
+    is_copy: bool = field(default=False, compare=False)
 
     @property
     def key(self) -> str:
@@ -105,13 +107,15 @@ def alias_uris(uri: str) -> list[str]:
 def version_ref(version: Any, key: str | None = None) -> ModelRef:
     """``key`` is that of the model's catalog, which is otherwise looked up."""
     name, number = version.name, str(version.version)
-    own = {} if has_copied_tags(version) else version.tags
+    is_copy, start = has_copied_tags(version), tag_key(names.TAG_SERIES_RUN)
+    own = {} if is_copy else version.tags
     return ModelRef(
         f"models:/{name}/{number}",
         name,
         number,
         version_identity(key or lasting_name(name), version),
-        {tag: run_id for tag, run_id in own.items() if tag.startswith(tag_key(names.TAG_SERIES_RUN))},
+        {tag: run_id for tag, run_id in own.items() if tag.startswith(start) and run_id != "none"},
+        is_copy,
     )
 
 

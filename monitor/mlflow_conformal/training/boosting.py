@@ -1,5 +1,6 @@
 """Split labelled rows and fit the XGBoost models of ``train``."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -79,8 +80,14 @@ def _boost(
 ) -> tuple[Any, FeatureCoding]:
     import xgboost
 
-    encoding = FeatureCoding.of(X)
+    # XGBoost samples columns and breaks ties by position, so it gets them in the order of their names.
+    encoding, by_name = FeatureCoding.of(X), FeatureCoding.of(X[sorted(X.columns)])
     rows = xgboost.QuantileDMatrix(
-        encoding.matrix(X), y, weight=weights, feature_types=encoding.feature_types, enable_categorical=True
+        by_name.matrix(X), y, weight=weights, feature_types=by_name.feature_types, enable_categorical=True
     )
-    return xgboost.train({**PARAMETERS, **objective, "seed": seed}, rows, TREES), encoding
+    model = json.loads(xgboost.train({**PARAMETERS, **objective, "seed": seed}, rows, TREES).save_raw("json"))
+    places = X.columns.get_indexer(pd.Index(by_name.features))
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        tree["split_indices"] = places[tree["split_indices"]].tolist()
+    model["learner"]["feature_types"] = encoding.feature_types
+    return xgboost.Booster(model_file=bytearray(json.dumps(model).encode())), encoding

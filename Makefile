@@ -18,7 +18,7 @@ export MLFLOW_MODEL_CATALOG_URI :=
 .NOTPARALLEL:
 
 help:
-	@echo "make demo     train two models on flight data and monitor them, into mlruns/"
+	@echo "make demo     watch a model drift, correct it and replace it, in mlruns/"
 	@echo "make ui       open mlruns/ in the MLflow UI"
 	@echo "make quick    run the tests that need no store, and a few that do"
 	@echo "make test     run all the tests"

@@ -24,9 +24,12 @@ def sample_flights(flights: pd.DataFrame) -> pd.DataFrame:
             "scheduled": clock.dt.tz_localize("America/New_York").dt.as_unit("us"),
             "carrier": chosen["carrier"],
             "origin": chosen["origin"],
+            "dest": chosen["dest"],
             "distance": chosen["distance"],
             "hour": chosen["hour"],
             "weekday": clock.dt.weekday.astype("int64"),
+            "dep_delay": chosen["dep_delay"],
+            "air_time": chosen["air_time"],
             "arr_delay": chosen["arr_delay"],
         }
     )

@@ -1,75 +1,58 @@
-"""The demo's two models, and its rows: a sample of the flights that left New York in 2013."""
+"""The demo's rows and models: a sample of the flights that left New York in 2013."""
 
-from dataclasses import dataclass
 from importlib.resources import files
 from importlib.util import find_spec
 
 import pandas as pd
 
-from mlflow_conformal import names
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.options import ColumnOptions, MonitorOptions, TrainOptions
-from mlflow_conformal.store.connection import store_errors
-from mlflow_conformal.store.registry import resolve, set_version_tags, version_in_role
+from mlflow_conformal.options import MonitorOptions, TrainOptions
 from mlflow_conformal.training.train import train
 from mlflow_conformal.validation import parse_options
 
-CLASSIFIER, REGRESSOR = "flight-late", "flight-delay"
-_TARGETS = {CLASSIFIER: "late", REGRESSOR: "arr_delay"}
-_FEATURES = ["carrier", "origin", "distance", "hour", "weekday"]
-_TIME = "scheduled"
-_LATE_MINUTES = 15
-_ROLE = "demo"
+STATIC, CORRECTED, CLASSIFIER = "demo-air-time", "demo-air-time-corrected", "demo-late-arrival"
+
+_TIME, _ZONE, _LATE_MINUTES = "scheduled", "America/New_York", 15
+_ROUTE = ["carrier", "origin", "dest", "distance", "hour"]
 
 
-@dataclass(frozen=True)
-class Flights:
-    """January to March as ``training`` and ``holdout``, the ``rest``, and three ``recent`` weeks."""
-
-    training: pd.DataFrame
-    holdout: pd.DataFrame
-    rest: pd.DataFrame
-    recent: pd.DataFrame
-
-
-def load_flights() -> Flights:
+def load_flights() -> pd.DataFrame:
     with (files("mlflow_conformal") / "data" / "flights.parquet").open("rb") as sample:
         flights = pd.read_parquet(sample)
-    delay, month = flights["arr_delay"], flights[_TIME].dt.month
+    delay = flights["arr_delay"]
     # A cancelled flight has no delay, and so never gets a label.
-    flights["late"] = (delay > _LATE_MINUTES).astype("boolean").mask(delay.isna())
-    winter = flights[month <= 3]
-    holdout = winter.iloc[::5]
-    return Flights(
-        winter.drop(holdout.index),
-        holdout,
-        flights[month > 3],
-        flights[flights[_TIME].between("2013-12-02", "2013-12-23")],
-    )
+    return flights.assign(late=(delay > _LATE_MINUTES).astype("boolean").mask(delay.isna()))
 
 
-def trained_model(name: str, rows: pd.DataFrame, progress: Progress) -> str:
-    """Return the URI of the demo's model of this name, training it unless an earlier demo has."""
-    with store_errors():
-        if earlier := version_in_role(name, _ROLE):
-            return earlier.uri
-        target = _TARGETS[name]
-        options = TrainOptions(target, name, columns=ColumnOptions(time=_TIME))
-        uri = train(rows[[_TIME, *_FEATURES, target]], options, progress).model
-        set_version_tags(resolve(uri), {names.TAG_ROLE: _ROLE})
-        return uri
+def months(flights: pd.DataFrame, first: int, last: int) -> pd.DataFrame:
+    return flights[flights[_TIME].dt.month.between(first, last)]
 
 
-def weekly(alarm: str = "calm") -> MonitorOptions:
-    """Return the demo's monitor. It measures drift where the extra is installed."""
+def split(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the rows to train on, and a third that is held out for the gate."""
+    holdout = rows.iloc[::3]
+    return rows.drop(holdout.index), holdout
+
+
+def trained(name: str, rows: pd.DataFrame, progress: Progress) -> str:
+    """Return the URI of a version that is trained on these rows. A second call finds the first one's."""
+    features, settings = _ROUTE, {"target": "air_time"}
+    if name == CLASSIFIER:
+        features, settings = [*_ROUTE, "dep_delay"], {"target": "late", "method": "localized"}
+    options = parse_options(TrainOptions, {"name": name, "time": _TIME, **settings})
+    return train(rows[[_TIME, *features, options.target]], options, progress).model
+
+
+def monitor_options(name: str, rows: pd.DataFrame) -> MonitorOptions:
+    """Return the settings of a job that runs once the last of these rows has its label."""
     settings = {
         "time": _TIME,
-        "window": "1w",
-        "timezone": "America/New_York",
-        "as_of": "2014-01-01",
-        "label_delay": "3d",
+        "timezone": _ZONE,
+        "as_of": rows[_TIME].max().normalize() + pd.Timedelta(days=2),
+        "label_delay": "1d",
+        "window": "1d" if name == CORRECTED else "1w",
+        "adapt": name == CORRECTED,
         "segment": "origin",
-        "alarm": alarm,
-        "drift": find_spec("evidently") is not None,
+        "drift": name == STATIC and find_spec("evidently") is not None,
     }
     return parse_options(MonitorOptions, settings)

@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import mlflow
+import numpy as np
 import pytest
 import requests
 
+import mlflow_conformal as mc
 from tests.support.components import free_port
-from tests.support.monitored import command, points
+from tests.support.monitored import command
 
 pytestmark = pytest.mark.slow
 
@@ -16,23 +18,23 @@ pytestmark = pytest.mark.slow
 def test_the_demo_tells_its_story_and_can_run_twice(store, capsys):
     code, out, _ = command(capsys, "demo")
     assert code == 0
-    story = [
-        "flight-delay/1 passed",
-        "flight-late v1 is below its target",
-        "FIRING coverage_under",
-        "flight-delay/1 was refused",
-        "flight-delay/2 passed",
-    ]
-    places = [out.index(each) for each in (*story, "flight-delay/1 holds the alias champion again")]
-    assert places == sorted(places)
-    client = mlflow.MlflowClient()
-    run_id = client.get_model_version("flight-delay", "1").tags["conformal.run_id"]
-    before = points(run_id)
-    assert (len(before["width/mean"]), len(before["coverage/empirical"])) == (39, 38)
+    story = ["demo-air-time/1 passed", "[critical]", "demo-air-time/2 was refused", "demo-air-time/3 passed"]
+    places = [out.index(each) for each in (*story, "[resolved]", "demo-air-time v3 is healthy")]
+    assert (places, out.count("[critical]")) == (sorted(places), 1)
+
+    names = ("demo-air-time", "demo-air-time-corrected", "demo-late-arrival")
+    before = {name: mc.history(f"models:/{name}/1").dropna(subset="coverage/empirical") for name in names}
+    static, corrected, late = (
+        np.average(each["coverage/empirical"], weights=each["rows/labelled"]) for each in before.values()
+    )
+    assert static < 0.83
+    assert (corrected, late) == pytest.approx((0.9, 0.9), abs=0.015)
+    assert before["demo-late-arrival"]["width/mean"].mean() < 0.4
 
     assert command(capsys, "demo")[0] == 0
-    assert points(run_id) == before
-    assert len(client.search_model_versions()) == 3
+    for name, history in before.items():
+        assert mc.history(f"models:/{name}/1").dropna(subset="coverage/empirical").equals(history)
+    assert len(mlflow.MlflowClient().search_model_versions()) == 5
 
 
 def test_ui_serves_the_store_and_stops_with_its_server(store):

@@ -1,70 +1,115 @@
 """The command ``demo``."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from statistics import fmean
+from textwrap import fill, indent
 from typing import TYPE_CHECKING
 
-from mlflow_conformal.cli.monitoring import print_result
-from mlflow_conformal.cli.output import progress, say
+from mlflow_conformal import names
+from mlflow_conformal.cli.output import print_table, progress, say
 
 if TYPE_CHECKING:
-    from mlflow_conformal.flights import Flights
+    import pandas as pd
 
-_WEEKS_SHOWN = 8
+    from mlflow_conformal.alerts import Notice
+    from mlflow_conformal.monitoring.result import MonitorResult
+
+_Show = Callable[[str], None]
+_LINE = 100
 
 
 def demo() -> None:
-    """Train, monitor, alert, refresh and roll back on real flights. Needs no network."""
-    from mlflow_conformal.flights import CLASSIFIER, REGRESSOR, load_flights, weekly
+    """Watch a model drift, correct it and replace it, on real flights. Needs no network."""
+    from mlflow_conformal.flights import CLASSIFIER, CORRECTED, STATIC, load_flights, months
+    from mlflow_conformal.store.connection import store_errors
+    from mlflow_conformal.store.registry import alias_holder
 
     flights = load_flights()
-    say("Flights from New York in 2013: will one arrive late, and by how many minutes?")
+    say("How long will a flight from New York be in the air? The models promise to be right 9 times in 10.")
     with progress() as show:
-        say("\n1. Train on January to March, and promote through the gate")
-        models = [_promote(name, flights, show) for name in (CLASSIFIER, REGRESSOR)]
-        say("\n2. Monitor April to December, week by week, as of New Year's Day")
-        say("The default alarm learns how far weeks swing, and keeps its alerts for a lasting change:")
-        _monitor(models[0], flights, "calm", show)
-        say("With `--alarm strict`, every spell of bad weather is an alert:")
-        _monitor(models[1], flights, "strict", show)
-        say("3. Answer December's alert")
-        _refresh(REGRESSOR, models[1], flights, show)
-    if not weekly().diagnosis.drift:
-        say("\nFeature drift was left out. Install the drift extra to see it.")
+        with store_errors():
+            is_replaced = alias_holder(STATIC, "champion") not in (None, "1")
+        if is_replaced:
+            say("\nThis store has been through the demo before, so only its last step is run again.")
+        else:
+            _promote_first_versions(months(flights, 1, 3), show)
+            _drift(months(flights, 4, 7), show)
+            _replace(flights, show)
+        say("\n5. Monitor August and September.")
+        _tell(_monitor(STATIC, months(flights, 8, 9), show).message)
+        for name in (CORRECTED, CLASSIFIER):
+            _tell(_monitor(name, months(flights, 4, 9), show).message)
     say("\nTo see it all in MLflow, run `mlflow-conformal ui` (in a checkout: `make ui`).")
 
 
-def _promote(name: str, flights: "Flights", show: Callable[[str], None]) -> str:
-    from mlflow_conformal.flights import trained_model
-    from mlflow_conformal.gating.decision import headline
-    from mlflow_conformal.gating.gate import gate
+def _promote_first_versions(winter: "pd.DataFrame", show: _Show) -> None:
+    from mlflow_conformal.flights import CLASSIFIER, CORRECTED, STATIC, split, trained
 
-    uri = trained_model(name, flights.training, show)
-    say(headline(gate(uri, flights.holdout, progress=show)))
-    return uri
+    say("\n1. Train on January to March 2013, and promote through the gate.")
+    say("   Two copies of one model predict air time. A third says whether a flight will arrive late.")
+    training, holdout = split(winter)
+    for name in (STATIC, CORRECTED, CLASSIFIER):
+        _gate(trained(name, training, show), holdout, show)
 
 
-def _monitor(uri: str, flights: "Flights", alarm: str, show: Callable[[str], None]) -> None:
-    from mlflow_conformal.flights import weekly
-    from mlflow_conformal.monitoring.job import run_monitor
+def _drift(rows: "pd.DataFrame", show: _Show) -> None:
+    from mlflow_conformal.flights import CORRECTED, STATIC
 
-    print_result(run_monitor(uri, flights.rest, weekly(alarm), progress=show), shown=_WEEKS_SHOWN)
+    say("\n2. Monitor April to July. In May the flights get faster than they were in winter.")
+    static = _monitor(STATIC, rows, show)
+    say("\n3. The second copy is monitored with --adapt, which corrects its threshold every day.")
+    corrected = _monitor(CORRECTED, rows, show)
+    coverage = [_by_month(each, names.COVERAGE) for each in (static, corrected)]
+    width = _by_month(corrected, names.ADAPT_WIDTH_RATIO)
     say()
+    print_table(
+        ["month", "static coverage", "corrected coverage", "corrected width"],
+        ([month, *(f"{each[month]:.1%}" for each in coverage), f"{width[month]:.2f}x"] for month in width),
+    )
 
 
-def _refresh(name: str, stale: str, flights: "Flights", show: Callable[[str], None]) -> None:
-    from mlflow_conformal.cli.gating import print_decision
-    from mlflow_conformal.gating.decision import headline
-    from mlflow_conformal.gating.gate import gate
-    from mlflow_conformal.gating.rollback import rollback
+def _by_month(result: "MonitorResult", metric: str) -> dict[str, float]:
+    """Return a metric's mean over the labelled rows, by the month in which their windows start."""
+    months = defaultdict[str, list[tuple[float, float]]](list)
+    for window in result.windows:
+        if window.start and window.settled and metric in window.metrics:
+            months[f"{window.start:%B}"].append((window.metrics[metric], window.metrics[names.ROWS_LABELLED]))
+    return {month: fmean(*zip(*pairs, strict=True)) for month, pairs in months.items()}
+
+
+def _replace(flights: "pd.DataFrame", show: _Show) -> None:
+    from mlflow_conformal.flights import STATIC, months, split, trained
     from mlflow_conformal.training.recalibrate import recalibrate
 
-    scores, checks = flights.recent.iloc[::2], flights.recent.iloc[1::2]
-    refusal = gate(stale, checks, progress=show)
-    say(f"On half of the flights since then, {headline(refusal)} {refusal.checks[0].message}")
-    show("Recalibrating")
-    fresh = recalibrate(stale, scores).model
-    say(f"New scores from the other half, with no retraining, make {fresh}. The gate again:")
-    print_decision(decision := gate(fresh, checks, progress=show))
-    if decision.promoted:
-        say("\n4. Roll back")
-        say(f"{rollback(name, reason='The demo shows the way back.').model} holds the alias champion again.")
+    training, holdout = split(months(flights, 5, 7))
+    say("\n4. Answer the alert. The gate tries each candidate on held-out flights of May to July.")
+    say("   The first is recalibrated on April, which was before the change:")
+    _gate(recalibrate(f"models:/{STATIC}/1", months(flights, 4, 4), progress=show).model, holdout, show)
+    say("   The second is trained again on the summer's flights:")
+    _gate(trained(STATIC, training, show), holdout, show)
+
+
+def _gate(uri: str, rows: "pd.DataFrame", show: _Show) -> None:
+    from mlflow_conformal.gating.decision import headline
+    from mlflow_conformal.gating.gate import gate
+
+    _tell(headline(gate(uri, rows, progress=show)))
+
+
+def _monitor(name: str, rows: "pd.DataFrame", show: _Show) -> "MonitorResult":
+    from mlflow_conformal.flights import monitor_options
+    from mlflow_conformal.monitoring.job import run_monitor
+
+    options = monitor_options(name, rows)
+    return run_monitor(f"models:/{name}@champion", rows, options, on_alert=_announce, progress=show)
+
+
+def _announce(notice: "Notice") -> None:
+    """Stand in for Slack or PagerDuty."""
+    alert = notice.alert
+    _tell(f"[{alert.severity if alert.state == 'firing' else alert.state}] {alert.message}")
+
+
+def _tell(text: str) -> None:
+    say(indent(fill(text, _LINE, break_on_hyphens=False), "     "))

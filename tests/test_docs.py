@@ -20,6 +20,7 @@ from tests.support.receiver import receiving
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
+GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
 
 
 def blocks(page, language):
@@ -99,7 +100,7 @@ def test_the_monitor_script_exits_3_and_announces_an_alert(store, monkeypatch, c
     assert "firing: m v1: coverage is" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES, *GUIDES], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)

@@ -1,0 +1,47 @@
+"""The guides work word for word: each command exits as its comment says, and prints what the page shows."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.monitored import command
+
+ROOT = Path(__file__).parents[1]
+GUIDES = ROOT / "docs" / "guides"
+WALKS = [["first-model", "alert-at-night"], ["keeping-coverage"], ["late-labels"], ["outputs-only"]]
+# Installing is checked by scripts/compatibility.sh, and the server by tests/cli/test_demo.py.
+NOT_RUN = ("python3 -m venv", "cp monitor/", "mlflow-conformal ui")
+
+
+def run_commands(block, capsys):
+    printed = ""
+    for line in block.replace("\\\n", " ").splitlines():
+        if not line.startswith(NOT_RUN):
+            program, *arguments = shlex.split(line, comments=True)
+            code, out, err = command(capsys, *arguments)
+            expected = re.search(r"# exits (\d)", line)
+            assert (program, code) == ("mlflow-conformal", int(expected[1]) if expected else 0), out + err
+            printed += out
+    return printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("walk", WALKS, ids="+".join)
+def test_a_guide_does_what_it_says(walk, store, capsys):
+    shutil.copy(ROOT / "monitor" / "mlflow_conformal" / "data" / "flights.parquet", ".")
+    text, printed = "".join((GUIDES / f"{name}.md").read_text(encoding="utf-8") for name in walk), ""
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        if language == "python":
+            exec(block, {})
+        elif language == "sh":
+            printed = run_commands(block, capsys)
+        else:
+            for excerpt in block.split("...\n"):
+                assert " ".join(excerpt.split()) in " ".join(printed.split()), printed
+
+
+def test_every_guide_is_walked():
+    assert {page.stem for page in GUIDES.glob("*.md")} == {name for walk in WALKS for name in walk}

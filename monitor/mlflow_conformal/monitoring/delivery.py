@@ -4,7 +4,7 @@ import hashlib
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -21,6 +21,7 @@ from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.control_log import read_controls
 from mlflow_conformal.store.documents import DamagedHistoryError
+from mlflow_conformal.store.orphans import Orphan, of_deleted_models, of_deleted_versions
 
 LEASE = timedelta(seconds=45)
 # A send ends within 20 s, and its end has then to be committed.
@@ -52,7 +53,24 @@ def deliver_all(
         with suppress(DamagedHistoryError):
             is_over = _resolve_replaced_version(alias, CommitLog(old), channels, now, delivery)
         alias.mark(old, "settling" if is_over else "leaving")
+    ref = alias.ref
+    # A model that took over the name of another cannot have that name as its key.
+    orphans = of_deleted_models(ref.name) if ref.key != ref.name else ()
+    resolve_orphans(
+        [*orphans, *of_deleted_versions(ref.name, apart_from=commits.series)], channels, now, delivery
+    )
     return delivery
+
+
+def resolve_orphans(
+    orphans: Iterable[Orphan], channels: Sequence[Channel], now: datetime, delivery: Delivery
+) -> None:
+    """End the incidents of series that no job will write to again."""
+    for orphan in orphans:
+        message = f"{orphan.series.model} is no longer monitored, because {orphan.why}."
+        with suppress(DamagedHistoryError):
+            if resolve_all(CommitLog(orphan.series), channels, message, now, delivery):
+                orphan.close()
 
 
 def _unmuted(

@@ -8,7 +8,7 @@ from typing import Any
 from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.monitoring.control_pages import show_resumed, show_retired, shows_retired
-from mlflow_conformal.monitoring.delivery import Delivery, resolve_all
+from mlflow_conformal.monitoring.delivery import Delivery, resolve_all, resolve_orphans
 from mlflow_conformal.monitoring.result import MonitorResult
 from mlflow_conformal.notify import Channel, open_channels
 from mlflow_conformal.notify.destinations import from_environment, how_to_give
@@ -25,8 +25,9 @@ from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.documents import DamagedHistoryError
 from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.orphans import of_deleted_models
+from mlflow_conformal.store.orphans import of_deleted_models, of_deleted_versions
 from mlflow_conformal.store.ownership import former_catalogs
+from mlflow_conformal.store.registry import UnknownModelError
 from mlflow_conformal.text import counted
 from mlflow_conformal.validation import parse_keywords
 
@@ -179,14 +180,20 @@ def _of_deleted_model(
     orphans = [each for each in of_deleted_models(name) if stream in (None, each.series.stream)]
     logs, delivery = _readable([each.series for each in orphans]), Delivery()
     channels = [*channels, *from_environment(_holders(logs).keys() - {each.key for each in channels})]
+    resolve_orphans(orphans, channels, now, delivery)
     message = f"{name} was deleted, so it is no longer monitored."
-    ended = [each.series for each in logs if resolve_all(each, channels, message, now, delivery)]
-    for orphan in orphans:
-        if orphan.series in ended:
-            orphan.close()
     return Retirement(
         name, message, None, tuple(delivery.sent), tuple(delivery.failed), _still_open(logs, channels)
     )
+
+
+def with_incidents_ended(unknown: UnknownModelError, channels: Sequence[Channel]) -> InputError:
+    """Resolve the incidents of a deleted model or version, whose job is the last to have their channels."""
+    name, delivery = unknown.name, Delivery()
+    orphans = [*of_deleted_models(name), *of_deleted_versions(name)]
+    resolve_orphans(orphans, channels, datetime.now(UTC), delivery)
+    sent = [f"Sent {each}." for each in delivery.sent]
+    return InputError(" ".join([str(unknown), *sent, *delivery.failed]))
 
 
 def _series(catalog: Catalog, stream: str | None) -> list[Series]:

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import mlflow
-from tests.support.relay import requests_of
 
 import mlflow_conformal as mc
 from tests.benchmarks.measuring import (
@@ -22,6 +21,7 @@ from tests.benchmarks.measuring import (
     timed,
 )
 from tests.benchmarks.workload import COMMAND, START, calibration_rows, conformal, traffic
+from tests.support.relay import requests_of
 from tests.support.stores import running_server, using_store
 
 _LIBRARIES_ALONE = """

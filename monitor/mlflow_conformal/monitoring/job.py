@@ -18,14 +18,15 @@ from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.publishing import publish, publishes_thresholds
 from mlflow_conformal.monitoring.recording import record
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
-from mlflow_conformal.monitoring.retiring import retired_job
+from mlflow_conformal.monitoring.retiring import retired_job, with_incidents_ended
 from mlflow_conformal.notify import open_channels
 from mlflow_conformal.options import MonitorOptions
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.control_log import known_controls
+from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.model_page import refresh_model
-from mlflow_conformal.store.registry import name_in
+from mlflow_conformal.store.registry import UnknownModelError, name_in, registered_name
 
 
 def run_monitor(
@@ -47,11 +48,15 @@ def run_monitor(
         with store_errors():
             return dry_run(uri, data, options, say)
     channels = open_channels(**vars(options.channels), on_alert=on_alert)
-    with store_errors() as unwritten:
+    registered = registered_name(uri)
+    with store_errors(partial(registered_model, registered) if registered else None) as unwritten:
         controls = known_controls(name := name_in(uri))
         if controls.retirement(windows.stream):
             return retired_job(uri, name, windows.stream, controls, channels)
-        job = preparing.prepare(uri, data, options, say)
+        try:
+            job = preparing.prepare(uri, data, options, say)
+        except UnknownModelError as unknown:
+            raise with_incidents_ended(unknown, channels) from None
         ref, rows, drift, alias = job.ref, job.rows, job.drift, AliasHistory(uri, job.ref, windows.stream)
         policy = replace(
             job.policy,

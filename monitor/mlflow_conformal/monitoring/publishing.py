@@ -35,7 +35,7 @@ from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.holders import first_served, holdings
 from mlflow_conformal.store.links import shows_pictures, version_link
 from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.registry import ModelRef, set_version_tags
+from mlflow_conformal.store.registry import ModelRef, known_version, set_version_tags
 from mlflow_conformal.store.schema import ALERTS_FILE_VERSION
 from mlflow_conformal.store.threshold_tags import publish_thresholds
 from mlflow_conformal.text import when
@@ -172,8 +172,8 @@ def _show(series: Series, ref: ModelRef, view: SeriesView, *, replaced: bool) ->
     written = [
         decorate("the report and its pictures", lambda: upload(series.run_id, _pages(view))),
         decorate("the tags of the series run", partial(runs.set_run_tags, series, run_tags)),
-        decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, tags)),
         decorate(f"the description of {ref.title}", partial(set_description_block, ref, marker, block)),
+        decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, tags, known_version)),
     ]
     return all(written)
 

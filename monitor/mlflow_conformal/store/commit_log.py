@@ -58,7 +58,7 @@ class CommitLog:
             params = _run_data(run_id).params
 
     def _start(self) -> tuple[str, Mapping[str, str]]:
-        """Return the run from which to look for the latest commit, with its params. The tag is only a hint."""
+        """Return the run from which to look for the latest commit, with its params. The tag is a hint."""
         home = _run_data(self._home)
         self.published = int(home.tags.get(names.TAG_PUBLISHED, 0))
         # A server may take seconds to say that a file is not there, so a tag says whether to ask.

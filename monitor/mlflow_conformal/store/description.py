@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from mlflow_conformal import names
 from mlflow_conformal.store.connection import add_note, client
-from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.store.registry import ModelRef, read_version
 
 # MySQL and PostgreSQL refuse a longer one.
 LONGEST = 5_000
@@ -31,7 +31,7 @@ def set_description_block(ref: ModelRef, marker: str, markdown: str) -> None:
     """Put a marked block into a version's description, or remove it if empty. People's text stays."""
     if ref.version is None:
         return
-    current = client().get_model_version(ref.name, ref.version).description or ""
+    current = read_version(ref).description or ""
     if (updated := described(current, {marker: markdown}, ref.title)) != current:
         client().update_model_version(ref.name, ref.version, updated)
 

@@ -17,7 +17,14 @@ from mlflow.exceptions import MlflowException
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.spellings import suggestion
-from mlflow_conformal.store.connection import client, despite_races, every_page, is_absent
+from mlflow_conformal.store.connection import (
+    client,
+    despite_races,
+    every_page,
+    is_absent,
+    remember,
+    remembered,
+)
 from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
 from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.faults import is_refusal, without_secrets
@@ -78,7 +85,11 @@ def resolve(uri: str) -> ModelRef:
 
 def name_in(uri: str) -> str:
     """Return a model's name, even if the version or the alias in its URI is gone."""
-    return parts["name"] if (parts := _REGISTERED.fullmatch(str(uri))) else resolve(uri).name
+    return registered_name(uri) or resolve(uri).name
+
+
+def registered_name(uri: str) -> str | None:
+    return parts["name"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
 
 
 def alias_in(uri: str) -> str | None:
@@ -215,11 +226,6 @@ def _unregistered(uri: str) -> ModelRef:
     return ModelRef(uri, f"model-{identity.removeprefix('m-')[:8]}", None, identity)
 
 
-def version_in_role(name: str, role: str) -> ModelRef | None:
-    """Return the first version of a model that is tagged with one of our own roles."""
-    return next(map(version_ref, tagged_versions(name, names.TAG_ROLE, role)), None)
-
-
 def made_from(ref: ModelRef, source: ModelRef) -> bool:
     """Whether a version was wrapped or refreshed from another."""
     return same_version(_tag(ref, names.TAG_SOURCE_ID), source.identity)
@@ -260,12 +266,22 @@ def alias_holder(name: str, alias: str) -> str | None:
     return str(held.version) if held else None
 
 
-def set_version_tags(ref: ModelRef, tags: Mapping[str, str | None]) -> None:
+def read_version(ref: ModelRef) -> Any:
+    return remember(("version", ref.uri), client().get_model_version(ref.name, ref.version))
+
+
+def known_version(ref: ModelRef) -> Any:
+    """Return ``read_version`` as this job last read it."""
+    return remembered(("version", ref.uri), partial(read_version, ref))
+
+
+def set_version_tags(
+    ref: ModelRef, tags: Mapping[str, str | None], read: Callable[[ModelRef], Any] = read_version
+) -> None:
     """Set tags, or delete those given as None. Only changes are written, as each fires MLflow's webhooks."""
     if ref.version is None:
         return
-    registry = client()
-    current = registry.get_model_version(ref.name, ref.version).tags
+    registry, current = client(), read(ref).tags
     for key, value in zip(map(tag_key, tags), tags.values(), strict=True):
         if value is None and key in current:
             try:

@@ -9,7 +9,7 @@ from mlflow_conformal.flavor.published import TAG_LENGTH, Published, newest, rea
 from mlflow_conformal.model.adaptation import Schedule, in_force
 from mlflow_conformal.store.connection import client, despite_races
 from mlflow_conformal.store.databricks import UNITY_TAG_LENGTH, in_unity_catalog, tag_key
-from mlflow_conformal.store.registry import ModelRef, tag_of, version_ref
+from mlflow_conformal.store.registry import ModelRef, known_version, tag_of, version_ref
 
 _ATTEMPTS = 8
 
@@ -21,7 +21,7 @@ def publish_thresholds(ref: ModelRef, schedule: Schedule, sequence: int) -> None
     schedule. Hence there are two copies, with a fresh look before each: the stalled job spoils only one, and
     readers take the newer.
     """
-    if ref.version is None:
+    if ref.version is None or not (schedule or read_copies(known_version(ref))):
         return
     registry, now = client(), datetime.now(UTC)
     version = registry.get_model_version(ref.name, ref.version)
@@ -29,8 +29,6 @@ def publish_thresholds(ref: ModelRef, schedule: Schedule, sequence: int) -> None
         # The version was deleted, and another has its number.
         return
     ours = Published.of(version, _still_needed(schedule, now), sequence)
-    if not (schedule or read_copies(version)):
-        return
     for _ in range(_ATTEMPTS):
         copies = read_copies(version)
         wanted = _to_keep(newest(copies), ours, now)

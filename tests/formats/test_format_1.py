@@ -68,3 +68,16 @@ def test_the_samples_name_no_machine():
     found = [path for path in SAMPLES.rglob("*") if path.is_file()]
     assert len(found) > len(MODELS)
     assert [path for path in found if re.search(rb"/(tmp|home|root|work|Users)/", path.read_bytes())] == []
+
+
+@pytest.mark.parametrize("which", ["model", "experiment"])
+def test_a_history_is_found_after_a_rename_that_came_before_the_upgrade(restored, which):
+    client, name = mlflow.MlflowClient(), "sample"
+    if which == "model":
+        client.rename_registered_model("sample", name := "renamed")
+    else:
+        client.rename_experiment(client.get_experiment_by_name("conformal/sample").experiment_id, "Archive")
+    notices = []
+    result = mc.monitor(f"models:/{name}@champion", watched(6), on_alert=notices.append, **MONITOR)
+    assert (result.run_id, result.status, notices) == (restored.tags["conformal.run_id"], "alert", [])
+    assert mc.rollback(name).model == f"models:/{name}/1"

@@ -36,7 +36,7 @@ def settle_earlier_holders(
             if (settled := before.pending + added - pending) or pending:
                 yield (
                     f"{series.model} held the alias before: {counted(settled, 'window')} of it settled, and "
-                    f"{counted(pending, 'waits', 'wait')} for labels. {result.message}"
+                    f"{counted(pending, 'waits', 'wait')} for labels. {result.verdict.sentence}"
                 )
             if pending or added:
                 continue

@@ -124,6 +124,15 @@ def test_correction_is_shown_beside_what_would_have_been():
     assert f"Without correction it would be {verdict.uncorrected:.1%}" in verdict.sentence
 
 
+def test_a_warning_about_the_correction_does_not_hide_that_it_falls_short():
+    data = pd.concat([rows(40, noise=1.6), rows(4, first=40, noise=2.1)])
+    result = Monitor(swinging())(data, time="ts", adapt=True)
+    verdict = result.verdict
+    assert firing(result) == ["model_drift"] and verdict.coverage.high < 0.9
+    assert f"Even corrected, it is only {verdict.coverage.coverage:.1%}" in verdict.sentence
+    assert verdict.sentence.count(f"{verdict.uncorrected:.1%}") == 1
+
+
 @pytest.mark.parametrize(
     ("each", "sampled", "period"), [(400, 1224, "5 to 8 March 2025"), (60, 324, "3 to 8 March 2025")]
 )

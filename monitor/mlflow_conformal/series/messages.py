@@ -110,6 +110,10 @@ def correction_sentence(uncorrected: float | None, width_ratio: float | None, po
     return f"{sentence} The corrected {served} are {width_ratio:.2f} times as wide."
 
 
+def short_despite_correction(figure: Figure) -> str:
+    return f"Even corrected, it is only {with_interval(figure.coverage, (figure.low, figure.high))}."
+
+
 def resolved_message(alert: Alert, until: str, policy: WindowPolicy, why: str | None = None) -> str:
     """``why`` replaces the news of a recovery, for an alert that ends without one."""
     recovery = _RECOVERIES[alert.kind].replace("{where}", _where(alert.segment))

@@ -88,12 +88,16 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     alert, advice = state.firing[0], state.findings.advice if alarming(state.alert_records) else None
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
     # An alert about something else must not hide low coverage.
-    also = tone == "warning" and alert.kind not in ("coverage_under", "coverage_over")
+    also = ""
+    if tone == "warning" and figures.coverage and alert.kind == "model_drift":
+        also = messages.short_despite_correction(figures.coverage)
+    elif tone == "warning" and alert.kind not in ("coverage_under", "coverage_over"):
+        also = _measured(figures, policy)
     return replace(
         figures,
         word=f"Alert ({alert.severity})",
         tone=alert.severity,
-        sentence=_joined(told, _measured(figures, policy) if also else ""),
+        sentence=_joined(told, also),
         advice=advice.sentence if advice else None,
         since=alert.since,
         worst=figures.worst if alert.kind == "coverage_under" else None,

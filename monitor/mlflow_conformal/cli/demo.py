@@ -1,7 +1,7 @@
 """The command ``demo``."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import groupby
 from statistics import fmean
 from textwrap import fill, indent
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from mlflow_conformal.alerts import Notice
     from mlflow_conformal.monitoring.result import MonitorResult
+    from mlflow_conformal.series.state import Window
 
 _Show = Callable[[str], None]
 _LINE = 100
@@ -38,8 +39,13 @@ def demo() -> None:
             _replace(flights, show)
         say("\n5. Monitor August and September.")
         _tell(_monitor(STATIC, months(flights, 8, 9), show).message)
-        for name in (CORRECTED, CLASSIFIER):
-            _tell(_monitor(name, months(flights, 4, 9), show).message)
+        _tell(_monitor(CLASSIFIER, months(flights, 4, 9), show).message)
+        corrected = _monitor(CORRECTED, months(flights, 4, 9), show)
+        served, frozen = (_mean(corrected.windows, each) for each in (names.COVERAGE, names.ADAPT_FROZEN_COVERAGE))
+        _tell(
+            f"{CORRECTED} v1 has covered {served:.1%} since April, with no retraining. Without correction it "
+            f"would have covered {frozen:.1%}."
+        )
     say("\nTo see it all in MLflow, run `mlflow-conformal ui` (in a checkout: `make ui`).")
 
 
@@ -64,37 +70,42 @@ def _drift(rows: "pd.DataFrame", show: _Show) -> None:
     width = _by_month(corrected, names.ADAPT_WIDTH_RATIO)
     say()
     print_table(
-        ["month", "static coverage", "corrected coverage", "corrected width"],
+        ["month", "static coverage", "corrected coverage", "price in width"],
         ([month, *(f"{each[month]:.1%}" for each in coverage), f"{width[month]:.2f}x"] for month in width),
     )
 
 
 def _by_month(result: "MonitorResult", metric: str) -> dict[str, float]:
-    """Return a metric's mean over the labelled rows, by the month in which their windows start."""
-    months = defaultdict[str, list[tuple[float, float]]](list)
-    for window in result.windows:
-        if window.start and window.settled and metric in window.metrics:
-            months[f"{window.start:%B}"].append((window.metrics[metric], window.metrics[names.ROWS_LABELLED]))
-    return {month: fmean(*zip(*pairs, strict=True)) for month, pairs in months.items()}
+    """Return a metric's mean over the labelled rows of the windows that start in each month."""
+    settled = (each for each in result.windows if each.settled)
+    months = groupby(settled, lambda each: f"{each.start:%B}")
+    return {month: _mean(windows, metric) for month, windows in months}
+
+
+def _mean(windows: "Iterable[Window]", metric: str) -> float:
+    found = [each.metrics for each in windows if each.settled and metric in each.metrics]
+    return fmean([each[metric] for each in found], [each[names.ROWS_LABELLED] for each in found])
 
 
 def _replace(flights: "pd.DataFrame", show: _Show) -> None:
     from mlflow_conformal.flights import STATIC, months, split, trained
     from mlflow_conformal.training.recalibrate import recalibrate
 
-    training, holdout = split(months(flights, 5, 7))
+    summer, holdout = split(months(flights, 5, 7))
     say("\n4. Answer the alert. The gate tries each candidate on held-out flights of May to July.")
     say("   The first is recalibrated on April, which was before the change:")
     _gate(recalibrate(f"models:/{STATIC}/1", months(flights, 4, 4), progress=show).model, holdout, show)
-    say("   The second is trained again on the summer's flights:")
-    _gate(trained(STATIC, training, show), holdout, show)
+    say("   The second is fitted and calibrated on the summer's flights:")
+    _gate(trained(STATIC, summer, show), holdout, show)
 
 
 def _gate(uri: str, rows: "pd.DataFrame", show: _Show) -> None:
     from mlflow_conformal.gating.decision import headline
     from mlflow_conformal.gating.gate import gate
 
-    _tell(headline(gate(uri, rows, progress=show)))
+    decision = gate(uri, rows, progress=show)
+    failed = [each.message for each in decision.checks if each.decision == "fail"]
+    _tell(" ".join([headline(decision), *failed[:1]]))
 
 
 def _monitor(name: str, rows: "pd.DataFrame", show: _Show) -> "MonitorResult":

@@ -41,7 +41,9 @@ def demo() -> None:
         _tell(_monitor(STATIC, months(flights, 8, 9), show).message)
         _tell(_monitor(CLASSIFIER, months(flights, 4, 9), show).message)
         corrected = _monitor(CORRECTED, months(flights, 4, 9), show)
-        served, frozen = (_mean(corrected.windows, each) for each in (names.COVERAGE, names.ADAPT_FROZEN_COVERAGE))
+        served, frozen = (
+            _mean(corrected.windows, each) for each in (names.COVERAGE, names.ADAPT_FROZEN_COVERAGE)
+        )
         _tell(
             f"{CORRECTED} v1 has covered {served:.1%} since April, with no retraining. Without correction it "
             f"would have covered {frozen:.1%}."

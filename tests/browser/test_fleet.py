@@ -71,8 +71,9 @@ def opened(browser, url):
     page = visit(browser, url)
     page.get_by_role("button", name="Try it now").click()
     page.get_by_role("dialog").wait_for(state="hidden")
-    page.locator("[data-component-id='mlflow.assistant.chat_panel.close']").click()
-    page.get_by_text("MLflow Assistant", exact=True).wait_for(state="hidden")
+    close_assistant = page.locator("[data-component-id='mlflow.assistant.chat_panel.close']")
+    close_assistant.click()
+    close_assistant.wait_for(state="hidden")
     page.get_by_role("link", name=f"{PREFIX}-churn", exact=True).wait_for()
     return page
 

@@ -148,7 +148,9 @@ def download_file(repository: Any, path: str, into: Path) -> Any:
     """Download a file, without the request by which MLflow would ask if it is a folder."""
     repository = copy.copy(repository)
     repository._is_directory = lambda path: False
-    return repository.download_artifacts(path, str(into))
+    # MLflow caches the repository with its threads, for which a forked process would wait for ever.
+    with ThreadPoolExecutor(1) as repository.thread_pool:
+        return repository.download_artifacts(path, str(into))
 
 
 @contextlib.contextmanager

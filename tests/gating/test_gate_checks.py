@@ -87,6 +87,13 @@ def test_an_incumbent_that_lost_its_coverage_does_not_block_on_width():
     assert ruling == "pass" and checks["width"].value > 3 and "covers only 5" in checks["width"].message
 
 
+def test_a_width_that_passes_by_itself_is_not_called_waived():
+    stale = conformal("regression", 1, noise=0.4, features=ONE)
+    rows = draw("regression", 4000, 0, noise=2)
+    width = examine(rows, conformal("regression", 2, noise=0.4), stale)[1]["width"]
+    assert width.value < 0 and "keeps to the limit" in width.message
+
+
 def test_it_still_blocks_on_the_brier_score():
     stale = conformal("binary", 1, noise=0.4)
     assert not_passed(examine(draw("binary", 4000, 0), conformal("binary", 2, features=ONE), stale)[1]) == {

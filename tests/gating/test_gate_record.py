@@ -99,3 +99,11 @@ def test_a_description_of_many_long_names_fits_in_a_tag(registry):  # noqa: F811
     refusal = register("short").gate(1, rows, segment="region", override="<" * 900)
     description = mlflow.get_run(refusal.run_id).data.tags["mlflow.note.content"]
     assert len(description.encode()) < 5000 and "The check coverage failed." in description
+
+
+def test_a_candidate_that_would_need_far_more_rows_is_told_of_another_way():
+    rows = draw("regression", 2000, 0)
+    checks = [examine(rows, conformal("regression", 3, noise=n / 100))[1]["coverage"] for n in range(86, 101)]
+    told = [check for check in checks if "may mend that" in check.message]
+    assert told == [check for check in checks if (check.rows_needed or 0) > 10_000]
+    assert told and {check.decision for check in told} == {"insufficient"}

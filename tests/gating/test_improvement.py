@@ -26,7 +26,7 @@ def at(noise, seed=1, **keywords):
 def test_a_short_candidate_replaces_a_failing_incumbent_only_when_asked():
     assert examine(ROWS, at(SHORT), at(FAILING))[0] == "fail"
     ruling, checks = examine(ROWS, at(SHORT), at(FAILING), accept_improvement=True)
-    assert (ruling, "accept_improvement" in checks["coverage"].message) == ("pass", True)
+    assert (ruling, "--accept-improvement" in checks["coverage"].message) == ("pass", True)
     assert checks["improvement"].value == pytest.approx(0.81, abs=0.02)
     assert checks["improvement"].limit == pytest.approx(0.58, abs=0.03)
 

@@ -25,6 +25,7 @@ from mlflow_conformal.text import counted, number
 _RECALIBRATE = "Calibrate it on recent rows, and gate the new version on others."
 _BY_GROUP = "To cover each group, calibrate it with --method mondrian{by}."
 _ROWS_BEYOND_LUCK = 100
+_TOO_MANY_MORE = 5
 
 
 def absolute_checks(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
@@ -114,6 +115,9 @@ def _coverage(
     )
     if check.rows_needed and may_be_sound and estimate.rows < if_sound / 2:
         return replace(check, rows_needed=if_sound)
+    if estimate.high < target and (check.rows_needed or 0) > _TOO_MANY_MORE * estimate.rows:
+        quicker = "It is short of its target, and calibrating it on more or later rows may mend that."
+        return replace(check, message=f"{check.message} {quicker}")
     return check
 
 

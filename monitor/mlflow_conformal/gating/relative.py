@@ -86,10 +86,10 @@ def with_improvement(checks: Sequence[Check]) -> list[Check]:
         return [check for check in checks if check is not improvement]
     if improvement.decision == "pass":
         why = (
-            f"The candidate covers {coverage.value:.1%} and is not shown to reach {coverage.limit:.1%}, but "
-            "accept_improvement lets that pass."
+            f"The candidate covers {coverage.value:.1%}, and its 95% interval reaches below the limit of "
+            f"{coverage.limit:.1%}, but --accept-improvement lets that pass."
         )
-        changed = [*_waived([coverage], why), improvement]
+        changed = [_waived(coverage, why), improvement]
     else:
         changed = [replace(coverage, message=f"{coverage.message} {improvement.message}")]
     others = (check for check in checks if check is not improvement)
@@ -116,16 +116,18 @@ def _width_checks(
 ) -> list[Check]:
     checks = _sizes(comparison, reference, policy)
     if comparison.unbounded:
-        return _waived(checks, "This passes, since the incumbent gives infinite intervals.")
+        return [
+            _waived(each, "This passes, since the incumbent gives infinite intervals.") for each in checks
+        ]
     coverage = comparison.incumbent.coverage
     if coverage is None or comparison.incumbent.interval[1] >= 1 - reference.alpha:
         return checks
     if coverage < coverage_limit(reference, policy):
         why = (
-            f"This passes, since the incumbent covers only {coverage:.1%}: its answers are narrow only "
-            "because they miss too often."
+            f"This passes, since the incumbent covers only {coverage:.1%}. Answers that miss so often are "
+            "too narrow to compare with."
         )
-        return _waived(checks, why)
+        return [each if each.decision == "pass" else _waived(each, why) for each in checks]
     # Short, but within the margin: it is held to the width at which it would reach the target.
     alpha = round(reference.alpha**2 / (1 - coverage), 6)
     if overall(checks) == "pass" or not (widened := compare_at and compare_at(alpha)):
@@ -142,11 +144,8 @@ def _sizes(comparison: Comparison, reference: Reference, policy: Policy) -> list
     ]
 
 
-def _waived(checks: list[Check], why: str) -> list[Check]:
-    return [
-        replace(each, decision="pass", message=why, limit=None, bound=None, rows_needed=None)
-        for each in checks
-    ]
+def _waived(check: Check, why: str) -> Check:
+    return replace(check, decision="pass", message=why, limit=None, bound=None, rows_needed=None)
 
 
 def _no_worse(name: str, what: str, contrast: Contrast, setting: str, policy: Policy, least: float) -> Check:

@@ -107,7 +107,7 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
             f"serving. The last is from {when(newest, zone)} or earlier."
         )
     if measured.plan.read_from:
-        yield f"Rows before {when(measured.plan.read_from, zone)} were not read. Check them with --since all."
+        yield f"Rows before {when(measured.plan.read_from, zone)} were not read. --since all would read them."
     if not (measured.arrivals or measured.ledger_days):
         yield "The input has no rows to judge."
     elif is_idle(update.state, policy):

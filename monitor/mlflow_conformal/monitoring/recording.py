@@ -87,7 +87,7 @@ def record(
         if update.changes_nothing:
             return Recorded(commits, measured, update)
         _mark_superseded(replaced, commits.series)
-        rows.progress("Recording")
+        rows.progress("Recording the results in MLflow")
         if files:
             decorate("the pages of drift", partial(upload, commits.series.run_id, files(measured, update)))
         if commits.commit(update):

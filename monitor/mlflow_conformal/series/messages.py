@@ -159,17 +159,17 @@ def unusable_message(unusable: int, rows: int, left_out: LeftOut, policy: Window
 
 def sensitivity_sentence(sensitivity: Sensitivity | None) -> str:
     if sensitivity is None:
-        return "With so few labels in a window, this monitor cannot expect to see a fall in coverage."
+        return "With so few labels in a window, this monitor would not notice a fall in coverage."
 
     def fall(size: float, windows: int | None) -> str:
         return f"a lasting fall of {100 * size:.1f} points within about {counted(windows or 0, 'window')}"
 
-    seen = f"This monitor can expect to see {fall(sensitivity.fall, sensitivity.windows)}"
+    seen = f"This monitor would notice {fall(sensitivity.fall, sensitivity.windows)}"
     if sensitivity.critical_fall == sensitivity.fall:
         return f"{seen}."
     if sensitivity.critical_fall is None:
         return f"{seen}. Days swing too much for any fall to be called critical."
-    return f"{seen}, and to call critical {fall(sensitivity.critical_fall, sensitivity.critical_windows)}."
+    return f"{seen}, and would call critical {fall(sensitivity.critical_fall, sensitivity.critical_windows)}."
 
 
 def _end(time: datetime, zone: str) -> str:

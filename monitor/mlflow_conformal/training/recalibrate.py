@@ -290,8 +290,8 @@ def _register(
     notes = [*notes, *spec.notes, *shortfall_notes(report)]
     if (labelled := len(spec.calibration_hashes)) > spec.reference.n_calibration:
         notes.append(
-            f"{spec.reference.n_calibration:,} of the {labelled:,} rows give scores. The others fit the "
-            "recalibrator, difficulty or kernel."
+            f"The threshold rests on {spec.reference.n_calibration:,} of the {labelled:,} rows. The others "
+            "were used to fit the recalibrator or the method, which must not see the same rows."
         )
     origin, tags = None, {names.TAG_CALIBRATION: _fingerprint(spec)}
     if ref is not None:

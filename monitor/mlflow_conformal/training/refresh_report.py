@@ -32,7 +32,7 @@ def source_notes(
     """Say how the source model was taken, and how it did on these rows."""
     taken = ", ".join(conformal.spec.schema.names[: conformal.spec.schema.n_features])
     if ref is None:
-        return [f"The version holds no model. It turns the outputs {taken} into sets or intervals."]
+        return [f"The version holds no model. It makes sets or intervals from these columns: {taken}."]
     if (earlier := logged.conformal) is None:
         unnamed = f"The model does not name its features, so it is given these, in this order: {taken}."
         return [] if feature_names(logged) else [unnamed]

@@ -58,7 +58,9 @@ def test_a_server_that_goes_silent_is_waited_for_once(server):
             answers = calls * (2 * place + 1) // 10
             with going_silent(server, answers) as relay, pytest.raises(mc.JobError, match="did not answer"):
                 model.monitor(days(2), on_alert=repr)
-            assert len(relay.seen[answers:]) == 1, relay.seen[answers:]
+            # MLflow gives its own question about the server's features 3 s, and goes on without an answer.
+            waited = [each for each in relay.seen[answers:] if not each.endswith("/server-info")]
+            assert len(waited) == 1, waited
 
 
 @pytest.mark.slow

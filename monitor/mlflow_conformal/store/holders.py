@@ -42,7 +42,8 @@ def holdings(model: Any, params: Mapping[str, str]) -> Holdings:
         held = found[alias] = list(_recorded(model, state, params))
         if _last(held) != holder:
             held.append(Holding(holder, "hand"))
-    return found
+    # An alias that a gate began to give, and never did, has had no holder.
+    return {alias: held for alias, held in found.items() if held}
 
 
 def notice_hand_moves(catalog: Catalog, model: Any, held: Holdings) -> bool:

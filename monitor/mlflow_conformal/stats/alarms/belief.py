@@ -156,7 +156,9 @@ def log_likelihood(scale: Scale, now: Floats, before: Floats, days: float = 1.0)
     # The fewer rows the last window had, the less it says of its shock.
     trust = correlation / (1 + last_rows * correlation)
     mean = levels + carry * trust * (last_events - last_rows * levels)
-    swing, blur = correlation * (1 - carry**2 * trust * last_rows), np.minimum(scale.blur[:, None], 0.5)
+    swing = correlation * (1 - carry**2 * trust * last_rows)
+    # A blur below every swing has no effect, and one of 0 could not be divided by.
+    blur = np.clip(scale.blur[:, None], swing.min(), 0.5)
     # The log-gammas take most of the time, so those that need only a swing or only a level are not repeated.
     all_ways = np.where(swing > blur, _all_ways(rows, swing), _all_ways(rows, blur))
     usual = _ways(events, rows, mean, np.maximum(swing, blur)) + all_ways

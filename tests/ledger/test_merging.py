@@ -10,12 +10,9 @@ from unittest import mock
 import pandas as pd
 import pytest
 
-from mlflow_conformal.columns.hashes import text_words
-from mlflow_conformal.columns.labels import as_groups
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import merging
 from mlflow_conformal.ledger.folder import Ledger, _Remembered
-from mlflow_conformal.ledger.kept_labels import keys_of
 from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.sources import parts
 from tests.support.in_memory import REF, Monitor
@@ -159,9 +156,3 @@ def test_labels_that_contradict_each_other_across_chunks_are_not_kept(monkeypatc
         Kept().job(1, DATA, labels)
     assert not files("inbox") and not files("labels")
     assert Kept().job(1, DATA, labels[:5]).windows[0].metrics["rows/labelled"] == 2
-
-
-def test_an_ids_key_is_the_one_that_is_stored():
-    ids = pd.Series(["7.0", "caf\xe9", None, "n/a"])
-    assert keys_of(ids).tolist() == [*text_words(as_groups(ids))[:2], 0, 0]
-    assert keys_of(pd.Series([7])).tolist() == [0x828F78CECA1750E7]

@@ -20,19 +20,14 @@ _STEPS = 2**9
 
 def text_words(groups: Groups) -> Hashes:
     """Return one 64-bit word for each row's name."""
-    named = words_of(name.encode(errors="replace") for name in groups.names)
-    words: Hashes = np.append(named, _BLANK)[groups.codes]
-    return words
-
-
-def words_of(texts: Iterable[bytes]) -> Hashes:
     # Copying a hash that is set up takes half the time of setting one up.
     fresh, digests = hashlib.blake2b(digest_size=8).copy, bytearray()
-    for text in texts:
+    for name in groups.names:
         digest = fresh()
-        digest.update(text)
+        digest.update(name.encode(errors="replace"))
         digests += digest.digest()
-    return np.frombuffer(digests, dtype="<u8")
+    words: Hashes = np.append(np.frombuffer(digests, dtype="<u8"), _BLANK)[groups.codes]
+    return words
 
 
 def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:

@@ -12,10 +12,8 @@ from pandas.api.extensions import ExtensionArray
 
 from mlflow_conformal import spellings
 from mlflow_conformal.columns.categories import canonical
-from mlflow_conformal.columns.cells import mask
-from mlflow_conformal.columns.hashes import words_of
-from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.ledger.folder import INBOX, LABELS, KeyRange, Ledger
+from mlflow_conformal.ledger.keys import keys_of
 from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.label_sources import LabelRules, one_label_per_id
 from mlflow_conformal.model.tabular.column import Kind
@@ -25,16 +23,6 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 _SEARCHED = "-searched"
 _NO_TIME = pd.Timestamp("1678-01-01", tz=UTC)
 _SAME_LABEL = ["key", "label", "time"]
-
-
-def keys_of(ids: pd.Series) -> Hashes:
-    """Return a hash of each id, the same for 7, 7.0 and "7". It is 0 where there is none."""
-    texts = id_texts(ids)
-    return np.where(
-        mask(texts.is_valid()),
-        words_of(texts.fill_null("").cast(pa.binary()).to_numpy(zero_copy_only=False)),
-        np.uint64(0),
-    )
 
 
 def as_kept(

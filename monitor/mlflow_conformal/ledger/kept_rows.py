@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from mlflow_conformal.columns.labels import as_groups
 from mlflow_conformal.ledger.folder import KeyRange, Ledger
-from mlflow_conformal.ledger.kept_labels import as_kept, file_under, keys_of, labels_of, read_labels
+from mlflow_conformal.ledger.kept_labels import as_kept, file_under, labels_of, read_labels
 from mlflow_conformal.ledger.kept_predictions import FromLedger, as_columns
+from mlflow_conformal.ledger.keys import keys_of
 from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.reducer import PredictedRows, WindowReducer
 from mlflow_conformal.measure.scored_rows import as_tick, with_times

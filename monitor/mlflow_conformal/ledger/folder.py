@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import PurePosixPath
 from typing import TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
@@ -244,9 +245,15 @@ class Ledger:
             ) from None
 
 
+def _by_key(table: pa.Table) -> pa.Table:
+    """NumPy sorts in half the time, but only Arrow keeps the rows of one key in their order."""
+    ordered = table.take(np.argsort(table["key"].to_numpy()))
+    return ordered if np.diff(ordered["key"].to_numpy()).all() else table.sort_by("key")
+
+
 def _as_parquet(table: pa.Table, notes: Mapping[bytes, bytes]) -> bytes:
     # Sorted, so that a task skips the row groups outside its range of keys.
-    table = table.sort_by("key").replace_schema_metadata({b"format_version": str(_VERSION), **notes})
+    table = _by_key(table).replace_schema_metadata({b"format_version": str(_VERSION), **notes})
     pq.write_table(
         table,
         data := pa.BufferOutputStream(),

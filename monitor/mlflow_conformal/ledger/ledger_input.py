@@ -1,6 +1,7 @@
 """A job's input by way of a ledger: what it brings is kept, and then the windows that it touches are read."""
 
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
@@ -28,6 +29,8 @@ from mlflow_conformal.sources.spark import SparkSource
 Task = TypeVar("Task")
 
 _ATTEMPTS = 8
+# Each holds a task's rows in memory.
+_READERS = 2
 _DESCRIPTION_FILE = "source.json"
 _TICK = timedelta(microseconds=1)
 
@@ -82,7 +85,8 @@ class LedgerInput(JobInput):
         days_reducer = DayReducer(
             self.ledger, listing, replace(reducer, source=source), source, frozenset(slots)
         )
-        found = self._sum(days_reducer, tasks) or reducer.nothing
+        with ThreadPoolExecutor(_READERS) as threads:
+            found = self._sum(days_reducer, tasks, threads.map) or reducer.nothing
         brought = self._brought.of_slots(found.arrivals)
         kept = {
             day: each
@@ -194,10 +198,12 @@ class LedgerInput(JobInput):
         )
         return {slot for slot in slots if first is None or slot >= first}
 
-    def _sum(self, work: Callable[[Task], T], tasks: Sequence[Task]) -> T | None:
+    def _sum(
+        self, work: Callable[[Task], T], tasks: Sequence[Task], spread: Callable[..., Iterable[T]] = map
+    ) -> T | None:
         sources = (self.source, self.labels and self.labels.source)
         spark = next((each.session for each in sources if isinstance(each, SparkSource)), None)
-        return reduce_tasks(spark, work, tasks) if spark and tasks else add_up(map(work, tasks))
+        return reduce_tasks(spark, work, tasks) if spark and tasks else add_up(spread(work, tasks))
 
 
 def _slots_on(day: str, calendar: Calendar) -> range:

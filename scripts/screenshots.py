@@ -63,7 +63,7 @@ def draw_correction(address: str) -> None:
     days = mc.history(f"models:/{CORRECTED}/1").query("state != 'pending'").set_index("start")
     rows = days[names.ROWS_LABELLED]
     figure = style.new_figure(9, 3.4)
-    axes = figure.subplots(gridspec_kw={"left": 0.06, "right": 0.99, "top": 0.9, "bottom": 0.09})
+    axes = figure.subplots(gridspec_kw={"left": 0.06, "right": 0.96, "top": 0.9, "bottom": 0.09})
     axes.axhline(0.9, color=style.INK, linestyle="--", linewidth=1, label="Target")
     for metric, label, colour in (
         (names.COVERAGE, "With correction", style.BLUE),

@@ -21,6 +21,7 @@ os.environ.update(
     MLFLOW_DISABLE_AGENT_HINT="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_LOGGING_LEVEL="ERROR",
+    MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",
     SPARK_LOCAL_IP="127.0.0.1",
 )
 # Without bytecode a checkout is compiled anew by every process, which an installed package is not.

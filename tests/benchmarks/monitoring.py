@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import mlflow
 
@@ -93,7 +94,8 @@ def history(workload):
 
 def calls(workload):
     """Every HTTP request, for artifacts too, that `mc.monitor` sends to a real MLflow server. It follows an
-    alias and brings 1,000 labelled rows a day. The first job, which makes the runs, is left out of the most.
+    alias and brings 1,000 labelled rows a day. A job that changes the model's verdict also rewrites the
+    model's tag and description.
     """
     (folder := workload.folder / "server").mkdir()
     days, counts = max(workload.sized(100), 10), []
@@ -105,9 +107,13 @@ def calls(workload):
             rows, morning = traffic(day * 1_000, 1_000, 1_000), START + timedelta(days=day + 1, hours=6)
             job = partial(mc.monitor, "models:/daily@champion", rows, time="time", as_of=morning)
             counts.append(len(requests_of(server, job)))
-    work, ratio = "A daily job: calls to the store", f"{counts[-1] / counts[9]:.2f}x the calls"
-    yield Row(f"{work} on day {days}", str(counts[-1]), f"day 10: {counts[9]}", ratio)
-    yield Row(f"{work}, the most on any day", str(max(counts[1:])), f"the first job: {counts[0]}")
+    work, late, early = "A daily job: calls to the store", median(counts[-9:]), median(counts[1:10])
+    ratio = f"{late / early:.2f}x the calls"
+    yield Row(f"{work}, the median of days {days - 8} to {days}", str(late), f"days 2 to 10: {early}", ratio)
+    more = sum(each > early for each in counts[1:])
+    yield Row(
+        f"{work} on the {more} days with more", f"up to {max(counts[1:])}", f"the first job: {counts[0]}"
+    )
 
 
 def daily_ledger(workload):

@@ -56,8 +56,13 @@ def test_a_server_that_goes_silent_is_waited_for_once(server):
         calls = len(relay.seen)
         for place, model in enumerate(models):
             answers = calls * (2 * place + 1) // 10
-            with going_silent(server, answers) as relay, pytest.raises(mc.JobError, match="did not answer"):
-                model.monitor(days(2), on_alert=repr)
+            with going_silent(server, answers) as relay:
+                try:
+                    # The last requests are for the model's page, which a job can do without.
+                    said = " ".join(model.monitor(days(2), on_alert=repr).notes)
+                except mc.JobError as error:
+                    said = str(error)
+            assert "did not answer" in said and (place == 4 or said.startswith("Cannot use")), said
             # MLflow gives its own question about the server's features 3 s, and goes on without an answer.
             waited = [each for each in relay.seen[answers:] if not each.endswith("/server-info")]
             assert len(waited) == 1, waited

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.errors import InputError, JobError
@@ -199,7 +199,7 @@ class LedgerInput(JobInput):
         return {slot for slot in slots if first is None or slot >= first}
 
     def _sum(
-        self, work: Callable[[Task], T], tasks: Sequence[Task], spread: Callable[..., Iterable[T]] = map
+        self, work: Callable[[Task], T], tasks: Sequence[Task], spread: Callable[..., Iterable[Any]] = map
     ) -> T | None:
         sources = (self.source, self.labels and self.labels.source)
         spark = next((each.session for each in sources if isinstance(each, SparkSource)), None)

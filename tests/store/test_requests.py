@@ -7,7 +7,7 @@ from tests.support.relay import requests_of
 
 
 @pytest.mark.slow
-def test_a_daily_job_makes_at_most_thirty_requests_on_any_day(server):
+def test_a_daily_job_that_changes_no_verdict_makes_at_most_thirty_requests_at_any_age(server):
     model = lineage()
     assert model.gate(1).promoted
     counts = []

@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Nothing here leaves the machine."""
 
+import logging
 import os
 
 import pytest
@@ -38,3 +39,10 @@ def pytest_collection_modifyitems(items):
         # Tracing doubles a test's time, and simulations, kills and races reach the same lines over and over.
         if folder == "guarantees" or (slow and folder in ("durability", "gating")):
             item.add_marker("no_cover")
+
+
+def pytest_runtest_setup():
+    # MLflow 3.0's migrations leave a handler on the stderr of whichever test ran them.
+    for handler in logging.root.handlers[:]:
+        if getattr(getattr(handler, "stream", None), "closed", False):
+            logging.root.removeHandler(handler)

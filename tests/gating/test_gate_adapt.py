@@ -6,7 +6,7 @@ import pytest
 from mlflow import MlflowClient
 
 from mlflow_conformal import names
-from mlflow_conformal.gating.rows import TrialMeter
+from mlflow_conformal.gating.trial import TrialMeter
 from mlflow_conformal.model.adaptation import Threshold
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.threshold_tags import publish_thresholds

@@ -16,7 +16,8 @@ from sklearn.preprocessing import OneHotEncoder
 from mlflow_conformal import InputError, calibrate
 from mlflow_conformal.gating.absolute import absolute_checks
 from mlflow_conformal.gating.policy import for_candidate, read_policy
-from mlflow_conformal.gating.rows import TrialMeter, examine_rows
+from mlflow_conformal.gating.rows import examine_rows
+from mlflow_conformal.gating.trial import TrialMeter
 from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.options import Policy
 from mlflow_conformal.sources import open_source

@@ -12,7 +12,7 @@ from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.lookup import find_columns
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.tabular.estimators import as_labels
+from mlflow_conformal.model.tabular.libraries import as_labels
 from mlflow_conformal.model.thresholds import Localized
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows

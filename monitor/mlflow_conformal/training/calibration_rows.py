@@ -15,8 +15,8 @@ from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.model.tabular.estimators import own_classes
 from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
+from mlflow_conformal.model.tabular.libraries import own_classes
 from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.options import ColumnOptions
 from mlflow_conformal.sources import Source

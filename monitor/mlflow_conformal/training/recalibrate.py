@@ -1,24 +1,20 @@
 """Calibrate a logged model on new rows, without retraining, and register the result."""
 
-import hashlib
-import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from mlflow_conformal import names
-from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.flavor.foreign import Logged, open_logged
-from mlflow_conformal.flavor.saving import check_registered_name, staged
+from mlflow_conformal.flavor.saving import check_registered_name
 from mlflow_conformal.ledger.as_log import read_log
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.measure.labelled_rows import select_rows
@@ -36,23 +32,19 @@ from mlflow_conformal.options import (
     ServedOptions,
 )
 from mlflow_conformal.sources import open_source
-from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
-from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
 from mlflow_conformal.training.calibration_rows import (
     grouping_columns,
     read_rows,
     without_fitted_rows,
 )
 from mlflow_conformal.training.refresh_report import refresh_pictures, source_notes
+from mlflow_conformal.training.register_calibration import register_calibration
 from mlflow_conformal.training.register_sets import register_sets
 from mlflow_conformal.training.train_result import (
     TrainResult,
-    recalibration_table,
-    run_files,
-    run_params,
 )
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
@@ -191,7 +183,9 @@ def recalibrate(
         notes += source_notes(conformal, logged, ref, log, X, y, columns.weight)
     say("Logging")
     drawn = partial(refresh_pictures, conformal, log, X, y)
-    return _register(conformal, logged, ref, drawn, name=name, notes=notes, allow_pickle=options.allow_pickle)
+    return register_calibration(
+        conformal, logged, ref, drawn, name=name, notes=notes, allow_pickle=options.allow_pickle
+    )
 
 
 def _from_ledger(
@@ -261,63 +255,3 @@ def _calibrate(
             segment=segment,
             sample_weight=columns.weight,
         )
-
-
-def _fingerprint(spec: Calibration) -> str:
-    """Return a hash of a calibration's rows, in any order, and of its settings."""
-    # Options that came later are left out while unset, so that a retry finds an earlier release's version.
-    unset = {name for name in ("floor", "ceiling", "outputs") if spec.options[name] is None}
-    options = {name: value for name, value in spec.options.items() if name not in unset}
-    settings = [options, spec.time_column, sorted(spec.reference.summary.by_segment)]
-    rows = np.sort(spec.calibration_hashes).astype("<u8").tobytes()
-    if (weights := spec.thresholds.weights) is not None:
-        rows += weights.astype("<f8").tobytes()
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode() + rows).hexdigest()
-
-
-def _register(
-    conformal: ConformalModel,
-    logged: Logged,
-    ref: ModelRef | None,
-    drawn: Callable[[Report], dict[str, bytes]],
-    *,
-    name: str,
-    notes: list[str],
-    allow_pickle: bool,
-) -> TrainResult:
-    spec = conformal.spec
-    report = Report(spec.reference.summary, spec.reference)
-    notes = [*notes, *spec.notes, *shortfall_notes(report)]
-    if (labelled := len(spec.calibration_hashes)) > spec.reference.n_calibration:
-        notes.append(
-            f"The threshold rests on {spec.reference.n_calibration:,} of the {labelled:,} rows. The others "
-            "were used to fit the recalibrator or the method, which must not see the same rows."
-        )
-    origin, tags = None, {names.TAG_CALIBRATION: _fingerprint(spec)}
-    if ref is not None:
-        origin = ref.uri if ref.uri.startswith(("models:/", "runs:/")) else ref.identity
-        tags |= {names.TAG_SOURCE: origin, names.TAG_SOURCE_ID: ref.identity}
-    made = None
-    if (version := earlier_version(name, tags)) is None:
-        with staged(
-            conformal,
-            allow_pickle=allow_pickle or logged.pickled,
-            code_paths=logged.code_paths,
-            inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),
-        ) as model:
-            files = run_files(conformal, report, notes, drawn(report))
-            params = {**run_params(spec), "source": origin}
-            made = record_version(
-                model, name=name, job="calibrate", params=params, metrics={}, files=files, tags=tags
-            )
-        version = keep_first(name, made, tags)
-    return TrainResult(
-        version.uri,
-        version.run_id,
-        version.url,
-        report,
-        tuple(notes),
-        recalibration_table(conformal),
-        origin,
-        version is made,
-    )

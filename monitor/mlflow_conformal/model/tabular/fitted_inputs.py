@@ -6,12 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 
-from mlflow_conformal.model.tabular.estimators import (
-    is_catboost,
-    last_step,
-    lightgbm_booster,
-    xgboost_booster,
-)
+from mlflow_conformal.model.tabular.libraries import is_catboost, last_step, lightgbm_booster, xgboost_booster
 
 Levels: TypeAlias = pd.Index
 # What a model is given in place of a table: the cells of its one column, or a dictionary for each row.

@@ -1,0 +1,150 @@
+"""Both models on one chunk of labelled rows, reduced to values that add."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.columns.hashes import hash_columns
+from mlflow_conformal.columns.weights import read_weights
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model.calibration import Calibration, labelled_hashes, output_hashes
+from mlflow_conformal.model.conformal import ConformalModel, FromModel
+from mlflow_conformal.model.evaluate import check_segment_sizes, read_segments
+from mlflow_conformal.model.log_refresh import FromSharedLog
+from mlflow_conformal.model.predictions import Predictions, score
+from mlflow_conformal.model.served import FromLog
+from mlflow_conformal.model.tabular.column import Kind
+from mlflow_conformal.model.thresholds import Cutoffs
+from mlflow_conformal.stats.arrays import Hashes
+from mlflow_conformal.stats.conformal.quantile import sorted_quantile
+from mlflow_conformal.stats.metrics.comparison import Comparison, compare_rows
+from mlflow_conformal.stats.metrics.overlap import RowSketch
+from mlflow_conformal.stats.metrics.summary import Summary, summarise
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What some rows showed. ``fault`` says why the incumbent could not take them.
+
+    ``weighted`` sums a hash of each row with its weight, so that other weights make another request.
+    """
+
+    summary: Summary = field(default_factory=Summary)
+    sketch: RowSketch = field(default_factory=RowSketch)
+    rounded: RowSketch = field(default_factory=RowSketch)
+    comparison: Comparison = field(default_factory=Comparison)
+    fault: str | None = None
+    weighted: int = 0
+    weightless: bool = False
+
+    def __add__(self, other: "Trial") -> "Trial":
+        summary = self.summary + other.summary
+        check_segment_sizes(summary)
+        return Trial(
+            summary,
+            self.sketch + other.sketch,
+            self.rounded + other.rounded,
+            self.comparison + other.comparison,
+            self.fault or other.fault,
+            (self.weighted + other.weighted) % 2**64,
+            self.weightless or other.weightless,
+        )
+
+
+@dataclass(frozen=True)
+class TrialMeter:
+    """Turns a chunk into a trial. It is picklable, so it can run wherever the rows are.
+
+    ``served`` holds the incumbent's corrected thresholds, if it has any.
+    """
+
+    candidate: ConformalModel
+    target: str
+    segments: tuple[str, ...]
+    incumbent: ConformalModel | None = None
+    incumbent_alpha: float | None = None
+    log: FromLog | None = None
+    served: tuple[float, ...] = ()
+    weight: str | None = None
+
+    @property
+    def columns(self) -> dict[str, Kind]:
+        """The columns to read, with their kinds."""
+        theirs = self._incumbent_inputs
+        return {
+            **dict.fromkeys(self.segments, "text"),
+            **{read: theirs[name] for read, name in self._incumbent_columns().items()},
+            **self._own_columns(),
+        }
+
+    def __call__(self, chunk: pd.DataFrame) -> Trial:
+        if not len(chunk):
+            return Trial()
+        weights = read_weights(chunk[self.weight]) if self.weight else None
+        if weights is not None and not weights.all():
+            return replace(self(chunk[weights > 0]), weightless=True)
+        spec, source = self.candidate.spec, self._source(self.candidate)
+        X, y = chunk[list(source.inputs)], chunk[self.target]
+        ours = replace(score(own := source.predict(X), y), weights=weights)
+        known = spec.reference.summary.by_segment
+        segments = read_segments(chunk[list(self.segments)], self.segments, spec.schema, known)
+        hashes: Iterable[Hashes]
+        if self.log or spec.is_from_log:
+            assert own.estimate is not None
+            hashes = output_hashes(own.estimate, ours.truth, ours.unknown)
+        else:
+            hashes = labelled_hashes(spec.schema, X, ours.truth, ours.unknown)
+        exact, rounded = (RowSketch.of(each[ours.labelled]) for each in hashes)
+        trial = Trial(summarise(ours, segments), exact, rounded)
+        if weights is not None:
+            both = hash_columns([next(iter(hashes)), weights], len(weights))
+            trial = replace(trial, weighted=int(both.sum()))
+        if self.incumbent is None:
+            return trial
+        reads = self._incumbent_columns()
+        try:
+            X = chunk[list(reads)].rename(columns=reads)
+            said = self._source(self.incumbent, self.incumbent_alpha or spec.alpha).predict(X)
+            theirs = score(_corrected(said, self.incumbent.spec, self.served) if self.served else said, y)
+        except InputError as error:
+            return replace(trial, fault=str(error))
+        return replace(trial, comparison=compare_rows(ours, theirs))
+
+    def _source(self, model: ConformalModel, alpha: float | None = None) -> FromModel | FromSharedLog:
+        return FromModel(model, alpha) if self.log is None else FromSharedLog(self.log, model.spec, alpha)
+
+    @property
+    def _incumbent_inputs(self) -> Mapping[str, Kind]:
+        return self._source(self.incumbent).inputs if self.incumbent else {}
+
+    def _own_columns(self) -> dict[str, Kind]:
+        return {
+            **self._source(self.candidate).inputs,
+            **({self.weight: "number"} if self.weight else {}),
+            self.target: "number" if self.candidate.task == "regression" else "text",
+        }
+
+    def _incumbent_columns(self) -> Mapping[str, str]:
+        """Return the incumbent's inputs, by the name that each is read under."""
+        own, theirs = self._own_columns(), self._incumbent_inputs
+        # Sources ignore stray spaces, so one column can be read as two kinds.
+        return {name if own.get(name, kind) == kind else f"{name} ": name for name, kind in theirs.items()}
+
+
+def _corrected(predictions: Predictions, spec: Calibration, served: tuple[float, ...]) -> Predictions:
+    """Cut at the served thresholds. At another alpha than the model's, they move as calibration's do."""
+    cutoffs = predictions.at(served).cutoffs
+    assert isinstance(cutoffs, Cutoffs)
+    pooled = spec.threshold()
+    groups = zip(spec.score_groups, served, cutoffs.calibrated, strict=True)
+    values = np.array(
+        [
+            value + (moved - sorted_quantile(scores, spec.alpha))
+            if len(scores)
+            else served[-1] + (moved - pooled)
+            for scores, value, moved in groups
+        ]
+    )
+    return predictions.at((values if spec.score == "cqr" else values.clip(0)).tolist())

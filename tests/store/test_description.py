@@ -6,8 +6,8 @@ from mlflow_conformal.store.description import (
     run_description,
     with_block,
     with_verdict,
-    without_blocks,
 )
+from tests.support.descriptions import without_blocks
 
 
 def test_a_block_is_replaced_in_place_and_other_text_stays():

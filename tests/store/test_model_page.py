@@ -11,8 +11,8 @@ from mlflow import MlflowClient
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import publishing
 from mlflow_conformal.monitoring.fleet import status
-from mlflow_conformal.store.description import without_blocks
 from tests.support.crashing import before_each_write, lightened
+from tests.support.descriptions import without_blocks
 from tests.support.fleet import HOLDOUT, days_ago, lineage
 
 ALERT, HEALTHY = ("alert", "Alert (critical)"), ("ok", "Healthy")

@@ -65,14 +65,6 @@ def blocks_in(text: str) -> dict[str, str]:
     return {block[1]: block[2].strip() for block in _BLOCK.finditer(text)}
 
 
-def without_blocks(text: str) -> str:
-    """Return only what people wrote."""
-    text = _LEAD.sub("", text)
-    for marker in blocks_in(text):
-        text = with_block(text, marker, "")
-    return text
-
-
 def status_marker(stream: str) -> str:
     return f"status:{names.slug(stream)}"
 

@@ -136,6 +136,21 @@ def test_training_keeps_the_models_features_and_settings(store, capsys):
     assert new.options == old.options
 
 
+def test_training_keeps_class_weights_also_through_a_refresh(store, capsys):
+    first, second, third = (rows(3, each=1000, task="binary", seed=n)[[*FEATURES, "y"]] for n in range(3))
+    first.to_csv("first.csv", index=False)
+    third.to_csv("third.csv", index=False)
+    flags = ["--target", "y", "--name", "m", "--class-weight", "balanced"]
+    assert command(capsys, "train", "first.csv", *flags)[0] == 0
+    refreshed = mc.recalibrate("models:/m/1", second).model
+    source = JobSource("m", data="third.csv", columns={"target": "y"})
+    advice = with_commands(
+        Advice("retrain", "", ()), refreshed, mc.load_model(refreshed).spec, source, Split()
+    )
+    assert command(capsys, *pasted(advice, LATER_DATA="later.csv")[0])[0] == 0
+    assert mc.load_model("models:/m/3").spec.class_weight == "balanced"
+
+
 def test_train_is_not_suggested_in_place_of_somebodys_own_model():
     advice = Monitor()(rows(3, each=500).assign(y=lambda each: each.y + 2 * each.z), time="ts").advice
     assert (advice.cause, advice.script) == ("retrain", "")

@@ -147,6 +147,7 @@ def _settings(spec: Calibration, source: JobSource) -> Flags:
     positive = spec.options["positive"] if spec.positive_column != 1 else None
     return {
         "task": spec.task,
+        "class_weight": spec.class_weight,
         **own,
         "by": spec.by,
         "positive": None if positive is None else str(positive),

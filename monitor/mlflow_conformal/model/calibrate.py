@@ -54,7 +54,7 @@ def calibrate(
     quantile_models: Sequence[Any] | None = None,
 ) -> ConformalModel:
     """Calibrate a fitted model, or the base of a conformal one. See the public ``calibrate``."""
-    schema, positive, fitted = None, options.positive, None
+    schema, positive, fitted, class_weight = None, options.positive, None, None
     said_quantiles = options.score == "cqr" and quantile_models is None
     if isinstance(model, ConformalModel):
         outputs = outputs or model.spec.options["outputs"]
@@ -63,7 +63,8 @@ def calibrate(
         positive = model.spec.options["positive"] if positive is None else positive
         if options.score in (None, "cqr"):
             quantile_models = quantile_models or model.quantile_models
-        model, target, fitted = model.base, target or model.target, model.spec.fitted_hashes
+        fitted, class_weight = model.spec.fitted_hashes, model.spec.class_weight
+        model, target = model.base, target or model.target
     if outputs not in (None, "logits"):
         raise InputError(f"outputs must be 'logits', got {outputs!r}. Leave it out for any other model.")
     pair, logits = _checked_pair(model, quantile_models, options.score), outputs == "logits"
@@ -116,6 +117,7 @@ def calibrate(
         rounded_hashes=rounded[rows.positions],
         output_hashes=output_hashes(rows.estimate(scorer), rows.truth, None),
         fitted_hashes=fitted,
+        class_weight=class_weight,
         options={**stored_options(options), **settled},
         sample=inputs.comparable(frame.iloc[kept]).reset_index(drop=True) if options.reference_rows else None,
         recalibration=baseline.recalibration_report(scored, scorer, outcomes, options)

@@ -39,7 +39,7 @@ class Calibration:
     ``rounded_hashes`` are the second of their ``labelled_hashes``, if the model has them.
 
     ``output_hashes`` are of the same rows' estimates, by which a prediction log can be matched with them.
-    ``fitted_hashes`` are of the rows that ``train`` fitted the base model on.
+    ``fitted_hashes`` are of the rows that ``train`` fitted the base model on, with its ``class_weight``.
     """
 
     schema: Schema
@@ -57,6 +57,7 @@ class Calibration:
     rounded_hashes: Hashes | None = None
     output_hashes: Hashes | None = None
     fitted_hashes: Hashes | None = None
+    class_weight: str | None = None
 
     def __repr__(self) -> str:
         return (

@@ -208,6 +208,7 @@ class Calibration(Stored):
     recalibration: Recalibration | None
     reference: Reference
     arrays_sha256: str
+    class_weight: Literal["balanced"] | None = field(version=2)
 
 
 CALIBRATION: Document[dict[str, Any]] = Document(Calibration, newest=2)

@@ -93,7 +93,7 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         test = _unused(conformal.spec, rows)
     else:
         progress(f"Fitting XGBoost on {len(fit):,} rows, and calibrating on {len(held):,}")
-        conformal = _fit(rows, fit, held, settings, columns, balanced=bool(options.class_weight))
+        conformal = _fit(rows, fit, held, settings, columns, options.class_weight)
     progress(f"Measuring on {len(test):,} rows, and logging")
     X, y = rows.table.iloc[test], rows.labels.iloc[test]
     report = evaluate(conformal, X, y, segment=list(columns.segment) or None, sample_weight=columns.weight)
@@ -180,8 +180,7 @@ def _fit(
     held: Ints,
     settings: CalibrationOptions,
     columns: ColumnOptions,
-    *,
-    balanced: bool,
+    class_weight: str | None,
 ) -> ConformalModel:
     X, y, seed, pair = rows.table[rows.features].iloc[fit], rows.truth[fit], settings.seed, None
     base: Any
@@ -190,7 +189,7 @@ def _fit(
         weights = weights / weights.mean()
     if rows.task != "regression":
         classes = pd.factorize(rows.labels, sort=True)[1].tolist()
-        base = boosting.fit_classifier(X, y, classes, balanced=balanced, seed=seed, weights=weights)
+        base = boosting.fit_classifier(X, y, classes, balanced=bool(class_weight), seed=seed, weights=weights)
     else:
         base = boosting.fit_regressor(X, y, seed=seed, weights=weights)
         if settings.score == "cqr":
@@ -210,7 +209,7 @@ def _fit(
         quantile_models=pair,
     )
     fitted = np.sort(conformal.spec.fitting_hashes(X, rows.labels.iloc[fit]))
-    return replace(conformal, spec=replace(conformal.spec, fitted_hashes=fitted))
+    return replace(conformal, spec=replace(conformal.spec, fitted_hashes=fitted, class_weight=class_weight))
 
 
 def _fingerprint(rows: TrainingRows, settings: list[Any]) -> str:

@@ -1,22 +1,18 @@
-"""How the stored samples were made, and how a store is put back from them.
-
-A new format gets new samples, by `python -m tests.formats.samples FOLDER`. Old ones are never remade.
-"""
+"""What the samples of all formats share: their rows, and how a store is exported and put back."""
 
 import contextlib
 import json
 import os
 import shutil
 import sqlite3
-import sys
 import tempfile
 from pathlib import Path
 
 import mlflow
 import numpy as np
 import pandas as pd
+import pytest
 import xgboost
-from sklearn.linear_model import LinearRegression
 
 import mlflow_conformal as mc
 
@@ -37,20 +33,6 @@ TABLES = [
     "model_versions",
     "model_version_tags",
 ]
-MODELS = {
-    "split-lac-platt": ("binary", {"recalibration": "platt", "rule": "absolute_width"}),
-    "split-lac-venn_abers": ("binary", {"recalibration": "venn_abers"}),
-    "mondrian-aps-isotonic": (
-        "multiclass",
-        {"method": "mondrian", "score": "aps", "recalibration": "isotonic"},
-    ),
-    "mondrian-absolute": ("regression", {"method": "mondrian", "by": "shop"}),
-    "kernel-absolute": ("regression", {"method": "kernel"}),
-    "localized-absolute": ("regression", {"method": "localized"}),
-    "split-normalized": ("regression", {"score": "normalized"}),
-    "split-cqr": ("quantiles", {"score": "cqr"}),
-}
-MONITOR = {"time": "ts", "label_delay": "3d", "segment": "shop"}
 
 
 def rows(first, count, task="regression", noise=1.0):
@@ -69,49 +51,13 @@ def rows(first, count, task="regression", noise=1.0):
     )
 
 
-def watched(days):
-    """A stream that loses its coverage on its second day."""
-    return pd.concat([rows(4_000, 40), rows(4_040, 40 * (days - 1), noise=3)], ignore_index=True)
-
-
-def _base(task):
+def base_model(task):
     options = {"n_estimators": 3, "max_depth": 2, "learning_rate": 0.7, "enable_categorical": True}
     if task == "quantiles":
         options |= {"objective": "reg:quantileerror", "quantile_alpha": [0.05, 0.5, 0.95]}
     kind = xgboost.XGBClassifier if task in ("binary", "multiclass") else xgboost.XGBRegressor
     fit = rows(0, 300, task)
     return kind(**options).fit(fit[FEATURES], fit["y"])
-
-
-def _save_models(folder):
-    for name, (task, options) in MODELS.items():
-        held = rows(300, 200, task)
-        model = mc.calibrate(_base(task), held[FEATURES], held["y"], reference_rows=20, **options)
-        mc.save_model(model, folder / name)
-        predictions = model.predict(rows(500, 12)).to_dict("list")
-        (folder / name / "predictions.json").write_text(json.dumps(predictions) + "\n")
-
-
-def _fill_store():
-    fit, held = rows(0, 300), rows(300, 1_000)
-    base = LinearRegression().fit(fit[["x"]], fit["y"])
-    model = mc.calibrate(
-        base, held[["x"]], held["y"], time=held["ts"], segment=held[["shop"]], reference_rows=120
-    )
-    with mlflow.start_run(
-        experiment_id=mlflow.create_experiment("training", Path("artifacts/training").resolve().as_uri())
-    ):
-        for _ in range(2):
-            version = mc.log_model(
-                model, name="model", registered_model_name="sample"
-            ).registered_model_version
-            assert mc.gate(f"models:/sample/{version}", rows(2_000, 1_500)).promoted
-    data = watched(4)
-    data.loc[130:, "y"] = np.nan
-    mc.monitor(
-        "models:/sample/2", data, as_of=data["ts"].max() + pd.Timedelta(hours=1), on_alert=print, **MONITOR
-    )
-    mc.monitor("models:/sample/2", rows(5_000, 100), window=40, stream="counted")
 
 
 def _export_store(source, folder):
@@ -127,6 +73,8 @@ def _export_store(source, folder):
     shutil.copytree(
         source / "artifacts", folder / "artifacts", ignore=shutil.ignore_patterns("*.png", "*.svg", "*.html")
     )
+    if (source / "ledger").exists():
+        shutil.copytree(source / "ledger", folder / "ledger")
     lines = (f"{json.dumps([table, row])}\n" for table, found in tables.items() for row in found)
     (folder / "rows.jsonl").write_text("".join(lines).replace(str(source), ROOT))
     for described in folder.rglob("MLmodel"):
@@ -134,9 +82,9 @@ def _export_store(source, folder):
 
 
 def restore_store(folder, uri):
-    """Put a sample into an empty SQLite store."""
+    """Put a sample into an empty SQLite store, with its artifacts and any ledger beside it."""
     path = Path(uri.removeprefix("sqlite:///"))
-    shutil.copytree(folder / "artifacts", path.parent / "artifacts")
+    shutil.copytree(folder, path.parent, ignore=shutil.ignore_patterns("rows.jsonl"), dirs_exist_ok=True)
     with contextlib.closing(sqlite3.connect(path)) as database, database:
         for line in (folder / "rows.jsonl").read_text().replace(ROOT, str(path.parent)).splitlines():
             table, row = json.loads(line)
@@ -145,13 +93,34 @@ def restore_store(folder, uri):
             database.execute(statement, [row[column] for column in columns])
 
 
-def make(folder):
+def save_with_predictions(model, folder, inputs):
+    mc.save_model(model, folder)
+    (folder / "predictions.json").write_text(json.dumps(model.predict(inputs).to_dict("list")) + "\n")
+
+
+def assert_predicts_as_stored(folder, inputs):
+    expected = json.loads((folder / "predictions.json").read_text())
+    for model in (mc.load_model(folder), mlflow.pyfunc.load_model(str(folder))):
+        found = model.predict(inputs).to_dict("list")
+        assert list(found) == list(expected)
+        for column, values in expected.items():
+            assert found[column] == (pytest.approx(values, rel=1e-6) if type(values[0]) is float else values)
+
+
+def training_run():
+    """Start a run whose artifacts are among those that are exported."""
+    experiment = mlflow.create_experiment("training", Path("artifacts/training").resolve().as_uri())
+    return mlflow.start_run(experiment_id=experiment)
+
+
+def make(folder, save_models, fill_store):
+    """A new format gets new samples. Old ones are never remade, so an existing folder is refused."""
     folder.mkdir()
     os.environ.update(MLFLOW_CONFORMAL_USER="ci", LOGNAME="ci")
-    _save_models(folder / "models")
+    save_models(folder / "models")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         mlflow.set_tracking_uri(f"sqlite:///{scratch}/mlflow.db")
-        _fill_store()
+        fill_store()
         _export_store(Path(scratch), folder / "store")
     # An installed package never reads its bundled copy, and MLflow alone reads the environment files.
     for copy in list(folder.rglob("code")):
@@ -159,7 +128,3 @@ def make(folder):
     for name in ("conda.yaml", "python_env.yaml", "requirements.txt"):
         for each in list(folder.rglob(name)):
             each.unlink()
-
-
-if __name__ == "__main__":
-    make(Path(sys.argv[1]).resolve())

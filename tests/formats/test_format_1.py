@@ -8,7 +8,8 @@ import mlflow
 import pytest
 
 import mlflow_conformal as mc
-from tests.formats.samples import MODELS, MONITOR, restore_store, rows, watched
+from tests.formats.samples import FEATURES, assert_predicts_as_stored, restore_store, rows
+from tests.formats.samples_1 import MODELS, MONITOR, watched
 from tests.support.monitored import command, points
 
 SAMPLES = Path(__file__).with_name("1")
@@ -22,13 +23,7 @@ def restored(store):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_predicts_the_same(name):
-    folder = SAMPLES / "models" / name
-    expected = json.loads((folder / "predictions.json").read_text())
-    for model in (mc.load_model(folder), mlflow.pyfunc.load_model(str(folder))):
-        found = model.predict(rows(500, 12)[["x", "shop"]]).to_dict("list")
-        assert list(found) == list(expected)
-        for column, values in expected.items():
-            assert found[column] == (values if column == "set" else pytest.approx(values, rel=1e-6))
+    assert_predicts_as_stored(SAMPLES / "models" / name, rows(500, 12)[FEATURES])
 
 
 @pytest.mark.parametrize(("alarm", "alike"), [("strict", 0), ("calm", 3)])
@@ -65,7 +60,7 @@ def test_gate_records_open_and_roll_back(restored, capsys):
 
 
 def test_the_samples_name_no_machine():
-    found = [path for path in SAMPLES.rglob("*") if path.is_file()]
+    found = [path for path in SAMPLES.parent.glob("[0-9]/**/*") if path.is_file()]
     assert len(found) > len(MODELS)
     assert [path for path in found if re.search(rb"/(tmp|home|root|work|Users)/", path.read_bytes())] == []
 

@@ -1,4 +1,4 @@
-"""Every stored key is frozen: each sample was written by format 1, with every field off its default."""
+"""Every stored key is frozen: each sample was written by its format, with every field off its default."""
 
 import dataclasses
 import json
@@ -8,29 +8,18 @@ from pathlib import Path
 import pytest
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model import model_schema
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document, Stored, field
+from tests.formats.documents import KINDS
 
-SAMPLES = Path(__file__).with_name("1") / "documents"
-KINDS = {
-    "batches": schema.SUMMARIES,
-    "calibration": model_schema.CALIBRATION,
-    "commit": schema.COMMIT,
-    "decision": schema.DECISION,
-    "heartbeat": schema.HEARTBEAT,
-    "move": schema.MOVE,
-    "news": schema.METRICS,
-    "page": schema.PAGE,
-    "rollback": schema.ROLLBACK,
-    "series": schema.SERIES,
-}
+FORMATS = Path(__file__).parent
+SAMPLES = sorted((int(each.parts[-3]), each.stem) for each in FORMATS.glob("*/documents/*.json"))
 OBJECTS = [each for each in Stored.__subclasses__() if each.__module__.startswith("mlflow_conformal")]
 
 
-def sample(name):
-    return json.loads((SAMPLES / f"{name}.json").read_text())
+def sample(name, version=1):
+    return json.loads((FORMATS / f"{version}/documents/{name}.json").read_text())
 
 
 def objects(value):
@@ -41,19 +30,18 @@ def objects(value):
         yield from objects(each)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_sample_is_written_back_as_it_was(name):
-    kind, stored = KINDS[name], sample(name)
+@pytest.mark.parametrize(("version", "name"), SAMPLES)
+def test_a_sample_is_written_back_as_it_was(version, name):
+    kind, stored = KINDS[name], sample(name, version)
     assert json.loads(kind.write(kind.read(json.dumps(stored), name))) == stored
 
 
-@pytest.mark.parametrize(
-    "kind", [each for each in OBJECTS if each._version == 1], ids=lambda each: each.__name__
-)
-def test_the_samples_hold_every_key_of_the_first_version(kind):
-    wanted = {name for name, each in kind._keys.items() if each.version == 1}
-    held = [set(each) for name in KINDS for each in objects(sample(name))]
-    assert wanted in held or wanted | {"format_version"} in held
+@pytest.mark.parametrize("kind", OBJECTS, ids=lambda each: each.__name__)
+def test_the_samples_of_each_format_hold_every_key_that_it_had(kind):
+    for version in {max(kind._version, each.version) for each in kind._keys.values()}:
+        wanted = {name for name, each in kind._keys.items() if each.version <= version}
+        documents = [sample(name, version) for made, name in SAMPLES if made == version]
+        assert wanted in [set(each) - {"format_version"} for each in objects(documents)]
 
 
 @pytest.mark.parametrize(
@@ -88,9 +76,9 @@ def test_a_state_may_give_its_absence_by_its_end():
     assert state.absences == ((BEGINNING, datetime.fromisoformat(end)),)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_what_a_later_release_wrote_is_refused_and_so_never_erased(name):
-    kind, stored = KINDS[name], sample(name)
+@pytest.mark.parametrize(("version", "name"), SAMPLES)
+def test_what_a_later_release_wrote_is_refused_and_so_never_erased(version, name):
+    kind, stored = KINDS[name], sample(name, version)
     with pytest.raises(InputError, match=r"newer than.*Upgrade"):
         kind.read(json.dumps({**stored, "format_version": kind.newest + 1}), name)
     declared = [set(each._keys) for each in OBJECTS]

@@ -175,13 +175,15 @@ def test_a_log_by_another_route_has_no_changed_rows(store):
     assert mc.monitor(uri, changed, time="ts", stream="outputs").rows["late"] > 0
 
 
-def test_a_row_whose_top_classes_leave_its_set_open_is_counted_and_named(store):
+@pytest.mark.parametrize(("count", "alerts"), [(1, False), (600, True)])
+def test_rows_whose_top_classes_leave_their_set_open_are_counted_and_named(store, count, alerts):
     vectors = np.random.default_rng(0).dirichlet(np.full(4, 0.3), 1000)
     y = (np.random.default_rng(1).random((1000, 1)) > vectors.cumsum(axis=1)[:, :-1]).sum(axis=1)
     rows = pd.DataFrame({"probabilities": list(vectors), "y": y})
     uri = mc.recalibrate(None, rows, name="v", target="y", classes=[0, 1, 2, 3]).model
-    log = pd.DataFrame({"top_probabilities": ['{"0": 0.99}'] * 199 + ['{"0": 0.4}'], "y": 0})
-    result = mc.monitor(uri, log)
-    assert result.windows[0].metrics["rows/unpredictable"] == 1
+    cells = np.random.default_rng(2).permutation(['{"0": 0.99}'] * 1000 + ['{"0": 0.4}'] * count)
+    result = mc.monitor(uri, pd.DataFrame({"top_probabilities": cells, "y": np.arange(len(cells)) % 10 // 9}))
+    assert result.windows[0].metrics["rows/unpredictable"] == count
+    assert (("unusable_rows", None) in firing(result)) == alerts
     assert any("every class that could be in the row's set" in note for note in result.notes)
     assert any("are not measured" in note for note in result.notes)

@@ -67,13 +67,21 @@ def _storable(values: pa.Array) -> pa.Array:
     return plain(values)
 
 
+class RowsError(InputError):
+    """Some rows break a rule. ``bad`` marks them among those that were checked."""
+
+    bad: Bools
+
+
 def refuse_rows(bad: Bools, values: pd.Series, rule: str, remedy: str) -> None:
     """Raise for the first of the ``bad`` rows, if there is one."""
     if bad.any():
         first = int(bad.argmax())
         subject = "The column" if values.name is None else f"Column {values.name!r}"
         shown = repr(categories.plain(values.iloc[first]))[:80]
-        raise InputError(f"{subject} must hold {rule}, got {shown} in row {values.index[first]}. {remedy}")
+        error = RowsError(f"{subject} must hold {rule}, got {shown} in row {values.index[first]}. {remedy}")
+        error.bad = bad
+        raise error
 
 
 def as_numbers(values: pd.Series) -> Floats:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.columns.values import RowsError
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.predictions import Predictions, PredictionSource
 from mlflow_conformal.stats.arrays import Bools, Ints
@@ -25,23 +26,28 @@ def predict_sound_rows(
         refusal = error
     trials, causes = iter(range(_MOST_TRIALS)), {}
 
-    def fails(rows: Ints) -> bool:
+    def fault(rows: Ints) -> InputError | None:
         if next(trials, None) is None:
             raise refusal
         try:
             source.predict(chunk.iloc[rows])
         except InputError as error:
             causes[int(rows[0]), len(rows)] = str(error)
-            return True
-        return False
+            return error
+        return None
 
     parts = list(_alike(source, chunk))
     while parts:
         rows, is_odd = parts.pop()
-        if not fails(rows):
+        if not len(rows) or (found := fault(rows)) is None:
+            continue
+        if isinstance(found, RowsError) and found.bad.shape == rows.shape:
+            sound[rows[found.bad]] = False
+            causes[int(rows[found.bad][0]), 1] = str(found)
+            parts.append((rows[~found.bad], is_odd))
             continue
         witnesses = np.unique(np.linspace(0, len(rows) - 1, _WITNESSES).astype(int))
-        if len(rows) == 1 or (is_odd and all(fails(rows[[each]]) for each in witnesses)):
+        if len(rows) == 1 or (is_odd and all(fault(rows[[each]]) for each in witnesses)):
             sound[rows] = False
         else:
             parts += [(half, is_odd) for half in np.array_split(rows, 2)]

@@ -310,12 +310,15 @@ class MonitorOptions:
                 raise InputError(
                     f"{flag} cannot use weights, got weight={self.windows.weight!r}. Leave out {flag}."
                 )
-        if self.ledger.ledger and not (self.labels.id and self.windows.calendar):
+        if not self.ledger.ledger:
+            return
+        if not (self.labels.id and (calendar := self.windows.calendar)):
             raise InputError("ledger needs each row's id and windows on the calendar. Give --id and --time.")
-        if self.ledger.ledger and self.ledger.ledger_retention <= (self.labels.label_delay or timedelta()):
+        needed = calendar.length + (self.labels.label_delay or timedelta())
+        if self.ledger.ledger_retention <= needed:
             raise InputError(
-                f"ledger_retention must be longer than label_delay, got {self.ledger.ledger_retention}. "
-                "Raise --ledger-retention."
+                f"ledger_retention must be longer than a window and label_delay together ({needed}), got "
+                f"{self.ledger.ledger_retention}. Raise --ledger-retention."
             )
 
     @property

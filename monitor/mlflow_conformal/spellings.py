@@ -8,6 +8,8 @@ MISSING = frozenset(
     {"", "na", "n/a", "#n/a", "#na", "<na>", "nan", "-nan", "nat", "null", "(null)", "none", "nil"}
     | {"\\n", "-", "--", "?", ".", "missing"}
 )
+# The others are also real names, such as a plan called None, or North America.
+NEVER_NAMES = MISSING - {"none", "nil", "missing", "na"}
 TRUE = frozenset({"true", "t", "yes", "y", "1", "1.0"})
 FALSE = frozenset({"false", "f", "no", "n", "0", "0.0"})
 DATE_ORDERS = ("day-first", "month-first", "year-first")

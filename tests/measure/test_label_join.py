@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import mlflow_conformal as mc
 from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.ledger.kept_labels import as_kept, labels_of
+from mlflow_conformal.ledger.keys import keys_of
 from mlflow_conformal.measure.chunks import LabelTable, reduce_chunks
 from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
 from mlflow_conformal.sources import open_source, parts
@@ -72,6 +74,25 @@ def test_the_rules_hold_across_chunks(monkeypatch):
     times = ["2025-03-02", "2025-05-01", "2025-03-01", None]
     corrected = pd.DataFrame({"id": 1, "y": [2.0, 3.0, 1.0, 0.0], "at": times})
     assert joined([1, 2], corrected, kind="number", time="at") == [2.0, None]
+
+
+@pytest.mark.parametrize(
+    ("given", "days", "counts"),
+    [
+        (["EU", "NULL", " n/a"], [1, 2, 3], "EU"),
+        (["N/A", "EU"], [1, 2], "EU"),
+        (["EU", "NA"], [1, 2], "NA"),
+        (["EU", "NA"], [1, 1], "EU"),
+        (["N/A"], [1], "N/A"),
+        (["EU", "US"], [40, 41], None),
+    ],
+)
+def test_a_placeholder_replaces_no_label_in_a_join_or_a_ledger(given, days, counts):
+    times = pd.Timestamp(NOW) - pd.Timedelta(days=30) + pd.to_timedelta(days, "D")
+    labels = pd.DataFrame({"id": 1, "y": given, "at": times})
+    kept = as_kept(keys := keys_of(labels["id"]), labels["y"], labels["at"], "text", NOW.date())
+    [found] = labels_of(kept, [keys[:1], keys[:1] + 1], NOW)
+    assert joined([1], labels, time="at") == [None if pd.isna(found) else found] == [counts]
 
 
 def test_only_the_jobs_own_ids_can_contradict_each_other(monkeypatch):

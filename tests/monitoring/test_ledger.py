@@ -13,6 +13,7 @@ import mlflow_conformal as mc
 from mlflow_conformal.columns.hashes import hash_columns, with_last_column
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder
+from mlflow_conformal.sources import parts
 from tests.support.monitored import command, conformal, day, firing, register, rows, states
 
 pytestmark = pytest.mark.usefixtures("store")
@@ -109,6 +110,57 @@ def test_the_last_label_given_counts_and_an_old_one_given_again_does_not():
     assert figures(job(uri, 9)) == in_one_job(uri, data)
 
 
+@pytest.mark.parametrize("beside", [(True, False, False), (False, True, False), (False, False, True)])
+def test_labels_count_in_their_order_whether_they_come_with_rows_or_apart(beside):
+    uri, data = register(), rows(1)
+    job(uri, 1, data)
+    for labels, is_beside in zip((data.assign(y=99.0), data, data.assign(y=99.0)), beside, strict=True):
+        mc.monitor(uri, labels, as_of=day(1), **KEPT) if is_beside else job(uri, 1, labels=labels)
+    assert figures(job(uri, 9)) == in_one_job(uri, data)
+
+
+def test_an_old_label_in_another_spelling_undoes_no_correction():
+    uri, data = register(conformal("binary")), rows(1, task="binary")
+    for labels in (~data["y"], data["y"], (~data["y"]).astype(int), (~data["y"]).astype(str).str.lower()):
+        job(uri, 1, data, data.assign(y=labels))
+    assert figures(job(uri, 9)) == in_one_job(uri, data)
+
+
+def test_an_infinite_label_is_refused_before_it_is_kept():
+    uri, data = register(), rows(1)
+    job(uri, 1, data)
+    kept = files()
+    with pytest.raises(InputError, match="finite numbers, got inf in row"):
+        job(uri, 1, labels=data.assign(y=data["y"].mask(data["id"] == 7, np.inf)))
+    assert files() == kept
+    assert figures(job(uri, 9, labels=data)) == in_one_job(uri, data)
+
+
+def test_the_first_prediction_stands_across_the_chunks_of_one_job(monkeypatch):
+    uri, data = register(), rows(1)
+    with monkeypatch.context() as patched:
+        patched.setattr(parts, "CHUNK_ROWS", 50)
+        job(uri, 1, pd.concat([data, data.assign(x=9.0)]))
+    assert figures(job(uri, 9, labels=data)) == in_one_job(uri, data)
+
+
+def test_equal_rows_without_an_id_each_count_once():
+    uri, data = register(), rows(1).assign(ts=day(0), id=None)
+    data[["x", "z"]] = data[["x", "z"]].round()
+    for today in (1, 9):
+        result = mc.monitor(uri, data, as_of=day(today), **KEPT)
+    assert figures(result) == in_one_job(uri, data)
+    assert result.windows[0].metrics["rows/total"] == 200
+
+
+def test_an_id_that_returns_on_another_day_needs_its_label_again():
+    uri, data = register(), rows(1)
+    again = data.assign(ts=data["ts"] + pd.Timedelta(days=1))
+    job(uri, 1, data, data)
+    assert states(job(uri, 3.5, again)) == ["ok", "pending"]
+    assert figures(job(uri, 9, labels=data)) == in_one_job(uri, pd.concat([data, again]))[1:]
+
+
 def test_a_correction_after_settling_is_named_and_restates_its_window_alone():
     uri, data = register(), rows(3)
     wrong = data.assign(y=data["y"].where(data["ts"] < day(2), 99.0))
@@ -155,12 +207,20 @@ def test_what_is_older_than_the_retention_is_deleted():
     assert [path.parent.name for path in files()] == ["2025-03-13", "2025-03-14"]
 
 
+def test_a_retention_in_hours_is_not_cut_short():
+    uri, data, options = register(), rows(1), {"label_delay": "12h", "ledger_retention": "40h"}
+    job(uri, 0.999, data, **options)
+    job(uri, 2, rows(1, first=1), **options)
+    assert "2025-03-03" in {path.parent.name for path in files()}
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"id": None}, "ledger needs"),
         ({"time": None}, "ledger needs"),
         ({"ledger_retention": "1d"}, "ledger_retention"),
+        ({"window": "1w", "ledger_retention": "8d"}, r"a window and label_delay together \(9 days"),
         ({"ledger": "http://127.0.0.1/kept"}, "must be a folder or an object store"),
     ],
 )

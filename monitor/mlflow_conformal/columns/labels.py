@@ -27,9 +27,6 @@ from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, Groups, Outcomes
 from mlflow_conformal.stats.reference import Reference
 
-# Spellings of "missing" that are also real names: a plan called None, or North America.
-_ALSO_NAMES = frozenset({"none", "nil", "missing", "na"})
-_NEVER_NAMES = spellings.MISSING - _ALSO_NAMES
 _MOST_NUMBERED_CLASSES = 20
 
 
@@ -47,7 +44,7 @@ def as_groups(values: pd.Series, known: Iterable[str] = (), *, compose: bool = T
         return Groups(codes, tuple(map(str, uniques)))
     if compose:
         uniques = [composed(each) if isinstance(each, str) else each for each in uniques]
-    names = [None if text.lower() in _NEVER_NAMES else text for text in map(canonical, uniques)]
+    names = [None if text.lower() in spellings.NEVER_NAMES else text for text in map(canonical, uniques)]
     if (vocabulary := Vocabulary(tuple(known))).values:
         found = map(vocabulary.find, uniques)
         names = [
@@ -76,7 +73,7 @@ def read_truth(y: Any, rows: int, classes: Vocabulary) -> tuple[Floats, Groups |
         return np.full(rows, np.nan), None
     labels = as_series(y, rows, "y")
     if not classes.values:
-        return _finite_numbers(labels), None
+        return finite_numbers(labels), None
     positions, strangers = classes.match(labels)
     truth = np.append(np.arange(len(classes.values)), np.nan)[positions]
     if not strangers.names:
@@ -85,7 +82,7 @@ def read_truth(y: Any, rows: int, classes: Vocabulary) -> tuple[Floats, Groups |
     return truth, strangers
 
 
-def _finite_numbers(labels: pd.Series) -> Floats:
+def finite_numbers(labels: pd.Series) -> Floats:
     numbers = as_numbers(labels)
     refuse_rows(np.isinf(numbers), labels, "finite numbers", "Correct the label, or leave it blank.")
     return numbers
@@ -130,7 +127,7 @@ def parse_target(y: pd.Series, task: Task | None = None) -> tuple[Task, pd.Serie
     if task not in (None, *get_args(Task)):
         raise InputError(f"task must be binary, multiclass or regression, got {task!r}.")
     if task == "regression":
-        return task, pd.Series(_finite_numbers(y), index=y.index, name=y.name)
+        return task, pd.Series(finite_numbers(y), index=y.index, name=y.name)
     codes, uniques = distinct(y)
     texts = [canonical(each) for each in uniques]
     present = [text for text in texts if spellings.fold(text) not in spellings.MISSING]
@@ -178,4 +175,4 @@ def _merge_spellings(texts: list[str], present: list[str], codes: Ints) -> list[
 
 def _blank_spellings(names: list[str]) -> frozenset[str]:
     among_codes = all(name.isupper() and len(name) <= 5 for name in names)
-    return _NEVER_NAMES if among_codes else _NEVER_NAMES | {"na"}
+    return spellings.NEVER_NAMES if among_codes else spellings.NEVER_NAMES | {"na"}

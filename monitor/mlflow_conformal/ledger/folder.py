@@ -4,6 +4,7 @@ The same row or label may therefore be in two files, and whoever reads them keep
 """
 
 import secrets
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -165,14 +166,14 @@ class Ledger:
 
     def write(self, folder: str, table: pa.Table, tag: str = "") -> None:
         if table.num_rows:
-            self.put(f"{folder}/{self.today}-{secrets.token_hex(8)}{tag}.parquet", _as_parquet(table, {}))
+            self.put(f"{folder}/{self.today}-{_new_name()}{tag}.parquet", _as_parquet(table, {}))
 
     def replace(
         self, files: Sequence[File], table: pa.Table, parts: int, notes: Mapping[bytes, bytes]
     ) -> None:
         """Put a merged file in the place of some others, under the newest one's day, for its retention."""
         folder, written = PurePosixPath(files[0].folder).relative_to(self.base), max(x.written for x in files)
-        self.put(f"{folder}/{written}-{secrets.token_hex(8)}-of{parts}.parquet", _as_parquet(table, notes))
+        self.put(f"{folder}/{written}-{_new_name()}-of{parts}.parquet", _as_parquet(table, notes))
         self.delete(files)
 
     def put(self, name: str, data: bytes) -> None:
@@ -243,6 +244,11 @@ class Ledger:
             raise JobError(
                 f"Cannot {action} the ledger at {self.root.name}: {cause}. It is safe to run the job again."
             ) from None
+
+
+def _new_name() -> str:
+    """Names sort in the order of writing, so that of a row in two files the first one counts."""
+    return f"{time.time_ns():016x}{secrets.token_hex(4)}"
 
 
 def _by_key(table: pa.Table) -> pa.Table:

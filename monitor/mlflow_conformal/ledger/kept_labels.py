@@ -12,12 +12,19 @@ from pandas.api.extensions import ExtensionArray
 
 from mlflow_conformal import spellings
 from mlflow_conformal.columns.categories import canonical
+from mlflow_conformal.columns.labels import finite_numbers
 from mlflow_conformal.ledger.folder import INBOX, LABELS, KeyRange, Ledger
 from mlflow_conformal.ledger.keys import keys_of
 from mlflow_conformal.ledger.listing import File, Listing
-from mlflow_conformal.measure.label_sources import LabelRules, one_label_per_id
+from mlflow_conformal.measure.label_sources import (
+    PLACEHOLDERS,
+    LabelRules,
+    meanings,
+    one_label_per_id,
+    spelled_as,
+)
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
+from mlflow_conformal.stats.arrays import Floats, Hashes, Ints
 
 # Marks a file of the inbox whose labels have been looked for among all rows.
 _SEARCHED = "-searched"
@@ -31,7 +38,7 @@ def as_kept(
     """Return labels as a ledger holds them. ``given`` orders those without a time of their own."""
     values: Floats | ExtensionArray
     if kind == "number":
-        values = labels.to_numpy(np.float64, na_value=np.nan)
+        values = finite_numbers(labels)
     else:
         codes, distinct = pd.factorize(labels)
         texts = [each if isinstance(each, str) else canonical(each) for each in distinct]
@@ -47,7 +54,7 @@ def as_kept(
 
 
 def receive(ledger: Ledger, rules: LabelRules, chunks: Callable[[], Iterable[pd.DataFrame]]) -> int:
-    """Put labels into the inbox, unless they contradict each other. Return how many there are.
+    """Put labels into the inbox, unless one is bad or two contradict each other. Return their number.
 
     Only hashes of the ids are held. The ``chunks`` are read again if some id may have two labels.
     """
@@ -80,7 +87,7 @@ def _with_two_labels(labels: pa.Table) -> Hashes:
 def file_under(
     ledger: Ledger, day: str, labels: pd.DataFrame, filed: Sequence[File], keys: KeyRange | None = None
 ) -> None:
-    """Write the labels that a day does not have yet, so that giving an old one again undoes no correction."""
+    """Write the labels that a day does not have yet."""
     if not len(labels):
         return
     if filed or not labels["key"].is_unique:
@@ -106,22 +113,28 @@ def labels_of(labels: pd.DataFrame, row_keys: Sequence[Hashes], as_of: datetime)
     if labels["label"].dtype.kind != "f":
         labels = labels.astype({"label": "category"})
     labels = labels[labels["time"] <= as_of]
-    if not (index := pd.Index(labels["key"])).is_unique:
-        labels = labels.assign(is_real=_is_real(labels["label"])).sort_values(["is_real", "time", "given"])
-        labels = labels.drop_duplicates("key", keep="last")
-        index = pd.Index(labels["key"])
-    places: Ints = np.max([index.get_indexer(each) for each in row_keys], axis=0)
+    index = pd.Index(labels["key"])
+    matches = [index.get_indexer(each) for each in row_keys] if index.is_unique else []
+    is_plain = matches and np.min(matches, axis=0).max(initial=-1) < 0
+    places = np.max(matches, axis=0) if is_plain else _latest(labels, row_keys)
     found: ExtensionArray | Floats = pd.api.extensions.take(labels["label"].values, places, allow_fill=True)
     return found
 
 
-def _is_real(labels: pd.Series) -> Bools:
-    """N/A may be a class, but beside another label for the same id it is a placeholder."""
-    if labels.dtype.kind == "f":
-        return np.ones(len(labels), bool)
-    real = [spellings.fold(each) not in spellings.MISSING - {"none"} for each in labels.cat.categories]
-    marks: Bools = np.array(real)[labels.cat.codes]
-    return marks
+def _latest(labels: pd.DataFrame, row_keys: Sequence[Hashes]) -> Ints:
+    """Return the place of the label that counts for each row, or -1. Each counts from when it first came."""
+    values, rows = labels["label"], len(row_keys[0])
+    order = [~spelled_as(values, spellings.NEVER_NAMES), labels["time"], ~spelled_as(values, PLACEHOLDERS)]
+    ranked = labels[["key", "given"]].assign(
+        rank=labels.groupby(order).ngroup(), meaning=meanings(values), place=np.arange(len(labels))
+    )
+    ranked = ranked[ranked["rank"] == ranked.groupby("key")["rank"].transform("max")]
+    pairs = pd.DataFrame({"key": np.concatenate(row_keys), "row": np.tile(np.arange(rows), len(row_keys))})
+    pairs = pairs.merge(ranked, on="key").sort_values(["rank", "given", "place"])
+    chosen = pairs.drop_duplicates(["row", "rank", "meaning"]).drop_duplicates("row", keep="last")
+    places = np.full(rows, -1)
+    places[chosen["row"]] = chosen["place"]
+    return places
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,9 @@ class Keeper:
 
     def _keep(self, rows: PredictedRows, clock: Ints, hashes: Hashes) -> None:
         layout, chunk = self.reducer.layout, rows.chunk
-        # A row without an id is known by its content, and can have only a label that comes with it.
-        keys = np.where((keys := keys_of(chunk[self.id])) == 0, hashes, keys)
+        keys = keys_of(chunk[self.id])
+        if (no_id := keys == 0).any():
+            keys[no_id] = _keys_by_content(hashes[no_id], clock[no_id])
         segments = {f"{_SEGMENT}{name}": as_groups(chunk[name]) for name in layout.segments}
         table = pa.table(
             {
@@ -147,6 +148,13 @@ class DayReducer:
 
 def _keys_and_clock(table: pa.Table) -> tuple[Hashes, Ints]:
     return table["key"].to_numpy(), table["time"].cast(pa.int64()).to_numpy()
+
+
+def _keys_by_content(hashes: Hashes, clock: Ints) -> Hashes:
+    """Return keys for rows without an id. Equal rows at one time are numbered, so that each counts."""
+    identities = pd.Series(with_times(hashes, clock))
+    keys: Hashes = hashes + identities.groupby(identities).cumcount().to_numpy(np.uint64)
+    return keys
 
 
 def _own_keys(keys: Hashes, clock: Ints) -> Hashes:

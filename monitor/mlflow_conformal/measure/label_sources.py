@@ -11,7 +11,10 @@ from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources import Source
-from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.stats.arrays import Bools, Ints
+
+# "NA" may be a class, but beside another label for the same id and time it stands for none.
+PLACEHOLDERS = spellings.MISSING - {"none"}
 
 
 @dataclass(frozen=True)
@@ -72,12 +75,14 @@ def _chosen(rows: pd.DataFrame, places: Ints, ids: pd.Index, rules: LabelRules) 
         # A label with no time is taken to be the oldest.
         table["time"] = rows[rules.time].fillna(pd.Timestamp("1678-01-01", tz="UTC")).array[table.index]
         table = table[table["time"] <= rules.as_of]
+        if given.dtype.kind != "f":
+            is_label = pd.Series(~spelled_as(given.iloc[table.index], spellings.NEVER_NAMES), table.index)
+            table = table[is_label == is_label.groupby(table["id"]).transform("max")]
         table = table[table["time"] == table.groupby("id")["time"].transform("max")]
     is_repeated = np.bincount(table["id"], minlength=1)[table["id"]] > 1
     repeats = table[is_repeated]
-    repeats = repeats.assign(meaning=_meanings(given.iloc[repeats.index])).drop_duplicates(["id", "meaning"])
-    # "N/A" may be a class, but beside another label for the same id it is a placeholder.
-    is_placeholder = repeats["meaning"].isin(spellings.MISSING - {"none"})
+    repeats = repeats.assign(meaning=meanings(given.iloc[repeats.index])).drop_duplicates(["id", "meaning"])
+    is_placeholder = repeats["meaning"].isin(PLACEHOLDERS)
     repeats = repeats[~(repeats["id"].duplicated(keep=False) & is_placeholder)]
 
     def labels_at(numbers: Ints) -> pd.Series:
@@ -97,12 +102,21 @@ def _conflict(labels: pd.Series, rules: LabelRules) -> InputError:
     return InputError(f"An id must have one label, but {rules.id} {first!r} has {found}. {remedy}")
 
 
-def _meanings(labels: pd.Series) -> np.ndarray:
+def spelled_as(labels: pd.Series, words: frozenset[str]) -> Bools:
+    """Return which labels are one of some words, in any case."""
+    if labels.dtype.kind == "f":
+        return np.zeros(len(labels), bool)
+    codes, distinct = pd.factorize(labels)
+    marks: Bools = np.array([spellings.fold(str(each)) in words for each in distinct], bool)[codes]
+    return marks
+
+
+def meanings(labels: pd.Series) -> np.ndarray:
     """Return text that is equal for respellings of one label."""
     if labels.dtype.kind == "f":
         return np.asarray(labels)
     codes, distinct = pd.factorize(labels)
     folded = [spellings.fold(str(each)).removesuffix(".0") for each in distinct]
     truths = {"true": "1", "false": "0"}
-    meanings: np.ndarray = np.array([truths.get(each, each) for each in folded], dtype=object)[codes]
-    return meanings
+    texts: np.ndarray = np.array([truths.get(each, each) for each in folded], dtype=object)[codes]
+    return texts

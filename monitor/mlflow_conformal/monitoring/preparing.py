@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 
@@ -132,9 +132,9 @@ def open_input(
     )
     if ledger is None:
         return ref, rows
-    return ref, LedgerInput(
-        **vars(rows), ledger=ledger, id=str(labels.id), expired_before=today - kept.ledger_retention
-    )
+    # Files are dated by the day, so a part of a day counts as a whole one.
+    expired_before = today + timedelta(days=(-kept.ledger_retention).days)
+    return ref, LedgerInput(**vars(rows), ledger=ledger, id=str(labels.id), expired_before=expired_before)
 
 
 def job_input(

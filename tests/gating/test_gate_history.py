@@ -1,9 +1,12 @@
 """The gate on a shadow deployment's history, and on a candidate with an alert."""
 
+import mlflow
 import pandas as pd
 import pytest
+from sklearn.linear_model import LinearRegression
 
 import mlflow_conformal as mc
+from tests.support import monitored
 from tests.support.candidates import draw
 from tests.support.registries import gate_database, register, registry  # noqa: F401
 
@@ -35,6 +38,17 @@ def test_histories_stand_in_for_rows():
     assert model.gate(3, None, stream="shadow").repeated
 
 
+def test_a_retry_after_a_rename_gives_the_new_name():
+    model = register("good", "equal")
+    model.move_by_hand(1)
+    for version in (1, 2):
+        shadow(model.uri(version))
+    assert model.gate(2, None).promoted
+    mlflow.MlflowClient().rename_registered_model(model.name, "renamed")
+    again = mc.gate("models:/renamed/2")
+    assert (again.repeated, again.model, again.incumbent) == (True, "models:/renamed/2", "models:/renamed/1")
+
+
 def test_an_absent_stale_or_thin_history_is_insufficient():
     model = register("good", "good")
     assert not_passed(model.gate(1, None))["history"] == "insufficient"
@@ -57,6 +71,18 @@ def test_excluded_days_are_no_evidence_and_the_record_says_so():
     decision = model.gate(2, None)
     assert decision.metrics["rows/labelled"] < 4000
     assert "1 window on excluded days did not count" in decision.checks[0].message
+
+
+def test_calibration_rows_on_an_excluded_day_still_rule_out_the_days_before():
+    first = (pd.Timestamp.now("UTC") - monitored.START).days - 4
+    train, held, new = (
+        monitored.rows(1, first=first + n, each=each) for n, each in enumerate((3000, 2000, 150))
+    )
+    base = LinearRegression().fit(train[monitored.FEATURES], train["y"])
+    uri = monitored.register(mc.calibrate(base, held[monitored.FEATURES], held["y"]), "shadowed")
+    mc.monitor(uri, pd.concat([train, held, new]), time="ts", exclude=monitored.day(first + 1).date())
+    decision = mc.gate(uri)
+    assert (decision.promoted, decision.metrics["rows/labelled"]) == (False, 150)
 
 
 def test_labels_that_take_a_month_are_as_old_as_the_day_they_were_due():

@@ -21,7 +21,7 @@ from mlflow_conformal.store.decisions import (
 )
 from mlflow_conformal.store.entries import Move
 from mlflow_conformal.store.model_page import refresh_model
-from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.store.registry import ModelRef, name_in, under_name
 
 
 def enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
@@ -106,6 +106,9 @@ def _first_attempt(run_id: str, fresh: Decision) -> Decision:
     if (stored := read_record(run_id)) is None:
         return replace(fresh, repeated=True, run_id=run_id)
     try:
-        return pydantic.TypeAdapter(Decision).validate_python({**stored, "repeated": True, "run_id": run_id})
+        first = pydantic.TypeAdapter(Decision).validate_python({**stored, "repeated": True, "run_id": run_id})
     except pydantic.ValidationError:
         raise InputError(f"{names.DECISION_FILE} of run {run_id} is damaged. Delete that run.") from None
+    # The model may have been renamed since.
+    incumbent = first.incumbent and under_name(first.incumbent, name_in(fresh.model))
+    return replace(first, model=fresh.model, incumbent=incumbent)

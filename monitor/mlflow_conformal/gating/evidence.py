@@ -43,9 +43,10 @@ def monitoring_evidence(
         -windows:
     ]
     # Rows from before the calibration rows are likely to be training rows, which leave no trace.
-    fresh = list(
-        takewhile(lambda each: not commits.summary(each.step).reuses(spec.rare_rows), reversed(settled))
-    )
+    # An excluded or pending window may hold calibration rows too.
+    steps = (each.window.step for each in reversed(records))
+    unseen = set(takewhile(lambda step: not commits.summary(step).reuses(spec.rare_rows), steps))
+    fresh = [each for each in reversed(settled) if each.step in unseen]
     until, labels = None, 0.0
     for window in fresh:
         if labels < min_rows and window.metrics[names.ROWS_LABELLED]:

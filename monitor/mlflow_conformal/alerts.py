@@ -52,7 +52,7 @@ class Notice:
     """A change in an alert's state or severity, as handed to a channel.
 
     ``model`` is a URI such as ``models:/churn/3``; ``url`` opens the series run in the MLflow UI.
-    ``tenure`` counts the times that the version has held its alias with this alert firing.
+    ``tenure`` rises whenever an alert that was ended may fire again, as after a rollback.
     """
 
     alert: Alert

@@ -140,6 +140,27 @@ def test_a_new_version_is_not_charged_with_what_the_old_one_served():
     assert heard(notices) == [("coverage_under", "firing"), ("coverage_under", "resolved")]
 
 
+def test_a_channel_that_was_dropped_does_not_keep_a_rollback_from_paging_under_a_new_key():
+    client, notices, data = mlflow.MlflowClient(), [], rows(2, noise=2)
+    client.set_registered_model_alias("m", "champion", register()[-1])
+    with receiving() as dropped:
+        mc.monitor("models:/m@champion", data, time="ts", webhook=dropped.url, on_alert=notices.append)
+    for holder, rows_now in ((register()[-1], rows(2, first=2)), ("1", data)):
+        client.set_registered_model_alias("m", "champion", holder)
+        mc.monitor("models:/m@champion", rows_now, time="ts", on_alert=notices.append)
+    assert [each.alert.state for each in notices] == ["firing", "resolved", "firing"]
+    assert len({each.key for each in notices}) == 3
+
+
+def test_an_alert_that_a_restatement_brings_back_has_a_new_key():
+    uri, notices, data = register(), [], pd.concat([rows(2), rows(1, first=2, noise=3)])
+    for options in ({}, {"exclude": "2025-03-05", "restate": True}, {"exclude": "none", "restate": True}):
+        for _retry in range(2):
+            mc.monitor(uri, data, time="ts", on_alert=notices.append, **options)
+    assert [each.alert.state for each in notices] == ["firing", "resolved", "firing"]
+    assert len({each.key for each in notices}) == 3
+
+
 def test_runs_by_hand_lose_no_ending_and_a_rollback_pages_under_a_new_key():
     client, notices, data = mlflow.MlflowClient(), [], rows(2, noise=2)
     first = register()

@@ -115,6 +115,8 @@ def resolve_all(
     commits: CommitLog, channels: Sequence[Channel], message: str, now: datetime, delivery: Delivery
 ) -> bool:
     """Send a series' alerts as resolved, and leave its state. False while a channel has yet to hear that."""
+    given = {each.key for each in channels}
+    was_owed = not given.isdisjoint(commits.outbox.delivered)
     while True:
         _deliver(
             commits,
@@ -122,12 +124,15 @@ def resolve_all(
             lambda alerts: commits.outbox.as_resolved(alerts, message, now.isoformat()),
             delivery,
         )
-        if commits.outbox.delivered or not (commits.state and commits.state.firing):
-            return not commits.outbox.delivered
+        # A channel that jobs no longer have may never hear, and the others must not wait for it.
+        left = commits.outbox.delivered
+        has_ended = not left or (was_owed and given.isdisjoint(left))
+        if not (has_ended and commits.state and commits.state.firing):
+            return not left
         # After a rollback the same alerts fire again, and a receiver must not drop them as repeats. This
         # commit also makes a job that was about to send them look again.
         if commits.commit_outbox(replace(commits.outbox, tenure=commits.outbox.tenure + 1)):
-            return True
+            return not left
 
 
 def _deliver(commits: CommitLog, channels: Sequence[Channel], select: Select, delivery: Delivery) -> None:

@@ -24,8 +24,8 @@ class Lease:
 class Outbox:
     """``delivered`` maps a channel and an alert's id to the state and severity that it last got.
 
-    That is "" if none has got through yet. ``tenure`` counts the times that the version has held its alias
-    with an alert firing.
+    That is "" if none has got through yet. ``tenure`` rises whenever an alert that was ended may fire
+    again, as after a rollback or a restatement, so that its notice gets a new key.
     """
 
     delivered: Mapping[str, Mapping[str, str]] = field(default_factory=dict)

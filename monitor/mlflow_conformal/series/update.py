@@ -96,7 +96,7 @@ def update_series(
                 "This series corrects its threshold, and restating it would end that. Add --adapt to work "
                 "the threshold out again, or --reset-threshold to return to calibration's."
             )
-        outbox = Outbox(superseded.outbox.delivered)
+        outbox = Outbox(superseded.outbox.delivered, tenure=superseded.outbox.tenure + 1)
         alerts = alert_records.inherit(alerts, superseded.state.alert_records, outbox, policy)
     state = replace(state, alert_records=alerts, findings=findings)
     status = judge_status(state, windows.records.values(), policy, had_rows=measured.is_evidence)

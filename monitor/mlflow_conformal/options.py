@@ -401,9 +401,16 @@ class SilenceOptions:
 @dataclass(frozen=True)
 class RetireOptions:
     stream: str | None = option(None, "NAME", "Retire only this stream. Default: all.", min_length=1)
+    version: int | None = option(None, "N", "Retire only this version, until its next job.", ge=1)
     reason: str | None = option(None, "TEXT", "Why, for the record.")
     undo: bool = option(False, None, "Let jobs monitor it again.")
     channels: DestinationOptions = DestinationOptions()
+
+    def __post_init__(self) -> None:
+        if self.undo and self.version:
+            raise InputError(
+                f"undo takes no version, got {self.version}. A version is monitored again by its next job."
+            )
 
 
 Score = Literal["lac", "aps", "raps", "absolute", "normalized", "cqr"]

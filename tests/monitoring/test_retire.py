@@ -11,7 +11,8 @@ import mlflow_conformal as mc
 from mlflow_conformal.monitoring import delivery
 from mlflow_conformal.monitoring.fleet import status
 from tests.support.crashing import before_each_write
-from tests.support.monitored import command, points, register
+from tests.support.fleet import lineage
+from tests.support.monitored import command, points, register, rows
 from tests.support.paging import Paged, report, version
 from tests.support.receiver import receiving
 
@@ -96,6 +97,55 @@ def test_one_stream_retires_alone_and_undo_brings_its_alert_back():
     assert "retired" not in report(run_id)
 
 
+def test_a_version_that_is_left_behind_is_named_and_retires_alone_until_its_next_job(capsys):
+    client, notices, data = mlflow.MlflowClient(), [], rows(2, noise=3)
+    for alias in ("champion", "challenger"):
+        client.set_registered_model_alias("m", alias, register()[-1])
+    mc.monitor("models:/m@champion", rows(2), time="ts")
+    mc.monitor("models:/m@challenger", data, time="ts", on_alert=notices.append)
+    client.delete_registered_model_alias("m", "challenger")
+    assert (status().exit_code, "retire m --version 2`" in status().notes[0]) == (3, True)
+    with pytest.raises(mc.InputError, match="No job has monitored m v3"):
+        mc.retire("m", version=3)
+    assert command(capsys, "retire", "m", "--version", 2, "--undo")[0] == 2
+    first, again = (mc.retire("m", version="2", on_alert=notices.append) for _ in range(2))
+    assert (first.retirement, first.exit_code) == (again.retirement, 0)
+    assert (status().exit_code, [each.version for each in status().monitors]) == (0, ["1"])
+    assert client.get_model_version("m", "2").tags["conformal.status"] == "retired"
+    assert mc.monitor("models:/m@champion", rows(2), time="ts").status == "ok"
+
+    result = mc.monitor("models:/m/2", data, time="ts", on_alert=notices.append)
+    resumed = client.get_model_version("m", "2")
+    assert (result.status, resumed.tags["conformal.status"], status().exit_code) == (
+        "alert",
+        "alert",
+        3,
+    )
+    assert [each.alert.state for each in notices if each.alert.kind == FIRES[0]] == [
+        "firing",
+        "resolved",
+        "firing",
+    ]
+    assert len({each.key for each in notices}) == len(notices)
+    assert "retired" not in report(result.run_id) + resumed.description
+
+
+@pytest.mark.parametrize("part", [{"stream": "shadow"}, {"version": 1}])
+def test_a_version_that_is_served_after_its_shadow_was_retired_is_unmonitored(part):
+    model = lineage(name="m")
+    model.monitor("/1", stream="shadow")
+    mc.retire("m", **part)
+    assert model.gate(1).promoted
+    assert (model.shown[0], [each.version for each in status().unmonitored]) == ("unmonitored", ["1"])
+
+
+def test_the_experiment_of_a_retired_model_can_be_deleted():
+    run = mlflow.get_run(Paged(register()).job(noise=1).run_id)
+    mc.retire("m")
+    mlflow.delete_experiment(run.info.experiment_id)
+    assert (status().monitors, status("m").exit_code, status(update_tags=True).notes) == ((), 0, ())
+
+
 def test_a_job_that_was_about_to_page_does_not():
     model, read = Paged(register()), delivery.read_controls
     once = [lambda: mc.retire("m")]
@@ -139,10 +189,13 @@ def test_a_repeat_finishes_a_retirement_that_died_at_any_write():
     assert fatal > 5
 
 
-def test_the_incident_of_a_deleted_model_can_still_be_resolved():
+@pytest.mark.parametrize("name_is_taken", [False, True])
+def test_the_incident_of_a_deleted_model_can_still_be_resolved(name_is_taken):
     model = Paged(register())
     model.job(noise=3)
     mlflow.MlflowClient().delete_registered_model("m")
+    if name_is_taken:
+        register()
     assert mc.retire("m").exit_code == 1
     for _ in range(2):
         assert mc.retire("m", on_alert=model.notices.append).exit_code == 0

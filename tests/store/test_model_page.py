@@ -155,6 +155,18 @@ def test_status_can_write_that_a_monitor_has_stopped():
     assert model.shown == ("stopped", "Monitor stopped")
 
 
+def test_a_rollback_stops_no_monitor_whose_job_still_runs():
+    model = lineage(2)
+    model.gate(1)
+    with days_ago(5):
+        model.monitor()
+    model.gate(2)
+    model.monitor()
+    mc.rollback(model.name)
+    assert (status().exit_code, model.shown[0]) == (0, "ok")
+    assert status(now=datetime.now(UTC) + timedelta(days=3)).exit_code == 4
+
+
 def test_a_long_description_is_kept_whole_and_the_tags_are_still_written():
     model = lineage()
     MlflowClient().update_registered_model(model.name, "é" * 4_990)

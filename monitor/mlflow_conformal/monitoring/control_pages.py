@@ -14,6 +14,7 @@ from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import decorate, is_active
+from mlflow_conformal.store.control_log import retirement_of
 from mlflow_conformal.store.description import run_description, set_description_block, status_marker
 from mlflow_conformal.store.documents import download, upload
 from mlflow_conformal.store.entries import Series
@@ -63,8 +64,10 @@ def shows_retired(series: Series) -> bool:
 
 def show_retired(name: str, series: Sequence[Series], controls: Controls) -> None:
     for each in series:
-        if (retirement := controls.retirement(each.stream)) and _tags(each) is not None:
+        if (retirement := retirement_of(each, controls)) and _tags(each) is not None:
             _show(each, RETIRED, retirement)
+            if retirement.version:
+                decorate(f"the report of {each.model}", partial(_have_drawn_again, each))
             if retirement.stream is None and (ref := _version(each)):
                 describe_silences(ref, ())
     refresh_model(name, afresh=True)
@@ -72,7 +75,7 @@ def show_retired(name: str, series: Sequence[Series], controls: Controls) -> Non
 
 def show_resumed(name: str, series: Sequence[Series], controls: Controls) -> None:
     for each in series:
-        if shows_retired(each) and not controls.retirement(each.stream):
+        if shows_retired(each) and not retirement_of(each, controls):
             decorate(f"the report of {each.model}", partial(_have_drawn_again, each, tenures=1))
             _show(each, "stopped", next(act for act in reversed(controls.log) if act.action == "resume"))
     refresh_model(name, afresh=True)

@@ -1,5 +1,6 @@
 """The state of every monitored model, without running anything."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from mlflow_conformal.stats.alarms.alarm_state import Shortfall
 from mlflow_conformal.store.aliases import bypassed_aliases
 from mlflow_conformal.store.catalog import Catalog, MissingHistoryError
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.control_log import is_retired
 from mlflow_conformal.store.fleet_reading import read_fleet
 from mlflow_conformal.store.last_job import LastJob
 from mlflow_conformal.store.lost_history import lost_histories
@@ -110,23 +112,25 @@ def status(name: str | None = None, *, now: datetime | None = None, update_tags:
             try:
                 model = model_status(catalog, now, versions)
             except MissingHistoryError as error:
-                lines.append(_missing(catalog.name, None))
-                notes.append(str(error))
+                if not is_retired(catalog.name):
+                    lines.append(_missing(catalog.name, None))
+                    notes.append(str(error))
                 continue
             lines += [_line(each, model, now) for each in model.monitors]
             notes += [each.fault for each in model.monitors if each.fault]
-            if name:
-                ended = (model.controls.retirement(stream) for _, stream in sorted(model.retired, key=str))
-                notes += [each.line() for each in ended if each]
+            notes += [each.line() for each in model.retired if name]
+            notes += _left_behind(model)
             for served in (each for each in model.served() if each.monitor is None):
                 unmonitored.append(_unmonitored(catalog, served))
                 notes += _unwatched(catalog.name, served)
             bypassed += bypassed_aliases(catalog.name) if model.model else []
         for ref, why in lost_histories(name):
-            lines.append(_missing(ref.name, ref.version))
-            notes.append(why)
+            if not is_retired(ref.name):
+                lines.append(_missing(ref.name, ref.version))
+                notes.append(why)
         for catalog, _ in fleet if update_tags else ():
-            refresh_model(catalog.name, in_full=True)
+            if not (catalog.is_deleted and is_retired(catalog.name)):
+                refresh_model(catalog.name, in_full=True)
     return Overview(
         tuple(lines), tuple(bypassed), tuple(dict.fromkeys([*notes, *unwritten])), tuple(unmonitored)
     )
@@ -195,6 +199,16 @@ def _missing(name: str, version: str | None) -> MonitorStatus:
 def _unmonitored(catalog: Catalog, served: Served) -> MonitorStatus:
     uri = f"models:/{catalog.name}/{served.version}"
     return MonitorStatus(uri, served.stream, "unmonitored", catalog.name, served.version)
+
+
+def _left_behind(model: ModelStatus) -> Iterator[str]:
+    name, served = model.catalog.name, {each.version for each in model.served()}
+    for each in model.monitors:
+        if each.status == "stopped" and not each.left_for and each.version not in served:
+            yield (
+                f"{name} v{each.version} holds no alias, and its monitor has stopped. If it is no longer "
+                f"in use, run `mlflow-conformal retire {shlex.quote(name)} --version {each.version}`."
+            )
 
 
 def _unwatched(name: str, served: Served) -> Iterator[str]:

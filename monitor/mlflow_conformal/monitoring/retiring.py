@@ -17,10 +17,10 @@ from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.catalog import Catalog, open_catalog
+from mlflow_conformal.store.catalog import Catalog, find_catalog, open_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import add_note, store_errors
-from mlflow_conformal.store.control_log import add_control, controlled_catalog, require_name
+from mlflow_conformal.store.control_log import add_control, controlled_catalog, require_name, retirement_of
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.documents import DamagedHistoryError
 from mlflow_conformal.store.entries import Series
@@ -65,6 +65,7 @@ def retire(
     name: str,
     *,
     stream: str | None = None,
+    version: int | str | None = None,
     reason: str | None = None,
     undo: bool = False,
     webhook: str | Sequence[str] = (),
@@ -82,6 +83,7 @@ def retire(
     Args:
         name: The registered model's name.
         stream: Retire only this stream; by default all.
+        version: Retire only this version, such as a refused candidate, until a job monitors it again.
         reason: Why, for the record.
         undo: Let jobs monitor it again.
         webhook, email, on_alert: The channels that its jobs were given.
@@ -99,9 +101,9 @@ def run_retire(
     require_name(name)
     stream, now = options.stream, datetime.now(UTC)
     channels = open_channels(**vars(options.channels), on_alert=on_alert)
-    control = Control(
-        "resume" if options.undo else "retire", current_user(), now, options.reason or "", stream=stream
-    )
+    version = str(options.version) if options.version else None
+    control = Control("retire", current_user(), now, options.reason or "", stream=stream, version=version)
+    control = replace(control, action="resume") if options.undo else control
     with store_errors() as notes:
         if not options.undo and (deleted := _of_deleted_model(name, stream, channels, now)):
             return replace(deleted, notes=tuple(notes))
@@ -109,9 +111,13 @@ def run_retire(
         series = _series(catalog, stream) if catalog else []
         if not (catalog and series):
             raise InputError(_nothing_monitored(name, stream, catalog))
+        if version:
+            series = _of_version(name, series, version)
         streams = {stream, *(each.stream for each in series)}
 
         def is_needed(controls: Controls) -> bool:
+            if version:
+                return not all(retirement_of(each, controls) for each in series)
             return any(bool(controls.retirement(each)) == options.undo for each in streams)
 
         controls = add_control(catalog, control, is_needed)
@@ -119,7 +125,8 @@ def run_retire(
             show_resumed(name, series, controls)
             did = control.sentence() if control in controls.log else "It is not retired."
             return Retirement(name, f"{name}: {did}", None, notes=tuple(notes))
-        retirement, delivery = controls.retirement(stream), Delivery()
+        retirement = retirement_of(series[0], controls) if version else controls.retirement(stream)
+        delivery = Delivery()
         if retirement is None:
             raise JobError(f"Somebody has just undone the retirement of {name}. Ask them, then try again.")
         logs = _readable(series)
@@ -175,13 +182,16 @@ def _of_deleted_model(
     name: str, stream: str | None, channels: list[Channel], now: datetime
 ) -> Retirement | None:
     """Resolve the incidents of a model that was deleted before it was retired. None if it was not."""
-    if registered_model(name) or all(each.created for each in former_catalogs(name)):
+    if all(each.created for each in former_catalogs(name)):
+        return None
+    # The jobs of a new model of that name resolve them, once there are any.
+    if (successor := registered_model(name)) and (catalog := find_catalog(name)) and _series(catalog, None):
         return None
     orphans = [each for each in of_deleted_models(name) if stream in (None, each.series.stream)]
     logs, delivery = _readable([each.series for each in orphans]), Delivery()
     channels = [*channels, *from_environment(_holders(logs).keys() - {each.key for each in channels})]
     resolve_orphans(orphans, channels, now, delivery)
-    message = f"{name} was deleted, so it is no longer monitored."
+    message = f"{'The earlier ' if successor else ''}{name} was deleted, so it is no longer monitored."
     return Retirement(
         name, message, None, tuple(delivery.sent), tuple(delivery.failed), _still_open(logs, channels)
     )
@@ -199,6 +209,12 @@ def with_incidents_ended(unknown: UnknownModelError, channels: Sequence[Channel]
 def _series(catalog: Catalog, stream: str | None) -> list[Series]:
     current = (generations[-1] for generations in runs.all_series(catalog).values())
     return [each for each in current if stream in (None, each.stream)]
+
+
+def _of_version(name: str, series: Sequence[Series], version: str) -> list[Series]:
+    if own := [each for each in series if each.model == f"models:/{name}/{version}"]:
+        return own
+    raise InputError(f"No job has monitored {name} v{version} there. Check the version with `status`.")
 
 
 def _nothing_monitored(name: str, stream: str | None, catalog: Catalog | None) -> str:
@@ -225,10 +241,10 @@ def _resolve(
     delivery: Delivery,
 ) -> None:
     for commits in logs:
-        retirement = controls.retirement(commits.series.stream)
-        assert retirement is not None
-        message = f"{name} is no longer monitored. {retirement.sentence()}"
-        resolve_all(commits, channels, message, retirement.at, delivery)
+        if retirement := retirement_of(commits.series, controls):
+            subject = f"{name} v{retirement.version}" if retirement.version else name
+            message = f"{subject} is no longer monitored. {retirement.sentence()}"
+            resolve_all(commits, channels, message, retirement.at, delivery)
 
 
 def _holders(logs: Sequence[CommitLog]) -> dict[str, int]:

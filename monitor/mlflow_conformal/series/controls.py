@@ -11,7 +11,7 @@ from mlflow_conformal.text import when
 
 @dataclass(frozen=True)
 class Control:
-    """One act, with who did it, when and why. It is for every ``kind`` or ``stream`` where that is None."""
+    """One act, with who did it, when and why. A ``kind``, ``stream`` or ``version`` of None means all."""
 
     action: Literal["silence", "end_silence", "retire", "resume"]
     by: str
@@ -20,10 +20,12 @@ class Control:
     until: datetime | None = None
     kind: AlertKind | None = None
     stream: str | None = None
+    version: str | None = None
 
     def sentence(self, zone: str = "UTC") -> str:
         notices = f"{self.kind} notices" if self.kind else "all notices"
         monitoring = f"monitoring of the stream {self.stream}" if self.stream else "monitoring"
+        monitoring += f" for v{self.version}" if self.version else ""
         did = {
             "silence": f"silenced {notices} until {when(self.until or self.at, zone, clock=True)} {zone}",
             "end_silence": f"ended the silence of {notices}",
@@ -66,8 +68,13 @@ class Controls:
     def retirement(self, stream: str | None) -> Control | None:
         """Return the act that keeps a stream retired, or with None the whole model."""
         acts = (each for each in reversed(self.log) if each.action in ("retire", "resume"))
-        last = next((each for each in acts if each.stream in (None, stream)), None)
+        last = next((each for each in acts if each.stream in (None, stream) and not each.version), None)
         return last if last and last.action == "retire" else None
+
+    def version_retirement(self, version: str, stream: str) -> Control | None:
+        """Return the last act that retired one version's stream. It holds back no job."""
+        acts = (each for each in reversed(self.log) if each.version == version)
+        return next((each for each in acts if each.stream in (None, stream)), None)
 
 
 def is_muted(alert: Alert, silences: Iterable[Control]) -> bool:

@@ -4,12 +4,18 @@ Whoever writes number n has seen the n before it, so racing writers lose nothing
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.store import schema
+from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import Catalog, add_once, find_catalog, known_params, read_params
+from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.ownership import look_up
 from mlflow_conformal.store.registry import resolve
+from mlflow_conformal.store.remedies import MissingHistoryError
 
 
 def controls_in(params: Mapping[str, str]) -> Controls:
@@ -30,6 +36,24 @@ def read_controls(name: str) -> Controls:
     """Return a model's controls as they are now."""
     catalog = find_catalog(name)
     return controls_in(read_params(catalog.run_id)) if catalog else Controls()
+
+
+def retirement_of(series: Series, controls: Controls) -> Control | None:
+    """Return the act that keeps a series retired. That of one version lasts until its next job."""
+    if act := controls.retirement(series.stream):
+        return act
+    if act := controls.version_retirement(series.model.rpartition("/")[2], series.stream):
+        heartbeat = runs.read_heartbeat(run.data.tags if (run := runs.series_run(series)) else {})
+        return None if heartbeat and heartbeat.ran_at > act.at else act
+    return None
+
+
+def is_retired(name: str) -> bool:
+    """Whether a whole model is retired, even if the experiment of its series has since been deleted."""
+    with suppress(MissingHistoryError):
+        if catalog := look_up(name):
+            return bool(controls_in(known_params(replace(catalog, is_deleted=False))).retirement(None))
+    return False
 
 
 def require_name(name: object) -> None:

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from mlflow_conformal import names
-from mlflow_conformal.series.controls import Controls
+from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_history import follows_tag
 from mlflow_conformal.store.catalog import Catalog, known_params
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import decorate, is_active, known_run
-from mlflow_conformal.store.control_log import controls_in
+from mlflow_conformal.store.control_log import controls_in, retirement_of
 from mlflow_conformal.store.entries import Heartbeat, Series, digest, version_identity
 from mlflow_conformal.store.last_job import LastJob, from_history, is_current, last_job_tag, read_last_job
 from mlflow_conformal.store.listings import registered_model, versions_of
@@ -82,12 +82,12 @@ class Served:
 
 @dataclass(frozen=True)
 class ModelStatus:
-    """``model`` is the registered one, or None outside the registry. Retired streams have no monitor here."""
+    """``model`` is the registered one, or None outside the registry. What is ``retired`` has no monitor."""
 
     catalog: Catalog
     model: Any
     monitors: tuple[Monitor, ...]
-    retired: frozenset[tuple[str | None, str]]
+    retired: tuple[Control, ...]
     controls: Controls
 
     def served(self) -> list[Served]:
@@ -102,7 +102,7 @@ class ModelStatus:
         found = {(each.version, each.series.stream): each for each in current}
         awaited = {(each.left_for, each.series.stream) for each in self.monitors if each.left_for}
         awaited = {each for each in awaited if each[0] in versions or not versions}
-        known = {version for version, _ in (*found, *awaited, *self.retired)}
+        known = {version for version, _ in (*found, *awaited)}
         if not self.controls.retirement(names.DEFAULT_STREAM):
             awaited |= {(version, names.DEFAULT_STREAM) for version in versions - known}
         served = [
@@ -126,15 +126,14 @@ def model_status(catalog: Catalog, now: datetime, versions: Sequence[Any] | None
         existing = tuple(digest(version_identity(catalog.key, each)) for each in versions)
         current = [each for each in current if each.key.startswith(existing)]
     current.sort(key=lambda each: (len(each.model), each.model, each.stream))
-    retired = {each for each in current if controls.retirement(each.stream)}
+    retired = {each: act for each in current if (act := retirement_of(each, controls))}
     found = [
         _monitor(each, runs.series_run(each) if is_job else known_run(each.run_id), model, catalog, now)
         for each in current
         if each not in retired
     ]
     monitors = tuple(_completed(each, is_job=is_job) for each in _with_replaced(found))
-    ended = frozenset((_version(each, model), each.stream) for each in retired)
-    return ModelStatus(catalog, model, monitors, ended, controls)
+    return ModelStatus(catalog, model, monitors, tuple(retired.values()), controls)
 
 
 def _monitor(series: Series, run: Any, model: Any, catalog: Catalog, now: datetime) -> Monitor:
@@ -161,7 +160,14 @@ def _with_replaced(monitors: Sequence[Monitor]) -> Iterator[Monitor]:
             other.version == each.left_for or (other.follows == each.follows and _ran(other) > _ran(each))
             for other in alike
         )
-        yield replace(each, status="replaced", fault=None) if has_heir else each
+        # After a rollback, the job that will come back to this version last ran on another.
+        is_awaited = any(
+            other.left_for == each.version and not other.status for other in alike if other.left_for
+        )
+        if has_heir:
+            yield replace(each, status="replaced", fault=None)
+        else:
+            yield replace(each, status="") if is_awaited and each.status == "stopped" else each
 
 
 def _completed(monitor: Monitor, *, is_job: bool) -> Monitor:

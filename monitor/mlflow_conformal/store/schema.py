@@ -261,6 +261,7 @@ class Control(Stored, of=controls.Control, version=2):
     until: datetime | None
     kind: alerts.AlertKind | None
     stream: str | None
+    version: str | None = field(version=2, absent=None)
 
 
 class Exclusion(Stored, of=exclusions.Exclusion, version=2):

@@ -114,15 +114,21 @@ def labels_of(labels: pd.DataFrame, row_keys: Sequence[Hashes], as_of: datetime)
         labels = labels.astype({"label": "category"})
     labels = labels[labels["time"] <= as_of]
     index = pd.Index(labels["key"])
-    matches = [index.get_indexer(each) for each in row_keys] if index.is_unique else []
-    is_plain = matches and np.min(matches, axis=0).max(initial=-1) < 0
-    places = np.max(matches, axis=0) if is_plain else _latest(labels, row_keys)
+    is_repeat, distinct = index.duplicated(), index.drop_duplicates()
+    matches = np.array([distinct.get_indexer(each) for each in row_keys])
+    places = np.append(np.flatnonzero(~is_repeat), -1)[matches.max(axis=0)]
+    # Ranking is slow, and only the few rows with several labels need it.
+    is_repeated = np.append(distinct.isin(index[is_repeat]), False)
+    if (several := (matches.min(axis=0) >= 0) | is_repeated[matches].any(axis=0)).any():
+        keys = [each[several] for each in row_keys]
+        theirs = np.flatnonzero(index.isin(np.concatenate(keys)))
+        places[several] = theirs[_latest(labels.iloc[theirs], keys)]
     found: ExtensionArray | Floats = pd.api.extensions.take(labels["label"].values, places, allow_fill=True)
     return found
 
 
 def _latest(labels: pd.DataFrame, row_keys: Sequence[Hashes]) -> Ints:
-    """Return the place of the label that counts for each row, or -1. Each counts from when it first came."""
+    """Return the place of the label that counts for each row. Each counts from when it first came."""
     values, rows = labels["label"], len(row_keys[0])
     order = [~spelled_as(values, spellings.NEVER_NAMES), labels["time"], ~spelled_as(values, PLACEHOLDERS)]
     ranked = labels[["key", "given"]].assign(
@@ -132,8 +138,7 @@ def _latest(labels: pd.DataFrame, row_keys: Sequence[Hashes]) -> Ints:
     pairs = pd.DataFrame({"key": np.concatenate(row_keys), "row": np.tile(np.arange(rows), len(row_keys))})
     pairs = pairs.merge(ranked, on="key").sort_values(["rank", "given", "place"])
     chosen = pairs.drop_duplicates(["row", "rank", "meaning"]).drop_duplicates("row", keep="last")
-    places = np.full(rows, -1)
-    places[chosen["row"]] = chosen["place"]
+    places: Ints = chosen.sort_values("row")["place"].to_numpy()
     return places
 
 

@@ -119,8 +119,9 @@ def status(name: str | None = None, *, now: datetime | None = None, update_tags:
             lines += [_line(each, model, now) for each in model.monitors]
             notes += [each.fault for each in model.monitors if each.fault]
             notes += [each.line() for each in model.retired if name]
-            notes += _left_behind(model)
-            for served in (each for each in model.served() if each.monitor is None):
+            in_use = model.served()
+            notes += _left_behind(model, in_use)
+            for served in (each for each in in_use if each.monitor is None):
                 unmonitored.append(_unmonitored(catalog, served))
                 notes += _unwatched(catalog.name, served)
             bypassed += bypassed_aliases(catalog.name) if model.model else []
@@ -201,8 +202,8 @@ def _unmonitored(catalog: Catalog, served: Served) -> MonitorStatus:
     return MonitorStatus(uri, served.stream, "unmonitored", catalog.name, served.version)
 
 
-def _left_behind(model: ModelStatus) -> Iterator[str]:
-    name, served = model.catalog.name, {each.version for each in model.served()}
+def _left_behind(model: ModelStatus, in_use: Sequence[Served]) -> Iterator[str]:
+    name, served = model.catalog.name, {each.version for each in in_use}
     for each in model.monitors:
         if each.status == "stopped" and not each.left_for and each.version not in served:
             yield (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError, JobError
@@ -102,8 +102,8 @@ def run_retire(
     stream, now = options.stream, datetime.now(UTC)
     channels = open_channels(**vars(options.channels), on_alert=on_alert)
     version = str(options.version) if options.version else None
-    control = Control("retire", current_user(), now, options.reason or "", stream=stream, version=version)
-    control = replace(control, action="resume") if options.undo else control
+    action: Literal["resume", "retire"] = "resume" if options.undo else "retire"
+    control = Control(action, current_user(), now, options.reason or "", stream=stream, version=version)
     with store_errors() as notes:
         if not options.undo and (deleted := _of_deleted_model(name, stream, channels, now)):
             return replace(deleted, notes=tuple(notes))
@@ -212,7 +212,7 @@ def _series(catalog: Catalog, stream: str | None) -> list[Series]:
 
 
 def _of_version(name: str, series: Sequence[Series], version: str) -> list[Series]:
-    if own := [each for each in series if each.model == f"models:/{name}/{version}"]:
+    if own := [each for each in series if each.version == version]:
         return own
     raise InputError(f"No job has monitored {name} v{version} there. Check the version with `status`.")
 

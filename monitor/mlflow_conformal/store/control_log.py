@@ -42,7 +42,7 @@ def retirement_of(series: Series, controls: Controls) -> Control | None:
     """Return the act that keeps a series retired. That of one version lasts until its next job."""
     if act := controls.retirement(series.stream):
         return act
-    if act := controls.version_retirement(series.model.rpartition("/")[2], series.stream):
+    if act := controls.version_retirement(series.version, series.stream):
         heartbeat = runs.read_heartbeat(run.data.tags if (run := runs.series_run(series)) else {})
         return None if heartbeat and heartbeat.ran_at > act.at else act
     return None

@@ -41,6 +41,11 @@ class Series:
     restated_from: str = ""
 
     @property
+    def version(self) -> str:
+        """The version's number, if the model is a registered one."""
+        return self.model.rpartition("/")[2]
+
+    @property
     def url(self) -> str:
         return run_url(self.experiment_id, self.run_id, f"artifacts/{names.REPORT_PAGE}")
 

@@ -137,7 +137,8 @@ def model_status(catalog: Catalog, now: datetime, versions: Sequence[Any] | None
 
 
 def _monitor(series: Series, run: Any, model: Any, catalog: Catalog, now: datetime) -> Monitor:
-    version, tags = _version(series, model), run.data.tags if run else {}
+    version = series.version if model else None
+    tags = run.data.tags if run else {}
     heartbeat = runs.read_heartbeat(tags)
     follows = runs.follows(series, heartbeat) if heartbeat else None
     meant = _meant(follows, model) if follows and follows != series.model else version
@@ -200,10 +201,6 @@ def _holders(model: Any) -> dict[str, str]:
 
 def _aliases_of(version: str | None, holders: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(sorted(alias for alias, holder in holders.items() if holder == version))
-
-
-def _version(series: Series, model: Any) -> str | None:
-    return series.model.rpartition("/")[2] if model else None
 
 
 def _ran(monitor: Monitor) -> float:

@@ -78,3 +78,28 @@ def test_a_bad_line_is_numbered_after_blocks_that_were_not_parsed(small_blocks, 
     (path := tmp_path / "rows.jsonl").write_text('{"n": 1}\n' * 5_000 + '{"n": \n' + '{"n": 1}\n' * 5_000)
     with pytest.raises(InputError, match="row 5001: "):
         open_source(path)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize("asked", ["true_label", "True Label", "TRUE_LABEL"])
+def test_a_key_that_is_respelled_within_a_file_stays_one_column(small_blocks, tmp_path, as_array, asked):
+    keys = ["true_label"] * 2_000 + ["True Label"] * 2_000 + ["TRUE_LABEL"] * 2_000
+    records = [{"n": n, key: n % 7} for n, key in enumerate(keys)]
+    text = json.dumps(records) if as_array else "\n".join(map(json.dumps, records))
+    (path := tmp_path / "rows.json").write_text(text)
+    source = open_source(path)
+    rows = source.read({asked: "number", "n": "number"})
+    assert source.columns == ("n", "true_label")
+    assert rows[asked].tolist() == [n % 7 for n in range(6_000)]
+    assert rows["n"].tolist() == list(range(6_000))
+
+
+def test_alike_keys_that_share_even_one_line_are_separate_columns(small_blocks, tmp_path):
+    records = [{"t": 1, "y": 5}] * 2_000 + [{"T": 2, "Y": 6}] * 2_000 + [{"t": 3, "T": 4}]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+    source = open_source(path)
+    rows = source.read({"t": "number", "T": "number", "y": "number"})
+    assert source.columns == ("t", "y", "T")
+    assert rows["t"].value_counts().to_dict() == {1: 2_000, 3: 1}
+    assert rows["T"].value_counts().to_dict() == {2: 2_000, 4: 1}
+    assert rows["y"].value_counts().to_dict() == {5: 2_000, 6: 2_000}

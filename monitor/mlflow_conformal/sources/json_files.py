@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,6 +21,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources.json_shapes import has_only
 from mlflow_conformal.sources.parts import RawRows, Since, written_cells
 from mlflow_conformal.sources.streams import TextFile, last_line_end
+from mlflow_conformal.spellings import loose
 
 Records = list[dict[str, Any]]
 Wanted = list[tuple[str, Kind]]
@@ -56,15 +57,32 @@ class JsonFile:
         # Writers leave out null fields, so any line may bring a new column.
         for _ in self._blocks(_nothing_new):
             pass
-        self.header = Header(file.name, list(self._types))
+        self._respelled = self._respellings()
+        self.header = Header(file.name, [key for key in self._types if key not in self._respelled])
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         # A key that only other files have is null throughout this one.
         keys = {name: self.header.find(name) if self.header.matches(name) else name for name in columns}
         wanted = [(keys[name], kind) for name, kind in columns.items()]
-        for rows in self._blocks(partial(_by_arrow, wanted=wanted)):
+        is_respelled = not set(self._respelled.values()).isdisjoint(keys.values())
+        for rows in self._records() if is_respelled else self._blocks(partial(_by_arrow, wanted=wanted)):
             arrays = {name: _column(rows, keys[name], kind) for name, kind in columns.items()}
             yield RawRows(len(rows), arrays, from_text=True)
+
+    def _respellings(self) -> dict[str, str]:
+        """Map each key to the earlier one that it respells. Keys that share a line are separate columns."""
+        first = {loose(key): key for key in reversed(self._types)}
+        later = {key: first[loose(key)] for key in self._types if key != first[loose(key)]}
+        records = chain.from_iterable(self._blocks(_line_by_line))
+        while later and (record := next(records, None)) is not None:
+            spellings = Counter(later.get(key, key) for key in record)
+            later = {key: earlier for key, earlier in later.items() if spellings[earlier] < 2}
+        return later
+
+    def _records(self) -> Iterator[Records]:
+        """Yield the blocks with each key in its first spelling."""
+        for records in self._blocks(_line_by_line):
+            yield [{self._respelled.get(key, key): cell for key, cell in each.items()} for each in records]
 
     def _blocks(self, parse: Callable[[bytes, Types], Parsed | None]) -> Iterator[Parsed | Records]:
         if self._is_array:
@@ -143,6 +161,10 @@ def _read_ahead(items: Iterator[T], count: int) -> Iterator[T]:
     while held:
         held.extend(islice(items, 1))
         yield held.popleft()
+
+
+def _line_by_line(block: bytes, types: Types) -> Records | None:
+    return None
 
 
 def _nothing_new(block: bytes, types: Types) -> Sized | None:

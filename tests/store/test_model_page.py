@@ -105,6 +105,15 @@ def test_moves_by_hand_are_in_the_story_whether_a_job_or_only_the_next_gate_saw_
     assert "Agreed with risk. The check " in model.version(3).description
 
 
+def test_a_version_whose_alias_was_removed_says_so():
+    model = lineage(2)
+    assert model.gate(1).promoted
+    model.monitor()
+    MlflowClient().delete_registered_model_alias(model.name, "champion")
+    assert model.gate(2, alias="staging").promoted
+    assert re.search(r"Lost the alias\*\* champion, before .* Removed by hand", model.version(1).description)
+
+
 def test_a_refused_version_says_which_check_failed_and_leaves_the_model_as_it_was():
     model = lineage(2)
     model.monitor("/1")

@@ -84,8 +84,8 @@ def with_commands(
     retrain, since = advice.cause == "retrain", _from(split)
     if retrain and spec.fitted_hashes is None:
         note = (
-            f"Retrain it with the code that made it, on rows {since}, since `mlflow-conformal train` would "
-            "fit another kind of model. Then `calibrate` the new model, and `gate` it on later rows."
+            f"Retrain it with the code that made it, on rows {since}, since the train command would "
+            "fit another kind of model. Then calibrate the new model, and gate it on later rows."
         )
         return replace(advice, note=note)
     # A log's probabilities have been through the recalibrator, which only the features can fit anew.

@@ -83,7 +83,7 @@ def replaced_block(successors: Mapping[str, Term]) -> str:
     """Return, for a version's page, what took each alias that it has lost."""
     paragraphs = []
     for alias, term in successors.items():
-        opening = f"**Replaced by v{term.version}** as" if term.version else "**Replaced** by no version as"
+        opening = f"**Replaced by v{term.version}** as" if term.version else "**Lost the alias**"
         time = f", {_began(term.since, term)} UTC" if term.since else ""
         paragraphs.append(f"{opening} {fit(alias, 60)}{time}. {_why(term)}")
     return "\n\n".join(paragraphs)

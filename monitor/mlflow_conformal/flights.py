@@ -6,7 +6,8 @@ from importlib.util import find_spec
 import pandas as pd
 
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.options import MonitorOptions, TrainOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
+from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.training.train import train
 from mlflow_conformal.validation import parse_options
 

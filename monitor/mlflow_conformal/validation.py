@@ -18,7 +18,7 @@ from mlflow_conformal import limits
 from mlflow_conformal.alerts import KINDS
 from mlflow_conformal.durations import parse_duration
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import declared, is_required
+from mlflow_conformal.options.declaring import declared, is_required
 from mlflow_conformal.series.calendar import parse_window
 from mlflow_conformal.series.exclusions import FORGET, parse_days
 from mlflow_conformal.sources import parse_time
@@ -53,7 +53,7 @@ def given_keywords(group: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
 def parse_options(group: type[T], given: Mapping[str, Any], where: str = "") -> T:
     """Return a group of options from their values by name. ``where`` is their place in a file.
 
-    >>> from mlflow_conformal.options import LabelOptions
+    >>> from mlflow_conformal.options.rows import LabelOptions
     >>> parse_options(LabelOptions, {"label_delay": "36h"}).label_delay
     datetime.timedelta(days=1, seconds=43200)
     """

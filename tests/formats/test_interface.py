@@ -17,7 +17,7 @@ from mlflow_conformal.alerts import AlertKind, Severity
 from mlflow_conformal.cli.app import app
 from mlflow_conformal.gating.check import Check
 from mlflow_conformal.gating.rollback import Rollback
-from mlflow_conformal.options import MonitorOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.series.state import Status, Window, WindowState
 from mlflow_conformal.stats.metrics.margins import Ruling
 from mlflow_conformal.training.train_result import TrainResult

@@ -19,7 +19,7 @@ from mlflow_conformal.gating.policy import for_candidate, read_policy
 from mlflow_conformal.gating.rows import examine_rows
 from mlflow_conformal.gating.trial import TrialMeter
 from mlflow_conformal.measure.labelled_rows import LabelledRows
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally

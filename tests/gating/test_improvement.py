@@ -7,7 +7,7 @@ import mlflow_conformal as mc
 from mlflow_conformal.gating.absolute import absolute_checks
 from mlflow_conformal.gating.policy import for_candidate, stored_policy
 from mlflow_conformal.gating.relative import relative_checks, with_improvement
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.stats.metrics.comparison import Comparison
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally

@@ -10,7 +10,7 @@ from mlflow_conformal.monitoring.job_source import job_source
 from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.recording import Recorded
 from mlflow_conformal.monitoring.result import job_result
-from mlflow_conformal.options import MonitorOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.series.outbox import Lease
 from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.stores import MemoryStore

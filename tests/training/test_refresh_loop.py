@@ -10,7 +10,8 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.measure.labelled_rows import select_rows
-from mlflow_conformal.options import ReadOptions, RowOptions, TrainOptions
+from mlflow_conformal.options.rows import ReadOptions, RowOptions
+from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.training import train as training
 from mlflow_conformal.training.calibration_rows import without_fitted_rows

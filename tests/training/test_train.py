@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.options import TrainOptions
+from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.training import train as training
 from mlflow_conformal.training.boosting import split_rows
 from mlflow_conformal.training.leakage import giveaway_notes, is_id

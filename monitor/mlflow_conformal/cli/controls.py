@@ -10,7 +10,7 @@ from typer import Argument, Option
 from mlflow_conformal import names
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, say
-from mlflow_conformal.options import RetireOptions, SilenceOptions
+from mlflow_conformal.options.monitoring import RetireOptions, SilenceOptions
 from mlflow_conformal.text import counted
 
 if TYPE_CHECKING:

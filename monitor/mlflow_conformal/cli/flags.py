@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Option
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import declared, is_required
+from mlflow_conformal.options.declaring import declared, is_required
 
 Command = Callable[..., None]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import EvidenceOptions, GateOptions, Policy
+from mlflow_conformal.options.gating import EvidenceOptions, GateOptions, Policy
 
 if TYPE_CHECKING:
     from mlflow_conformal.gating.gate import Decision

@@ -11,7 +11,7 @@ from mlflow_conformal.cli.controls import print_timeline
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.options import ChannelOptions, MonitorOptions
+from mlflow_conformal.options.monitoring import ChannelOptions, MonitorOptions
 from mlflow_conformal.text import between, counted
 
 if TYPE_CHECKING:

@@ -12,14 +12,9 @@ from mlflow_conformal import names
 from mlflow_conformal.cli.flags import Json, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import (
-    CalibrationOptions,
-    PredictOptions,
-    ReadOptions,
-    RecalibrateOptions,
-    RuleOptions,
-    TrainOptions,
-)
+from mlflow_conformal.options.calibration import CalibrationOptions, RuleOptions
+from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.options.training import PredictOptions, RecalibrateOptions, TrainOptions
 from mlflow_conformal.text import exact_percent
 
 if TYPE_CHECKING:

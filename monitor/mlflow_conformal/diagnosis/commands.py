@@ -11,7 +11,8 @@ from zoneinfo import ZoneInfo
 from mlflow_conformal import limits
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.options import CalibrationOptions, declared
+from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.declaring import declared
 from mlflow_conformal.text import when
 
 _ESCAPES = {"\n": r"\n", "\t": r"\t"}

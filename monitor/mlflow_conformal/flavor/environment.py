@@ -18,14 +18,13 @@ _BUNDLED = (
     "errors.py",
     "limits.py",
     "names.py",
-    "options.py",
     "text.py",
     "stored.py",
     "spellings.py",
     "alerts.py",
     "durations.py",
 )
-_BUNDLED_FOLDERS = ("columns", "flavor", "model", "stats")
+_BUNDLED_FOLDERS = ("columns", "flavor", "model", "options", "stats")
 _ALWAYS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "scikit-learn", "scipy", "threadpoolctl")
 _OUR_NAME = "mlflow-conformal"
 

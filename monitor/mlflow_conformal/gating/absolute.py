@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.gating.check import Check, blocks, rule_on, to_accept
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.stats.metrics.margins import (
     FEWEST_ROWS,
     estimate_mean,

@@ -12,7 +12,7 @@ from mlflow_conformal.gating.enacting import enact, own_move
 from mlflow_conformal.gating.evidence import firing_alerts
 from mlflow_conformal.gating.policy import stored_policy
 from mlflow_conformal.gating.relative import with_improvement
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.stats.metrics.evaluation import run_metrics
 from mlflow_conformal.store.aliases import AliasState, find_version, read_alias
 from mlflow_conformal.store.copies import disown_copy

@@ -20,7 +20,7 @@ from mlflow_conformal.measure.labelled_rows import select_rows
 from mlflow_conformal.model.adaptation import CALIBRATED, Threshold, in_force
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.options import EvidenceOptions, GateOptions, Policy
+from mlflow_conformal.options.gating import EvidenceOptions, GateOptions, Policy
 from mlflow_conformal.spellings import as_known
 from mlflow_conformal.store.aliases import check_alias
 from mlflow_conformal.store.connection import store_errors

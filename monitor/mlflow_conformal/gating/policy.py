@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.settings_file import settings_in
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.validation import parse_options

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlflow_conformal.gating.absolute import coverage_limit, too_few
 from mlflow_conformal.gating.check import IMPROVEMENT, Check, figure, overall, rule_on, to_accept
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.stats.metrics.comparison import Comparison, Contrast, Loss

@@ -22,7 +22,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import FromSharedLog
 from mlflow_conformal.model.served import FromLog
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.metrics.comparison import Comparison

@@ -14,7 +14,7 @@ from mlflow_conformal.model.log_layout import VECTOR
 from mlflow_conformal.model.served import FromLog, served_columns
 from mlflow_conformal.model.tabular.outputs import class_columns
 from mlflow_conformal.names import DEFAULT_STREAM
-from mlflow_conformal.options import EvidenceOptions
+from mlflow_conformal.options.gating import EvidenceOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.store.registry import ModelRef, refreshed_from, resolve, share_base
 

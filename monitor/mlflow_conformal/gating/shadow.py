@@ -18,7 +18,7 @@ from mlflow_conformal.gating.relative import (
 )
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.model_schema import SUMMARY
-from mlflow_conformal.options import Policy
+from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.stats.metrics.comparison import compare_summaries
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import Summary

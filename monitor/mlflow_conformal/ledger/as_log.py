@@ -12,7 +12,7 @@ from mlflow_conformal.ledger.kept_rows import kept_segments, read_day
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.thresholds import Cutoffs
-from mlflow_conformal.options import RowOptions
+from mlflow_conformal.options.rows import RowOptions
 from mlflow_conformal.store.registry import ModelRef
 
 

@@ -11,7 +11,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.chunks import LabelTable, Progress, T, open_data, reduce_chunks
 from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options import ReadOptions, RowOptions
+from mlflow_conformal.options.rows import ReadOptions, RowOptions
 from mlflow_conformal.sources import Source
 
 

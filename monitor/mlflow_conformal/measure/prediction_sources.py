@@ -15,7 +15,7 @@ from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.log_layout import has_probabilities
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.model.served import FromLog, served_columns
-from mlflow_conformal.options import LogOptions, ServedOptions
+from mlflow_conformal.options.rows import LogOptions, ServedOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.store.registry import ModelRef
 

@@ -19,7 +19,7 @@ from mlflow_conformal.model.adaptation import in_force
 from mlflow_conformal.model.evaluate import read_segments
 from mlflow_conformal.model.predictions import Predictions, PredictionSource, score
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options import ReadOptions
+from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.series.read_plan import ReadPlan

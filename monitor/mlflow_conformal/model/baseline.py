@@ -13,7 +13,7 @@ from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.thresholds import KernelCutoffs, Mondrian, Split, Thresholds, Weighted
-from mlflow_conformal.options import CalibrationOptions
+from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.alarms.clustering import day_correlation
 from mlflow_conformal.stats.alarms.daily import daily_figures
 from mlflow_conformal.stats.arrays import Floats

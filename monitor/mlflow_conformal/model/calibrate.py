@@ -32,7 +32,8 @@ from mlflow_conformal.model.tabular.libraries import (
     gives_quantiles,
     own_classes,
 )
-from mlflow_conformal.options import CalibrationOptions, RuleOptions, Score, by_name
+from mlflow_conformal.options.calibration import CalibrationOptions, RuleOptions, Score
+from mlflow_conformal.options.declaring import by_name
 from mlflow_conformal.stats.arrays import Floats, Ints, Task
 from mlflow_conformal.stats.conformal.quantile import require_rows
 

@@ -12,7 +12,7 @@ from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.tabular.embedding import embed, fit_axes, weigh_axes
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted, group_keys
-from mlflow_conformal.options import CalibrationOptions
+from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.arrays import Floats, Ints
 from mlflow_conformal.stats.conformal.difficulty import fit_difficulty
 from mlflow_conformal.stats.conformal.kernel import Kernel, default_bandwidth

@@ -31,7 +31,7 @@ from mlflow_conformal.model.scoring import CLASS_SCORES, RowEstimates, Scorer
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.options import CalibrationOptions
+from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.conformal.scores import Band
 
 _FEATURELESS = ("split", "mondrian")

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mlflow_conformal.columns.values import as_numbers
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import RuleName, RuleOptions
+from mlflow_conformal.options.calibration import RuleName, RuleOptions
 from mlflow_conformal.stats.arrays import Bools, Floats, Task
 from mlflow_conformal.stats.outcomes import PredictionSets
 

@@ -15,7 +15,7 @@ from mlflow_conformal.monitoring.delivery import Delivery
 from mlflow_conformal.monitoring.notes import job_notes
 from mlflow_conformal.monitoring.recording import Recorded
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
-from mlflow_conformal.options import MonitorOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.stores import MemoryStore
 from mlflow_conformal.series.timeline import timeline

@@ -20,7 +20,7 @@ from mlflow_conformal.monitoring.recording import record
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
 from mlflow_conformal.monitoring.retiring import retired_job, with_incidents_ended
 from mlflow_conformal.notify import open_channels
-from mlflow_conformal.options import MonitorOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.control_log import known_controls

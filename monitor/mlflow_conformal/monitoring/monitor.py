@@ -10,7 +10,7 @@ from mlflow_conformal.errors import JobError
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.monitoring.job import run_monitor
 from mlflow_conformal.monitoring.result import MonitorResult
-from mlflow_conformal.options import MonitorOptions
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.validation import parse_keywords
 
 __all__ = ["MonitorResult", "monitor"]

@@ -25,17 +25,14 @@ from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS, DriftCheck
 from mlflow_conformal.monitoring.job_source import job_source
-from mlflow_conformal.options import (
+from mlflow_conformal.options.monitoring import (
     AlarmOptions,
     CorrectionOptions,
     DiagnosisOptions,
-    LabelOptions,
-    LedgerOptions,
-    LogOptions,
     MonitorOptions,
-    ReadOptions,
     WindowOptions,
 )
+from mlflow_conformal.options.rows import LabelOptions, LedgerOptions, LogOptions, ReadOptions
 from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.period import RECENT_WINDOWS

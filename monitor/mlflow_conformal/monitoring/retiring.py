@@ -12,7 +12,7 @@ from mlflow_conformal.monitoring.delivery import Delivery, resolve_all, resolve_
 from mlflow_conformal.monitoring.result import MonitorResult
 from mlflow_conformal.notify import Channel, open_channels
 from mlflow_conformal.notify.destinations import from_environment, how_to_give
-from mlflow_conformal.options import RetireOptions
+from mlflow_conformal.options.monitoring import RetireOptions
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.spellings import suggestion

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.monitoring.workers import Task, in_parallel
-from mlflow_conformal.options import MonitorEntry, declared
+from mlflow_conformal.options.declaring import declared
+from mlflow_conformal.options.monitoring import MonitorEntry
 from mlflow_conformal.settings_file import settings_in
 from mlflow_conformal.store.faults import without_secrets
 from mlflow_conformal.validation import parse_options, shown, unknown_keys

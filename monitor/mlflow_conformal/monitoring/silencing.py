@@ -7,7 +7,7 @@ from typing import Any
 from mlflow_conformal.durations import is_duration, parse_duration
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.monitoring.control_pages import show_silences
-from mlflow_conformal.options import SilenceOptions
+from mlflow_conformal.options.monitoring import SilenceOptions
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.sources import parse_time
 from mlflow_conformal.store.catalog import open_catalog

@@ -13,7 +13,7 @@ import pyarrow as pa
 from mlflow_conformal.columns.cells import BadValueError
 from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import ReadOptions
+from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.files import FilePart
 from mlflow_conformal.sources.locations import (
     WORKBOOK_SUFFIXES,

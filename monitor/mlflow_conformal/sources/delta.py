@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.options import ReadOptions
+from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.database import Condition, may_be_recent, quoted_column
 from mlflow_conformal.sources.locations import Location
 from mlflow_conformal.sources.parts import RawRows, Since

@@ -14,7 +14,7 @@ from mlflow_conformal.columns.cells import BadValueError, Kind
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import ReadOptions
+from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.delimited import DelimitedFile
 from mlflow_conformal.sources.json_files import JsonFile
 from mlflow_conformal.sources.locations import (

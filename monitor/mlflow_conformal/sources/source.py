@@ -17,7 +17,7 @@ from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options import ReadOptions
+from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.inference import Conventions, kind_of, survey
 from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows
 

@@ -18,7 +18,7 @@ from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
 from mlflow_conformal.model.tabular.libraries import own_classes
 from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.options import ColumnOptions
+from mlflow_conformal.options.training import ColumnOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.conformal.quantile import rows_needed
 from mlflow_conformal.stats.metrics.overlap import RowSketch, copies_of, find_overlap

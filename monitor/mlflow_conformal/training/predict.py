@@ -9,7 +9,9 @@ from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.reliable import Rule, reliable
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options import PredictOptions, ReadOptions, RuleOptions
+from mlflow_conformal.options.calibration import RuleOptions
+from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.options.training import PredictOptions
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import resolve

@@ -25,12 +25,9 @@ from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import calibrate_on_log
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.outputs import Outputs, find_outputs, named_by_labels
-from mlflow_conformal.options import (
-    CalibrationOptions,
-    ColumnOptions,
-    RecalibrateOptions,
-    ServedOptions,
-)
+from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.rows import ServedOptions
+from mlflow_conformal.options.training import ColumnOptions, RecalibrateOptions
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors

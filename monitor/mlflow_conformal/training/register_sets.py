@@ -18,7 +18,9 @@ from mlflow_conformal.model.foreign_sets import FOREIGN_SETS, ForeignSets, sets_
 from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.options import CalibrationOptions, ReadOptions, RecalibrateOptions
+from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.options.training import RecalibrateOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.conformal.quantile import require_rows
 from mlflow_conformal.stats.metrics.evaluation import Report

@@ -22,7 +22,9 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options import CalibrationOptions, ColumnOptions, TrainOptions, by_name
+from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.declaring import by_name
+from mlflow_conformal.options.training import ColumnOptions, TrainOptions
 from mlflow_conformal.report import style
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.arrays import Ints

@@ -13,7 +13,7 @@ from mlflow_conformal.columns.weights import check_own_column, weight_column, wi
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options import ColumnOptions
+from mlflow_conformal.options.training import ColumnOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.training.leakage import is_id

@@ -19,6 +19,8 @@ from mlflow_conformal.errors import InputError
 
 T = TypeVar("T")
 
+# What this release writes. It reads every earlier format, and refuses a later one.
+FORMAT = 3
 _UPGRADE = "Upgrade mlflow-conformal."
 
 
@@ -32,20 +34,23 @@ class Key:
 def field(attribute: str | None = None, *, version: int = 1, absent: object = None) -> Any:
     """Declare a key that fills an ``attribute`` of another name, or that a later ``version`` brought.
 
-    Such a key is left out while it holds the value ``absent``, so the document keeps its lower version.
+    Such a key reads as ``absent`` where a document lacks it, and is left out while it holds that value.
     """
     return Key(attribute, version, absent)
 
 
 class Stored:
-    """A JSON object that came with some ``version``. Its annotations are the keys, which fill an ``of``."""
+    """A JSON object. Its annotations are the keys, which fill an ``of``.
+
+    The keys that are ``dropped`` are passed over in old data, and never written.
+    """
 
     of: ClassVar[Callable[..., Any]]
-    _version: ClassVar[int]
     _keys: ClassVar[dict[str, Key]]
+    _dropped: ClassVar[tuple[str, ...]]
 
-    def __init_subclass__(cls, of: Callable[..., Any] = dict, version: int = 1) -> None:
-        cls.of, cls._version = of, version
+    def __init_subclass__(cls, of: Callable[..., Any] = dict, dropped: tuple[str, ...] = ()) -> None:
+        cls.of, cls._dropped = of, dropped
         cls._keys = {name: vars(cls).get(name, Key()) for name in cls.__annotations__}
 
     @classmethod
@@ -58,20 +63,16 @@ class Stored:
         return dict(value) if cls.of is dict else vars(value)
 
     @classmethod
-    def version_of(cls, value: Any) -> int:
-        """Return the version that a value needs, whichever keys it has."""
-        return cls._version
-
-    @classmethod
     def _read(cls, found: dict[str, Any]) -> Any:
         absent = {name: each.absent for name, each in cls._keys.items() if each.version > 1}
+        kept = {name: held for name, held in (absent | found).items() if name in cls._keys}
         try:
-            return cls.load({cls._keys[name].attribute or name: v for name, v in (absent | found).items()})
+            return cls.load({cls._keys[name].attribute or name: held for name, held in kept.items()})
         except (LookupError, TypeError) as error:
             raise ValueError(f"a key is missing ({error})") from None
 
     @classmethod
-    def _write(cls, value: Any, info: core_schema.SerializationInfo) -> dict[str, Any]:
+    def _write(cls, value: Any) -> dict[str, Any]:
         attributes, written = cls.dump(value), {}
         if isinstance(value, Mapping) and (undeclared := value.keys() - cls._keys.keys()):
             raise TypeError(f"{cls.__name__} declares no key for {sorted(undeclared)}")
@@ -80,50 +81,46 @@ class Stored:
                 held = attributes[each.attribute or name]
                 if each.version == 1 or held != each.absent:
                     written[name] = held
-                    info.context["versions"].add(max(each.version, cls.version_of(value)))  # type: ignore[index]
         return written
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        types = get_type_hints(cls, include_extras=True)
+        types = get_type_hints(cls, include_extras=True) | dict.fromkeys(cls._dropped, Any)
         fields = {
             name: core_schema.typed_dict_field(handler.generate_schema(types[name]), required=False)
-            for name in cls._keys
+            for name in (*cls._keys, *cls._dropped)
         }
         plain = core_schema.typed_dict_schema(fields, extra_behavior="forbid")
-        writer = core_schema.plain_serializer_function_ser_schema(
-            cls._write, info_arg=True, return_schema=plain
-        )
+        writer = core_schema.plain_serializer_function_ser_schema(cls._write, return_schema=plain)
         return core_schema.no_info_after_validator_function(cls._read, plain, serialization=writer)
 
 
 @dataclass(frozen=True)
 class Document(Generic[T]):
-    """A kind of document, and the ``newest`` version of it. One that is ``bare`` leaves version 1 unsaid."""
+    """A kind of document. ``upgrade`` brings the JSON of an earlier format to today's keys, in place."""
 
     schema: type[Stored]
-    newest: int = 1
-    bare: bool = False
+    upgrade: Callable[[dict[str, Any]], None] | None = None
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:
         return TypeAdapter(self.schema)
 
     def dump(self, value: T) -> dict[str, Any]:
-        """Return a value in JSON's types, under the lowest version that holds all of it."""
-        versions = {1}
-        content = self._adapter.dump_python(value, mode="json", context={"versions": versions})
-        return {**({} if self.bare and versions == {1} else {"format_version": max(versions)}), **content}
+        """Return a value in JSON's types."""
+        return {"format_version": FORMAT, **self._adapter.dump_python(value, mode="json")}
 
     def write(self, value: T) -> str:
         return json.dumps(self.dump(value), allow_nan=False, separators=(",", ":"))
 
     def read(self, data: bytes | str, what: str) -> T:
         """Return what a document holds. ``what`` names it in messages."""
-        return self.load(read_json(data, what, self.newest, bare=self.bare), what)
-
-    def load(self, document: Mapping[str, Any], what: str) -> T:
-        content = {name: each for name, each in document.items() if name != "format_version"}
+        content = read_json(data, what)
+        if content.pop("format_version", 1) < FORMAT and self.upgrade:
+            try:
+                self.upgrade(content)
+            except (LookupError, TypeError, AttributeError) as error:
+                raise damaged(what, f"a key is missing or of the wrong type ({error})") from None
         try:
             value: T = self._adapter.validate_python(content)
         except ValidationError as error:
@@ -138,7 +135,7 @@ class Document(Generic[T]):
         return value
 
 
-def read_json(data: bytes | str, what: str, newest: int = 1, *, bare: bool = False) -> dict[str, Any]:
+def read_json(data: bytes | str, what: str, newest: int = FORMAT) -> dict[str, Any]:
     """Parse a stored JSON object, which may be damaged or come from a later release.
 
     >>> read_json(b'{"format_version": 1, "rows": 3}', "The record")["rows"]
@@ -154,7 +151,8 @@ def read_json(data: bytes | str, what: str, newest: int = 1, *, bare: bool = Fal
         raise damaged(what, f"it is not valid JSON ({error})") from error
     if _nested_too_deep(document):
         raise too_deep
-    version = document.get("format_version", 1 if bare else None) if isinstance(document, dict) else None
+    # Format 1 left its number unsaid in params and tags.
+    version = document.get("format_version", 1) if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise damaged(what, "it has no format_version")
     if version > newest:

@@ -72,7 +72,7 @@ def replacing(old, new):
     ("part", "damage", "complaint"),
     [
         ("commit", lambda path: path.write_bytes(path.read_bytes()[:50]), "not valid JSON"),
-        ("commit", replacing('"format_version":2', '"format_version":99'), "Upgrade mlflow-conformal"),
+        ("commit", replacing('"format_version":3', '"format_version":99'), "Upgrade mlflow-conformal"),
         ("page", replacing('"rows":1500', '"rows":1501'), "does not match its name"),
         ("batch", Path.unlink, "is missing"),
     ],

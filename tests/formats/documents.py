@@ -36,7 +36,7 @@ def write_documents(folder, earlier):
     for name, kind in KINDS.items():
         path = earlier / f"{name}.json"
         before = json.loads(path.read_text()) if path.exists() else {}
-        whole = kind.dump(kind.load(_completed(kind.schema, before, count(2)), name))
+        whole = kind.dump(kind.read(json.dumps(_completed(kind.schema, before, count(2))), name))
         if whole != before:
             (folder / path.name).write_text(json.dumps(whole, indent=1) + "\n")
 

@@ -2,19 +2,23 @@
 
 import dataclasses
 import json
+from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
+from types import UnionType
+from typing import Union, get_args, get_origin, get_type_hints
 
 import pytest
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.store import schema
-from mlflow_conformal.stored import Document, Stored, field
+from mlflow_conformal.stored import FORMAT, Document, Stored, field
 from tests.formats.documents import KINDS
 
 FORMATS = Path(__file__).parent
 SAMPLES = sorted((int(each.parts[-3]), each.stem) for each in FORMATS.glob("*/documents/*.json"))
+RELEASED = sorted({version for version, _ in SAMPLES})
 OBJECTS = [each for each in Stored.__subclasses__() if each.__module__.startswith("mlflow_conformal")]
 
 
@@ -22,26 +26,62 @@ def sample(name, version=1):
     return json.loads((FORMATS / f"{version}/documents/{name}.json").read_text())
 
 
-def objects(value):
-    """Yield every JSON object in a document."""
-    if isinstance(value, dict):
-        yield value
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from objects(each)
+def parts(kind, value):
+    """Yield each schema in a type, with the JSON object that it describes in a value of that type."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        for each in arguments:
+            yield from parts(each, value)
+    elif isinstance(kind, type) and issubclass(kind, Stored) and isinstance(value, dict):
+        yield kind, value
+        for name, each in get_type_hints(kind).items():
+            yield from parts(each, value.get(name))
+    elif origin is dict and isinstance(value, dict):
+        for each in value.values():
+            yield from parts(arguments[1], each)
+    elif origin in (list, tuple) and isinstance(value, list):
+        for each in value:
+            yield from parts(arguments[0], each)
+
+
+def upgraded(name, version):
+    """Return a sample under today's number, without the keys that are no longer kept."""
+    kind, document = KINDS[name], sample(name, version)
+    if kind.upgrade:
+        kind.upgrade(document)
+    for part, held in parts(kind.schema, document):
+        for key in part._dropped:
+            held.pop(key, None)
+    return document | {"format_version": FORMAT}
 
 
 @pytest.mark.parametrize(("version", "name"), SAMPLES)
-def test_a_sample_is_written_back_as_it_was(version, name):
-    kind, stored = KINDS[name], sample(name, version)
-    assert json.loads(kind.write(kind.read(json.dumps(stored), name))) == stored
+def test_a_sample_is_written_back_whole_in_the_newest_format(version, name):
+    kind = KINDS[name]
+    value = kind.read(json.dumps(sample(name, version)), name)
+    assert json.loads(kind.write(value)) == upgraded(name, version)
+    assert kind.write(kind.read(kind.write(value), name)) == kind.write(value)
 
 
-@pytest.mark.parametrize("kind", OBJECTS, ids=lambda each: each.__name__)
-def test_the_samples_of_each_format_hold_every_key_that_it_had(kind):
-    for version in {max(kind._version, each.version) for each in kind._keys.values()}:
-        wanted = {name for name, each in kind._keys.items() if each.version <= version}
-        documents = [sample(name, version) for made, name in SAMPLES if made == version]
-        assert wanted in [set(each) - {"format_version"} for each in objects(documents)]
+@pytest.mark.parametrize("version", RELEASED)
+def test_the_samples_of_a_released_format_hold_every_key_that_it_had(version):
+    """So a new key must name its version, since it cannot be in them."""
+    held = defaultdict(set)
+    for made, name in SAMPLES:
+        if made <= version:
+            for kind, found in parts(KINDS[name].schema, upgraded(name, made)):
+                held[kind] |= set(found)
+    assert len(held) > 20
+    assert [
+        f"{kind.__name__}.{name}"
+        for kind, found in held.items()
+        for name, each in kind._keys.items()
+        if each.version <= version and name not in found
+    ] == []
+
+
+def test_only_the_newest_format_may_be_without_samples():
+    assert set(range(1, FORMAT)) <= set(RELEASED)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +103,7 @@ def test_a_key_keeps_its_meaning_under_its_working_name():
     assert snapshot.state.definition.window == stored["shape"]["window"]
     assert snapshot.state.alarm_state.coverage.over.run == stored["watch"]["coverage"]["over"]["run"]
     assert [each.id for each in snapshot.state.alerts] == [each["alert"]["id"] for each in stored["spells"]]
-    assert {*vars(snapshot.state), *vars(snapshot.outbox), "pages", "served_from"} == {
+    assert {*vars(snapshot.state), *vars(snapshot.outbox), "pages"} == {
         each.attribute or name for name, each in schema.State._keys.items()
     }
 
@@ -80,11 +120,8 @@ def test_a_state_may_give_its_absence_by_its_end():
 def test_what_a_later_release_wrote_is_refused_and_so_never_erased(version, name):
     kind, stored = KINDS[name], sample(name, version)
     with pytest.raises(InputError, match=r"newer than.*Upgrade"):
-        kind.read(json.dumps({**stored, "format_version": kind.newest + 1}), name)
-    declared = [set(each._keys) for each in OBJECTS]
-    places = [
-        each for each in objects(stored) if any(set(each) - {"format_version"} <= keys for keys in declared)
-    ]
+        kind.read(json.dumps({**stored, "format_version": FORMAT + 1}), name)
+    places = [held for _, held in parts(kind.schema, stored)]
     assert places
     for place in places:
         place["later"] = 1
@@ -93,16 +130,33 @@ def test_what_a_later_release_wrote_is_refused_and_so_never_erased(version, name
         del place["later"]
 
 
-def test_a_writer_uses_the_lowest_version_that_holds_its_content():
-    class Inner(Stored):
-        weight: float = field(version=2, absent=1.0)
+class Inner(Stored, dropped=("rule",)):
+    weight: float = field(version=FORMAT, absent=1.0)
 
-    class Outer(Stored):
-        parts: list[Inner]
 
-    kind = Document(Outer, newest=2)
-    assert kind.dump({"parts": [{"weight": 1.0}]}) == {"format_version": 1, "parts": [{}]}
-    assert kind.dump({"parts": [{"weight": 3.0}]}) == {"format_version": 2, "parts": [{"weight": 3.0}]}
+class Outer(Stored):
+    parts: list[Inner]
+
+
+def test_only_the_newest_format_is_written_and_a_later_key_may_be_absent():
+    kind = Document(Outer)
+    assert kind.dump({"parts": [{"weight": 1.0}]}) == {"format_version": FORMAT, "parts": [{}]}
+    assert kind.dump({"parts": [{"weight": 3.0}]}) == {"format_version": FORMAT, "parts": [{"weight": 3.0}]}
     assert kind.read('{"format_version": 1, "parts": [{}]}', "It") == {"parts": [{"weight": 1.0}]}
     with pytest.raises(ValueError, match="declares no key"):
         kind.dump({"parts": [], "other": 1})
+
+
+def test_a_dropped_key_is_passed_over_and_never_written():
+    kind = Document(Outer)
+    assert kind.read('{"parts": [{"rule": {"any": [1]}}]}', "It") == {"parts": [{"weight": 1.0}]}
+    with pytest.raises(ValueError, match="declares no key"):
+        kind.dump({"parts": [{"rule": "strict"}]})
+
+
+def test_only_an_earlier_format_is_upgraded_and_damage_there_is_named():
+    kind = Document(Outer, lambda old: old.update(parts=[old.pop("part")]))
+    assert kind.read('{"format_version": 2, "part": {"weight": 3}}', "It") == {"parts": [{"weight": 3.0}]}
+    assert kind.read(kind.write({"parts": []}), "It") == {"parts": []}
+    with pytest.raises(InputError, match=r"It is damaged: a key is missing.*part"):
+        kind.read('{"format_version": 2}', "It")

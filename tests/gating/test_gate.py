@@ -53,7 +53,7 @@ def test_a_pass_moves_the_alias_and_is_recorded(monkeypatch):
     )
 
     stored = mlflow.artifacts.load_dict(f"runs:/{second.run_id}/decision.json")
-    assert stored.pop("format_version") == 1 and stored.items() <= second.to_dict().items()
+    assert stored.pop("format_version") == 3 and stored.items() <= second.to_dict().items()
     assert (stored["decided_by"], stored["policy"]["coverage_margin"]) == ("<b>ana</b>", 0.03)
     assert "| coverage | pass |" in mlflow.artifacts.load_text(f"runs:/{second.run_id}/decision.md")
     run, version = model.records[-1], model.version(2)

@@ -1,7 +1,5 @@
 """Logits, temperature and RAPS."""
 
-import json
-
 import mlflow
 import numpy as np
 import pandas as pd
@@ -17,7 +15,6 @@ from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
 from mlflow_conformal.model.conformal import FromModel
-from mlflow_conformal.model.storage import save_spec
 from mlflow_conformal.stats.conformal.recalibration import fit_recalibrator
 from mlflow_conformal.stats.conformal.scores import Penalty, class_forecast
 from tests.support.in_memory import Monitor
@@ -115,16 +112,6 @@ def test_a_refresh_remembers_logits():
     logits, y = drawn(200, 3)
     again = mc.calibrate(from_logits(logits, y), logits, y)
     np.testing.assert_allclose(again.predict(logits).filter(like="probability"), softmax(logits, axis=1))
-
-
-@pytest.mark.parametrize(
-    ("keywords", "version"),
-    [({}, 1), ({"recalibration": "platt"}, 1), ({"recalibration": "temperature"}, 2), ({"score": "raps"}, 2)],
-)
-def test_a_model_that_an_earlier_release_would_misread_has_a_later_format(keywords, version, tmp_path):
-    logits, y = drawn(200, 3)
-    save_spec(mc.calibrate(Softmax().fit(logits, y), logits, y, **keywords).spec, tmp_path)
-    assert json.loads((tmp_path / "spec.json").read_text())["format_version"] == version
 
 
 LOGITS, LABELS = drawn(40, 4)

@@ -1,7 +1,5 @@
 """Bounds within a floor and a ceiling, groups of several columns, and rare classes."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,10 +21,9 @@ REGRESSORS = [each for each in SETUPS if each[0] == "regression"]
 
 
 def reloaded(model, folder):
-    """Return a model as it comes back from the disk, and the version of its format."""
+    """Return a model as it comes back from the disk."""
     save_spec(model.spec, folder)
-    version = json.loads((folder / "spec.json").read_text())["format_version"]
-    return ConformalModel(load_spec(folder), model.base, model.quantile_models), version
+    return ConformalModel(load_spec(folder), model.base, model.quantile_models)
 
 
 def bounded(setup, rows):
@@ -38,7 +35,7 @@ def bounded(setup, rows):
 
 def test_bounds_are_clipped_and_the_prediction_is_not(tmp_path):
     X, y = pd.DataFrame({"point": np.full(19, 20.0)}), 20.0 + np.arange(1, 20)
-    model, version = reloaded(calibrate(EchoRegressor(), X, y, alpha=0.2, floor=0, ceiling=50), tmp_path)
+    model = reloaded(calibrate(EchoRegressor(), X, y, alpha=0.2, floor=0, ceiling=50), tmp_path)
     fresh = pd.DataFrame({"point": [-30.0, 5.0, 20.0, 40.0]})
     assert model.predict(fresh).to_numpy().tolist() == [
         [-30, 0, 0, 0],
@@ -47,8 +44,6 @@ def test_bounds_are_clipped_and_the_prediction_is_not(tmp_path):
         [40, 24, 50, 26],
     ]
     assert outcomes_of(model, fresh, [0, -1, 4, 51]).covered.tolist() == [True, False, True, False]
-    assert version == 2
-    assert reloaded(calibrate(EchoRegressor(), X, y), tmp_path)[1] == 1
 
 
 @pytest.mark.parametrize("setup", REGRESSORS, ids=str)
@@ -132,12 +127,12 @@ def forecasts(stores, horizons, repeats, seed):
 def test_each_combination_of_values_has_its_own_threshold(tmp_path):
     X = pd.DataFrame({"point": 0.0, "shop": np.repeat(["a", "a", "b"], 9), "day": np.repeat([1, 2, 1], 9)})
     model = calibrate(EchoRegressor(), X, np.arange(1, 28), alpha=0.2, method="mondrian", by=["Shop", "day"])
-    model, version = reloaded(model, tmp_path)
+    model = reloaded(model, tmp_path)
     fresh = pd.DataFrame(
         {"point": 0.0, "shop": ["a", " A", "b", "b", "c", None, "b"], "day": [1, "2", 1.0, 2, 1, 1, None]}
     )
     assert model.predict(fresh)["upper"].tolist() == [8, 17, 26, 23, 23, 23, 23]
-    assert (version, model.spec.options["by"]) == (2, ["shop", "day"])
+    assert model.spec.options["by"] == ["shop", "day"]
     log = fresh.rename(columns={"point": "prediction", "day": "d"})
     outcomes = score(served_columns(model.spec, list(log), {"day": "d"}).predict(log), np.full(7, 20))
     assert outcomes.covered.tolist() == [False, False, True, True, True, True, True]
@@ -173,10 +168,10 @@ def test_rare_classes_share_a_threshold_that_keeps_overall_coverage(classes, tmp
     model = calibrate(
         EchoClassifier(range(classes)), *long_tailed(classes, 3000, 0), method="mondrian", reference_rows=0
     )
-    model, version = reloaded(model, tmp_path)
+    model = reloaded(model, tmp_path)
     outcomes = outcomes_of(model, *long_tailed(classes, 4000, 1))
     rare = outcomes.forecast.flags["pooled"]
     assert rare.mean() > 0.2 and outcomes.covered[rare].mean() == pytest.approx(0.9, abs=0.04)
     assert outcomes.covered.mean() == pytest.approx(0.905, abs=0.02)
     assert model.spec.threshold() == model.spec.adapter.thresholds(AdaptiveState())[-1]
-    assert version == 2 and "They share one from their own rows" in model.spec.notes[0]
+    assert "They share one from their own rows" in model.spec.notes[0]

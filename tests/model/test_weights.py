@@ -1,6 +1,5 @@
 """Sample weights in calibration and evaluation."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -125,7 +124,7 @@ def test_an_interval_takes_the_effective_size_or_less():
     assert heavy.evidence[1] == pytest.approx(0.09 / 855e-6)
 
 
-def test_equal_weights_change_nothing(tmp_path):
+def test_equal_weights_change_nothing():
     plain = mc.calibrate(Risk(), HELD[["x", "shop"]], HELD.y, recalibration="platt")
     same = weighted(rows=HELD.assign(w=0.3), recalibration="platt")
     assert same.spec.threshold() == plain.spec.threshold()
@@ -133,8 +132,7 @@ def test_equal_weights_change_nothing(tmp_path):
         mc.evaluate(same, HELD, HELD.y, sample_weight=[7] * len(HELD)).to_dict()
         == mc.evaluate(plain, HELD, HELD.y).to_dict()
     )
-    save_spec(same.spec, tmp_path)
-    assert json.loads((tmp_path / "spec.json").read_text())["format_version"] == 1
+    assert same.spec.reference.summary.total.weights is None
 
 
 def test_a_row_of_weight_zero_is_left_out():
@@ -146,7 +144,6 @@ def test_a_row_of_weight_zero_is_left_out():
 def test_weights_are_stored_for_any_alpha(tmp_path, settings):
     model = weighted(**settings)
     save_spec(model.spec, tmp_path)
-    assert json.loads((tmp_path / "spec.json").read_text())["format_version"] == 2
     loaded = replace(model, spec=load_spec(tmp_path))
     pd.testing.assert_frame_equal(
         loaded.predict(HELD, alpha=0.2), weighted(alpha=0.2, **settings).predict(HELD)

@@ -12,7 +12,7 @@ from mlflow_conformal.stored import Document
 from tests.support.in_memory import Monitor
 from tests.support.monitored import command, conformal, firing, register, rows, swinging
 
-ALARMS = Document(schema.AlarmState, newest=2)
+ALARMS = Document(schema.AlarmState)
 
 
 def test_bad_days_are_a_shortfall_and_a_lasting_fall_is_one_critical_alert():
@@ -68,15 +68,6 @@ def test_daily_jobs_through_the_stored_form_agree_with_one_backfill(window):
         assert ALARMS.read(ALARMS.write(state), "The alarms") == state
     assert firing(backfill(pd.concat(days), **given))
     assert backfill.streams["default"].state.alarm_state == state
-
-
-@pytest.mark.parametrize(("alarm", "version"), [("strict", 1), ("calm", 2)])
-def test_only_a_calm_series_needs_the_second_format(alarm, version):
-    monitor = Monitor(conformal("binary"))
-    monitor(rows(4, task="binary", noise=1.5), time="ts", segment="region", alarm=alarm)
-    state = monitor.streams["default"].state
-    assert ALARMS.dump(state.alarm_state)["format_version"] == version
-    assert Document(schema.AlarmSettings).dump(state.alarm_settings)["format_version"] == version
 
 
 def test_the_stated_sensitivity_is_that_of_the_alarm_in_use():

@@ -48,7 +48,7 @@ def test_windows_of_two_rows_do_not_lean_towards_the_light_ones():
     assert np.mean(monitor.logged(names.COVERAGE)) < 0.8
     assert not monitor.heard
 
-    state, stored = monitor.streams["default"].state.alarm_state, Document(schema.AlarmState, newest=2)
+    state, stored = monitor.streams["default"].state.alarm_state, Document(schema.AlarmState)
     assert state.label_pool.segments
     assert stored.write(stored.read(stored.write(state), "The state")) == stored.write(state)
 

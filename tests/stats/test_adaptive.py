@@ -16,7 +16,7 @@ from mlflow_conformal.stored import Document
 from tests.support.adapting import drift_states, learn, served_thresholds
 from tests.support.components import real_data
 
-POOLS = Document(schema.Pools, newest=2)
+POOLS = Document(schema.Pools)
 START = AdaptiveState()
 HUNDRED = np.arange(1.0, 101.0)
 

@@ -23,7 +23,7 @@ from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
 from tests.support.alarm_streams import CALM, STRICT, Classifier, counted, promise, segmented
 
-STORED = Document(schema.AlarmState, newest=2)
+STORED = Document(schema.AlarmState)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 

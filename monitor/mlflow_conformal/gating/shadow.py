@@ -46,9 +46,16 @@ def examine_history(
         checks.append(cannot_compare(incumbent))
     elif incumbent is not None:
         checks += _against(summary, reference, evidence_of(*incumbent), incumbent[1].reference, policy)
-    digest = hashlib.sha256(json.dumps(SUMMARY.dump(summary), sort_keys=True).encode()).hexdigest()[:16]
     source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
-    return Examination(tuple(checks), source, digest, Report(summary, reference))
+    return Examination(tuple(checks), source, _digest(summary), Report(summary, reference))
+
+
+def _digest(summary: Summary) -> str:
+    content = SUMMARY.dump(summary) | {"format_version": 2}
+    # Records hold this hash, so it keeps the number that it was first made with: none without weights.
+    if summary.total.weights is None:
+        del content["format_version"]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _against(

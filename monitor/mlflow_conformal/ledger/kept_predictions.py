@@ -35,13 +35,13 @@ _SERVED = {
 _PROBABILITIES, _HAS_CUTOFFS, _FLAG, _SERVED_FLAG = "probabilities", "has_threshold", "is_", "served_is_"
 
 
-class _Description(Stored, version=2):
+class _Description(Stored):
     reference: model_schema.Reference
     classes: tuple[Any, ...]
 
 
 # What a job that brings no rows needs to know of those in the ledger.
-DESCRIPTION: Document[dict[str, Any]] = Document(_Description, newest=model_schema.CALIBRATION.newest)
+DESCRIPTION: Document[dict[str, Any]] = Document(_Description)
 
 
 def as_columns(predictions: Predictions) -> dict[str, pa.Array]:

@@ -32,14 +32,14 @@ class ForeignSets:
         return replace(found, reference=reference, registered_target=self.target)
 
 
-class _ForeignSets(Stored, of=ForeignSets, version=2):
+class _ForeignSets(Stored, of=ForeignSets):
     reference: model_schema.Reference
     classes: tuple[Any, ...]
     columns: dict[str, str]
     target: str
 
 
-FOREIGN_SETS: Document[ForeignSets] = Document(_ForeignSets, newest=model_schema.CALIBRATION.newest)
+FOREIGN_SETS: Document[ForeignSets] = Document(_ForeignSets)
 
 
 def sets_log(

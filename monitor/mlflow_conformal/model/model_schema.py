@@ -1,6 +1,6 @@
 """Every key of a model's ``spec.json``. What a release has stored must open in all later ones.
 
-No key may be renamed or dropped. A new one is declared with ``field(version=N)``, and raises ``newest``.
+A key keeps its name. A new one is a ``field(version=N)``, and one that only old data has is ``dropped``.
 """
 
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from mlflow_conformal.stats.metrics import histogram, moments, summary, tally
 from mlflow_conformal.stored import Document, Stored, field
 
 
-class Weights(Stored, of=tally.Weights, version=2):
+class Weights(Stored, of=tally.Weights):
     sums: tuple[float, float, float]
     squares: tuple[float, float, float]
 
@@ -74,7 +74,7 @@ class Summary(Stored, of=summary.Summary):
     weighted_counts: dict[str, float] = field(version=2, absent={})
 
 
-class DailyFigures(Stored, of=reference.DailyFigures, version=2):
+class DailyFigures(Stored, of=reference.DailyFigures):
     rows: tuple[int, ...]
     covered: tuple[int, ...]
     width: tuple[float, ...]
@@ -163,7 +163,7 @@ class Recalibrator(Stored):
     temperature: float | None = field(version=2)
 
 
-class Penalty(Stored, of=scores.Penalty, version=2):
+class Penalty(Stored, of=scores.Penalty):
     weight: float
     free: int
 
@@ -211,5 +211,5 @@ class Calibration(Stored):
     class_weight: Literal["balanced"] | None = field(version=2)
 
 
-CALIBRATION: Document[dict[str, Any]] = Document(Calibration, newest=2)
-SUMMARY: Document[summary.Summary] = Document(Summary, newest=2, bare=True)
+CALIBRATION: Document[dict[str, Any]] = Document(Calibration)
+SUMMARY: Document[summary.Summary] = Document(Summary)

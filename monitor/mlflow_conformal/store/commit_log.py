@@ -100,9 +100,7 @@ class CommitLog:
 
     def commit(self, update: Update) -> bool:
         pages, snapshot = dict(self._index), Snapshot(update.state, update.outbox)
-        # A commit that an earlier release could read keeps the form that it knows.
-        version = schema.COMMIT.dump(Commit(0, None, "", snapshot))["format_version"]
-        inside = version > 1 and len(update.summaries) <= _ENCLOSED_WINDOWS
+        inside = len(update.summaries) <= _ENCLOSED_WINDOWS
         for number, steps in groupby(sorted(update.summaries), _page_of):
             pages[number] = self._stage_page(number, list(steps), update, inside=inside)
         logged = MetricsToLog(update.points, update.settled)

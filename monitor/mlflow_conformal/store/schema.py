@@ -1,6 +1,6 @@
 """Every key of the documents that runs hold. What a release has stored must open in all later ones.
 
-No key may be renamed or dropped. A new one is declared with ``field(version=N)``, and raises ``newest``.
+A key keeps its name. A new one is a ``field(version=N)``, and one that only old data has is ``dropped``.
 """
 
 import base64
@@ -31,6 +31,7 @@ from mlflow_conformal.stats.alarms import (
 )
 from mlflow_conformal.stats.conformal import adaptive
 from mlflow_conformal.store import entries
+from mlflow_conformal.store.migrations.commits import upgrade_commit
 from mlflow_conformal.stored import Document, Stored, field
 
 # The alarms.
@@ -53,7 +54,7 @@ class Detector(Stored, of=detector.Detector):
     seen: Moments
 
 
-class CalmState(Stored, of=calm.CalmState, version=2):
+class CalmState(Stored, of=calm.CalmState):
     belief: str
     usual: float
     step: int
@@ -114,7 +115,7 @@ class SegmentAlarms(Stored, of=segments.SegmentWatch):
     latecomers: int
 
 
-class Unjudged(Stored, of=pooling.Unjudged, version=2):
+class Unjudged(Stored, of=pooling.Unjudged):
     windows: Summary
     segments: dict[str, dict[str, Tally]]
 
@@ -140,10 +141,6 @@ class Alert(Stored, of=alerts.Alert):
     since: str
     until: str | None
     segment: tuple[str, str] | None
-
-    @classmethod
-    def version_of(cls, value: alerts.Alert) -> int:
-        return 2 if value.kind in ("model_drift", "unusable_rows") else 1
 
 
 class AlertRecord(Stored, of=state.AlertRecord):
@@ -201,7 +198,7 @@ class Findings(Stored, of=state.Findings):
 # Self-correcting coverage.
 
 
-class Pool(Stored, of=adaptive.Pool, version=2):
+class Pool(Stored, of=adaptive.Pool):
     threshold: float
     level: float
     rows: float
@@ -218,16 +215,16 @@ class Pool(Stored, of=adaptive.Pool, version=2):
         return vars(value) | {"bins": tuple(np.diff((0, *value.bins)).tolist())}
 
 
-class Pools(Stored, of=adaptive.AdaptiveState, version=2):
+class Pools(Stored, of=adaptive.AdaptiveState):
     pools: dict[int, Pool]
 
 
-class Threshold(Stored, of=adaptation.Threshold, version=2):
+class Threshold(Stored, of=adaptation.Threshold):
     since: datetime
     values: tuple[float, ...]
 
 
-class ModelDrift(Stored, of=model_drift.ModelDrift, version=2):
+class ModelDrift(Stored, of=model_drift.ModelDrift):
     direction: Literal["under", "over"]
     tally: float
     onset_step: int | None
@@ -237,14 +234,14 @@ class ModelDrift(Stored, of=model_drift.ModelDrift, version=2):
     waiting: tuple[int, int, float]
 
 
-class Correction(Stored, of=state.Correction, version=2):
+class Correction(Stored, of=state.Correction):
     pools: Pools
     schedule: tuple[Threshold, ...]
     waiting: tuple[int, ...]
     model_drift: ModelDrift
 
 
-class Scores(Stored, of=window_summary.Scores, version=2):
+class Scores(Stored, of=window_summary.Scores):
     histogram: Histogram
     frozen: Summary
     served_otherwise: int
@@ -253,7 +250,7 @@ class Scores(Stored, of=window_summary.Scores, version=2):
 # Controls.
 
 
-class Control(Stored, of=controls.Control, version=2):
+class Control(Stored, of=controls.Control):
     action: Literal["silence", "end_silence", "retire", "resume"]
     by: str
     at: datetime
@@ -264,7 +261,7 @@ class Control(Stored, of=controls.Control, version=2):
     version: str | None = field(version=2, absent=None)
 
 
-class Exclusion(Stored, of=exclusions.Exclusion, version=2):
+class Exclusion(Stored, of=exclusions.Exclusion):
     first: date
     last: date
     reason: str
@@ -290,7 +287,7 @@ class PageEntry(Stored, of=entries.PageEntry):
     first_pending: datetime | None
 
 
-class LedgerDay(Stored, of=state.LedgerDay, version=2):
+class LedgerDay(Stored, of=state.LedgerDay):
     files: int
     written: str
 
@@ -309,7 +306,6 @@ class State(Stored, of=entries.Snapshot):
     changed_at: datetime
     status: Literal["ok", "alert", "pending", "insufficient"]
     newest_row: datetime | None
-    served_from: datetime | None
     held_back: int
     inputs: tuple[str, ...]
     origin: int | None
@@ -332,16 +328,13 @@ class State(Stored, of=entries.Snapshot):
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Snapshot:
-        # A state may give its one absence by its end alone.
-        if end := attributes.pop("served_from", None):
-            attributes["absences"] = ((state.BEGINNING, end), *attributes.get("absences", ()))
         sent = {name: attributes.pop(name) for name in vars(outbox.Outbox()) if name in attributes}
         pages = attributes.pop("pages")
         return entries.Snapshot(state.State(**attributes), outbox.Outbox(**sent), pages)
 
     @classmethod
     def dump(cls, value: entries.Snapshot) -> Mapping[str, Any]:
-        return {**vars(value.state), **vars(value.outbox), "pages": value.pages, "served_from": None}
+        return {**vars(value.state), **vars(value.outbox), "pages": value.pages}
 
 
 class Commit(Stored, of=entries.Commit):
@@ -466,7 +459,7 @@ class Move(Stored, of=entries.Move):
     run_id: str
 
 
-class HandMove(Stored, of=entries.HandMove, version=2):
+class HandMove(Stored, of=entries.HandMove):
     alias: str
     version: str | None
     noticed_at: datetime
@@ -512,15 +505,15 @@ class Rollback(Stored):
     decided_by: str
 
 
-COMMIT: Document[entries.Commit] = Document(Commit, newest=2)
+COMMIT: Document[entries.Commit] = Document(Commit, upgrade_commit)
 METRICS: Document[entries.MetricsToLog] = Document(MetricsToLog)
-PAGE: Document[entries.Page] = Document(Page, newest=2)
-SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Document(Summaries, newest=2)
-SERIES: Document[entries.Series] = Document(Series, bare=True)
-HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat, bare=True)
+PAGE: Document[entries.Page] = Document(Page)
+SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Document(Summaries)
+SERIES: Document[entries.Series] = Document(Series)
+HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat)
 MOVE: Document[entries.Move] = Document(Move)
-CONTROL: Document[controls.Control] = Document(Control, newest=2)
-HAND_MOVE: Document[entries.HandMove] = Document(HandMove, newest=2)
+CONTROL: Document[controls.Control] = Document(Control)
+HAND_MOVE: Document[entries.HandMove] = Document(HandMove)
 DECISION: Document[dict[str, Any]] = Document(Decision)
 ROLLBACK: Document[dict[str, Any]] = Document(Rollback)
 # Written for people and their programs, and never read back.

@@ -50,7 +50,9 @@ def register_sets(
     notes = [*source.notes, _NOTE, *report.notes]
     if reference.summary.total.interval[1] < 1 - reference.alpha:
         notes.append("These sets cover less than their target already, so `monitor` may alert at once.")
-    tags = {names.TAG_CALIBRATION: hashlib.sha256(FOREIGN_SETS.write(sets).encode()).hexdigest()}
+    # The hash keeps the number that it was first made with, so that a retry finds its version.
+    content = json.dumps(FOREIGN_SETS.dump(sets) | {"format_version": 2}, separators=(",", ":"))
+    tags = {names.TAG_CALIBRATION: hashlib.sha256(content.encode()).hexdigest()}
     made = None
     if (version := earlier_version(name, tags)) is None:
         params = {"task": reference.task, "alpha": reference.alpha, "n_calibration": reference.n_calibration}

@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from mlflow_conformal.notify import pagerduty, retries, slack
+from mlflow_conformal.notify import channel, web
 from tests.support.receiver import receiving
 
 
@@ -21,7 +21,7 @@ def receiver():
 
 @pytest.fixture(autouse=True)
 def only_local_destinations(receiver, monkeypatch):
-    monkeypatch.setattr(pagerduty, "DEFAULT_URL", f"{receiver.url}/default")
+    monkeypatch.setattr(web, "PAGERDUTY_DEFAULT_URL", f"{receiver.url}/default")
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("socket.getfqdn", lambda name="": "client.example")
 
@@ -30,14 +30,14 @@ def only_local_destinations(receiver, monkeypatch):
 def pauses(monkeypatch):
     """The waits between attempts, recorded instead of taken."""
     taken = []
-    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=time.monotonic, sleep=taken.append))
-    monkeypatch.setattr(slack, "GAP_SECONDS", 0.0)
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(taken), sleep=taken.append)
+    monkeypatch.setattr(channel, "time", clock)
     return taken
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(web, "SILENCE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="session")

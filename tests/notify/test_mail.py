@@ -1,11 +1,10 @@
 import logging
-import threading
 import traceback
 
 import pytest
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.notify import DeliveryError, UnconfirmedError, open_channels, retries, send_test
+from mlflow_conformal.notify import DeliveryError, open_channels, send_test
 from tests.support.mailbox import HANG_UP, SILENCE, running_mailbox
 from tests.support.notices import ALERT, RUN_URL, naming, notice
 
@@ -86,24 +85,19 @@ def test_a_passing_fault_is_retried_under_the_same_message_id(channel, mailbox, 
 
 
 def test_a_slow_server_is_waited_for_and_gets_one_copy(channel, mailbox, monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
-    mailbox.seconds_for_recipient = mailbox.seconds_to_accept = 0.3
+    monkeypatch.setattr("mlflow_conformal.notify.mail.GREETING_SECONDS", 1.0)
+    mailbox.seconds_to_accept = 1.3
     channel.send(notice())
     assert len(mailbox.offered) == len(mailbox.accepted) == 1
 
 
-def test_a_mail_that_is_never_confirmed_is_reported_and_not_repeated(channel, mailbox, monkeypatch):
-    monkeypatch.setattr(retries, "TOTAL_SECONDS", 2.0)
+def test_a_mail_that_is_never_confirmed_is_left_to_the_next_job(channel, mailbox, monkeypatch):
+    monkeypatch.setattr("mlflow_conformal.notify.mail.REPLY_SECONDS", 1.0)
+    monkeypatch.setattr("mlflow_conformal.notify.channel.RETRY_SECONDS", 1.0)
     mailbox.script = [SILENCE]
-    with pytest.raises(UnconfirmedError, match=r"ml@example\.com, but did not confirm"):
+    with pytest.raises(DeliveryError, match=r"ml@example\.com: it did not answer in time"):
         channel.send(notice())
     assert len(mailbox.offered) == 1
-
-
-def test_an_attempt_that_was_given_up_sends_nothing_later(channel, mailbox):
-    handed_over = threading.Event()
-    assert channel.server.submit(channel._compose(notice()), 0.0, handed_over) == retries.TIMED_OUT
-    assert (mailbox.offered, handed_over.is_set()) == ([], False)
 
 
 @pytest.mark.parametrize("message", [".", ".hidden é"])

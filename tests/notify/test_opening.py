@@ -2,6 +2,8 @@ import pytest
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify import open_channels, send_test
+from mlflow_conformal.options.monitoring import ChannelOptions
+from mlflow_conformal.validation import parse_options
 
 
 @pytest.fixture
@@ -16,10 +18,10 @@ def everything(receiver, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(f"MLFLOW_CONFORMAL_{name}", value)
     return {
-        "webhook": receiver.url,
+        "webhook": [receiver.url],
         "slack": True,
         "pagerduty": True,
-        "email": "ml@example.com",
+        "email": ["ml@example.com"],
         "on_alert": print,
     }
 
@@ -41,7 +43,7 @@ def test_each_kind_has_its_own_minimum_severity(everything):
 
 def test_stored_keys_never_change(everything, monkeypatch):
     monkeypatch.setenv("MLFLOW_CONFORMAL_SLACK_URL", "https://slack.example/hook")
-    channels = open_channels(**{**everything, "webhook": "https://hooks.example/in"})
+    channels = open_channels(**{**everything, "webhook": ["https://hooks.example/in"]})
     assert [channel.key for channel in channels] == [
         "webhook-0b3eddc91c879a31",
         "slack-220a741b5e3aa7e0",
@@ -65,16 +67,20 @@ def test_a_destination_given_twice_counts_once(everything, receiver, monkeypatch
         ({"email": ["ml@example.com"]}, "MLFLOW_CONFORMAL_SMTP_HOST is unset or empty"),
         ({"webhook": ["env:MLFLOW_CONFORMAL_ABSENT"]}, "MLFLOW_CONFORMAL_ABSENT is unset or empty"),
         ({"slack": "https://slack.example/hook"}, "slack must be true or false"),
-        ({"webhook": [3]}, "webhook must be a string or a list of strings"),
-        ({"on_alert": "print"}, "on_alert must be a function"),
-        ({"min_severity": "critical"}, "maps a channel to a severity"),
+        ({"webhook": [3]}, "webhook must be a URL"),
+        ({"min_severity": "critical"}, "Write it as in slack=critical"),
         ({"min_severity": {"teams": "critical"}}, "got 'teams'"),
         ({"min_severity": {"slack": "high"}}, "must be warning or critical, got 'high'"),
     ],
 )
 def test_bad_settings_are_refused(settings, complaint):
     with pytest.raises(InputError, match=complaint):
-        open_channels(**settings)
+        open_channels(**vars(parse_options(ChannelOptions, settings)))
+
+
+def test_on_alert_must_be_a_function():
+    with pytest.raises(InputError, match="on_alert must be a function"):
+        open_channels(on_alert="print")
 
 
 def test_each_test_message_is_new_and_plainly_a_test(everything, receiver):

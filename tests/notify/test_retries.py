@@ -3,11 +3,14 @@
 import logging
 import time
 import traceback
+from datetime import timedelta
 from email.utils import formatdate
 
 import pytest
 
-from mlflow_conformal.notify import DeliveryError, open_channels, retries
+from mlflow_conformal import watchdog
+from mlflow_conformal.notify import DeliveryError, open_channels, web
+from mlflow_conformal.notify.channel import deliver
 from tests.support.notices import notice
 from tests.support.receiver import HANG_UP, SILENCE, TRICKLE, receiving
 
@@ -49,17 +52,29 @@ def test_a_lasting_fault_fails_after_three_attempts(channel, receiver, pauses):
 
 
 def test_a_server_that_never_answers_is_reported(webhook, receiver, monkeypatch):
-    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(web, "SILENCE_SECONDS", 0.1)
     receiver.otherwise = SILENCE
     with pytest.raises(DeliveryError, match="in 3 attempts: it did not answer in time"):
         webhook.send(notice())
 
 
-def test_a_reply_that_trickles_in_cannot_hold_the_job(webhook, receiver, monkeypatch):
-    monkeypatch.setattr(retries, "TOTAL_SECONDS", 0.5)
-    receiver.otherwise = TRICKLE
-    with pytest.raises(DeliveryError, match="did not answer in time"):
+def test_a_reply_that_trickles_in_is_named_by_the_watchdog(webhook, receiver):
+    receiver.script, reasons = [TRICKLE], []
+
+    def end(reason):
+        reasons.append(reason)
+        receiver.closing.set()
+
+    with watchdog.watching(timedelta(seconds=1), end):
         webhook.send(notice())
+    assert f"waiting for {webhook.name}" in reasons[0]
+
+
+def test_a_server_that_always_asks_for_a_wait_is_left_to_the_next_job(webhook, receiver, pauses):
+    receiver.otherwise = (429, {"Retry-After": "5"})
+    with pytest.raises(DeliveryError, match="in 4 attempts: it answered HTTP 429"):
+        webhook.send(notice())
+    assert pauses == [5, 5, 5]
 
 
 def test_the_wait_that_a_429_asks_for_is_kept(channel, receiver, pauses):
@@ -139,4 +154,4 @@ def test_an_unforeseen_error_is_a_failed_delivery_without_its_text():
         raise ValueError(SECRET)
 
     with pytest.raises(DeliveryError, match=r"^Could not deliver to Slack: sending raised ValueError\.$"):
-        retries.deliver("Slack", attempt)
+        deliver("Slack", attempt)

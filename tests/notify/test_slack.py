@@ -69,11 +69,7 @@ def test_long_text_is_cut_to_the_limits_and_keeps_the_advice(post, letter):
     assert texts(document, "mrkdwn") == []
 
 
-def test_messages_and_retries_to_one_webhook_are_paced_across_monitors(receiver, monkeypatch):
-    monkeypatch.setenv("MLFLOW_CONFORMAL_SLACK_URL", receiver.url)
-    monkeypatch.setattr("mlflow_conformal.notify.slack.GAP_SECONDS", 0.2)
-    receiver.script = [500]
-    for _ in range(2):
-        open_channels(slack=True)[0].send(notice())
-    first, retry, second = (request.arrived for request in receiver.requests)
-    assert min(retry - first, second - retry) >= 0.2
+def test_the_last_of_eight_workers_waits_its_turn_as_often_as_slack_asks(post, receiver, pauses):
+    receiver.script = [(429, {"Retry-After": "1"})] * 7
+    post(notice())
+    assert (pauses, len(receiver.requests)) == ([1] * 7, 8)

@@ -90,8 +90,9 @@ def test_a_decoration_that_fails_stops_no_commit_or_notice_and_the_next_job_writ
     assert "Alert (critical)" in mlflow.artifacts.load_text(f"runs:/{third.run_id}/report.html")
 
 
-def test_a_mail_that_was_handed_over_is_not_sent_by_the_next_job(store, monkeypatch):
-    monkeypatch.setattr("mlflow_conformal.notify.retries.TOTAL_SECONDS", 2.0)
+def test_a_mail_that_was_never_confirmed_is_sent_by_the_next_job_under_the_same_id(store, monkeypatch):
+    monkeypatch.setattr("mlflow_conformal.notify.mail.REPLY_SECONDS", 2.0)
+    monkeypatch.setattr("mlflow_conformal.notify.channel.RETRY_SECONDS", 1.0)
     monkeypatch.setattr("socket.getfqdn", lambda name="": "client.example")
     model = watched()
     with running_mailbox() as mailbox, lightened():
@@ -103,7 +104,8 @@ def test_a_mail_that_was_handed_over_is_not_sent_by_the_next_job(store, monkeypa
         }.items():
             monkeypatch.setenv(f"MLFLOW_CONFORMAL_SMTP_{name}", str(value))
         mailbox.script = [SILENCE]
-        with pytest.raises(mc.JobError, match="did not confirm it in time"):
+        with pytest.raises(mc.JobError, match="did not answer in time"):
             model.monitor(days(2), email=["ml@example.com"])
         assert model.monitor(days(2), email=["ml@example.com"]).status == "alert"
-    assert len(mailbox.offered) == 1
+    first, second = mailbox.offered
+    assert first["Message-ID"] == second["Message-ID"] and len(mailbox.accepted) == 1

@@ -23,7 +23,7 @@ import sqlalchemy
 from mlflow_conformal import flavor
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.monitoring import publishing
-from mlflow_conformal.notify.webhook import Webhook
+from mlflow_conformal.notify.web import Webhook
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE
 from tests.support.histories import Watched, calibrated, days
 

@@ -24,14 +24,12 @@ class Mailbox:
     script: list = field(default_factory=list)
     recipient_script: list = field(default_factory=list)
     drops_at_quit: bool = False
-    seconds_for_recipient: float = 0
     seconds_to_accept: float = 0
     offered: list = field(default_factory=list)
     accepted: list = field(default_factory=list)
     logins: list = field(default_factory=list)
 
     async def handle_RCPT(self, server, session, envelope, address, options):  # noqa: N802
-        await asyncio.sleep(self.seconds_for_recipient)
         if self.recipient_script:
             return self.recipient_script.pop(0)
         envelope.rcpt_tos.append(address)

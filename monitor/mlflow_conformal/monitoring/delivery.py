@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.notify import Channel, UnconfirmedError
+from mlflow_conformal.notify import Channel
 from mlflow_conformal.series.controls import is_muted
 from mlflow_conformal.series.outbox import Lease, Send
 from mlflow_conformal.store.alias_history import AliasHistory
@@ -24,7 +24,7 @@ from mlflow_conformal.store.documents import DamagedHistoryError
 from mlflow_conformal.store.orphans import Orphan, of_deleted_models, of_deleted_versions
 
 LEASE = timedelta(seconds=45)
-# A send ends within 20 s, and its end has then to be committed.
+# A send ends within 25 s, unless a mail server is slow, and its end has then to be committed.
 _LONGEST_SEND = timedelta(seconds=30)
 _POLL_SECONDS = 0.5
 # Chooses, of a series' alerts, those that channels are to hear of.
@@ -149,8 +149,6 @@ def _deliver(commits: CommitLog, channels: Sequence[Channel], select: Select, de
                     )
                 except JobError as error:
                     delivery.failed.append(str(error))
-                    if isinstance(error, UnconfirmedError):
-                        done.append((key, alert))
                     del working[key]
                     due = [each for each in due if each[0] != key]
                 else:

@@ -1,21 +1,25 @@
-"""What every channel offers, and the lines that Slack, PagerDuty and email share."""
+"""What every channel offers, and what they share: secrets, retries and the lines of a message."""
 
 import hashlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.alerts import Notice, Severity
-from mlflow_conformal.errors import JobError
+from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.text import one_line
 
 TEST_PREFIX = "test-"
+PAUSES = (0.5, 1.5)
+# No attempt starts later than this, so that a delivery ends while its job still holds the lease.
+RETRY_SECONDS = 19.0
 
 
 class DeliveryError(JobError):
     """A notice was not accepted. The text holds no secret, so it may be printed and stored."""
-
-
-class UnconfirmedError(DeliveryError):
-    """A notice was handed over whole, and not answered in time. Sending it again would double it."""
 
 
 class Channel(Protocol):
@@ -35,6 +39,51 @@ class Channel(Protocol):
 
     def send(self, notice: Notice) -> None:
         """Deliver the notice, or raise DeliveryError."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why one attempt failed, in our own words: libraries and servers quote URLs and keys in theirs."""
+
+    reason: str
+    temporary: bool
+    retry_after: float = 0.0
+
+
+TIMED_OUT = Failure("it did not answer in time", temporary=True)
+
+
+def deliver(destination: str, attempt: Callable[[], Failure | None]) -> None:
+    """Call ``attempt`` until it returns no failure. Raise DeliveryError when tries or time run out."""
+    deadline, pauses, attempts = time.monotonic() + RETRY_SECONDS, iter(PAUSES), 1
+    with watchdog.waiting_for(destination):
+        while failure := _tried(attempt):
+            # Being told when to come back uses up no try, so workers that share a destination take turns.
+            pause = max(failure.retry_after, PAUSES[0]) if failure.retry_after else next(pauses, None)
+            if not failure.temporary or pause is None or time.monotonic() + pause >= deadline:
+                tries = f" in {attempts} attempts" if attempts > 1 else ""
+                raise DeliveryError(f"Could not deliver to {destination}{tries}: {failure.reason}.")
+            time.sleep(pause)
+            attempts += 1
+
+
+def _tried(attempt: Callable[[], Failure | None]) -> Failure | None:
+    try:
+        return attempt()
+    except Exception as error:
+        return Failure(f"sending raised {type(error).__name__}", temporary=False)
+
+
+def variable(name: str) -> str:
+    """The value, or "" when unset. A secret pasted from a file often ends in a newline, which is dropped."""
+    return os.environ.get(name, "").strip()
+
+
+def required_variable(name: str, what: str) -> str:
+    value = variable(name)
+    if not value:
+        raise InputError(f"{name} is unset or empty. Set this environment variable to {what}.")
+    return value
 
 
 def digest(text: str) -> str:
@@ -62,8 +111,3 @@ def facts(notice: Notice) -> dict[str, str]:
         "Alert": alert.id,
     }
     return {label: one_line(value) for label, value in known.items() if value}
-
-
-def web_link(notice: Notice) -> str | None:
-    """The run's address, when it is one that a browser opens."""
-    return one_line(notice.url) if notice.url.startswith(("http://", "https://")) else None

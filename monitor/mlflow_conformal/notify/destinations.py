@@ -10,14 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.alerts import SEVERITIES, Alert, Notice, Severity
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.notify import variables
-from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError
+from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError, variable
 from mlflow_conformal.notify.mail import open_email
-from mlflow_conformal.notify.pagerduty import PagerDuty, open_pagerduty
-from mlflow_conformal.notify.slack import open_slack
-from mlflow_conformal.notify.webhook import open_webhook
+from mlflow_conformal.notify.web import (
+    PAGERDUTY_KEY,
+    SLACK_URL,
+    PagerDuty,
+    open_pagerduty,
+    open_slack,
+    open_webhook,
+)
 
 DEFAULT_SEVERITY: Mapping[str, Severity] = {
     "webhook": "warning",
@@ -28,8 +33,8 @@ DEFAULT_SEVERITY: Mapping[str, Severity] = {
 }
 _HOW_TO_GIVE = {
     "webhook": "a webhook. Give the same --webhook as its jobs.",
-    "slack": f"Slack. Set {variables.SLACK_URL} as for its jobs.",
-    "pagerduty": f"PagerDuty. Set {variables.PAGERDUTY_KEY} as for its jobs.",
+    "slack": f"Slack. Set {SLACK_URL} as for its jobs.",
+    "pagerduty": f"PagerDuty. Set {PAGERDUTY_KEY} as for its jobs.",
     "email": "an email address. Give the same --email as its jobs.",
     "on_alert": "an on_alert function. Call retire in Python with that function.",
 }
@@ -50,11 +55,12 @@ class Callback:
 
     def send(self, notice: Notice) -> None:
         try:
-            result = self.function(notice)
-            if inspect.iscoroutine(result):
-                # This thread may be running an event loop already, as a notebook's does.
-                with ThreadPoolExecutor(1) as pool:
-                    pool.submit(asyncio.run, result).result()
+            with watchdog.waiting_for(self.name):
+                result = self.function(notice)
+                if inspect.iscoroutine(result):
+                    # This thread may be running an event loop already, as a notebook's does.
+                    with ThreadPoolExecutor(1) as pool:
+                        pool.submit(asyncio.run, result).result()
         except Exception as error:
             # The error's own text may quote a secret, and ours is stored.
             raise DeliveryError(
@@ -73,12 +79,12 @@ def open_channels(
 ) -> list[Channel]:
     """Check the settings and read the secrets; nothing is sent. A repeated destination counts once."""
     least = _severities(min_severity or {})
-    channels: list[Channel] = [open_webhook(url, least["webhook"]) for url in _texts(webhook, "webhook")]
-    if _switch(slack, "slack"):
+    channels: list[Channel] = [open_webhook(url, least["webhook"]) for url in webhook]
+    if slack:
         channels.append(open_slack(least["slack"]))
-    if _switch(pagerduty, "pagerduty"):
+    if pagerduty:
         channels.append(open_pagerduty(least["pagerduty"]))
-    channels += [open_email(address, least["email"]) for address in _texts(email, "email")]
+    channels += [open_email(address, least["email"]) for address in email]
     if on_alert is not None:
         channels.append(_open_callback(on_alert, least["on_alert"]))
     return list({channel.key: channel for channel in channels}.values())
@@ -88,8 +94,8 @@ def from_environment(keys: Collection[str]) -> list[Channel]:
     """Open those of the channels with these keys that the environment alone can name."""
     kinds = {key.partition("-")[0] for key in keys}
     found = open_channels(
-        slack="slack" in kinds and bool(variables.optional(variables.SLACK_URL)),
-        pagerduty="pagerduty" in kinds and bool(variables.optional(variables.PAGERDUTY_KEY)),
+        slack="slack" in kinds and bool(variable(SLACK_URL)),
+        pagerduty="pagerduty" in kinds and bool(variable(PAGERDUTY_KEY)),
     )
     return [each for each in found if each.key in keys]
 
@@ -100,10 +106,6 @@ def how_to_give(key: str) -> str:
 
 
 def _severities(chosen: Mapping[str, str]) -> dict[str, Severity]:
-    if not isinstance(chosen, Mapping):
-        raise InputError(
-            f"min_severity maps a channel to a severity, as in {{'slack': 'critical'}}, got {chosen!r}."
-        )
     least = dict(DEFAULT_SEVERITY)
     for kind, severity in chosen.items():
         if kind not in least:
@@ -112,20 +114,6 @@ def _severities(chosen: Mapping[str, str]) -> dict[str, Severity]:
             raise InputError(f"min_severity of {kind} must be warning or critical, got {severity!r}.")
         least[kind] = severity
     return least
-
-
-def _texts(values: object, setting: str) -> list[str]:
-    listed = [values] if isinstance(values, str) else values or []
-    if not isinstance(listed, Sequence) or not all(isinstance(value, str) for value in listed):
-        raise InputError(f"{setting} must be a string or a list of strings.")
-    return list(listed)
-
-
-def _switch(value: object, setting: str) -> bool:
-    """A URL or key given here would be true, and the alert would go to the environment's destination."""
-    if isinstance(value, str):
-        raise InputError(f"{setting} must be true or false. Its secret comes from the environment.")
-    return bool(value)
 
 
 def _open_callback(function: Callable[[Notice], object], min_severity: Severity) -> Callback:

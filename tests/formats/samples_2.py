@@ -1,4 +1,4 @@
-"""How the samples of format 2 were made: `python -m tests.formats.samples_2 FOLDER`."""
+"""How commit 195f4e8 made the samples of format 2: `python -m tests.formats.samples_2 FOLDER`."""
 
 import json
 import sys
@@ -12,13 +12,15 @@ from sklearn.linear_model import LinearRegression
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli.app import run
-from mlflow_conformal.training import boosting
 from tests.formats.documents import write_documents
 from tests.formats.samples import FEATURES, base_model, make, rows, save_with_predictions, training_run
 
 MONITOR = {"time": "ts", "segment": "shop", "adapt": True}
 LEDGER = {"time": "ts", "id": "id", "label_delay": "8d", "stream": "exports"}
 WEIGHTED = {"time": "ts", "weight": "weight", "stream": "sampled"}
+LATE = {"time": "ts", "label_delay": "3d", "stream": "late"}
+CANARY = {"alias": "canary", "override": "Its alerts are known"}
+STRICT = {"time": "ts", "segment": "shop", "stream": "strict"}
 
 
 def dated(first, count, task="regression", noise=1.0):
@@ -30,6 +32,12 @@ def dated(first, count, task="regression", noise=1.0):
 def watched(days):
     """A stream that loses its coverage on its second day. Its first day is 16 April 2025."""
     return pd.concat([dated(4_000, 40), dated(4_040, 40 * (days - 1), noise=3)], ignore_index=True)
+
+
+def partly_labelled(days):
+    """Of its last two days, the first has half of its labels and the second has none."""
+    table = watched(days)
+    return table.assign(y=table["y"].mask(table.index >= 40 * days - 60))
 
 
 def sets(first, count):
@@ -97,6 +105,21 @@ def _fill_store():
     mc.silence("sample", until="2999-01-01", reason="Known", kind="width_drift")
     _fill_ledger()
     _register_by_command()
+    mc.monitor("models:/sample/2", partly_labelled(4), as_of="2025-04-20", **LATE)
+    mc.monitor("models:/sample/1", partly_labelled(8), as_of="2025-04-24", adapt=True, **LATE)
+    mc.monitor("models:/sample/2", watched(4), as_of="2025-04-20", alarm="strict", on_alert=print, **STRICT)
+    _decide()
+
+
+def _decide():
+    """Leave a refusal, two decisions on histories, and an alias that was moved, rolled back and moved."""
+    assert mc.gate("models:/sample/2", rows(2_000, 1_500, noise=3), alias="canary").decision == "fail"
+    for stream in ("late", "sampled"):
+        assert not mc.gate("models:/sample/2", alias="shadow", stream=stream).promoted
+    for version in (1, 2):
+        assert mc.gate(f"models:/sample/{version}", rows(2_000, 1_500), **CANARY).promoted
+    mc.rollback("sample", alias="canary", reason="A drill")
+    assert mc.gate("models:/sample/2", rows(6_000, 1_500), **CANARY).promoted
 
 
 def _fill_ledger():
@@ -115,11 +138,15 @@ def far_from_zero(table):
 def _register_by_command():
     far_from_zero(rows(0, 600, "binary"))[[*FEATURES, "y"]].to_parquet("rows.parquet")
     # Few trees keep the sample small.
-    with mock.patch.object(boosting, "TREES", 3):
+    with mock.patch("mlflow_conformal.training.boosting.TREES", 3):
         flags = ["--target", "y", "--class-weight", "balanced", "--reference-rows", "20"]
         assert run(["train", "rows.parquet", "--name", "trained", *flags]) == 0
     predictions = mc.load_model("models:/trained/1").predict(far_from_zero(rows(800, 12)))
     Path("artifacts/predictions.json").write_text(json.dumps(predictions.to_dict("list")) + "\n")
+    register_sets()
+
+
+def register_sets():
     sets(300, 400).to_parquet("sets.parquet")
     classes = [word for each in "012" for word in ("--classes", each)]
     flags = ["--target", "y", "--column", "set=tags", "--alpha", "0.1", "--n-calibration", "400", *classes]

@@ -1,4 +1,4 @@
-"""What format 2 stored still loads, predicts the same and can be continued."""
+"""What commit 195f4e8 stored, in format 2, still loads, predicts the same and can be continued."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,17 @@ import pytest
 import mlflow_conformal as mc
 from tests.formats.samples import assert_predicts_as_stored, restore_store, rows
 from tests.formats.samples_2 import (
+    CANARY,
+    LATE,
     LEDGER,
     MODELS,
     MONITOR,
+    STRICT,
     WEIGHTED,
     dated,
     far_from_zero,
     inputs,
+    register_sets,
     sets,
     watched,
 )
@@ -74,6 +78,67 @@ def test_a_published_threshold_is_served(restored):
     assert corrected["width"][0] > frozen["width"][0]
 
 
+def run_of(uri, stream):
+    [run] = mlflow.search_runs(
+        experiment_names=["conformal/sample"],
+        filter_string=f"tags.`conformal.stream` = '{stream}' AND tags.`conformal.model` = '{uri}'",
+        output_format="list",
+    )
+    return run.info.run_id
+
+
+def test_pending_windows_settle_when_their_labels_come_after_the_upgrade(restored):
+    assert len(points(run_of("models:/sample/2", "late"))["coverage/empirical"]) == 2
+    result = mc.monitor("models:/sample/2", watched(5), as_of="2025-04-21", **LATE)
+    afresh = mc.monitor("models:/sample/2", watched(5), as_of="2025-04-21", **LATE | {"stream": "afresh"})
+    assert (result.run_id, result.rows["late"], result.rows["relabelled"]) == (
+        run_of("models:/sample/2", "late"),
+        0,
+        0,
+    )
+    assert [each.metrics["rows/labelled"] for each in result.windows] == [40] * 5
+    assert windows(result) == figures(afresh)
+
+
+def test_pending_windows_of_a_corrected_history_settle_under_the_thresholds_that_were_served(restored):
+    before = points(run_of("models:/sample/1", "late"))
+    result = mc.monitor("models:/sample/1", watched(9), as_of="2025-04-25", adapt=True, **LATE)
+    assert [each.metrics["rows/labelled"] for each in result.windows] == [40] * 9
+    served = [value for *_, value in before["adapt/threshold"]]
+    assert len(served) == 8 and len(set(served)) > 1
+    assert [each.metrics["adapt/threshold"] for each in result.windows[:8]] == pytest.approx(served)
+    after = points(result.run_id)
+    assert all(after[name][: len(logged)] == logged for name, logged in before.items())
+
+
+def test_the_alert_of_a_strict_alarm_goes_on_unannounced_and_ends_when_coverage_returns(restored):
+    run_id, notices = run_of("models:/sample/2", "strict"), []
+    [stored] = mlflow.artifacts.load_dict(f"runs:/{run_id}/alerts.json")["alerts"]
+    assert (stored["kind"], stored["state"]) == ("coverage_under", "firing")
+
+    result = mc.monitor("models:/sample/2", watched(5), as_of="2025-04-21", on_alert=notices.append, **STRICT)
+    assert (result.run_id, result.new_windows, result.status, notices) == (run_id, 1, "alert", [])
+    assert [(each.id, each.state) for each in result.alerts] == [(stored["id"], "firing")]
+
+    healthy = dated(4_200, 40 * 40)
+    mc.monitor("models:/sample/2", healthy, as_of="2025-05-31", on_alert=notices.append, **STRICT)
+    assert [(each.alert.id, each.alert.state) for each in notices] == [(stored["id"], "resolved")]
+
+
+def test_decisions_are_known_again_and_their_alias_rolls_back(restored):
+    records = [json.loads(path.read_text()) for path in restored.rglob("decision.json")]
+    assert {each["decision"] for each in records} == {"pass", "fail", "rollback"}
+    again = [
+        mc.gate("models:/sample/2", alias="shadow", stream=stream, dry_run=True)
+        for stream in ("late", "sampled")
+    ]
+    assert {each.data_hash for each in again} == {
+        each["data_hash"] for each in records if each["alias"] == "shadow"
+    }
+    assert mc.gate("models:/sample/2", rows(6_000, 1_500), **CANARY).repeated
+    assert mc.rollback("sample", alias="canary").model == "models:/sample/1"
+
+
 def test_a_weighted_history_is_continued(restored):
     result = mc.monitor("models:/sample/2", watched(5), as_of="2025-04-21", **WEIGHTED)
     afresh = mc.monitor("models:/sample/2", watched(5), as_of="2025-04-21", **WEIGHTED | {"stream": "afresh"})
@@ -92,11 +157,16 @@ def test_a_ledger_joins_its_rows_and_labels_with_those_that_come_after_the_upgra
 def test_a_silence_a_retired_stream_and_a_move_by_hand_still_hold(restored, capsys):
     status = json.loads(command(capsys, "status", "sample", "--json", "--as-of", "2025-04-24")[1])
     streams = {each["stream"]: each for each in status["monitors"]}
-    assert set(streams) == {"default", "sampled", "exports"}
+    assert set(streams) == {"default", "sampled", "exports", "late", "strict"}
     assert [(each["kind"], each["reason"]) for each in streams["default"]["silences"]] == [
         ("width_drift", "Known")
     ]
     assert len(status["bypassed"]) == 1
+
+
+def test_a_retry_after_the_upgrade_registers_no_second_version_of_sets(restored):
+    register_sets()
+    assert len(mlflow.MlflowClient().search_model_versions("name = 'tagger'")) == 1
 
 
 def test_sets_alone_are_monitored(restored):

@@ -1,4 +1,4 @@
-"""A snapshot of all that programs rely on. It may grow, and nothing may leave it."""
+"""A snapshot of all that programs rely on. It may grow, and loses only what the changelog explains."""
 
 import dataclasses
 import inspect
@@ -22,10 +22,12 @@ from mlflow_conformal.series.state import Status, Window, WindowState
 from mlflow_conformal.stats.metrics.margins import Ruling
 from mlflow_conformal.training.train_result import TrainResult
 from mlflow_conformal.validation import parse_keywords
+from tests.formats.removals import unexplained
 from tests.support.monitored import command, conformal, rows
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
+CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
 COMMANDS = typer.main.get_command(app).commands
 METRICS = sorted(
     each
@@ -138,14 +140,41 @@ def stored_names():
     yield from (f"tag {value}" for name, value in vars(names).items() if name.startswith("TAG_"))
 
 
-def test_nothing_has_left_the_interface_and_additions_are_recorded(store, capsys):
+def test_the_changelog_explains_each_removal_and_the_snapshot_is_current(store, capsys):
     now = {*python_names(), *values(), *flags(), *json_fields(capsys), *stored_names()}
     pinned = set(SNAPSHOT.read_text().splitlines())
-    assert sorted(pinned - now) == []
+    assert unexplained(pinned - now, CHANGELOG) == [], (
+        "Name each, and its function or command, as code in one entry under Unreleased in CHANGELOG.md."
+    )
     if os.environ.get("UPDATE_INTERFACE"):
         SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(now)))
     else:
-        assert sorted(now - pinned) == []
+        assert sorted(now ^ pinned) == [], "Run this test with UPDATE_INTERFACE=1."
+
+
+@pytest.mark.parametrize(
+    ("removed", "entry", "near_miss"),
+    [
+        (["command monitor --alarm"], "Drop `--alarm` from `monitor`.", "Drop `monitor --false-alarm`."),
+        (["monitor(alarm = 'calm')"], "Drop `mc.monitor(alarm=)`.", "`monitor` has one alarm."),
+        (["stats.coverage_alarm(alarm = 'strict')"], "`coverage_alarm` has no `alarm`.", "`coverage_alarm`"),
+        (["command ui", "command ui --port"], "`mlflow-conformal ui` is gone.", "`--port` is gone."),
+        (["retire", "retire(name at 0)"], "`mc.retire` is gone.", "`retired` is gone."),
+        (["json status.monitors[].age"], "`status --json` has no `age`.", "`status` changed.\n- No `age`."),
+        (["MonitorResult.windows[].end"], "`MonitorResult` has no `end`.", "`Alert` has no `end`."),
+        (["value state over"], "No `state` is `over`.", "No `status` is `over`."),
+        (["metric width/mean"], "`width/mean` is gone.", "`width/mean_change` is gone."),
+    ],
+)
+def test_a_removal_needs_one_unreleased_entry_that_names_it(removed, entry, near_miss):
+    changelog = "# Changelog\n\n## Unreleased\n\n- {}\n\n## Earlier\n\n- {}\n".format
+    assert unexplained(removed, changelog(entry, "")) == []
+    assert unexplained(removed, changelog(near_miss, entry)) == removed[:1]
+
+
+def test_no_line_of_the_snapshot_can_leave_unexplained():
+    changelog = "# Changelog\n\n## Unreleased\n\n- Use `something` else.\n"
+    assert [line for line in SNAPSHOT.read_text().splitlines() if not unexplained([line], changelog)] == []
 
 
 def test_the_reference_names_every_export_flag_and_metric():

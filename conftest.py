@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Nothing here leaves the machine."""
 
+import gc
 import logging
 import os
 
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(items):
         # Tracing doubles a test's time, and simulations, kills and races reach the same lines over and over.
         if folder == "guarantees" or (slow and folder in ("durability", "gating")):
             item.add_marker("no_cover")
+
+
+def pytest_collection_finish():
+    # Collecting garbage among all the imported modules, over and over, took a seventh of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup():

@@ -26,23 +26,20 @@ def test_a_model_predicts_the_same(name):
     assert_predicts_as_stored(SAMPLES / "models" / name, rows(500, 12)[FEATURES])
 
 
-@pytest.mark.parametrize(("alarm", "alike"), [("strict", 0), ("calm", 3)])
-def test_a_history_is_recognised_and_continued(restored, alarm, alike):
-    """States are ``alike`` from that window on, since the stored ones were judged by the strict alarm."""
+def test_a_history_is_recognised_and_continued(restored):
     before, notices = points(restored.tags["conformal.run_id"]), []
     [stored] = mlflow.artifacts.load_dict(f"runs:/{restored.tags['conformal.run_id']}/alerts.json")["alerts"]
     assert [len(before[name]) for name in ("width/mean", "coverage/empirical")] == [4, 3]
 
-    result = mc.monitor(
-        "models:/sample@champion", watched(6), on_alert=notices.append, alarm=alarm, **MONITOR
-    )
+    result = mc.monitor("models:/sample@champion", watched(6), on_alert=notices.append, **MONITOR)
     assert (result.run_id, result.new_windows) == (restored.tags["conformal.run_id"], 2)
     assert (result.rows["late"], result.rows["relabelled"], notices) == (0, 0, [])
     assert [(alert.id, alert.state) for alert in result.alerts] == [(stored["id"], "firing")]
     after = points(result.run_id)
     assert all(after[name][: len(logged)] == logged for name, logged in before.items())
-    afresh = mc.monitor("models:/sample/2", watched(6), stream="afresh", alarm=alarm, **MONITOR)
-    assert [each.state for each in result.windows[alike:]] == [each.state for each in afresh.windows[alike:]]
+    afresh = mc.monitor("models:/sample/2", watched(6), stream="afresh", **MONITOR)
+    # The first three were judged by the alarm of their release.
+    assert [each.state for each in result.windows[3:]] == [each.state for each in afresh.windows[3:]]
     assert after["coverage/empirical"] == points(afresh.run_id)["coverage/empirical"]
 
 

@@ -48,6 +48,15 @@ def empty_database(tmp_path_factory):
         connection.execute("PRAGMA synchronous = OFF")
         return connection
 
+    dialects, statements = {}, {}
+
+    @sqlalchemy.event.listens_for(sqlalchemy.Engine, "engine_connect")
+    def without_compiling_again(connection):
+        """Each test's store has a new engine, and a compiled statement is kept for one dialect object."""
+        if connection.dialect.name == "sqlite" and str(connection.engine.url).endswith("/mlflow.db"):
+            connection.dialect = dialects.setdefault("sqlite", connection.dialect)
+            connection.execution_options(compiled_cache=statements)
+
     path = tmp_path_factory.mktemp("empty") / "mlflow.db"
     with contextlib.chdir(path.parent):
         client = mlflow.MlflowClient(f"sqlite:///{path}", f"sqlite:///{path}")

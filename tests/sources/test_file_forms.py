@@ -145,7 +145,7 @@ def test_a_form_reads_as_the_clean_file(form, block_bytes, clean, tmp_path, monk
         ("\n \n", "is empty"),
         (",,\n,,\n", "has no header"),
         ('{"x": 1}\n{"x": 2', r"row 2: .* cut off"),
-        ('{"x": 1}\nnull\n', "row 2: 'null' is not a whole JSON object"),
+        ('{"x": 1}\nnull\n', "row 2: 'null' is not a JSON object"),
         ('[{"x": 1}, {"x": 2', "not a whole JSON array"),
         ('[{"x": 1}, 2]', "row 2: '2' is not a JSON object"),
         ('y,x\n"a\nb",1\nTotal,3\n', "row 2: the last row holds totals"),
@@ -162,6 +162,13 @@ def test_a_form_reads_as_the_clean_file(form, block_bytes, clean, tmp_path, monk
 def test_a_fault_is_named(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read_column(save(tmp_path / "rows.csv", content), "number")
+
+
+@pytest.mark.parametrize("words", ["créé élevé", "été", "sí", "Größe Öl", "São ação é"])
+def test_a_column_of_accented_words_beside_numbers_needs_no_flag(words, tmp_path):
+    rows = [(word, n / 7) for n, word in enumerate(words.split() * 100)]
+    path = save(tmp_path / "rows.csv", as_csv([("x", "y"), *rows]).encode("cp1252"))
+    assert read_column(path, "text") == words.split() * 100
 
 
 def test_other_scripts_need_their_encoding(tmp_path):
@@ -253,7 +260,8 @@ def test_a_column_without_a_name_is_read_if_it_is_asked_for(tmp_path):
 @pytest.mark.parametrize("block_bytes", [60, 2**20])
 def test_json_lines_read_as_the_same_objects_in_an_array(block_bytes, tmp_path, monkeypatch):
     shrink(monkeypatch, 99, block_bytes)
-    monkeypatch.setattr("mlflow_conformal.sources.json_files._SAMPLE_BYTES", 200)
+    monkeypatch.setattr("mlflow_conformal.sources.streams._HEAD_BYTES", 200)
+    monkeypatch.setattr("mlflow_conformal.sources.streams._HEAD_LINES", 0)
     first = {
         "t": "2025-03-04T10:00:00+01:00",
         "id": 2**53 + 1,
@@ -285,8 +293,8 @@ def test_json_lines_read_as_the_same_objects_in_an_array(block_bytes, tmp_path, 
 
 @pytest.mark.parametrize("line", ["null", '{"x": 1} null', '{"x": 1}{"x": 1}', '{"x": 1}\rnull'])
 def test_a_late_line_that_is_not_one_object_is_named(line, tmp_path):
-    with pytest.raises(InputError, match=r"row 2000[12]: .* is not a whole JSON object"):
-        open_source(save(tmp_path / "rows.jsonl", '{"x": 1}\n' * 20_000 + line + "\n"))
+    with pytest.raises(InputError, match=r"row 2000[12]: .* is not a (whole )?JSON object"):
+        read_column(save(tmp_path / "rows.jsonl", '{"x": 1}\n' * 20_000 + line + "\n"), "number")
 
 
 def test_a_json_array_may_be_one_long_line_up_to_its_limit(tmp_path, monkeypatch):

@@ -128,3 +128,13 @@ def test_small_row_groups_are_coalesced(tmp_path, monkeypatch):
 def test_an_empty_parquet_file_is_zero_rows(tmp_path):
     pq.write_table(pa.table({"x": pa.array([], pa.int8())}), tmp_path / "rows.parquet")
     assert read_column(tmp_path / "rows.parquet", "number") == []
+
+
+def test_periods_in_parquet_read_as_in_the_frame(tmp_path):
+    months = pd.PeriodIndex(["2025-03", None], freq="M", name="month")
+    frame = pd.DataFrame({"x": pd.PeriodIndex(["2025-03-04", "2025-03-05"], freq="D")}, months)
+    frame.to_parquet(path := tmp_path / "rows.parquet")
+    for data in (frame, path, pa.table(frame)):
+        assert read_column(data, "time", "month") == [utc("2025-03-01"), None]
+        assert read_column(data, "text") == ["2025-03-04", "2025-03-05"]
+        assert open_source(data).infer_kinds(["x"]) == {"x": "time"}

@@ -1,3 +1,4 @@
+import zipfile
 from datetime import date, datetime
 
 import openpyxl
@@ -83,3 +84,37 @@ def test_a_workbook_that_is_cut_off(tmp_path):
     path = workbook(tmp_path / "rows.xlsx", rows=ROWS)
     with pytest.raises(InputError, match=r"not a whole \.xlsx workbook"):
         open_source(save(path, path.read_bytes()[:-99]))
+
+
+def rewritten(path, *changes):
+    with zipfile.ZipFile(path) as book:
+        members = {name: book.read(name).decode() for name in book.namelist()}
+    with zipfile.ZipFile(path, "w") as book:
+        for name, text in members.items():
+            for old, new in changes:
+                text = text.replace(old, new)
+            book.writestr(name, text)
+    return path
+
+
+def test_strict_open_xml_is_named(tmp_path):
+    usual, strict = "schemas.openxmlformats.org/{}/2006/", "purl.oclc.org/ooxml/{}/"
+    changes = [(usual.format(each), strict.format(each)) for each in ("spreadsheetml", "officeDocument")]
+    with pytest.raises(InputError, match=r"Strict Open XML.*Save it as 'Excel Workbook'"):
+        open_source(rewritten(workbook(tmp_path / "rows.xlsx", rows=ROWS), *changes))
+
+
+@pytest.mark.parametrize("first", [1234567890123456789, 4111111111111110])
+def test_ids_that_a_numeric_cell_has_rounded_are_refused_and_quantities_are_not(first, tmp_path):
+    path = workbook(tmp_path / "rows.xlsx", rows=[["x"], [first], [first + 10]])
+    with pytest.raises(InputError, match=r"column 'x': a numeric cell keeps only 15 digits.*as text"):
+        read_column(path, "text")
+    assert read_column(path, "number") == pytest.approx([first] * 2)
+    assert list(open_source(path).infer_kinds(["x"])) == ["x"]
+
+
+def test_long_ids_that_kept_their_digits_are_read(tmp_path):
+    ids = ["1234567890123456789", "1234567890123456780"]
+    path = workbook(tmp_path / "rows.xlsx", rows=[["x"], [771], [772]])
+    rewritten(path, ("<v>771<", f"<v>{ids[0]}<"), ("<v>772<", f"<v>{ids[1]}<"))
+    assert read_column(path, "text") == ids

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import BadValueError
 from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
@@ -24,11 +25,21 @@ from mlflow_conformal.sources.locations import (
     open_root,
 )
 from mlflow_conformal.sources.parts import ArrowPart, FramePart, Part
-from mlflow_conformal.sources.secrecy import public_name
+from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from mlflow_conformal.sources.source import Source
 from mlflow_conformal.sources.writing import write_csv, write_table
 
-__all__ = ["NoFilesError", "ReadOptions", "Source", "open_source", "parse_time", "write_csv", "write_table"]
+__all__ = [
+    "NoFilesError",
+    "ReadOptions",
+    "Source",
+    "open_source",
+    "parse_time",
+    "public_name",
+    "safe_cause",
+    "write_csv",
+    "write_table",
+]
 
 _DATABASE_URL = re.compile(r"(sqlite|postgres|postgresql|mysql|mariadb|mssql|oracle|\w+\+\w+)://")
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
@@ -56,7 +67,8 @@ def open_source(data: Any, options: ReadOptions = _NO_OPTIONS) -> Source:
         given = public_name(data) if isinstance(data, str) else f"a {type(data).__name__}"
         raise InputError(f"table and query need a database URL such as sqlite:///rows.db, got {given}.")
     if isinstance(data, str):
-        return _open_files(data, options)
+        with watchdog.waiting_for(public_name(data)):
+            return _open_files(data, options)
     part = _in_memory(data)
     return Source(part.name, [part], options, grows=False)
 
@@ -66,7 +78,7 @@ def _open_files(address: str, options: ReadOptions) -> Source:
         raise InputError("The data's path is empty or holds a line break. Give a path or a URL.")
     root = open_root(address)
     if is_delta(root):
-        from mlflow_conformal.sources.delta import DeltaPart
+        from mlflow_conformal.sources.database import DeltaPart
 
         return Source(root.name, [DeltaPart(root, options)], options, grows=True)
     notes: dict[str, str] = {}

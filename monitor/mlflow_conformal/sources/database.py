@@ -1,4 +1,4 @@
-"""A SQL table or query, through SQLAlchemy."""
+"""Tables that take a condition on time: a SQL table or query through SQLAlchemy, and a Delta table."""
 
 import contextlib
 import importlib.util
@@ -13,11 +13,13 @@ import pyarrow as pa
 import sqlalchemy as sa
 from sqlalchemy.sql import quoted_name
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import Kind, from_objects
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.sources.locations import Location
 from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows
 from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from mlflow_conformal.spellings import EPOCH_TICKS_PER_SECOND, fold, suggestion
@@ -52,6 +54,13 @@ _MYSQL_PASSING = {
 }
 # Further than any zone is from UTC. The exact cut is made once the times are read.
 _MARGIN = timedelta(days=1)
+# A value of each type that can hold a time.
+_SAMPLES: dict[pa.DataType, Any] = {
+    pa.timestamp("us", "UTC"): datetime.min.replace(tzinfo=UTC),
+    pa.timestamp("us"): datetime.min,
+    pa.date32(): date.min,
+    pa.int64(): 0,
+}
 
 Condition = sa.ColumnElement[bool]
 
@@ -69,7 +78,7 @@ class DatabasePart:
             raise InputError(f"{self._database} is a database. Say what to read with --table or --query.")
         self._engine = database if isinstance(database, sa.Engine) else self._new_engine()
         self._is_mysql = self._engine.name in ("mysql", "mariadb")
-        with self._connection() as connection:
+        with watchdog.waiting_for(self._database), self._connection() as connection:
             self._rows = _table(connection, options.table, self._database) if options.table else self._query()
             nothing: sa.Select[Any] = sa.select(sa.text("*")).select_from(self._rows).where(sa.false())
             with connection.execute(nothing) as result:
@@ -118,7 +127,7 @@ class DatabasePart:
     def _column(self, name: str) -> sa.ColumnClause[Any]:
         stored = self.header.find(name)
         # Oracle and Snowflake report an upper-case name in lower case, which quotes would then miss.
-        return sa.column(stored) if self._engine.dialect.requires_name_normalize else quoted_column(stored)
+        return sa.column(stored) if self._engine.dialect.requires_name_normalize else _quoted_column(stored)
 
     def _query(self) -> sa.FromClause:
         query = _LOOKS_LIKE_A_PARAMETER.sub(r"\\:", (self._options.query or "").strip().rstrip("; \n"))
@@ -136,7 +145,7 @@ class DatabasePart:
             early_number = stored.in_(["integer", "real"]) & _early_epoch(time, start, form)
             return time.is_(None) | ~(early_number | ((stored == "text") & _early_iso(time, start, form)))
         sample = connection.scalar(sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1))
-        recent = may_be_recent(time, sample, start, form)
+        recent = _may_be_recent(time, sample, start, form)
         return recent | (time < "1000-01-01") if self._is_mysql and isinstance(sample, date) else recent
 
     def _new_engine(self) -> sa.Engine:
@@ -181,11 +190,71 @@ class DatabasePart:
             raise InputError(f"Cannot read {self.name}: {problem}. Check --table or --query.") from None
 
 
-def quoted_column(name: str) -> sa.ColumnClause[Any]:
+class DeltaPart:
+    """At the version that is current when it is opened."""
+
+    def __init__(self, folder: Location, options: ReadOptions) -> None:
+        try:
+            from deltalake import DeltaTable
+        except ImportError:
+            raise InputError(
+                f"{folder.name} is a Delta table, which needs deltalake. Install the delta extra: "
+                "pip install '.[delta]' in a checkout of mlflow-conformal."
+            ) from None
+        self.name = folder.name
+        self._folder = folder
+        self._time_format = options.time_format
+        self._is_local = folder.filesystem.type_name == "local"
+        with self._faults():
+            uri = Path(folder.path).as_uri() if self._is_local else folder.name
+            self._table = DeltaTable(uri, storage_options=dict(folder.settings))
+            self._schema = pa.schema(self._table.schema().to_arrow())
+        self.header = Header(self.name, self._schema.names)
+
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+        stored = {name: self.header.find(name) for name in columns}
+        with self._faults():
+            scan = self._table.scan(
+                list(dict.fromkeys(stored.values())), self._recent(since) if since else None
+            )
+            for batch in pa.RecordBatchReader.from_stream(scan):
+                yield RawRows(len(batch), {name: batch.column(stored[name]) for name in columns})
+
+    def _recent(self, since: Since) -> str:
+        field, start = self._schema.field(self.header.find(since[0])), since[1].astimezone(UTC)
+        time = _quoted_column(field.name)
+        condition: Condition
+        if (
+            field.type == pa.string()
+            and start.year > 2000
+            and not (self._time_format or "").startswith("%Y-%d")
+        ):
+            # deltalake skips no file for a LIKE, so ISO text is told by a range for each year.
+            day = (start - timedelta(days=1)).date()
+            early = [(f"{year}-", f"{year}-9") for year in range(2000, day.year)] + [
+                (f"{day.year}-", str(day))
+            ]
+            condition = time.is_(None) | sa.and_(*((time < low) | (time >= high) for low, high in early))
+        else:
+            condition = _may_be_recent(time, _SAMPLES.get(field.type), start, self._time_format)
+        return str(condition.compile(compile_kwargs={"literal_binds": True}))
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        # deltalake also raises the bare Exception.
+        except Exception as error:
+            failure = InputError if self._is_local else JobError
+            cause = safe_cause(error, self._folder.address)
+            raise failure(f"Cannot read the Delta table {self.name}: {cause}.") from None
+
+
+def _quoted_column(name: str) -> sa.ColumnClause[Any]:
     return sa.column(quoted_name(name, True))
 
 
-def may_be_recent(time: sa.ColumnClause[Any], sample: Any, start: datetime, form: str | None) -> Condition:
+def _may_be_recent(time: sa.ColumnClause[Any], sample: Any, start: datetime, form: str | None) -> Condition:
     """Return a condition that fails only for rows that are certain to lie before `start`.
 
     `sample` is a value of the column's type.

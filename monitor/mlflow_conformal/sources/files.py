@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
 from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import BadValueError, Kind
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.values import Notation, convert
@@ -25,7 +27,7 @@ from mlflow_conformal.sources.locations import (
     data_suffix,
 )
 from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows
-from mlflow_conformal.sources.streams import ZIP, TextFile, first_bytes
+from mlflow_conformal.sources.streams import ZIP, TextFile
 from mlflow_conformal.sources.workbooks import Sheet, is_workbook
 
 _BUFFER_BYTES = 2**20
@@ -44,23 +46,22 @@ class FilePart:
     @cached_property
     def _content(self) -> Part:
         file, suffix = self._file, data_suffix(self.name)
-        magic = b"PAR1" if suffix in PARQUET_SUFFIXES else first_bytes(file)
+        magic = b"PAR1" if suffix in PARQUET_SUFFIXES else file.magic
         if magic.startswith(b"PAR1"):
             return ParquetFile(file)
         if suffix in WORKBOOK_SUFFIXES or (magic.startswith(ZIP) and is_workbook(file)):
             return Sheet(file, self._options.table, self._notes)
         text = TextFile(file, self._options.encoding, self._notes)
-        start = text.start()
-        if re.match(rb"\[\s*[{\]]", start):
-            return JsonFile(text, is_array=True)
         head = text.head()
-        if suffix in JSON_SUFFIXES or start.startswith(b'{"'):
-            return JsonFile(text, is_array=False)
+        is_array = bool(re.match(rb"\s*\[\s*[{\]]", head))
+        if is_array or suffix in JSON_SUFFIXES or head.lstrip().startswith(b'{"'):
+            return JsonFile(text, head, is_array=is_array)
         return DelimitedFile(text, head, self._options.delimiter)
 
     @cached_property
     def header(self) -> Header:
-        inner = self._content.header
+        with watchdog.waiting_for(self.name):
+            inner = self._content.header
         added = [key for key in self._keys.names if not inner.has(key)]
         return Header(self.name, [*inner.cells, *added]) if added else inner
 
@@ -80,7 +81,7 @@ class FilePart:
             if batch.columns:
                 arrays = {name: batch.columns[name] for name in stored}
                 arrays |= {name: pa.repeat(value, batch.rows) for name, value in constants.items()}
-                batch = RawRows(batch.rows, arrays, batch.from_text)
+                batch = replace(batch, columns=arrays)
             yield batch
 
     def _is_partition(self, name: str) -> bool:
@@ -121,7 +122,7 @@ class ParquetFile:
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
-        with self._file.access(), self._file.filesystem.open_input_file(self._file.path) as stream:
+        with self._file.opened() as stream:
             try:
                 # Buffering ahead would keep every row group in memory until the file is closed.
                 yield pq.ParquetFile(

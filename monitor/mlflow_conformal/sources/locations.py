@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -58,6 +59,17 @@ class Location:
     path: str
     partitions: Mapping[str, str | None] = field(default_factory=dict)
     settings: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def magic(self) -> bytes:
+        """The first bytes, which tell a file's format and compression."""
+        with self.opened() as stream:
+            return bytes(stream.read(8))
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[pa.NativeFile]:
+        with self.access(), self.filesystem.open_input_file(self.path) as stream:
+            yield stream
 
     @contextlib.contextmanager
     def access(self) -> Iterator[None]:

@@ -19,11 +19,15 @@ Since = tuple[str, datetime]
 
 @dataclass(frozen=True)
 class RawRows:
-    """Rows as stored, under the names that were asked for. Without columns: rows that were passed over."""
+    """Rows as stored, under the names that were asked for. Without columns: rows that were passed over.
+
+    The numbers in `rounded` columns have lost digits, so they can be quantities but not ids.
+    """
 
     rows: int
     columns: Mapping[str, pa.Array]
     from_text: bool = False
+    rounded: frozenset[str] = frozenset()
 
 
 class Part(Protocol):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
@@ -12,7 +12,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mlflow_conformal.columns.cells import NO_TEXT, BadValueError, Kind, as_text, holds, mask, plain
+from mlflow_conformal import watchdog
+from mlflow_conformal.columns.cells import (
+    NO_TEXT,
+    BadValueError,
+    Kind,
+    as_text,
+    from_series,
+    holds,
+    mask,
+    plain,
+)
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.columns.values import Notation, convert
@@ -24,6 +34,8 @@ from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows
 _SHOWN_CHARACTERS = 60
 # Nullable types, so that a blank neither turns integers into floats nor changes a chunk's type.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.bool_(): pd.BooleanDtype()}
+# pandas tells Arrow of this type on its first use. Until then, Parquet's periods would be bare counts.
+_PERIOD = pa.array(pd.array([], "period[D]")).type.extension_name
 
 
 @dataclass(frozen=True)
@@ -82,7 +94,7 @@ class Source:
         counts: dict[str, Counter[str]] = {name: Counter() for name in columns}
         self._header.places(counts)
         for part in self._parts if counts else ():
-            for batch in part.batches(dict.fromkeys(counts, "text"), None):
+            for batch in _batches(part, dict.fromkeys(counts, "text"), None):
                 for name, values in batch.columns.items():
                     counts[name] += survey(values)
         return {name: kind_of(each) for name, each in counts.items()}
@@ -110,14 +122,14 @@ class Source:
     def _scan(self, columns: Mapping[str, Kind]) -> Iterator[RawRows]:
         for part in self._parts:
             if held := {name: kind for name, kind in columns.items() if len(part.header.matches(name)) == 1}:
-                yield from part.batches(held, None)
+                yield from _batches(part, held, None)
 
     def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[NumberedRows]:
         wanted: dict[str, Kind] = {since[0]: "time", **columns} if since else dict(columns)
         before = 0
         for part in self._parts:
             seen = 0
-            for batch in part.batches(wanted or dict.fromkeys(self.columns[:1], "text"), since):
+            for batch in _batches(part, wanted or dict.fromkeys(self.columns[:1], "text"), since):
                 if batch.columns and batch.rows:
                     numbers = np.arange(seen + 1, seen + batch.rows + 1)
                     rows = self._read_batch(part.name, batch, numbers, columns, since)
@@ -136,6 +148,11 @@ class Source:
         raw = dict(batch.columns)
 
         def read(name: str, kind: Kind) -> pa.Array:
+            if kind == "text" and name in batch.rounded:
+                raise InputError(
+                    f"{where}, column {name!r}: a numeric cell keeps only 15 digits, so these longer values "
+                    "can no longer be told apart. Export them again as text cells, or as CSV."
+                )
             try:
                 return self._convert(name, kind, raw[name], batch.from_text)
             except BadValueError as error:
@@ -166,6 +183,16 @@ class Source:
             options.timezone,
         )
         return convert(values, kind, notation)
+
+
+def _batches(part: Part, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+    for batch in watchdog.awaited(part.batches(columns, since), part.name):
+        periods = {
+            name: from_series(values.to_pandas(), columns[name])
+            for name, values in batch.columns.items()
+            if getattr(values.type, "extension_name", None) == _PERIOD
+        }
+        yield replace(batch, columns={**batch.columns, **periods})
 
 
 def _stripped(text: pa.Array) -> pa.Array:

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import pandas as pd
 import pyarrow as pa
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
@@ -101,9 +102,9 @@ class _SparkPart:
         )
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
-        return _held(self.name, self.select(columns).toArrow(), columns, self.from_text).batches(
-            columns, since
-        )
+        with watchdog.waiting_for(None):
+            table = self.select(columns).toArrow()
+        return _held(self.name, table, columns, self.from_text).batches(columns, since)
 
 
 def _held(name: str, table: pa.Table, columns: Iterable[str], from_text: bool) -> ArrowPart:
@@ -183,7 +184,8 @@ def _session() -> Any:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         builder = builder.config(map={"spark.log.level": "OFF", "spark.ui.showConsoleProgress": "false"})
     try:
-        return builder.getOrCreate()
+        with watchdog.waiting_for("Spark to start"):
+            return builder.getOrCreate()
     except Exception as error:
         cause = _first_cause(error, os.environ.get("SPARK_REMOTE", ""))
         raise JobError(f"Spark did not start: {cause}. It needs Java 17 or later, or SPARK_REMOTE.") from None
@@ -274,7 +276,9 @@ def sealing_errors() -> Iterator[None]:
 def spark_errors(address: str = "") -> Iterator[None]:
     """On the driver, raise a worker's InputError as itself and any other failure as a one-line JobError."""
     try:
-        yield
+        # Spark works in other processes, where its progress cannot be seen.
+        with watchdog.waiting_for(None):
+            yield
     except (InputError, JobError):
         raise
     except Exception as error:

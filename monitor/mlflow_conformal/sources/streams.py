@@ -8,13 +8,12 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import pyarrow as pa
 from charset_normalizer import from_bytes
 
-from mlflow_conformal import limits
+from mlflow_conformal import limits, watchdog
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources.locations import FORMATS, Location
 
@@ -24,12 +23,11 @@ ZIP = b"PK\x03\x04"
 _HEAD_BYTES = 2**16
 _HEAD_LINES = 50
 _EXPANDS_FREELY = 32 * 2**20
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}
-_CODECS |= {b"BZh%d" % level: "bz2" for level in range(1, 10)}
+_CODECS = {rb"\x1f\x8b": "gzip", rb"\x28\xb5\x2f\xfd": "zstd", rb"\x04\x22\x4d\x18": "lz4", rb"BZh\d": "bz2"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # By the library's measure, Western text has less noise, and Cyrillic or Chinese taken for it has more.
 _NOISE = 0.45
-# Short Western text can be noisy too, but has no three accented letters in a row.
+# A column of words such as "élevé" is noisy too, but has no three accented letters in a row.
 _FOREIGN_WORD = re.compile(rb"[\x80-\xff]{3}")
 _DAMAGE = re.compile("truncated|compress|zlib|bz2|zstd|lz4", re.IGNORECASE)
 
@@ -53,25 +51,10 @@ class TextFile:
         self._encoding: str | None = None
         self._notes = notes
 
-    def start(self) -> bytes:
-        """Return the first characters, which tell the format."""
-        return next(self._pieces(_HEAD_BYTES), b"").lstrip()
-
-    def whole(self) -> bytes:
-        content = bytearray()
-        for piece in self._pieces(BLOCK_BYTES):
-            content += piece
-            if len(content) > limits.WHOLE_FILE_BYTES:
-                raise InputError(
-                    f"The limit is {limits.WHOLE_FILE_BYTES:,} bytes in a JSON array, and {self.name} has "
-                    "more. Write JSON Lines or Parquet, which have no such limit."
-                )
-        return bytes(content)
-
     def head(self) -> bytes:
-        """Return the first whole lines."""
+        """Return the first whole lines, which tell the format; or the start of a line past the limit."""
         head = b""
-        for piece in self._pieces(_HEAD_BYTES):
+        for piece in self.pieces(_HEAD_BYTES):
             head += piece
             if b"\0" in head[:1024].partition(b"\n")[0]:
                 raise InputError(
@@ -80,61 +63,60 @@ class TextFile:
                 )
             is_enough = max(head.count(b"\n"), head.count(b"\r")) > _HEAD_LINES and head.strip()
             if is_enough or len(head) > 2 * limits.LINE_BYTES:
-                check_lines(head, self.name)
-                head = head[: last_line_end(head)]
-                break
-        check_lines(head, self.name)
+                end = last_line_end(head)
+                return head if len(head) - end > limits.LINE_BYTES else head[:end]
         if not head.strip():
             raise InputError(f"{self.name} is empty: it has neither rows nor a header. Write it again.")
         return head
 
-    def blocks(self, row_end: Callable[[bytes], int], skip: int = 0, columns: int = 1) -> Iterator[bytes]:
+    def blocks(
+        self, row_end: Callable[[bytes], int] = last_line_end, skip: int = 0, columns: int = 1
+    ) -> Iterator[bytes]:
         """Yield whole rows after the first `skip` bytes. `row_end` finds where the last whole row ends."""
         rest = b""
         # Each column of each block has a fixed cost, so a wide table gets larger blocks.
-        size = BLOCK_BYTES * min(1 + columns // 250, 8)
-        for piece in self._pieces(size):
+        for piece in self.pieces(BLOCK_BYTES * min(1 + columns // 250, 8)):
             data, skip = rest + piece[skip:], max(0, skip - len(piece))
-            end = row_end(data)
-            check_lines(data, self.name)
-            if end:
+            self.check_lines(data)
+            if end := row_end(data):
                 yield data[:end]
-            rest = data[end:]
-            if len(rest) > limits.LINE_BYTES:
+            if len(rest := data[end:]) > limits.LINE_BYTES:
                 raise CutOffError
+        if row_end(rest + b"\n") <= len(rest):
+            raise CutOffError
         if rest:
-            if row_end(rest + b"\n") <= len(rest):
-                raise CutOffError
             yield rest
 
-    def _pieces(self, size: int) -> Iterator[bytes]:
-        """Yield the content, decompressed and as UTF-8."""
-        with self._file.access(), _damage(self.name), _opened(self._file) as (stream, packed):
-            decoder, mark, unpacked = None, codecs.BOM_UTF8, 0
-            try:
-                while data := _whole_characters(stream, size):
-                    unpacked += len(data)
-                    self._check_expansion(unpacked, packed.taken)
-                    if self._encoding is None and (self._stated or not data.isascii()):
-                        self._encoding = self._encoding_of(data)
-                    if decoder is None and codecs.lookup(self._encoding or "utf-8").name != "utf-8":
-                        decoder = codecs.getincrementaldecoder(self._encoding or "")()
-                    yield (decoder.decode(data).encode() if decoder else data).removeprefix(mark)
-                    mark = b""
-                if decoder:
-                    decoder.decode(b"", final=True)
-            except UnicodeError:
+    def check_lines(self, data: bytes) -> None:
+        start = 0
+        while len(data) - start > limits.LINE_BYTES:
+            end = last_line_end(data, start + limits.LINE_BYTES + 1)
+            if end <= start:
                 raise InputError(
-                    f"{self.name} is not {self._encoding} text, or is cut off. "
-                    "Name its encoding with --encoding."
-                ) from None
+                    f"The limit is {limits.LINE_BYTES:,} bytes in a line, and {self.name} has a longer one. "
+                    "Write one row to a line."
+                )
+            start = end
 
-    def _check_expansion(self, unpacked: int, packed: int) -> None:
-        if unpacked > max(_EXPANDS_FREELY, packed * limits.EXPANSION):
-            raise InputError(
-                f"A compressed file may expand {limits.EXPANSION} times, and {self.name} expands more. "
-                "If it holds real rows, decompress it first."
-            )
+    def pieces(self, size: int) -> Iterator[bytes]:
+        """Yield the content, decompressed and as UTF-8."""
+        decoder, mark, unpacked = None, codecs.BOM_UTF8, 0
+        with self._file.opened() as stored, self._faults(), _decompressed(self._file, stored) as stream:
+            for data in watchdog.awaited(iter(lambda: _whole_characters(stream, size), b""), self.name):
+                unpacked += len(data)
+                if unpacked > max(_EXPANDS_FREELY, stored.tell() * limits.EXPANSION):
+                    raise InputError(
+                        f"A compressed file may expand {limits.EXPANSION} times, and {self.name} expands "
+                        "more. If it holds real rows, decompress it first."
+                    )
+                if self._encoding is None and (self._stated or not data.isascii()):
+                    self._encoding = self._encoding_of(data)
+                if decoder is None and codecs.lookup(self._encoding or "utf-8").name != "utf-8":
+                    decoder = codecs.getincrementaldecoder(self._encoding or "")()
+                yield (decoder.decode(data).encode() if decoder else data).removeprefix(mark)
+                mark = b""
+            if decoder:
+                decoder.decode(b"", final=True)
 
     def _encoding_of(self, data: bytes) -> str:
         found = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
@@ -150,8 +132,23 @@ class TextFile:
         )
         return "cp1252"
 
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError:
+            raise InputError(
+                f"{self.name} is not {self._encoding} text, or is cut off. Name its encoding with --encoding."
+            ) from None
+        except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+            if isinstance(error, OSError) and not _DAMAGE.match(str(error)):
+                raise
+            raise InputError(
+                f"{self.name} is cut off or damaged ({error}). Write or copy it again."
+            ) from None
 
-def _whole_characters(stream: IO[bytes], size: int) -> bytes:
+
+def _whole_characters(stream: Any, size: int) -> bytes:
     """Read about `size` bytes, and stop inside no character of UTF-8, UTF-16 or UTF-32."""
     pieces = [stream.read(size + -size % 4)]
     while not pieces[-1][-2:].isascii() and len(pieces) < limits.LINE_BYTES // 64:
@@ -159,74 +156,18 @@ def _whole_characters(stream: IO[bytes], size: int) -> bytes:
     return b"".join(pieces)
 
 
-def check_lines(data: bytes, name: str) -> None:
-    start = 0
-    while len(data) - start > limits.LINE_BYTES:
-        end = last_line_end(data, start + limits.LINE_BYTES + 1)
-        if end <= start:
+def _decompressed(file: Location, stored: pa.NativeFile) -> Any:
+    """The first bytes decide, since exports such as Firehose's are compressed under any name."""
+    if file.magic.startswith(ZIP):
+        archive = zipfile.ZipFile(stored)
+        members = [each for each in archive.infolist() if not re.search(r"/$|^__MACOSX/", each.filename)]
+        if len(members) != 1 or members[0].flag_bits & 1:
             raise InputError(
-                f"The limit is {limits.LINE_BYTES:,} bytes in a line, and {name} has a longer one. "
-                "Write one row to a line."
+                f"{file.name} is an archive that is locked or holds several files. "
+                f"Save the table as {FORMATS}."
             )
-        start = end
-
-
-def first_bytes(file: Location) -> bytes:
-    with file.access(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
-        return bytes(stream.read(8))
-
-
-@dataclass
-class _Counted:
-    """Passes a file on to a decompressor, and counts the bytes that it takes."""
-
-    stream: Any
-    taken: int = 0
-
-    def read(self, size: int = -1) -> bytes:
-        data: bytes = self.stream.read(size if size >= 0 else None)
-        self.taken += len(data)
-        return data
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
-
-
-@contextlib.contextmanager
-def _opened(file: Location) -> Iterator[tuple[Any, _Counted]]:
-    """Yield the content, and the stored bytes that it is made from."""
-    start = first_bytes(file)
-    if start.startswith(ZIP):
-        with (
-            file.filesystem.open_input_file(file.path) as raw,
-            zipfile.ZipFile(packed := _Counted(raw)) as archive,
-        ):
-            members = [each for each in archive.namelist() if not re.search(r"/$|^__MACOSX/", each)]
-            if len(members) != 1 or archive.getinfo(members[0]).flag_bits & 1:
-                raise InputError(
-                    f"{file.name} is an archive that is locked or holds several files. "
-                    f"Save the table as {FORMATS}."
-                )
-            with archive.open(members[0]) as stream:
-                yield stream, packed
-        return
-    codec = next((name for magic, name in _CODECS.items() if start.startswith(magic)), None)
-    with file.filesystem.open_input_stream(file.path, compression=None) as raw:
-        packed = _Counted(raw)
-        if codec:
-            yield pa.CompressedInputStream(pa.PythonFile(packed, "r"), codec), packed
-        elif start.startswith(b"\xfd7zXZ"):
-            with lzma.open(packed) as stream:
-                yield stream, packed
-        else:
-            yield packed, packed
-
-
-@contextlib.contextmanager
-def _damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-        if isinstance(error, OSError) and not _DAMAGE.match(str(error)):
-            raise
-        raise InputError(f"{name} is cut off or damaged ({error}). Write or copy it again.") from None
+        return archive.open(members[0])
+    if file.magic.startswith(b"\xfd7zXZ"):
+        return lzma.open(stored)
+    codec = next((name for magic, name in _CODECS.items() if re.match(magic, file.magic)), None)
+    return pa.input_stream(stored, compression=codec)

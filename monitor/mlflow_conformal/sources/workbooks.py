@@ -10,22 +10,19 @@ from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.sources.delimited import TOTAL, column_names, header_place, refuse_totals
 from mlflow_conformal.sources.locations import Location
 from mlflow_conformal.sources.parts import RawRows, Since, written_cells
-from mlflow_conformal.sources.table_bounds import TOTAL, column_names, header_place, refuse_totals
 from mlflow_conformal.spellings import as_known, suggestion
 
 Row = Sequence[Any]
 
 _REMEDY = "Save the table as CSV or Parquet."
+_STRICT = b"purl.oclc.org/ooxml/officeDocument/relationships/officeDocument"
 
 
 def is_workbook(file: Location) -> bool:
-    with (
-        file.access(),
-        file.filesystem.open_input_file(file.path) as stream,
-        contextlib.suppress(zipfile.BadZipFile),
-    ):
+    with file.opened() as stream, contextlib.suppress(zipfile.BadZipFile):
         return "xl/workbook.xml" in zipfile.ZipFile(stream).namelist()
     return False
 
@@ -35,7 +32,7 @@ class Sheet:
 
     def __init__(self, file: Location, title: str | None, notes: dict[str, str]) -> None:
         self.name = file.name
-        with file.access(), file.filesystem.open_input_file(file.path) as stream, _faults(file.name):
+        with file.opened() as stream, _faults(file.name):
             rows = self._read(stream, title, notes)
         width = max(map(len, rows))
         limits.enforce(width * len(rows), limits.SHEET_CELLS, "cells in a sheet", _REMEDY)
@@ -47,15 +44,22 @@ class Sheet:
             refuse_totals(_texts(self._rows[-1]), self.name, len(self._rows))
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
-        places = zip(columns.items(), self.header.places(columns), strict=True)
-        arrays = {name: written_cells([row[at] for row in self._rows], kind) for (name, kind), at in places}
-        yield RawRows(len(self._rows), arrays, from_text=True)
+        places = zip(columns, self.header.places(columns), strict=True)
+        cells = {name: [row[place] for row in self._rows] for name, place in places}
+        arrays = {name: written_cells(cells[name], kind) for name, kind in columns.items()}
+        rounded = frozenset(name for name in columns if _is_rounded(cells[name]))
+        yield RawRows(len(self._rows), arrays, from_text=True, rounded=rounded)
 
     def _read(self, stream: Any, title: str | None, notes: dict[str, str]) -> list[Row]:
         import openpyxl
 
-        size = sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
+        archive = zipfile.ZipFile(stream)
+        size = sum(member.file_size for member in archive.infolist())
         limits.enforce(size, limits.WHOLE_FILE_BYTES, "bytes in an unzipped workbook", _REMEDY)
+        if _STRICT in archive.read("_rels/.rels"):
+            raise InputError(
+                f"{self.name} is a Strict Open XML workbook, which is not read. Save it as 'Excel Workbook'."
+            )
         book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         sheets = {sheet.title: sheet for sheet in book.worksheets if title or sheet.sheet_state == "visible"}
         if title and (title := as_known(title, sheets)) not in sheets:
@@ -82,6 +86,12 @@ def _filled_rows(sheet: Any) -> Iterator[Row]:
         limits.enforce(cells, limits.SHEET_CELLS, "cells in a sheet", _REMEDY)
         if any(cell is not None and str(cell).strip() for cell in row):
             yield row
+
+
+def _is_rounded(cells: Row) -> bool:
+    """Excel keeps 15 digits of a number, so longer ones come back as floats, or all end in zero."""
+    long = [cell for cell in cells if isinstance(cell, int | float) and abs(cell) >= 10**15]
+    return float in map(type, long) or (bool(long) and not any(cell % 10 for cell in long))
 
 
 def _texts(row: Row) -> list[str]:

@@ -7,14 +7,17 @@ import pandas as pd
 import pytest
 from scipy.signal import lfilter
 from scipy.special import betaincinv, expit, ndtr, ndtri
+from sklearn.dummy import DummyRegressor
 
+import mlflow_conformal as mc
 from mlflow_conformal.stats import conformal_quantile
-from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState, ScoreGrid
+from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState, Pool, ScoreGrid
 from mlflow_conformal.stats.metrics.histogram import Histogram
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
-from tests.support.adapting import drift_states, learn, served_thresholds
+from tests.support.adapting import coverage_figures, drift_states, learn, served_thresholds
 from tests.support.components import real_data
+from tests.support.score_streams import STREAMS
 
 POOLS = Document(schema.Pools)
 START = AdaptiveState()
@@ -38,9 +41,9 @@ def test_one_update_by_hand():
     adapter = Adapter.of([HUNDRED], 0.1, "absolute")
     assert adapter.thresholds(START).tolist() == [91.0]
     pool = learn(adapter, START, [*range(1, 17), 95, 95, 95, 95]).pools[0]
-    # 4 misses where 2 were due, over the 150 rows of a full memory, at a gain of 0.3 * 5 / 5.5.
-    assert pool.level == pytest.approx(0.1 - 0.3 * 5 / 5.5 * 2 / 150)
-    # Of 120 rows, 11.4 may lie above the threshold. Above 93 lie 7 old and 4 new ones.
+    # 4 misses where 2 were due, over the 30 rows of a usual window, at a gain of 1 / 14.
+    assert pool.level == pytest.approx(0.1 - 2 / 30 / 14)
+    # Of 120 rows, 11.3 may lie above the threshold. Above 93 lie 7 old and 4 new ones.
     assert (pool.rows, pool.threshold) == (120, 93.0)
 
 
@@ -128,9 +131,10 @@ def test_whole_numbers_that_calibration_never_saw_are_covered_without_waste(rng)
 
 
 def test_a_threshold_of_zero_rises_when_errors_begin(rng):
-    windows = 50 * errors(rng, 80, 300)
+    windows = 50 * errors(rng, 160, 300)
     served = served_thresholds(np.zeros(500), windows)
-    assert served[0] == 0 and coverage(windows[20:], served[20:]) == pytest.approx(0.9, abs=0.03)
+    assert served[0] == 0 and coverage(windows[20:], served[20:]) == pytest.approx(0.9, abs=0.04)
+    assert coverage(windows[100:], served[100:]) == pytest.approx(0.9, abs=0.005)
 
 
 def test_unknown_labels_teach_nothing(rng):
@@ -145,13 +149,16 @@ def test_no_threshold_is_infinite(score):
 
 
 @pytest.mark.parametrize("rows", [24, 500])
-@pytest.mark.parametrize("garbage", [0.0, 1e9])
-def test_one_huge_batch_of_garbage_moves_little_and_fades(rng, rows, garbage):
-    calibration, windows = errors(rng, 2000), list(errors(rng, 50, rows))
+@pytest.mark.parametrize(
+    ("garbage", "times", "widest", "faded"),
+    [(0, 1, 1.1, 30), (0, 100, 1.1, 40), (1e9, 1, 1.55, 40), (1e9, 100, 2.6, 50)],
+)
+def test_one_batch_of_garbage_moves_little_and_fades(rng, rows, garbage, times, widest, faded):
+    calibration, windows = errors(rng, 2000), list(errors(rng, 60, rows))
     clean = served_thresholds(calibration, windows, delay=2)
-    windows[20] = np.full(100 * rows, garbage)
+    windows[20] = np.full(times * rows, garbage)
     ratio = served_thresholds(calibration, windows, delay=2) / clean
-    assert ratio.min() > 0.85 and ratio.max() < 1.5 and ratio[40:].mean() == pytest.approx(1, abs=0.08)
+    assert ratio.min() > 0.8 and ratio.max() < widest and ratio[faded:].mean() == pytest.approx(1, abs=0.08)
 
 
 def test_a_threshold_at_most_doubles_or_falls_by_a_third(rng):
@@ -177,13 +184,13 @@ def test_groups_move_alone_and_those_without_scores_share_the_last(rng):
     own = [np.sort(errors(rng, 200)), np.empty(0), np.sort(5 * errors(rng, 200))]
     adapter = Adapter.of([*own, np.sort(np.concatenate(own))], 0.1, "absolute")
     first = adapter.thresholds(START)
-    assert first.tolist() == [conformal_quantile(adapter.scores[g], alpha=0.1) for g in (0, 3, 2, 3)]
+    assert first.tolist() == [conformal_quantile(adapter.groups[g][0], alpha=0.1) for g in (0, 3, 2, 3)]
     moved = adapter.thresholds(learn(adapter, START, 3 * errors(rng, 100), 0))
     assert moved[0] > first[0] and moved[1:].tolist() == first[1:].tolist()
     large = 20 * errors(rng, 100)
     shared = adapter.thresholds(state := learn(adapter, START, large, np.tile([1, -1], 50)))
     assert shared[1] == shared[3] > first[3] and state == learn(adapter, START, large, -1)
-    assert adapter.update(START, adapter.grid.histogram(large), [0] * 4, [0] * 4, 1).pools.keys() == {3}
+    assert state.pools.keys() == {3}
 
 
 def test_groups_with_a_row_or_two_a_window_are_steady_and_on_target(rng):
@@ -199,13 +206,14 @@ def test_groups_with_a_row_or_two_a_window_are_steady_and_on_target(rng):
     assert len(POOLS.write(state)) < 20 * 600
 
 
-def test_a_state_stored_after_every_window_gives_the_same_thresholds(rng):
+@pytest.mark.parametrize("weights", [None, np.arange(1.0, 61.0)])
+def test_a_state_stored_after_every_window_gives_the_same_thresholds(rng, weights):
     scores = [np.sort(rng.normal(size=300)) for _ in range(3)]
     adapter, kept, stored = Adapter.of(scores, 0.1, "cqr"), START, POOLS.write(START)
     for day in range(40):
         window = rng.normal(day / 10, size=60), rng.integers(0, 3, 60)
-        kept = learn(adapter, kept, *window)
-        state = learn(Adapter.of(scores, 0.1, "cqr"), POOLS.read(stored, "Pools"), *window)
+        kept = learn(adapter, kept, *window, weights=weights)
+        state = learn(Adapter.of(scores, 0.1, "cqr"), POOLS.read(stored, "Pools"), *window, weights=weights)
         stored = POOLS.write(state)
     assert POOLS.read(stored, "Pools") == kept != START
 
@@ -215,6 +223,165 @@ def test_misses_as_served_steer_the_level(rng):
     narrow, wide = (learn(adapter, START, window, served=np.array([q])).pools[0] for q in (1.0, 3.0))
     assert narrow.level < 0.1 < wide.level and narrow.threshold > wide.threshold
     assert replace(narrow, level=wide.level, threshold=wide.threshold) == wide
+
+
+# The gap over 14 days when feedback stopped at a fifth of alpha, with labels 0, 1 and 7 days late.
+EARLIER_GAPS = {
+    "turbine": (3.74, 4.51, 8.97),
+    "metro": (2.21, 2.65, 4.61),
+    "flights": (1.86, 2.55, 5.22),
+    "bikes": (1.62, 1.91, 3.88),
+}
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_real_streams_are_covered_without_a_bias(store, name):
+    calibration, days = STREAMS[name]()
+    for late, earlier in zip((0, 1, 7), EARLIER_GAPS[name], strict=True):
+        whole, gap = coverage_figures(days, served_thresholds(calibration, days, delay=late + 1))
+        assert whole == pytest.approx(90, abs=0.4) and gap <= 1.1 * earlier
+
+
+DAYS = np.arange(400)
+# The bias and the spread of each day's errors. Each ends calmly, so that its last misses are made up for.
+SHAPES = {
+    "short bursts": (3.0 * ((DAYS % 23 < 3) & (DAYS < 340)), 1),
+    "long bursts": (3.0 * ((DAYS % 100 > 79) & (DAYS < 300)), 1),
+    "growth": (0, np.exp(DAYS / 250)),
+    "season": (0, np.exp(0.5 * np.sin(np.minimum(DAYS / 170, 2) * 2 * np.pi))),
+    "up and down": (0, np.repeat([1, 3, 0.5, 0.5], 100)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "alpha", "rows", "delay"),
+    [
+        ("absolute", 0.1, 100, 8),
+        ("absolute", 0.1, 8, 1),
+        ("cqr below 0", 0.05, 100, 2),
+        ("lac near 1", 0.2, 100, 2),
+        ("aps", 0.1, 100, 2),
+    ],
+)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bursts_trends_seasons_and_steps_leave_no_bias(rng, shape, kind, alpha, rows, delay):
+    (bias, spread), (score, _, of) = SHAPES[shape], SCORES[kind]
+    windows = of(bias + spread * rng.normal(size=(rows, len(DAYS)))).T
+    served = served_thresholds(of(rng.normal(size=2000)), windows, score, delay=delay, alpha=alpha)
+    assert coverage(windows, served) == pytest.approx(1 - alpha, abs=0.004 if rows > 10 else 0.008)
+
+
+def test_a_weekly_peak_that_is_harder_counts_for_all_its_rows(rng):
+    windows = [1.8 * errors(rng, 400) if day % 7 == 3 else errors(rng, 60) for day in DAYS]
+    whole, _ = coverage_figures(windows, served_thresholds(errors(rng, 2000), windows, delay=2))
+    assert whole == pytest.approx(90, abs=0.4)
+
+
+@pytest.mark.parametrize(("delay", "back"), [(2, 60), (8, 120)])
+def test_the_threshold_comes_back_after_a_burst_however_bad(rng, delay, back):
+    """Errors that grow faster than a threshold may are all missed, for 40 windows."""
+    windows = errors(rng, 240, 200)
+    windows[:40] *= 100 * 3.0 ** np.arange(40)[:, None]
+    served = served_thresholds(errors(rng, 2000), windows, delay=delay)
+    assert coverage(windows[:40], served[:40]) < 0.01
+    assert served[60 + back :] == pytest.approx(1.645, rel=0.25)
+
+
+@pytest.mark.parametrize(("rows", "price"), [(500, 0.002), (24, 0.01)])
+def test_healthy_rows_pay_next_to_nothing_in_width(rng, rows, price):
+    windows = errors(rng, 1000, rows)
+    served = served_thresholds(errors(rng, 2000), windows, delay=2)
+    assert served.mean() / np.quantile(windows, 0.9) < 1 + price
+
+
+def test_a_classifier_that_makes_up_for_misses_does_not_answer_with_every_class(rng):
+    adapter = Adapter.of([expit(2 * rng.normal(size=2000))], 0.1, "lac")
+    state = START
+    for _ in range(20):
+        state = learn(adapter, state, expit(2 * rng.normal(size=500)), served=[0.0])
+    # The pool's highest quantile is 0.984.
+    assert state.pools[0].level == -0.3 and 0.99 < state.pools[0].threshold < 0.999
+
+
+def test_a_pool_of_format_2_continues_without_a_jump(rng):
+    """Its level was held at a fifth of alpha, after errors had grown to between 0 and 370."""
+    adapter = Adapter.of([HUNDRED], 0.1, "absolute")
+    bins = adapter.grid.bins(np.linspace(260, 368, 30))
+    state = AdaptiveState({0: Pool(360.0, 0.02, 270.9, tuple(bins.tolist()), (10_000,) * 30)})
+    served = []
+    for _ in range(60):
+        served.append(adapter.thresholds(state)[0])
+        state = learn(adapter, state, rng.uniform(0, 370, 50), delay=2)
+    assert served[0] == 360 and np.abs(np.diff(np.log(served))).max() < 0.04
+    assert np.mean(served[40:]) == pytest.approx(0.9 * 370, rel=0.02)
+
+
+def sampled(rng, rows, spread=1.0):
+    """Return scores and their weights. A tenth of the rows stand for 20 each, and have twice the error."""
+    heavy = rng.random(rows) < 0.1
+    return spread * errors(rng, rows) * (1 + heavy), np.where(heavy, 20.0, 1.0)
+
+
+def test_weighted_histograms_add_to_each_other_and_to_unweighted_ones(rng):
+    grid, (scores, weights) = ScoreGrid.of(HUNDRED / 30, "absolute"), sampled(rng, 900)
+    scores[:30], weights[600:] = np.nan, 1
+    whole = grid.histogram(scores, weights=weights)
+    parts = [grid.histogram(scores[i], weights=weights[i]) for i in np.split(np.arange(600), [20, 200])]
+    added = sum(parts, grid.histogram(scores[600:]))
+    assert np.array_equal(added.keys, whole.keys) and added.sums == pytest.approx(whole.sums)
+    assert added.sums.sum(0) * added.unit == pytest.approx([weights[30:].sum(), (weights[30:] ** 2).sum()])
+
+
+@pytest.mark.parametrize("rows", [24, 400])
+def test_weighted_rows_are_covered_as_the_population_is(rng, rows):
+    scores, weights = sampled(rng, 3000)
+    adapter, state, covered, total = Adapter.of([scores], 0.1, "absolute", weights=[weights]), START, 0, 0
+    # The population's quantile is 2.87, and that of the rows as they come is 1.79.
+    assert adapter.thresholds(state)[0] == pytest.approx(2.87, rel=0.08)
+    for _ in range(1000):
+        scores, weights = sampled(rng, rows, 1.5)
+        covered, total = covered + weights @ (scores <= adapter.thresholds(state)), total + weights.sum()
+        state = learn(adapter, state, scores, weights=weights)
+    assert covered / total == pytest.approx(0.9, abs=0.004)
+    # Five windows of 400 rows are worth 411 effective ones, and no pool holds under 150.
+    assert state.pools[0].rows == pytest.approx(max(5 * rows * 2.9**2 / 40.9, 150), rel=0.15)
+
+
+def test_the_first_pool_holds_calibrations_weights(rng):
+    scores, weights = sampled(rng, 3000)
+    adapter, (fresh, worth) = Adapter.of([scores], 0.1, "absolute", weights=[weights]), sampled(rng, 500)
+    moved = adapter.thresholds(learn(adapter, START, fresh, weights=worth))
+    assert moved == pytest.approx(adapter.thresholds(START), rel=0.06)
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "mondrian", "by": "shop"}])
+def test_a_weighted_model_starts_from_its_own_thresholds(rng, options):
+    scores, weights = sampled(rng, 2000)
+    X = pd.DataFrame({"shop": np.repeat(["a", "b", "rare"], [1000, 995, 5])})
+    zero = DummyRegressor().fit(X, 0 * scores)
+    model = mc.calibrate(zero, X, scores, score="absolute", sample_weight=weights, **options)
+    served = model.predict(X.drop_duplicates())["upper"]
+    assert set(model.spec.adapter.thresholds(START)) == set(served) and served.min() > 2.5
+
+
+def test_weights_that_are_equal_within_each_group_change_nothing(rng):
+    adapter = Adapter.of([errors(rng, 200) for _ in range(3)], 0.1, "absolute")
+    plain = weighted = START
+    for _ in range(30):
+        scores, groups = 2 * errors(rng, 200), rng.integers(0, 2, 200)
+        plain = learn(adapter, plain, scores, groups)
+        weighted = learn(adapter, weighted, scores, groups, weights=np.array([0.001, 70.0])[groups])
+    assert adapter.thresholds(weighted) == pytest.approx(adapter.thresholds(plain), rel=0.012)
+    assert weighted.pools[0].rows == pytest.approx(plain.pools[0].rows)
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+def test_correction_goes_on_when_the_weights_change_their_scale(rng, factor):
+    adapter = Adapter.of([errors(rng, 2000)], 0.1, "absolute")
+    state = learn(adapter, START, errors(rng, 300))
+    for _ in range(60):
+        state = learn(adapter, state, 2 * errors(rng, 300), weights=np.full(300, factor))
+    assert adapter.thresholds(state)[0] == pytest.approx(2 * 1.645, rel=0.06)
 
 
 def spells(states):

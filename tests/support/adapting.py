@@ -8,13 +8,11 @@ from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState
 ALPHA = 0.1
 
 
-def learn(adapter, state, scores, groups=-1, *, served=None, delay=1):
+def learn(adapter, state, scores, groups=-1, *, served=None, delay=1, weights=None):
     """Return the state after a window that was ``served`` with these thresholds, or else with the state's."""
-    scores, count = np.asarray(scores, float), len(adapter.scores)
-    groups = np.broadcast_to(groups, len(scores)) % count
-    missed = scores > (adapter.thresholds(state) if served is None else served)[groups]
-    tallies = (np.bincount(each, minlength=count) for each in (groups[missed], groups))
-    return adapter.update(state, adapter.grid.histogram(scores, groups), *tallies, delay)
+    served = adapter.thresholds(state) if served is None else served
+    histogram = adapter.grid.histogram(np.asarray(scores, float), groups, weights)
+    return adapter.learn(state, histogram, tuple(served), delay)
 
 
 def served_thresholds(calibration, windows, score="absolute", *, delay=1, alpha=ALPHA, localized=False):
@@ -26,6 +24,14 @@ def served_thresholds(calibration, windows, score="absolute", *, delay=1, alpha=
             state = learn(adapter, state, windows[now - delay], served=served[now - delay], delay=delay)
         served.append(adapter.thresholds(state))
     return np.concatenate(served)
+
+
+def coverage_figures(days, served, alpha=ALPHA):
+    """Return the whole stream's coverage, and the mean gap of each run of 14 days, in points."""
+    covered = [np.sum(day <= threshold) for day, threshold in zip(days, served, strict=True)]
+    rows = [len(day) for day in days]
+    runs = [np.convolve(each, np.ones(14), "valid") for each in (covered, rows)]
+    return 100 * sum(covered) / sum(rows), 100 * np.abs(runs[0] / runs[1] - (1 - alpha)).mean()
 
 
 def drift_states(missed, rows, *, alpha=ALPHA, expected=None, days=1.0):

@@ -16,6 +16,7 @@ PUBLISHED = {
     "online_shoppers_intention.csv": "doi:10.24432/C5F88Q",
     "hour.csv": "doi:10.24432/C5W894",
     "Occupancy_Estimation.csv": "doi:10.24432/C5P605",
+    "stream_scores.parquet": "no one place: docs/adapting.md says how it is made",
 }
 
 

@@ -59,7 +59,7 @@ def test_correction_restores_coverage_at_each_horizon(store):
     held, by = day(0, 4), ["store", "horizon"]
     model = mc.calibrate(EchoRegressor(), held[["point", *by]], held.sold, method="mondrian", by=by, floor=0)
     mc.log_model(model, registered_model_name="sales", allow_pickle=True)
-    drifted = pd.concat([day(number, 10) for number in range(1, 21)])
+    drifted = pd.concat([day(number, 10) for number in range(1, 29)])
     mc.monitor("models:/sales/1", drifted, time="ts", adapt=True)
 
     fresh = sales(3, 1000, 99, 10).assign(point=3.0)

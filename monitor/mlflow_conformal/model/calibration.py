@@ -149,16 +149,22 @@ class Calibration:
 
         A group that uses the pooled threshold has none.
         """
-        if not isinstance(self.thresholds, Mondrian):
-            return (self.scores,)
-        groups = self.thresholds.groups
-        small = enumerate(groups.too_small(self.alpha)[:-1])
-        pooled = self.thresholds.pooled_scores(self.alpha)
-        return (*(np.empty(0) if few else groups.group(code) for code, few in small), pooled)
+        return tuple(scores for scores, _ in self._weighted_groups)
+
+    @property
+    def _weighted_groups(self) -> list[tuple[Floats, Floats | None]]:
+        if not isinstance(method := self.thresholds, Mondrian):
+            return [(self.scores, method.weights)]
+        groups, small = method.groups, enumerate(method.groups.too_small(self.alpha)[:-1])
+        own = [(np.empty(0), None) if few else (groups.group(at), groups.weights_of(at)) for at, few in small]
+        return [*own, method.pool(self.alpha)]
 
     @cached_property
     def adapter(self) -> Adapter:
-        return Adapter.of(self.score_groups, self.alpha, self.score, localized=self.method == "localized")
+        scores, weights = zip(*self._weighted_groups, strict=True)
+        return Adapter.of(
+            scores, self.alpha, self.score, localized=self.method == "localized", weights=weights
+        )
 
     def require_adaptable(self) -> None:
         if self.thresholds.weights is not None:

@@ -143,15 +143,12 @@ class Mondrian:
     rare_apart: bool = False
     weights: Floats | None = None
 
-    def pooled_scores(self, alpha: float) -> Floats:
-        """Return the scores behind the threshold of groups that are too small for their own."""
-        return self._pool(alpha)[0]
-
     def pooled_threshold(self, alpha: float) -> float:
-        scores, weights = self._pool(alpha)
+        scores, weights = self.pool(alpha)
         return sorted_quantile(scores, alpha, weights)
 
-    def _pool(self, alpha: float) -> tuple[Floats, Floats | None]:
+    def pool(self, alpha: float) -> tuple[Floats, Floats | None]:
+        """Return the scores and weights behind the threshold of groups that are too small for their own."""
         if self.rare_apart:
             rare, weights = self.groups.of_small_groups(alpha)
             if are_enough(len(rare), alpha, weights):
@@ -159,7 +156,7 @@ class Mondrian:
         return self.scores, self.weights
 
     def cutoffs(self, schema: Schema, inputs: pd.DataFrame, alpha: float) -> Cutoffs:
-        pooled, weights = self._pool(alpha)
+        pooled, weights = self.pool(alpha)
         values, small = self.groups.quantiles(pooled, alpha, weights), self.groups.too_small(alpha)
         places = np.where(small, len(values) - 1, np.arange(len(values)))
         if not self.columns:

@@ -204,6 +204,7 @@ class Pool(Stored, of=adaptive.Pool):
     rows: float
     bins: tuple[int, ...]
     shares: tuple[int, ...]
+    unit: float = field(version=3, absent=1.0)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> adaptive.Pool:

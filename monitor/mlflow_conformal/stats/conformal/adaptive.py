@@ -1,8 +1,8 @@
 """Self-correcting coverage: thresholds that follow a stream's recent scores.
 
 A threshold is a quantile of a pool of scores in which old windows fade. The pool follows a change quickly,
-and a slow feedback on the quantile's level (Gibbs and Candès, 2021) removes what bias is left. The level is
-clipped, which keeps thresholds finite and gives up that paper's worst-case guarantee.
+and feedback on the quantile's level (Gibbs and Candès, 2021) makes up for the misses that it was too late
+for. Where that paper's threshold would be infinite, this one goes on rising past the pool's scores.
 
 No step takes a power or a logarithm, whose last bit differs between machines.
 """
@@ -10,13 +10,12 @@ No step takes a power or a logarithm, whose last bit differs between machines.
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from mlflow_conformal.stats.arrays import Floats, Ints
-from mlflow_conformal.stats.conformal.quantile import sorted_quantile
+from mlflow_conformal.stats.conformal.quantile import in_order, sorted_quantile
 from mlflow_conformal.stats.metrics.histogram import Histogram
 
 # Stored histograms and pools name bins by position, so these three must never change.
@@ -27,9 +26,8 @@ _WHOLE = 1_000_000
 
 # However small its windows, a pool remembers rows enough for this many misses.
 _MEMORY_MISSES = 15
-_GAIN = 0.3
-# These are multiples of alpha.
-_LOWEST_LEVEL, _HIGHEST_LEVEL, _LEVEL_STEP = 0.2, 1.5, 0.2
+# These are multiples of alpha. The level's range bounds how long a burst is made up for.
+_LOWEST_LEVEL, _LOWEST_QUANTILE, _HIGHEST_LEVEL = -3, 0.2, 2
 _KEPT_TAIL, _CELL, _TIE = 3, 1 / 16, 1 / 8
 
 
@@ -63,18 +61,24 @@ class ScoreGrid:
         found: Ints = np.searchsorted(self.edges[:-1], scores) + (scores == np.inf)
         return found
 
-    def histogram(self, scores: Floats, groups: Ints | int = -1) -> Histogram:
-        """Count rows by group and bin. The group -1 is the last, and a NaN score is a row with no label."""
+    def histogram(self, scores: Floats, groups: Ints | int = -1, weights: Floats | None = None) -> Histogram:
+        """Count rows by group and bin. The group -1 is the last, and a NaN score is a row with no label.
+
+        ``weights`` must be above 0. A second column then sums their squares, for each group's effective size.
+        """
         keys = (np.asarray(groups, np.int64) + 1) * (len(self.edges) + 1) + self.bins(scores)
-        keys, counts = np.unique(keys[~np.isnan(scores)], return_counts=True)
-        return Histogram(keys, counts[:, None].astype(np.float64)) if len(keys) else Histogram()
+        keys, places = np.unique(keys[labelled := ~np.isnan(scores)], return_inverse=True)
+        if weights is None:
+            return replace(Histogram.of(places), keys=keys)
+        return replace(Histogram.of(places, weights[labelled], weights=weights[labelled]), keys=keys)
 
 
 @dataclass(frozen=True)
 class Pool:
     """One group's recent scores: ``shares`` in millionths, in ascending ``bins``, worth so many ``rows``.
 
-    Only the upper tail is kept. ``level`` is the share that ``threshold`` is meant to leave above it.
+    Only the upper tail is kept. ``level`` is the share that ``threshold`` is meant to leave above it, and may
+    be negative. Weighted rows count as effective rows, each worth the weight ``unit``.
     """
 
     threshold: float
@@ -82,6 +86,7 @@ class Pool:
     rows: float
     bins: tuple[int, ...]
     shares: tuple[int, ...]
+    unit: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -93,82 +98,69 @@ class AdaptiveState:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """What correction takes from a model: each group's ascending calibration ``scores``, the pooled last.
+    """What correction takes from a model: each group's calibration scores and their weights, the pooled last.
 
-    A group with no scores shares the last group's threshold, and its rows steer that one.
+    A group with no scores shares the last group's threshold, and its rows steer that one: ``owners`` names
+    the group that each one steers. ``calibrated`` holds calibration's thresholds.
     """
 
     grid: ScoreGrid
-    scores: Sequence[Floats]
+    groups: Sequence[tuple[Floats, Floats | None]]
+    owners: Ints
+    calibrated: Floats
     alpha: float
 
     @classmethod
-    def of(cls, scores: Sequence[Floats], alpha: float, score: str, *, localized: bool = False) -> "Adapter":
-        scores = [np.sort(own) for own in scores]
-        grid = ScoreGrid.of(scores[-1], score, localized=localized)
+    def of(
+        cls,
+        scores: Sequence[Floats],
+        alpha: float,
+        score: str,
+        *,
+        localized: bool = False,
+        weights: Sequence[Floats | None] = (),
+    ) -> "Adapter":
+        groups = list(map(in_order, scores, weights or [None] * len(scores)))
+        owners = np.array([g if len(own) else len(scores) - 1 for g, own in enumerate(scores)])
+        calibrated = np.array([sorted_quantile(groups[g][0], alpha, groups[g][1]) for g in owners])
+        grid = ScoreGrid.of(groups[-1][0], score, localized=localized)
         # With every threshold on an edge, a histogram says exactly how many rows it misses.
-        calibrated = [sorted_quantile(own, alpha) for own in scores if len(own)]
-        return cls(ScoreGrid(np.union1d(grid.edges, calibrated), grid.unit), scores, alpha)
-
-    @cached_property
-    def _owners(self) -> Ints:
-        return np.array([g if len(own) else len(self.scores) - 1 for g, own in enumerate(self.scores)])
-
-    @cached_property
-    def _calibrated(self) -> Floats:
-        return np.array([sorted_quantile(self.scores[owner], self.alpha) for owner in self._owners])
+        return cls(replace(grid, edges=np.union1d(grid.edges, calibrated)), groups, owners, calibrated, alpha)
 
     def thresholds(self, state: AdaptiveState) -> Floats:
         """Return each group's threshold."""
-        own = self._calibrated.copy()
+        own = self.calibrated.copy()
         own[list(state.pools)] = [pool.threshold for pool in state.pools.values()]
-        return own[self._owners]
+        return own[self.owners]
 
     def learn(
         self, state: AdaptiveState, histogram: Histogram, served: Sequence[float], delay: int
     ) -> AdaptiveState:
-        """Take in a settled window and the thresholds that it was ``served`` with, if not calibration's."""
-        if not len(histogram):
-            return state
-        groups, bins = np.divmod(histogram.keys, len(self.grid.edges) + 1)
-        groups, counts, size = (groups - 1) % len(self.scores), histogram.sums[:, 0], len(self.scores)
-        is_missed = bins > self.grid.bins(np.array(served) if served else self._calibrated)[groups]
-        missed, rows = (
-            np.bincount(groups, each, size).astype(np.int64) for each in (counts * is_missed, counts)
-        )
-        return self.update(state, histogram, missed, rows, delay)
-
-    def update(
-        self, state: AdaptiveState, histogram: Histogram, missed: Ints, rows: Ints, delay: int
-    ) -> AdaptiveState:
-        """Take in a settled window, with each group's labelled ``rows`` and those ``missed`` as served.
+        """Take in a settled window and the thresholds that it was ``served`` with, if not calibration's.
 
         ``delay`` is the number of windows from this one to the first that it steers, so 1 or more.
         Infinite scores teach nothing, since no threshold would cover them.
         """
-        if not len(histogram):
-            return state
         groups, bins = np.divmod(histogram.keys, len(self.grid.edges) + 1)
-        owners, counts = self._owners[groups - 1], histogram.sums[:, 0]
-        finite = bins < len(self.grid.edges)
-        hopeless = np.bincount(owners, counts * ~finite, len(self.scores))
-        misses, judged = (
-            np.maximum(np.bincount(self._owners, each) - hopeless, 0) for each in (missed, rows)
-        )
-        pools = dict(state.pools)
+        owners, finite = self.owners[groups - 1], bins < len(self.grid.edges)
+        limits, pools = self.grid.bins(np.array(served) if served else self.calibrated), dict(state.pools)
         for group in np.unique(owners[finite]).tolist():
             mine = finite & (owners == group)
-            pool = pools.get(group) or self._first_pool(group, _memory(delay) * float(counts[mine].sum()))
-            spare = float(self._aim(pool) * judged[group] - misses[group])
-            pools[group] = self._moved(pool, bins[mine], counts[mine], spare, delay)
+            weights, squares = histogram.sums[mine][:, [0, -1]].T * histogram.unit
+            unit = float(squares.sum() / weights.sum())
+            window = Histogram(bins[mine], weights[:, None] / unit, unit)
+            pool = pools.get(group) or self._first_pool(group, window, delay)
+            pools[group] = self._moved(pool, window, limits[group], delay)
         return AdaptiveState(pools)
 
-    def _first_pool(self, group: int, remembered: float) -> Pool:
-        """Return calibration's scores, worth no more rows than a full memory."""
-        bins = self.grid.bins(self.scores[group])
-        rows = round(min(len(bins), max(remembered, _MEMORY_MISSES / self.alpha)), 2)
-        tail = _tail(bins, np.full(len(bins), 1 / len(bins)), self.alpha)
-        return Pool(float(self._calibrated[group]), self.alpha, rows, *tail)
+    def _first_pool(self, group: int, window: Histogram, delay: int) -> Pool:
+        """Return calibration's scores, worth no more rows than a full memory of such windows."""
+        scores, weights = self.groups[group]
+        own = self.grid.histogram(scores, weights=weights)
+        size, full = float(own.sums[:, 0].sum()), _memory(delay) * float(window.sums.sum())
+        rows = round(min(size, max(full, _MEMORY_MISSES / self.alpha)), 2)
+        tail = _tail(own.keys, own.sums[:, 0] / size, self.alpha)
+        return Pool(float(self.calibrated[group]), self.alpha, rows, *tail, window.unit)
 
     def _aim(self, pool: Pool) -> float:
         """Return the miss rate to steer for: alpha, less what only a tie at the threshold covers.
@@ -178,48 +170,65 @@ class Adapter:
         above = sum(pool.shares[bisect_right(pool.bins, self.grid.edges.searchsorted(pool.threshold)) :])
         return self.alpha - max(pool.level - above / _WHOLE - _TIE * self.alpha, 0)
 
-    def _moved(self, pool: Pool, bins: Ints, counts: Floats, spare: float, delay: int) -> Pool:
-        """Return the pool after a window that had ``spare`` misses fewer than it was meant to."""
-        alpha, edges, rows = self.alpha, self.grid.edges, float(counts.sum())
-        memory, enough = _memory(delay), _MEMORY_MISSES / alpha
-        # A huge window counts as two usual ones. Many rows fade by the window, and few by the row.
-        weight = min(rows, 2 * max(pool.rows, enough) / memory)
-        total = max(pool.rows * (1 - 1 / memory) + weight, min(pool.rows + weight, enough))
+    def _moved(self, pool: Pool, window: Histogram, served: int, delay: int) -> Pool:
+        """Return the pool after a window of its own rows, which were covered up to the bin ``served``."""
+        alpha, memory, enough = self.alpha, _memory(delay), _MEMORY_MISSES / self.alpha
+        size, usual = float(window.sums.sum()), max(pool.rows, enough) / memory
+        shares = window.sums[:, 0] / size
+        missed = float(shares[window.keys > served].sum())
+        # A huge window counts as four usual ones, or as two if it is all missed, as a faulty load would be.
+        rows = min(size * window.unit / pool.unit, 2 * usual / max(missed, 0.5))
+        # Many rows fade by the window, and few by the row.
+        total = max(pool.rows * (1 - 1 / memory) + rows, min(pool.rows + rows, enough))
+        # The unit of weight moves slowly, or a window with a heavy row would count for less and not more.
+        unit = pool.unit + (window.unit - pool.unit) / (1 + pool.rows / max(rows, size))
 
         # Feedback that comes late must be gentle, or it overshoots.
-        step = _GAIN * memory / (memory + delay / 2) * spare / rows * weight / max(total, enough)
-        level = pool.level + min(max(step, -_LEVEL_STEP * alpha), _LEVEL_STEP * alpha)
-        level = round(min(max(level, _LOWEST_LEVEL * alpha), _HIGHEST_LEVEL * alpha, (1 + alpha) / 2), 9)
+        level = pool.level + (self._aim(pool) - missed) * rows / usual / (12 + 2 * delay)
+        level = round(min(max(level, _LOWEST_LEVEL * alpha), _HIGHEST_LEVEL * alpha), 9)
 
-        # One window may claim half of the tail at most, so the threshold stays among scores seen before it.
-        excess = float(counts[edges[bins] > pool.threshold].sum()) / rows - pool.level
-        rate = min(weight / total, pool.level / 2 / excess if excess > 0 else 1)
-        lowest, highest = self._limits(pool, memory)
-        kept, shares = _tail(
-            np.concatenate([pool.bins, np.minimum(bins, highest)]),
-            np.concatenate([np.array(pool.shares) * ((1 - rate) / _WHOLE), counts * (rate / rows)]),
+        # A stray window must not set the threshold, so none moves over a quarter of alpha across it.
+        surprise = abs(float(shares[self.grid.edges[window.keys] > pool.threshold].sum()) - alpha)
+        rate = rows / max(total, rows * surprise * 4 / alpha)
+        lowest, highest = self._limits(pool)
+        tail = _tail(
+            np.concatenate([pool.bins, np.minimum(window.keys, highest)]),
+            np.concatenate([np.array(pool.shares) * ((1 - rate) / _WHOLE), shares * rate]),
             alpha,
         )
-        # Half a row stands for the new one, as in the conformal rank. Half a cell rounds to the nearest.
-        allowed = (level - 0.5 / total + _CELL * alpha / 2) * _WHOLE
-        found = kept[-1 - int(np.cumsum(shares[:0:-1]).searchsorted(allowed, side="right"))]
-        return Pool(float(edges[min(max(found, lowest), highest)]), level, round(total, 2), kept, shares)
+        moved = Pool(pool.threshold, level, round(total, 2), *tail, unit)
+        found = min(max(self._wanted(moved), lowest), highest)
+        return replace(moved, threshold=float(self.grid.edges[found]))
 
-    def _limits(self, pool: Pool, memory: float) -> tuple[int, int]:
+    def _wanted(self, pool: Pool) -> int:
+        """Return the bin of the pool's quantile at its level, or one past it if the level is too low."""
+        alpha, edges = self.alpha, self.grid.edges
+        level = max(pool.level, _LOWEST_QUANTILE * alpha)
+        # Half a row stands for the new one, as in the conformal rank. Half a cell rounds to the nearest.
+        allowed = (level - 0.5 / pool.rows + _CELL * alpha / 2) * _WHOLE
+        found = pool.bins[-1 - int(np.cumsum(pool.shares[:0:-1]).searchsorted(allowed, side="right"))]
+        # Each further alpha adds the tail's span. Near the highest score, a classifier's 1, it adds less.
+        start, quantile, end = edges[[pool.bins[0], found, -1]]
+        further = (quantile - start) * (level - pool.level) / alpha
+        if not further:
+            return found
+        return int(edges.searchsorted(quantile + further * (end - quantile) / (end - start + further)))
+
+    def _limits(self, pool: Pool) -> tuple[int, int]:
         """Return the lowest and the highest bin that one window can move the threshold to."""
         edges, unit = self.grid.edges, self.grid.unit
         # A threshold of cqr may be near 0 among large scores, and that of exact predictions is 0.
         size = max(abs(pool.threshold), pool.threshold - edges[pool.bins[0]])
         if unit is not None and size < unit * 1e-6:
             size = unit
-        lowest = edges[1:].searchsorted(pool.threshold - size * 1.5 / memory, side="right")
+        lowest = edges[1:].searchsorted(pool.threshold - 0.3 * size, side="right")
         highest = edges[:-1].searchsorted(np.inf if unit is None else pool.threshold + size)
         return int(lowest), int(highest)
 
 
 def _memory(delay: int) -> float:
     """Return the windows that a pool remembers. Late labels say less of the present, so more are averaged."""
-    return 1 + 4 * math.sqrt(delay)
+    return 3 + 2 * math.sqrt(delay)
 
 
 def _tail(bins: Ints, shares: Floats, alpha: float) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -48,7 +48,8 @@ class Histogram:
         if not (len(self) and len(other)):
             return self if len(self) else other
         keys = np.union1d(self.keys, other.keys)
-        sums = np.zeros((len(keys), self.sums.shape[1]))
+        # Unweighted scores have no column of squared weights: their counts broadcast into it.
+        sums = np.zeros((len(keys), max(self.sums.shape[1], other.sums.shape[1])))
         unit = self.unit
         if other.unit != unit:
             ours, theirs = (float(part.sums[:, 0].sum()) * part.unit for part in (self, other))

@@ -24,6 +24,7 @@ def test_chance_and_a_small_shift_name_no_class():
     assert not scarce_classes(labels(900, 100), labels(20, 0))
     assert not scarce_classes(labels(900, 100), labels(9300, 700))
     assert scarce_classes(labels(900, 100), labels(9500, 500), by=0.05) == {"1"}
+    assert scarce_classes(labels(3560, 440), labels(180, 80), by=0.05) == {"0"}
     rng, shares = np.random.default_rng(0), np.full(300, 1 / 300)
     draws = ([labels(*rng.multinomial(6000, shares)) for _ in range(2)] for _ in range(100))
     assert sum(bool(scarce_classes(*pair)) for pair in draws) <= 1

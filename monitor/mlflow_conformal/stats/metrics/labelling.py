@@ -1,7 +1,5 @@
 """Whether the labels that have come can speak for all the rows. The monitor and the gate ask alike."""
 
-from scipy.special import bdtr
-
 from mlflow_conformal.stats.metrics.summary import Summary
 
 MIN_LABEL_SHARE = 0.5
@@ -27,7 +25,10 @@ def _lacking(before: Summary, now: Summary, rows: float, by: float) -> dict[str,
     for name, then in before.class_sizes.items():
         expected, found = then / known * rows, sizes.get(name, 0.0)
         if found < (1 - by) * expected:
-            chance = bdtr(round(found), round(found + then), rows / (rows + known))
+            from scipy.stats import fisher_exact
+
+            table = [[round(found), round(rows - found)], [round(then), round(known - then)]]
+            chance = fisher_exact(table, alternative="less").pvalue
             if chance * (len(before.by_class) - 1) < _CHANCE:
                 lacking[name] = expected - found
     return lacking

@@ -1,5 +1,7 @@
 """Whether the labels that have come can speak for all the rows. The monitor and the gate ask alike."""
 
+import numpy as np
+
 from mlflow_conformal.stats.metrics.summary import Summary
 
 MIN_LABEL_SHARE = 0.5
@@ -27,7 +29,7 @@ def _lacking(before: Summary, now: Summary, rows: float, by: float) -> dict[str,
         if found < (1 - by) * expected:
             from scipy.stats import fisher_exact
 
-            table = [[round(found), round(rows - found)], [round(then), round(known - then)]]
+            table = np.rint([[found, rows - found], [then, known - then]]).astype(np.int64)
             chance = fisher_exact(table, alternative="less").pvalue
             if chance * (len(before.by_class) - 1) < _CHANCE:
                 lacking[name] = expected - found

@@ -227,6 +227,8 @@ def _max_age(value: str | timedelta) -> str:
 
 # The options whose rule is more than a type and its bounds.
 _REFINED: dict[str, Callable[[Any], Any]] = {
+    # A frame names a column of several levels by a tuple, which a source finds by its text.
+    "column": lambda given: {name: str(column) for name, column in given.items()},
     "delimiter": _delimiter,
     "encoding": _encoding,
     "exclude": _exclude,

@@ -6,7 +6,7 @@ from itertools import count
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from mlflow_conformal.ledger.kept_predictions import DESCRIPTION
+from mlflow_conformal.ledger.description import DESCRIPTION
 from mlflow_conformal.model import model_schema
 from mlflow_conformal.model.foreign_sets import FOREIGN_SETS
 from mlflow_conformal.store import schema

@@ -10,6 +10,10 @@ from mlflow_conformal.columns.ids import id_texts
 from mlflow_conformal.ledger.keys import keys_of
 
 
+def keys(ids):
+    return keys_of(id_texts(ids))
+
+
 def mixed(word):
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         word = (word ^ word >> shift) * factor % 2**64
@@ -28,19 +32,19 @@ def test_an_ids_key_is_the_one_that_is_stored():
     # SplitMix64's first output from the seed 0.
     assert mixed(0x9E3779B97F4A7C15) == 0xE220A8397B1DCDAF
     ids = pd.Series(["7.0", "caf\xe9 au lait", None, "n/a"])
-    assert keys_of(ids).tolist() == [plain_key("7"), plain_key("caf\xe9 au lait"), 0, 0]
-    assert keys_of(pd.Series([7])).tolist() == [plain_key("7")]
+    assert keys(ids).tolist() == [plain_key("7"), plain_key("caf\xe9 au lait"), 0, 0]
+    assert keys(pd.Series([7])).tolist() == [plain_key("7")]
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.none() | st.text(max_size=40), max_size=8), st.sampled_from([object, "string[pyarrow]"]))
 def test_a_key_does_not_depend_on_the_other_ids(texts, dtype):
     ids = pd.Series(texts, dtype=dtype)[1:]
-    assert keys_of(ids).tolist() == [plain_key(each) if each else 0 for each in id_texts(ids).to_pylist()]
+    assert keys(ids).tolist() == [plain_key(each) if each else 0 for each in id_texts(ids).to_pylist()]
 
 
 @pytest.mark.parametrize("form", ["{}", "order-2026-{:012d}", "{:08d}{:08d}"])
 def test_ids_in_sequence_get_different_keys_in_every_range(form):
-    keys = keys_of(pd.Series([form.format(number, number) for number in range(200_000)]))
-    assert len(np.unique(keys)) == len(keys)
-    assert np.bincount((keys >> np.uint64(60)).astype(int)) == pytest.approx([12_500] * 16, rel=0.04)
+    found = keys(pd.Series([form.format(number, number) for number in range(200_000)]))
+    assert len(np.unique(found)) == len(found)
+    assert np.bincount((found >> np.uint64(60)).astype(int)) == pytest.approx([12_500] * 16, rel=0.04)

@@ -2,8 +2,6 @@
 
 import shutil
 from contextlib import contextmanager
-from dataclasses import replace
-from datetime import date
 from pathlib import Path
 from unittest import mock
 
@@ -13,9 +11,8 @@ import pytest
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import merging
 from mlflow_conformal.ledger.folder import Ledger, _Remembered
-from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.sources import parts
-from tests.support.in_memory import REF, Monitor
+from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, rows
 
 DATA = rows(1, each=60, task="multiclass")
@@ -25,14 +22,8 @@ class Kept(Monitor):
     def __init__(self):
         super().__init__(conformal("multiclass"))
 
-    def prepare(self, data, **keywords):
-        options, given, policy = super().prepare(data, **keywords)
-        ledger = Ledger.of("kept", REF, "default", keywords["as_of"].date())
-        kept = LedgerInput(**vars(given), ledger=ledger, id="id", expired_before=date.min)
-        return options, kept, replace(policy, waits_out_delay=True)
-
     def job(self, today, data=DATA[:0], labels=DATA[:0]):
-        given = {"labels": labels[["id", "y"]], "id": "id", "label_delay": "20d"}
+        given = {"labels": labels[["id", "y"]], "id": "id", "label_delay": "20d", "ledger": "kept"}
         return self(data.drop(columns="y"), time="ts", as_of=day(today), **given)
 
     def assert_whole(self):
@@ -96,8 +87,9 @@ def test_labels_that_trickle_in_leave_few_files_and_each_is_fetched_once():
 
 
 def test_an_earlier_ledger_is_merged_and_an_old_label_still_undoes_no_correction(crowded):
+    newest = files("rows")[-1].name[:27]
     crowded.job(2)
-    assert [each.name[:10] + each.name[-12:] for each in files("rows")] == ["2025-03-03-of6.parquet"]
+    assert [each.name[:27] + each.name[-12:] for each in files("rows")] == [f"{newest}-of6.parquet"]
     crowded.job(3, DATA, DATA[::6].assign(y="low"))
     assert len(files("rows")) == len(files("labels")) == 1
     crowded.assert_whole()
@@ -115,7 +107,7 @@ def test_a_job_that_is_killed_while_it_merges_loses_nothing(crowded, method, num
             Kept().job(2)
         crowded.job(2)
         assert len(files("rows")) == len(files("labels")) == 1
-        assert [each.files for each in crowded.streams["default"].state.ledger_days.values()] == [12]
+        assert crowded.streams["default"].state.ledger_days["2025-03-03"].files == 12
         Kept().assert_whole()
 
 

@@ -16,8 +16,9 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli.app import run
+from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.measure.chunks import open_data, reduce_chunks
-from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
+from mlflow_conformal.measure.label_join import LabelRules, LabelSource
 from mlflow_conformal.measure.on_spark import _whole_keys
 from mlflow_conformal.sources import ReadOptions, open_source
 from tests.support.candidates import conformal, draw
@@ -233,7 +234,7 @@ def test_since_is_applied_in_spark_and_keeps_rows_without_a_time(spell, time_for
 
 
 def labelled(rows, labels):
-    where = LabelSource(open_data(labels, PLAIN), LabelRules("id", "y", "text", None, NOW))
+    where = LabelSource(open_data(labels, PLAIN), LabelRules(Key(("id",)), "y", "text", None, NOW))
     return seen(rows, {"id": "text"}, labels=where)
 
 

@@ -127,8 +127,9 @@ def test_what_needs_features_is_refused(task, first, changes, what):
 def test_a_log_cannot_speak_for_widths_that_were_fitted_anew():
     model, rows = served("regression", score="normalized"), draw("regression", 500, 2)
     refitted = mc.calibrate(model, rows, rows.y, score="normalized")
+    log, table = log_of(model, rows)
     with pytest.raises(mc.InputError, match="other widths"):
-        FromSharedLog(log_of(model, rows)[0], refitted.spec)
+        FromSharedLog(log, refitted.spec).predict(table)
 
 
 @pytest.mark.parametrize("task", ["regression", "binary", "multiclass"])

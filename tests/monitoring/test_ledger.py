@@ -5,16 +5,15 @@ from pathlib import Path
 
 import mlflow
 import numpy as np
-import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+from sklearn.linear_model import QuantileRegressor
 
 import mlflow_conformal as mc
 from mlflow_conformal.columns.hashes import hash_columns, with_last_column
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder
-from mlflow_conformal.sources import parts
-from tests.support.monitored import command, conformal, day, firing, register, rows, states
+from tests.support.monitored import FEATURES, command, conformal, day, firing, register, rows, states
 
 pytestmark = pytest.mark.usefixtures("store")
 KEPT = {"ledger": "kept", "id": "id", "time": "ts", "label_delay": "2d"}
@@ -41,8 +40,8 @@ def in_one_job(uri, data, **options):
     return figures(mc.monitor(uri, data, time="ts", as_of=day(9), stream="whole", **options))
 
 
-def files():
-    return sorted(Path("kept").rglob("*.parquet"))
+def files(kind="*"):
+    return sorted(Path("kept").glob(f"*/*/{kind}/**/*.parquet"))
 
 
 @pytest.mark.parametrize(
@@ -88,9 +87,9 @@ def test_any_order_overlap_and_repeats_change_nothing(monkeypatch, task_bytes):
     mc.monitor(uri, data[100:], as_of=day(2), **KEPT)
     assert figures(job(uri, 9, labels=data[:10])) == in_one_job(uri, data)
     assert job(uri, 9, data, data).new_windows == 0
-    kept = files()
+    kept = files("labels"), files("rows")
     job(uri, 9, data, data)
-    assert files() == kept
+    assert (files("labels"), files("rows")) == kept and not any(len(pq.read_table(x)) for x in files("inbox"))
 
 
 def test_it_holds_no_feature_and_no_raw_id():
@@ -105,8 +104,8 @@ def test_it_holds_no_feature_and_no_raw_id():
 
 def test_the_last_label_given_counts_and_an_old_one_given_again_does_not():
     uri, data = register(), rows(1)
-    for labels in (data.assign(y=99.0), data, data.assign(y=99.0)):
-        job(uri, 1, data, labels)
+    notes = [job(uri, 1, data, labels).notes for labels in (data.assign(y=99.0), data, data.assign(y=99.0))]
+    assert ["200 labels are ignored" in " ".join(each) for each in notes] == [False, False, True]
     assert figures(job(uri, 9)) == in_one_job(uri, data)
 
 
@@ -136,14 +135,6 @@ def test_an_infinite_label_is_refused_before_it_is_kept():
     assert figures(job(uri, 9, labels=data)) == in_one_job(uri, data)
 
 
-def test_the_first_prediction_stands_across_the_chunks_of_one_job(monkeypatch):
-    uri, data = register(), rows(1)
-    with monkeypatch.context() as patched:
-        patched.setattr(parts, "CHUNK_ROWS", 50)
-        job(uri, 1, pd.concat([data, data.assign(x=9.0)]))
-    assert figures(job(uri, 9, labels=data)) == in_one_job(uri, data)
-
-
 def test_equal_rows_without_an_id_each_count_once():
     uri, data = register(), rows(1).assign(ts=day(0), id=None)
     data[["x", "z"]] = data[["x", "z"]].round()
@@ -151,14 +142,6 @@ def test_equal_rows_without_an_id_each_count_once():
         result = mc.monitor(uri, data, as_of=day(today), **KEPT)
     assert figures(result) == in_one_job(uri, data)
     assert result.windows[0].metrics["rows/total"] == 200
-
-
-def test_an_id_that_returns_on_another_day_needs_its_label_again():
-    uri, data = register(), rows(1)
-    again = data.assign(ts=data["ts"] + pd.Timedelta(days=1))
-    job(uri, 1, data, data)
-    assert states(job(uri, 3.5, again)) == ["ok", "pending"]
-    assert figures(job(uri, 9, labels=data)) == in_one_job(uri, pd.concat([data, again]))[1:]
 
 
 def test_a_correction_after_settling_is_named_and_restates_its_window_alone():
@@ -198,22 +181,6 @@ def test_labels_that_never_come_are_overdue():
     assert firing(job(uri, 9, rows(1, first=8))) == ["labels_overdue"]
 
 
-def test_what_is_older_than_the_retention_is_deleted():
-    uri, data = register(), rows(1)
-    job(uri, 1, data, pd.concat([data, rows(1, first=5)]), ledger_retention="10d")
-    job(uri, 11, rows(1, first=10), ledger_retention="10d")
-    assert sum(path.name.startswith("2025-03-04") for path in files()) == 2
-    job(uri, 12, rows(1, first=11), ledger_retention="10d")
-    assert [path.parent.name for path in files()] == ["2025-03-13", "2025-03-14"]
-
-
-def test_a_retention_in_hours_is_not_cut_short():
-    uri, data, options = register(), rows(1), {"label_delay": "12h", "ledger_retention": "40h"}
-    job(uri, 0.999, data, **options)
-    job(uri, 2, rows(1, first=1), **options)
-    assert "2025-03-03" in {path.parent.name for path in files()}
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -239,6 +206,19 @@ def test_the_command_may_bring_labels_alone_but_only_to_a_ledger(capsys):
     assert (code, "A job needs rows" in errors) == (2, True)
     code, output, _ = command(capsys, *flags, "--ledger", "kept", "--json")
     assert (code, '"status": "ok"' in output) == (0, True)
+
+
+def test_a_refresh_keeps_the_weights_and_the_unclipped_bounds_that_the_ledger_holds():
+    data = rows(10, noise=2).assign(w=lambda each: np.where(each["y"] > 0, 5.0, 1.0))
+    fitted = rows(2, seed=5)
+    pair = [QuantileRegressor(quantile=q, alpha=0).fit(fitted[FEATURES], fitted["y"]) for q in (0.1, 0.9)]
+    data, held = (each.assign(y=each["y"].clip(0)) for each in (data, rows(5, seed=6)))
+    uri = register(mc.calibrate(conformal().base, held[FEATURES], held["y"], quantile_models=pair, floor=0))
+    job(uri, 10, data, data, weight="w", window="10d")
+    kept, direct = mc.recalibrate(uri, ledger="kept"), mc.recalibrate(uri, data, weight="w", name="other")
+    ours, theirs = (mc.load_model(each.model).spec for each in (kept, direct))
+    assert ours.score == "cqr" and ours.threshold() == pytest.approx(theirs.threshold())
+    assert ours.reference.summary.is_weighted
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,18 @@ def test_a_retry_adds_nothing_and_corrected_weights_are_noticed():
         monitor(rows, time="ts", weight="none")
 
 
+@pytest.mark.parametrize("kept", [False, True])
+def test_correction_brings_the_populations_coverage_back(tmp_path, kept):
+    monitor, rows = Monitor(MODEL), dated(sampled(120_000, 2, noise=0.1), 30)
+    ledger = {"ledger": str(tmp_path), "id": "id"} if kept else {}
+    monitor(rows.assign(id=range(len(rows))), adapt=True, **WEIGHTED, **ledger)
+    frozen = mc.evaluate(MODEL, rows, rows.y, sample_weight="w").metrics[names.COVERAGE]
+    assert (
+        np.mean(monitor.logged("adapt/frozen_coverage")) == pytest.approx(frozen, abs=0.002) and frozen < 0.87
+    )
+    assert np.mean(monitor.logged(names.COVERAGE)[10:]) == pytest.approx(0.9, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("weights", "options", "message"),
     [
@@ -84,9 +96,6 @@ def test_a_retry_adds_nothing_and_corrected_weights_are_noticed():
         (0, {"weight": "w"}, "only zeros"),
         (1, {"weight": "x"}, "column of its own"),
         (1, {"weight": "absent"}, "absent"),
-        (1, {**WEIGHTED, "adapt": True}, "--adapt cannot use weights"),
-        (1, {"time": "ts", "weight": "none", "adapt": True}, "calibrated with weights"),
-        (1, {**WEIGHTED, "ledger": "kept", "id": "shop"}, "--ledger cannot use weights"),
     ],
 )
 def test_refusals(weights, options, message):

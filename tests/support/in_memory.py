@@ -55,15 +55,9 @@ class Monitor:
 
     def prepare(self, data, **keywords):
         options = parse_options(MonitorOptions, keywords)
-        groups = options.windows, options.labels, options.reading, options.diagnosis
-        rows = preparing.job_input(
-            REF, open_data(data, options.reading), self.source, *groups, lambda text: None
-        )
-        return (
-            options,
-            rows,
-            preparing.window_policy(REF, rows.reducer, *groups[:2], options.alarms, options.correction),
-        )
+        table = open_data(data, options.reading)
+        rows = preparing.job_input(REF, table, self.source, options, lambda text: None)
+        return options, rows, preparing.window_policy(REF, rows.reducer, options)
 
     def __call__(self, data, **keywords):
         options, rows, policy = self.prepare(data, **keywords)

@@ -35,13 +35,6 @@ def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
     return _finished(_folded(columns, rows))
 
 
-def hash_without_and_with(columns: Iterable[Floats | Hashes], last: Hashes) -> tuple[Hashes, Hashes]:
-    """Return what ``hash_columns`` gives without and with a ``last`` column, in one pass."""
-    without = _folded(columns, len(last))
-    _stir(whole := without.copy(), last)
-    return _finished(without), _finished(whole)
-
-
 def with_last_column(hashes: Hashes, last: Hashes) -> Hashes:
     """Return what ``hash_columns`` would have given with one more column, from what it gave without."""
     # This undoes the last ``_stir``, of which each step has an inverse.

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mlflow_conformal import limits
+from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.spellings import fold, loose, suggestion
 
@@ -87,6 +88,16 @@ def find_columns(names: Sequence[str], labels: Iterable[Hashable], what: str = "
 
 def find_column(frame: pd.DataFrame, name: str) -> pd.Series:
     return frame.iloc[:, find_columns([str(name)], frame.columns)[0]]
+
+
+def add_column(columns: dict[str, Kind], name: str, kind: Kind) -> str:
+    """Add a column to those that are read, and return the name that it is read under.
+
+    Sources ignore stray spaces, so a column that is already read as another kind gets a second name.
+    """
+    while columns.setdefault(name, kind) != kind:
+        name += " "
+    return name
 
 
 def as_frame(X: Any, what: str = "X") -> pd.DataFrame:

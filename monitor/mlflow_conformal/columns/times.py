@@ -33,6 +33,7 @@ _MARGIN = np.timedelta64(2, "D")
 _EXCEL_DAYS_TO_1970 = 25_569
 _ISO_DAY = r"^\d{4}-\d\d-\d\d"
 _DIGITS_OF_A_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?$"
+_DIGITS_OF_AN_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-4])$"
 
 DateOrder = Callable[[pa.Array], str]
 
@@ -79,6 +80,8 @@ def _stored(values: pa.Array) -> tuple[Times, Bools]:
 
 
 def _written(values: pa.Array, form: str | None, date_order: DateOrder | None) -> tuple[Times, Bools]:
+    if form is None and date_order:
+        _refuse_hours(values)
     if form is None and (quick := cast_times(values) if is_text(values) else _all_epochs(values)):
         return quick
     text = _as_text(values)
@@ -97,6 +100,15 @@ def _written(values: pa.Array, form: str | None, date_order: DateOrder | None) -
         )
     refuse(np.isnat(times) & mask(tidy(text).is_valid()), problem, flag)
     return times, zoned
+
+
+def _refuse_hours(values: pa.Array) -> None:
+    """Ten digits such as 2025041310 are an hour, and also a count of seconds that ends in the 2030s."""
+    for rows in (values[:20], values):
+        if not pc.all(pc.match_substring_regex(_as_text(rows), _DIGITS_OF_AN_HOUR)).as_py():
+            return
+    problem = "may be a date and an hour, or seconds since 1970."
+    refuse(mask(values.is_valid()), problem, "Give --time-format '%Y%m%d%H' or --time-format epoch-s.")
 
 
 def _as_text(values: pa.Array) -> pa.Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from mlflow_conformal.columns import categories
@@ -29,6 +30,7 @@ class Notation:
 
 
 _UNKNOWN = Notation()
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 
 def convert(values: pa.Array, kind: Kind, notation: Notation = _UNKNOWN) -> pa.Array:
@@ -60,11 +62,22 @@ def _storable(values: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(values.type):
         indices = values.indices.cast(pa.int32())
         return pa.DictionaryArray.from_arrays(indices, plain(values.dictionary), ordered=values.type.ordered)
-    if pa.types.is_large_list(values.type) and values.type.value_type == pa.string_view():
-        return values.cast(pa.large_list(pa.string()))
+    if isinstance(values.type, _LISTS) and _is_encoded(values.type.value_type):
+        # Arrow can neither cast such lists nor hand them to pandas.
+        lengths = pc.list_value_length(values).fill_null(0).to_numpy()
+        offsets = np.append(0, np.cumsum(lengths, dtype=np.int64))
+        return pa.LargeListArray.from_arrays(offsets, plain(values.flatten()), mask=values.is_null())
     if getattr(values.type, "extension_name", None) == "arrow.uuid":
         return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
     return plain(values)
+
+
+def _is_encoded(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_dictionary(kind) or kind == pa.string_view())
+
+
+class TableError(InputError):
+    """A table as a whole is being misread, so leaving some of its rows out would mend nothing."""
 
 
 class RowsError(InputError):

@@ -89,7 +89,7 @@ def _write_safely(model: Any, folder: Path) -> BaseEntry:
     if isinstance(model, Trees):
         return _write_trees(model, folder)
     if isinstance(model, Outputs):
-        _write_details(folder, columns=model.feature_names_in_, classes=model.classes_)
+        _write_details(folder, columns=model.feature_names_in_, classes=model.classes_, packed=model.packed)
         return {"format": "outputs", "libraries": []}
     if isinstance(model, PyfuncBase):
         return _write_pyfunc(model, folder)
@@ -132,7 +132,8 @@ def _read_trees(entry: Mapping[str, Any], folder: Path) -> Trees:
 
 def _read_outputs(entry: Mapping[str, Any], folder: Path) -> Outputs:
     details = _read_details(folder)
-    return Outputs(tuple(details["columns"]), details["classes"] and tuple(details["classes"]))
+    classes = details["classes"] and tuple(details["classes"])
+    return Outputs(tuple(details["columns"]), classes, details.get("packed"))
 
 
 def _write_xgboost(model: Any, folder: Path) -> BaseEntry:

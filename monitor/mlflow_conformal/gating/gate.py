@@ -61,7 +61,7 @@ def gate(
     labels: Any = None,
     labels_table: str | None = None,
     labels_query: str | None = None,
-    id: str | None = None,
+    id: str | Sequence[str] | None = None,
     label_time: str | None = None,
     since: str | datetime | None = None,
     until: str | datetime | None = None,
@@ -185,7 +185,7 @@ def _on_rows(
     time = options.time or model.spec.time_column
     rows = select_rows(source, options.reading, options.rows, time)
     weight = weight_column(options.weight, calibrated_with=model.spec.reference.summary.is_weighted)
-    others = (*policy.segment, time, options.rows.id)
+    others = (*policy.segment, time, *options.rows.id)
     check_own_column(weight, (target, *model.spec.inputs, *others))
     log = find_served_log(candidate, model.spec, source, options, (*others, weight))
 

@@ -20,8 +20,7 @@ from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.model.adaptation import CALIBRATED, Threshold
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.log_refresh import FromSharedLog
-from mlflow_conformal.model.served import FromLog
+from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
@@ -39,7 +38,7 @@ def examine_rows(
     *,
     target: str,
     policy: Policy,
-    log: FromLog | None = None,
+    log: Log | None = None,
     served: Threshold = CALIBRATED,
     weight: str | None = None,
     progress: Progress | None = None,
@@ -49,10 +48,12 @@ def examine_rows(
     ``served`` is the threshold that the incumbent is served with.
     """
     spec, source = candidate.spec, rows.source
-    if fold(target) in map(fold, (*spec.inputs, *(log.inputs if log else ()))):
+    is_apart = rows.options.labels is not None
+    if fold(target) in map(fold, (*spec.inputs, *(log.inputs if log and not is_apart else ()))):
         raise InputError(
             f"target must not be one of the model's inputs, got {target!r}. Name the label column."
         )
+    target = rows.label_column(target, log.inputs if log else ())
     obstacle = incumbent if isinstance(incumbent, str) else None
     if isinstance(incumbent, ConformalModel):
         obstacle = _obstacle(source, candidate, incumbent, target, log)
@@ -135,7 +136,7 @@ def _other_positive(candidate: ConformalModel, incumbent: ConformalModel | None)
 
 
 def _obstacle(
-    source: Source, candidate: ConformalModel, incumbent: ConformalModel, target: str, log: FromLog | None
+    source: Source, candidate: ConformalModel, incumbent: ConformalModel, target: str, log: Log | None
 ) -> str | None:
     if reason := mismatch(candidate.spec.reference, incumbent.spec.reference):
         return reason
@@ -148,10 +149,7 @@ def _obstacle(
             f"The incumbent predicts {incumbent.target!r} and the candidate {candidate.target!r}. If "
             f"they are the same, name the label column {incumbent.target!r} and pass it as target."
         )
-    try:
-        inputs = FromSharedLog(log, incumbent.spec).inputs if log else incumbent.spec.inputs
-    except InputError as error:
-        return f"The incumbent cannot be measured. {error}"
+    inputs = FromSharedLog(log, incumbent.spec).inputs if log else incumbent.spec.inputs
     if absent := [name for name in inputs if source.find(name) is None]:
         return f"The rows lack the incumbent's columns {absent[:8]}. Add them."
     return None

@@ -12,9 +12,8 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration, labelled_hashes, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.evaluate import check_segment_sizes, read_segments
-from mlflow_conformal.model.log_refresh import FromSharedLog
+from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.model.predictions import Predictions, score
-from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.stats.arrays import Hashes
@@ -65,7 +64,7 @@ class TrialMeter:
     segments: tuple[str, ...]
     incumbent: ConformalModel | None = None
     incumbent_alpha: float | None = None
-    log: FromLog | None = None
+    log: Log | None = None
     served: tuple[float, ...] = ()
     weight: str | None = None
 

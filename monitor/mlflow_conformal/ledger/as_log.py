@@ -1,19 +1,28 @@
-"""A version's labelled rows in a ledger as a prediction log, on which ``calibrate`` and ``gate`` can work."""
+"""A version's labelled ``Rows`` in a ledger as one table, on which ``calibrate`` and ``gate`` can work."""
 
-from datetime import UTC, datetime
-from typing import Any
+from dataclasses import dataclass, replace
+from datetime import UTC
 
-import pandas as pd
+import pyarrow as pa
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.folder import KeyRange, Ledger
-from mlflow_conformal.ledger.kept_predictions import FromLedger
-from mlflow_conformal.ledger.kept_rows import kept_segments, read_day
+from mlflow_conformal.ledger.kept_rows import read_day
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.predictions import Predictions
-from mlflow_conformal.model.thresholds import Cutoffs
+from mlflow_conformal.model.rows import KEPT, SEGMENT, TIME, WEIGHT
+from mlflow_conformal.names import UNWEIGHTED
 from mlflow_conformal.options.rows import RowOptions
 from mlflow_conformal.store.registry import ModelRef
+
+
+@dataclass(frozen=True)
+class KeptLog:
+    """A ``table`` of rows, and the names of its labels, times and weights."""
+
+    table: pa.Table
+    target: str
+    time: str
+    weight: str | None
 
 
 def read_log(
@@ -25,52 +34,42 @@ def read_log(
     *,
     target: str | None,
     time: str | None,
-) -> tuple[pd.DataFrame, str, str]:
-    """Return the days of the ``period``, and the names of their labels and times, by default the model's."""
-    target, time = target or spec.target or "label", time or spec.time_column or "time"
+    weight: str | None,
+) -> KeptLog:
+    """Return the days of the ``period``, with the columns named as given, or else as the model has them."""
     if period.labels is not None:
         raise InputError(
             "A ledger holds its own labels, got labels too. Give them to monitor --ledger first."
         )
-    now = datetime.now(UTC)
-    ledger = Ledger.of(address, ref, stream, now.date())
-    listing, source = ledger.listing(), FromLedger(spec.reference, spec, spec.vocabulary)
+    ledger = Ledger.of(address, ref, stream)
+    listing, tables = ledger.listing(), []
     first, last = (each and str(each.astimezone(UTC).date()) for each in (period.since, period.until))
-    parts = []
     for day in (each for each in sorted(listing.rows) if (first or each) <= each <= (last or each)):
-        segments = kept_segments(ledger, listing.rows[day])
-        for frame, table in read_day(ledger, listing, day, KeyRange(), segments, now):
-            frame.columns = pd.Index([time, *segments, target])
-            if frame[target].dtype == "category":
-                frame[target] = frame[target].astype(object)
-            outputs = _outputs(source.holding(table).predict(frame), spec)
-            parts.append(frame.assign(**outputs)[frame[target].notna()])
-    if not any(map(len, parts)):
+        for table, labels in read_day(ledger, listing, day, KeyRange(), ledger.now):
+            if (is_labelled := labels.notna().to_numpy()).any():
+                tables.append(
+                    table.filter(is_labelled).set_column(0, "label", [labels[is_labelled].to_numpy()])
+                )
+    if not tables:
         raise InputError(
             f"The ledger at {ledger.root.name} has no labelled row of {ref.title} in the stream {stream!r}"
             f"{' for that period' if first or last else ''}. Check the path, and run monitor --ledger first."
         )
-    return pd.concat([each for each in parts if len(each)], ignore_index=True), target, time
-
-
-def _outputs(predictions: Predictions, spec: Calibration) -> dict[str, Any]:
-    # A log's bounds are read as those of calibration's threshold, and a corrected one may have been served.
-    if predictions.estimate is not None and isinstance(predictions.cutoffs, Cutoffs):
-        predictions = predictions.at(())
-    said = predictions.forecast()
-    if spec.task == "regression":
-        found = {"prediction": said.point, "lower": said.lower, "upper": said.upper}
-        return {name: each for name, each in found.items() if each is not None}
-    if said.probabilities is None:
+    if len({frozenset(x for x in each.column_names if not x.startswith(SEGMENT)) for each in tables}) > 1:
         raise InputError(
-            "The ledger holds sets without probabilities, which give no scores. Give DATA instead."
+            f"The ledger's rows of {ref.title} must all come from features or all from one kind of log, got "
+            "both. Choose a period of one kind with --since and --until."
         )
-    sets = (
-        {}
-        if said.sets is None
-        else dict(zip((f"set_{each}" for each in spec.vocabulary.names), said.sets.T, strict=True))
+    table = pa.concat_tables(tables, promote_options="permissive")
+    if weight != UNWEIGHTED and WEIGHT in table.column_names:
+        weight = weight or WEIGHT
+    log = KeptLog(table, target or spec.target or "label", time or spec.time_column or TIME, weight)
+    names = {
+        "label": log.target,
+        TIME: log.time,
+        **({WEIGHT: weight} if weight and weight != UNWEIGHTED else {}),
+    }
+    names |= {name: name.removeprefix(SEGMENT) for name in table.column_names if name.startswith(SEGMENT)}
+    return replace(
+        log, table=table.rename_columns([names.get(name, KEPT + name) for name in table.column_names])
     )
-    if spec.task == "binary":
-        return {"probability": said.probabilities[:, 1], **sets}
-    names = (f"probability_{each}" for each in spec.vocabulary.names)
-    return {**dict(zip(names, said.probabilities.T, strict=True)), **sets}

@@ -5,11 +5,10 @@ The same row or label may therefore be in two files, and whoever reads them keep
 
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import UTC, date, datetime
 from pathlib import PurePosixPath
 from typing import TypeVar
 
@@ -18,7 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from mlflow_conformal import names
+from mlflow_conformal import names, watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger.listing import SMALL_BYTES, File, Listing
 from mlflow_conformal.sources.locations import Location, open_root
@@ -26,7 +25,7 @@ from mlflow_conformal.sources.secrecy import safe_cause
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.store.series_runs import digest
 
-LABELS, INBOX = "labels", "inbox"
+LABELS, INBOX, KEY_FILE = "labels", "inbox", "key.json"
 FORGET = "Restore it from a backup. Or run one job without --ledger, and then give the pending rows again."
 # A task holds about this many bytes of Parquet in memory.
 TASK_BYTES = 32 * 2**20
@@ -77,46 +76,46 @@ class _Remembered(dict[str, bytes]):
 class Ledger:
     """One stream's folder. Versions share its labels, and each has its ``rows`` in a folder of its own.
 
-    A file's name starts with the day on which it was written, ``today``, from which its retention counts.
+    A file's name starts with the time at which it was written, from which its retention counts. It also
+    holds the mark of its ``job``, which began ``now``.
     """
 
     root: Location
     base: str
     rows: str
-    today: date
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
+    job: str = field(default_factory=lambda: f"-job{secrets.token_hex(4)}")
     _remembered: _Remembered = field(default_factory=_Remembered, compare=False, repr=False)
 
     @classmethod
-    def of(cls, address: str, ref: ModelRef, stream: str, today: date) -> "Ledger":
+    def of(cls, address: str, ref: ModelRef, stream: str) -> "Ledger":
         root = open_root(address)
         if address.startswith(("http://", "https://")):
             raise InputError(
                 f"ledger must be a folder or an object store, got {root.name}. Give a path or s3://."
             )
         base = f"{root.path}/{names.slug(ref.key)}/{names.slug(stream)}"
-        return cls(root, base, f"rows/v{ref.version or 0}-{digest(ref.identity)[:8]}", today)
+        return cls(root, base, f"rows/v{ref.version or 0}-{digest(ref.identity)[:8]}")
 
     def listing(self) -> Listing:
-        listing = Listing(defaultdict(list), defaultdict(list), defaultdict(list), [], [])
+        listing = Listing({}, {}, {}, [], [])
         for file in self._files(self.base):
             folder = PurePosixPath(file.folder)
-            if file.name.startswith("_"):
+            if not file.is_whole:
                 listing.unfinished.append(file)
             elif folder.name == INBOX:
                 listing.inbox.append(file)
             elif folder.parent.name == LABELS:
-                listing.labels[folder.name].append(file)
+                listing.labels.setdefault(folder.name, []).append(file)
             else:
-                listing.all_rows[folder.name].append(file)
+                listing.all_rows.setdefault(folder.name, []).append(file)
                 if folder.parent.match(self.rows):
-                    listing.rows[folder.name].append(file)
-        return Listing(
-            dict(listing.rows),
-            dict(listing.all_rows),
-            dict(listing.labels),
-            listing.inbox,
-            listing.unfinished,
-        )
+                    listing.rows.setdefault(folder.name, []).append(file)
+        return listing
+
+    def own(self, files: Iterable[File]) -> list[File]:
+        """Return those of some files that this job wrote."""
+        return [each for each in files if self.job in each.name]
 
     def read_each(self, files: Sequence[File], read: Callable[[File], T]) -> list[T]:
         """Read all the files of one folder, as they are now if another job has since merged some."""
@@ -124,7 +123,7 @@ class Ledger:
             try:
                 return [read(each) for each in files]
             except FileNotFoundError:
-                now = [each for each in self._files(files[0].folder) if not each.name.startswith("_")]
+                now = [each for each in self._files(files[0].folder) if each.is_whole]
                 if now == list(files) or not any(each.is_merged for each in now):
                     raise
                 files = now
@@ -165,22 +164,24 @@ class Ledger:
             yield pa.BufferReader(data)
 
     def write(self, folder: str, table: pa.Table, tag: str = "") -> None:
-        if table.num_rows:
-            self.put(f"{folder}/{self.today}-{_new_name()}{tag}.parquet", _as_parquet(table, {}))
+        self.put(f"{folder}/{_new_name(time.time_ns())}{self.job}{tag}.parquet", _as_parquet(table, {}))
 
     def replace(
         self, files: Sequence[File], table: pa.Table, parts: int, notes: Mapping[bytes, bytes]
     ) -> None:
-        """Put a merged file in the place of some others, under the newest one's day, for its retention."""
-        folder, written = PurePosixPath(files[0].folder).relative_to(self.base), max(x.written for x in files)
-        self.put(f"{folder}/{written}-{_new_name()}-of{parts}.parquet", _as_parquet(table, notes))
+        """Put a merged file in the place of some others, under the newest one's time, for its retention."""
+        folder, name = (
+            PurePosixPath(files[0].folder).relative_to(self.base),
+            _new_name(max(x.stamp for x in files)),
+        )
+        self.put(f"{folder}/{name}-of{parts}.parquet", _as_parquet(table, notes))
         self.delete(files)
 
     def put(self, name: str, data: bytes) -> None:
         filesystem, path = self.root.filesystem, PurePosixPath(self.base, name)
-        # An object store shows an object only once it is whole.
+        # An object store shows no part of an object until it is whole.
         has_folders = isinstance(filesystem, fs.LocalFileSystem | fs.PyFileSystem | fs.HadoopFileSystem)
-        aside = path.with_name(f"_{self.today}-{secrets.token_hex(8)}.parquet") if has_folders else path
+        aside = path.with_name(f"_{_new_name(time.time_ns())}.parquet") if has_folders else path
         with self._access("write"):
             if has_folders:
                 filesystem.create_dir(str(path.parent))
@@ -194,7 +195,7 @@ class Ledger:
         with suppress(FileNotFoundError), self._access("read"):
             with self.root.filesystem.open_input_file(f"{self.base}/{name}") as opened:
                 data: bytes = opened.read()
-            return data
+            return data or None
         return None
 
     def delete(self, files: Iterable[File]) -> None:
@@ -232,11 +233,15 @@ class Ledger:
     @contextmanager
     def _access(self, action: str, file: File | None = None) -> Iterator[None]:
         try:
-            yield
+            with watchdog.waiting_for(f"the ledger at {self.root.name}"):
+                yield
         except (OSError, pa.ArrowException) as error:
             if isinstance(error, FileNotFoundError) and action != "write":
                 raise
             cause = safe_cause(error, self.root.address)
+            # S3 has no error of its own for a file that is merged away once it is open.
+            if file and file not in self._listed(file.folder):
+                raise FileNotFoundError(file.path) from None
             if file:
                 raise JobError(
                     f"{self._name(file)} cannot be read: {cause}. If it is damaged, restore or delete it."
@@ -246,9 +251,9 @@ class Ledger:
             ) from None
 
 
-def _new_name() -> str:
+def _new_name(stamp: int) -> str:
     """Names sort in the order of writing, so that of a row in two files the first one counts."""
-    return f"{time.time_ns():016x}{secrets.token_hex(4)}"
+    return f"{datetime.fromtimestamp(stamp // 10**9, UTC).date()}-{stamp:016x}{secrets.token_hex(4)}"
 
 
 def _by_key(table: pa.Table) -> pa.Table:
@@ -263,7 +268,7 @@ def _as_parquet(table: pa.Table, notes: Mapping[bytes, bytes]) -> bytes:
     pq.write_table(
         table,
         data := pa.BufferOutputStream(),
-        min(_ROWS_PER_GROUP, 1 + _GROUP_BYTES * len(table) // table.nbytes),
+        min(_ROWS_PER_GROUP, 1 + _GROUP_BYTES * len(table) // max(table.nbytes, 1)),
         # Hashes, times and predictions seldom repeat, and looking for repeats takes most of the time.
         use_dictionary=[each.name for each in table.schema if each.type == pa.string()],
         write_statistics=["key"],

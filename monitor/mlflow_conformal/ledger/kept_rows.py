@@ -1,125 +1,170 @@
-"""Rows into a ledger's files, and a day's files back into rows with their labels."""
+"""``Rows`` into a ledger's files, and a day's files back into ``Rows`` with their labels."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.folder import KeyRange, Ledger
-from mlflow_conformal.ledger.kept_labels import as_kept, file_under, labels_of, read_labels
-from mlflow_conformal.ledger.kept_predictions import FromLedger, as_columns
-from mlflow_conformal.ledger.keys import keys_of
+from mlflow_conformal.ledger.kept_labels import as_kept, counting, file_under, read_labels, with_two_labels
+from mlflow_conformal.ledger.keys import RowKeys, keys_of
 from mlflow_conformal.ledger.listing import File, Listing
-from mlflow_conformal.measure.reducer import PredictedRows, WindowReducer
-from mlflow_conformal.measure.scored_rows import as_tick, with_times
-from mlflow_conformal.series.measurements import LeftOut, Measurements
-from mlflow_conformal.stats.arrays import Hashes, Ints
+from mlflow_conformal.measure.label_join import MORE_COLUMNS, SharedKeyError
+from mlflow_conformal.measure.reducer import Predicted, WindowReducer, by_number
+from mlflow_conformal.measure.summarising import with_times
+from mlflow_conformal.model.rows import ROW_HASH, TIME, WEIGHT, FromRows, as_array, as_tick, as_time
+from mlflow_conformal.series.measurements import Measurements
+from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
-_SEGMENT = "segment "
-_INSTANT = pa.timestamp("us", "UTC")
-_END_OF_TIME = datetime.max.replace(tzinfo=UTC)
+_DAY = 86_400 * 10**6
+# Dates and hours fall on these in every time zone.
+_QUARTER_HOUR = 900 * 10**6
+# Two exports of one row differ by rounding, which is less than this share of a column's spread.
+_ROUNDING = 0.02
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a job brought: its samples, which need the features, and ``counts`` for its notes."""
+
+    measured: Measurements
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "Kept") -> "Kept":
+        return Kept(self.measured + other.measured, self.counts + other.counts)
 
 
 @dataclass(frozen=True)
 class Keeper:
     """Predicts a chunk, and keeps the rows that the ledger lacks, with any labels beside them.
 
-    Its measurements hold only the samples, which need the features.
+    A row from the future is kept too, as far as ``latest``, since it may not be given again.
     """
 
     ledger: Ledger
     listing: Listing
     reducer: WindowReducer
-    id: str
-    _last_day: dict[str, pd.Index] = field(default_factory=dict)
+    key: Key
+    latest: datetime
+    _last_day: dict[str, pd.Series] = field(default_factory=dict)
 
-    def predict(self, chunk: pd.DataFrame) -> tuple[PredictedRows | None, LeftOut]:
-        # A row from the future is kept too, since it may not be given again.
-        return replace(self.reducer, as_of=_END_OF_TIME).predict(chunk)
+    def predict(self, chunk: pd.DataFrame) -> Predicted:
+        return replace(self.reducer, as_of=self.latest).predict(chunk)
 
-    def keep(self, predicted: tuple[PredictedRows | None, LeftOut]) -> Measurements:
-        rows, left_out = predicted
-        if rows is None:
-            return self.reducer.reduce(predicted)
-        assert rows.clock is not None
-        hashes = self.reducer.source.row_hashes(rows.chunk)
+    def keep(self, predicted: Predicted) -> Kept:
+        reducer, layout, chunk = self.reducer, self.reducer.layout, predicted.chunk
+        if predicted.predictions is None:
+            return Kept(reducer.reduce(predicted))
         # The labels are read first, so that a chunk with a bad one is not kept.
-        sampled = self.reducer.sample(rows, hashes)
-        self._keep(rows, rows.clock, hashes)
-        in_future = int((rows.clock > as_tick(self.reducer.as_of)).sum())
-        return replace(sampled, left_out=replace(left_out, in_future=in_future))
-
-    def _keep(self, rows: PredictedRows, clock: Ints, hashes: Hashes) -> None:
-        layout, chunk = self.reducer.layout, rows.chunk
-        keys = keys_of(chunk[self.id])
+        rows = layout.rows(reducer.source, chunk, predicted.predictions)
+        assert rows.clock is not None
+        keys = keys_of(self.key.ids(chunk))
         if (no_id := keys == 0).any():
-            keys[no_id] = _keys_by_content(hashes[no_id], clock[no_id])
-        segments = {f"{_SEGMENT}{name}": as_groups(chunk[name]) for name in layout.segments}
-        table = pa.table(
-            {
-                "key": keys,
-                "time": pa.array(clock, _INSTANT),
-                "row_hash": hashes,
-                **{
-                    name: pa.array([*each.names, None], pa.string()).take(each.codes % (len(each.names) + 1))
-                    for name, each in segments.items()
-                },
-                **as_columns(rows.predictions),
-            }
-        )
-        identities, days = with_times(keys, clock), clock.view("datetime64[us]").astype("datetime64[D]")
-        for number, part in pd.Series(days.view(np.int64)).groupby(days.view(np.int64)).indices.items():
-            day = str(np.datetime64(int(number), "D"))
-            new = part[self._held(day).get_indexer(identities[part]) < 0]
-            self.ledger.write(
-                f"{self.ledger.rows}/{day}", table if len(new) == len(table) else table.take(new)
+            keys[no_id] = _keys_by_content(rows.hashes[no_id], rows.clock[no_id])
+        table, counts = rows.table().add_column(0, "key", [keys]), Counter[str]()
+        for number, part in by_number(rows.clock // _DAY):
+            day, own = str(np.datetime64(number, "D")), RowKeys(keys[part], rows.clock[part])
+            counts["changed"] += self._write(
+                day, table[part] if isinstance(part, slice) else table.take(part), own
             )
             if layout.target and layout.target in chunk:
                 kind, given = layout.columns[layout.target], chunk[layout.target].iloc[part]
-                labels = as_kept(_own_keys(keys[part], clock[part]), given, None, kind, self.ledger.today)
-                file_under(self.ledger, day, labels, self.listing.labels.get(day, ()))
+                labels = as_kept(own.own, given, None, kind, self.ledger.now)
+                counts += file_under(self.ledger, day, labels, own, self.listing.labels.get(day, ()), None)
+        in_future = predicted.left_out.in_future + int((rows.clock > as_tick(reducer.as_of)).sum())
+        sampled = reducer.measure(rows, chunk, summaries=False)
+        return Kept(replace(sampled, left_out=replace(predicted.left_out, in_future=in_future)), counts)
 
-    def _held(self, day: str) -> pd.Index:
+    def _write(self, day: str, table: pa.Table, rows: RowKeys) -> int:
+        """Write the rows that a day lacks, and return how many of the others have changed since."""
+        changed = np.zeros(len(table), bool)
+        if files := self.listing.rows.get(day):
+            held = self._held(day, files)
+            places = held.index.get_indexer(rows.own)
+            if (
+                changed := (places >= 0) & (held.to_numpy()[places] != table[ROW_HASH].to_numpy())
+            ).any() or WEIGHT in table.column_names:
+                changed = _differ(table, rows, _each_once(self.ledger.read_all(files)))
+            # Under a precise time it is the same row, given again. Under a bare date it may well be another.
+            if changed.any() and not (rows.clock[changed] % _QUARTER_HOUR).any():
+                raise shared_by_rows(self.key, rows.clock[changed][0])
+            table = table.filter(places < 0)
+        if len(table):
+            self.ledger.write(f"{self.ledger.rows}/{day}", table)
+        return int(changed.sum())
+
+    def _held(self, day: str, files: Sequence[File]) -> pd.Series:
+        """Return the hash of each row of a day, by its own key."""
         if day not in self._last_day:
             self._last_day.clear()
-            tables = self.ledger.read_all(self.listing.rows.get(day, ()), columns=["key", "time"])
-            held = [np.empty(0, np.uint64), *(with_times(*_keys_and_clock(each)) for each in tables)]
-            self._last_day[day] = pd.Index(np.concatenate(held)).unique()
+            [table] = _each_once(self.ledger.read_all(files, columns=["key", TIME, ROW_HASH]))
+            self._last_day[day] = pd.Series(table[ROW_HASH].to_numpy(), RowKeys.of([table]).own)
         return self._last_day[day]
 
 
-def kept_segments(ledger: Ledger, files: Sequence[File]) -> list[str]:
-    """Return the segment columns that any of some files holds."""
-    names = (name for each in ledger.read_each(files, ledger.schema) for name in each.names)
-    return sorted({name.removeprefix(_SEGMENT) for name in names if name.startswith(_SEGMENT)})
+def _differ(table: pa.Table, rows: RowKeys, held: Sequence[pa.Table]) -> Bools:
+    """Mark the rows for which other predictions or weights are ``held``, by more than rounding."""
+    differ = np.zeros(len(table), bool)
+    for other in held:
+        places = pd.Index(RowKeys.of([other]).own).get_indexer(rows.own)
+        shared = np.flatnonzero(places >= 0)
+        for name in set(table.column_names) & set(other.column_names) if len(shared) else ():
+            ours, theirs = as_array(table[name].take(shared)), as_array(other[name].take(places[shared]))
+            if ours.dtype.kind == "f":
+                is_close = np.isclose(
+                    ours, theirs, 1e-6, _ROUNDING * np.nan_to_num(ours, posinf=0, neginf=0).std()
+                )
+                differ[shared] |= ~is_close.reshape(len(shared), -1).all(axis=1)
+    return differ
+
+
+def clashes(ledger: Ledger, listing: Listing, task: tuple[str, KeyRange]) -> list[int]:
+    """Return the time of a row of one day, if this job has written another row or label under its key."""
+    day, keys = task
+    tables = ledger.read_all(ledger.own(listing.rows[day]), keys, ["key", TIME, ROW_HASH])
+    rows = RowKeys.of(tables)
+    if np.diff(np.sort(rows.own)).all():
+        return []
+    distinct = pd.DataFrame({"own": rows.own, "hash": pa.concat_tables(tables)[ROW_HASH]}).drop_duplicates()
+    shared = [distinct["own"][distinct.duplicated("own")].to_numpy()]
+    if labels := ledger.read_all(ledger.own(listing.labels.get(day, ())), keys):
+        shared.append(with_two_labels(pa.concat_tables(labels)))
+    return list(rows.clock[np.isin(rows.own, np.concatenate(shared))][:1])
+
+
+def shared_by_rows(key: Key, tick: int) -> SharedKeyError:
+    return SharedKeyError(
+        f"An id must belong to one row, but different rows of {as_time(tick):%Y-%m-%d %H:%M:%S} UTC have the "
+        f"same {key}. {MORE_COLUMNS} If a row has changed since the ledger kept it, leave it out."
+    )
 
 
 def read_day(
-    ledger: Ledger, listing: Listing, day: str, keys: KeyRange, segments: Sequence[str], as_of: datetime
-) -> Iterator[tuple[pd.DataFrame, pa.Table]]:
-    """Yield a day's rows, each once: a frame of time, segments and label, beside the predictions."""
-    tables = ledger.read_all(listing.rows[day], keys)
-    identities = np.concatenate([with_times(*_keys_and_clock(each)) for each in tables])
-    is_first = np.split(~pd.Index(identities).duplicated(), np.cumsum([len(each) for each in tables]))
-    # Jobs may have differed in their segments, or in whether they were given features or a log.
+    ledger: Ledger, listing: Listing, day: str, keys: KeyRange, as_of: datetime
+) -> Iterator[tuple[pa.Table, pd.Series]]:
+    """Yield a day's rows, each once, beside their labels."""
+    tables = _each_once(ledger.read_all(listing.rows[day], keys))
+    labels = read_labels(ledger, listing.labels.get(day, ()), keys)
+    places = counting(labels, RowKeys.of(tables), as_of)
+    for table in tables:
+        own, places = places[: len(table)], places[len(table) :]
+        yield table, pd.Series(pd.api.extensions.take(labels["label"].values, own, allow_fill=True))
+
+
+def _each_once(tables: Sequence[pa.Table]) -> list[pa.Table]:
+    """Keep the first of a row's copies. Jobs may have differed in their columns, so tables may too."""
+    is_first = ~pd.Index(RowKeys.of(tables).own).duplicated()
     alike: dict[tuple[str, ...], list[pa.Table]] = {}
-    for table, first in zip(tables, is_first, strict=False):
-        alike.setdefault(tuple(table.column_names), []).append(table.filter(first))
-    labels = read_labels(ledger, listing.labels.get(day, ()), keys, ["key", "label", "time", "given"])
-    for table in map(pa.concat_tables, alike.values()):
-        row_keys, clock = _keys_and_clock(table)
-        kept = [name for name in table.column_names if name.startswith(_SEGMENT)]
-        frame = (
-            table.select(["time", *kept])
-            .to_pandas()
-            .reindex(columns=["time", *(f"{_SEGMENT}{name}" for name in segments)])
-        )
-        frame["label"] = labels_of(labels, (row_keys, _own_keys(row_keys, clock)), as_of)
-        yield frame, table.drop_columns(["time", *kept])
+    for table in tables:
+        first, is_first = is_first[: len(table)], is_first[len(table) :]
+        alike.setdefault(tuple(table.column_names), []).append(table if first.all() else table.filter(first))
+    return [pa.concat_tables(each) for each in alike.values()]
 
 
 @dataclass(frozen=True)
@@ -129,25 +174,24 @@ class DayReducer:
     ledger: Ledger
     listing: Listing
     reducer: WindowReducer
-    source: FromLedger
     slots: frozenset[int]
 
     def __call__(self, task: tuple[str, KeyRange]) -> Measurements:
-        layout, calendar, total = self.reducer.layout, self.reducer.calendar, self.reducer.nothing
-        assert calendar is not None and layout.time is not None
-        # Every rule that leaves rows out has been applied on their way in.
-        plan = replace(self.reducer.plan, seen_until={}, absences=(), until=None)
-        label = layout.target if layout.target not in (None, *layout.segments) else "label "
-        own = replace(layout, columns={layout.time: "time"}, target=label, version=None)
-        for frame, table in read_day(self.ledger, self.listing, *task, layout.segments, self.reducer.as_of):
-            frame.columns = pd.Index([layout.time, *layout.segments, label])
-            reducer = replace(self.reducer, source=self.source.holding(table), layout=own, plan=plan)
-            total += reducer(frame[np.isin(calendar.numbers(frame[layout.time]), list(self.slots))])
+        reducer, layout, total = self.reducer, self.reducer.layout, self.reducer.nothing
+        assert isinstance(reducer.source, FromRows)
+        for table, labels in read_day(self.ledger, self.listing, *task, reducer.as_of):
+            rows = reducer.source.read(table, labels, layout.segments)
+            if layout.weight and rows.weights is None:
+                raise InputError(
+                    f"weight needs the weight of every row, and the ledger's rows of {task[0]} were kept "
+                    "without. Give the rows again, with another --ledger."
+                )
+            rows = rows if layout.weight else replace(rows, weights=None)
+            assert rows.clock is not None
+            wanted = np.isin(reducer.slots_of(rows.clock, rows.numbers), list(self.slots))
+            if (wanted := wanted & (rows.clock <= as_tick(reducer.as_of))).any():
+                total += reducer.measure(rows if wanted.all() else rows.take(wanted))
         return total
-
-
-def _keys_and_clock(table: pa.Table) -> tuple[Hashes, Ints]:
-    return table["key"].to_numpy(), table["time"].cast(pa.int64()).to_numpy()
 
 
 def _keys_by_content(hashes: Hashes, clock: Ints) -> Hashes:
@@ -155,12 +199,3 @@ def _keys_by_content(hashes: Hashes, clock: Ints) -> Hashes:
     identities = pd.Series(with_times(hashes, clock))
     keys: Hashes = hashes + identities.groupby(identities).cumcount().to_numpy(np.uint64)
     return keys
-
-
-def _own_keys(keys: Hashes, clock: Ints) -> Hashes:
-    """Return the key of a label that came with its row, and so is not that of other rows with the same id.
-
-    It keeps the id's highest bits, and so lies in the same range of keys.
-    """
-    low = np.uint64(2**48 - 1)
-    return keys & ~low | with_times(keys, clock) & low

@@ -9,7 +9,7 @@ from pyarrow import fs
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.ledger.folder import Ledger
+from mlflow_conformal.ledger.folder import KEY_FILE, Ledger
 from mlflow_conformal.ledger.listing import File
 from mlflow_conformal.sources.secrecy import safe_cause
 
@@ -17,9 +17,8 @@ from mlflow_conformal.sources.secrecy import safe_cause
 def scratch_copy(ledger: Ledger, folder: str) -> Ledger:
     listing, root = ledger.listing(), ledger.root
     by_day = (*listing.all_rows.values(), *listing.labels.values())
-    files = [each for together in (*by_day, listing.inbox) for each in together]
     limits.enforce(
-        sum(each.size for each in files),
+        sum(each.size for each in listing.files),
         limits.LEDGER_COPY_BYTES,
         "bytes in a ledger that a dry run copies",
         "Leave out --ledger, and give the rows and labels to replay.",
@@ -38,4 +37,7 @@ def scratch_copy(ledger: Ledger, folder: str) -> Ledger:
                 ledger.read_each(together, copy)
     except OSError as error:
         raise JobError(f"Cannot copy the ledger at {root.name}: {safe_cause(error, root.address)}.") from None
-    return replace(ledger, root=replace(root, filesystem=fs.LocalFileSystem(), path=folder), base=folder)
+    copied = replace(ledger, root=replace(root, filesystem=fs.LocalFileSystem(), path=folder), base=folder)
+    if key := ledger.get(KEY_FILE):
+        copied.put(KEY_FILE, key)
+    return copied

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from mlflow_conformal.measure.label_sources import LabelSource, id_index, stream_labels
+from mlflow_conformal.measure.label_join import LabelSource, RowsOnce, key_index, stream_labels
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources import ReadOptions, Source, open_source
@@ -70,7 +70,7 @@ def reduce_chunks(
 ) -> T | None:
     """Return the sum of ``measure`` over all chunks, or None if there are no rows.
 
-    With ``labels``, each chunk gains the target's column from there, joined by id. ``outputs`` is how
+    With ``labels``, each chunk gains the target's column from there, joined by key. ``outputs`` is how
     many values ``measure`` works out for each row, such as one for each class.
     """
     if isinstance(source, SparkSource):
@@ -80,43 +80,46 @@ def reduce_chunks(
         return total
     chunks: Iterable[pd.DataFrame] = source.chunks(columns, since=since, outputs=outputs)
     if labels is not None:
-        ids = (chunk[labels.rules.id] for chunk in source.chunks({labels.rules.id: "text"}, since=since))
-        chunks = map(LabelTable(labels, ids).attach, chunks)
+        keys = source.chunks(labels.rules.key.columns, since=since)
+        chunks = map(LabelTable(labels, keys).attach, chunks)
     chunks = _announced(chunks, progress)
     return add_up(measure.map(chunks) if isinstance(measure, Stages) else map(measure, chunks))
 
 
 class LabelTable:
-    """The labels of some ids and of no others, so that its size follows the job's rows."""
+    """The labels of some rows and of no others, so that its size follows the job's rows."""
 
-    def __init__(self, where: LabelSource, ids: Iterable[pd.Series]) -> None:
+    def __init__(self, where: LabelSource, rows: Iterable[pd.DataFrame]) -> None:
         self._where = where
-        self._ids = pd.Index([], dtype=object)
+        self._keys = pd.Index([], dtype=object)
         self._labels: NDArray[Any] = np.empty(0, where.rules.dtype)
-        self._look_up(self._ids.append([id_index(each) for each in ids]))
+        keys = self._keys.append([key_index(where.rules.key, each) for each in rows])
+        keys = keys.dropna() if keys.hasnans else keys
+        self._once = RowsOnce(where.rules, () if keys.is_unique else keys[keys.duplicated()])
+        self._look_up(keys)
 
     def attach(self, chunk: pd.DataFrame) -> pd.DataFrame:
+        """Return each row once, with its label."""
         rules = self._where.rules
-        places = self._ids.get_indexer(ids := id_index(chunk[rules.id]))
-        # A table may have gained rows since its ids were read, and a query may draw others.
-        if len(unforeseen := ids[places < 0].dropna()):
+        places = self._keys.get_indexer(keys := key_index(rules.key, chunk))
+        # A table may have gained rows since its keys were read, and a query may draw others.
+        if len(unforeseen := keys[places < 0].dropna()):
             self._look_up(unforeseen)
-            places = self._ids.get_indexer(ids)
-        joined = chunk.copy(deep=False)
+            places = self._keys.get_indexer(keys)
+        joined, is_first = chunk.copy(deep=False), self._once(chunk, keys)
         labels = pd.api.extensions.take(self._labels, places, allow_fill=True)
         joined[rules.target] = pd.Series(labels, chunk.index, rules.dtype)
-        return joined
+        return joined if is_first.all() else joined[is_first]
 
-    def _look_up(self, ids: pd.Index) -> None:
-        wanted = ids.dropna() if ids.hasnans else ids
-        wanted, where = wanted if wanted.is_unique else wanted.unique(), self._where
+    def _look_up(self, keys: pd.Index) -> None:
+        wanted, where = keys if keys.is_unique else keys.unique(), self._where
         if isinstance(where.source, SparkSource):
             found = fetch_labels(where.source, where.rules, wanted)
         else:
             found = stream_labels(where, wanted)
         labels: NDArray[Any] = np.full(len(wanted), np.nan, where.rules.dtype)
         labels[wanted.get_indexer(found.index)] = found.to_numpy()
-        self._ids = self._ids.append(wanted) if len(self._ids) else wanted
+        self._keys = self._keys.append(wanted) if len(self._keys) else wanted
         self._labels = np.concatenate([self._labels, labels])
 
 

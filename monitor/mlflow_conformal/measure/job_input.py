@@ -1,6 +1,8 @@
 """A monitoring job's rows and labels, read as a plan asks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import numpy as np
 
@@ -8,12 +10,13 @@ from mlflow_conformal import limits
 from mlflow_conformal.columns.labels import check_labels_match
 from mlflow_conformal.columns.weights import ALL_ZERO
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.measure.chunks import Progress, Stages, is_distributed, reduce_chunks
-from mlflow_conformal.measure.label_sources import LabelSource
-from mlflow_conformal.measure.recutting import HeldPredictions
+from mlflow_conformal.measure.chunks import Progress, Stages, T, is_distributed, reduce_chunks
+from mlflow_conformal.measure.label_join import LabelSource
+from mlflow_conformal.measure.recutting import HeldRows
 from mlflow_conformal.measure.reducer import NO_SLOT, WindowReducer
-from mlflow_conformal.measure.scored_rows import as_time, with_times
+from mlflow_conformal.measure.summarising import with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
+from mlflow_conformal.model.rows import as_time
 from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.cuts import NO_ENDING, Cutting, cut_by_count, cut_whole
 from mlflow_conformal.series.measurements import Measurements, check_span
@@ -24,6 +27,10 @@ from mlflow_conformal.series.update import update_series
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.text import counted, when
+
+# With fewer windows in its first chunk, a job soon finds by itself that it has too many.
+_MANY_WINDOWS = 500
 
 
 @dataclass
@@ -37,13 +44,19 @@ class JobInput:
     since: Since
     progress: Progress
     _last: Measurements | None = None
-    _held: HeldPredictions | None = None
+    _held: HeldRows | None = None
 
     @property
     def may_mix_versions(self) -> bool:
         """Whether some rows could be another version's, and only their times could tell which."""
         layout = self.reducer.layout
         return self.reducer.source.may_mix_versions and layout.time is not None and not layout.version
+
+    @property
+    def notes(self) -> Iterator[str]:
+        """What the user should know of how the rows and labels were read."""
+        yield from self.source.notes
+        yield from self.labels.source.notes if self.labels else ()
 
     def measure(self, plan: ReadPlan) -> Measurements:
         """Return the input by window. The rows are read again only if the last reading cannot serve."""
@@ -88,32 +101,59 @@ class JobInput:
         """Let go of what is no longer needed, once the job has committed."""
 
     def _reduce(self, reducer: WindowReducer) -> Measurements:
+        if not (reducer.only or is_distributed(self.source)):
+            self._held = HeldRows()
+            reducer = replace(reducer, held=self._held)
+        found = self._over_chunks(reducer, Stages(reducer.predict, reducer.reduce), self.labels)
+        self._refuse_future(found := found or reducer.nothing)
+        return found
+
+    def _over_chunks(
+        self, reducer: WindowReducer, stages: Stages[T], labels: LabelSource | None = None
+    ) -> T | None:
         time, start = reducer.layout.time, reducer.plan.read_from
         if reducer.only and reducer.calendar:
             start = reducer.calendar.start(min(reducer.only))
-        since = (time, start) if time and start else None
-        if not (reducer.only or is_distributed(self.source)):
-            self._held = HeldPredictions()
-            reducer = replace(reducer, held=self._held)
-        found = reduce_chunks(
+        return reduce_chunks(
             self.source,
             reducer.layout.columns,
-            Stages(reducer.predict, reducer.reduce),
-            since=since,
-            labels=self.labels,
-            outputs=reducer.outputs,
+            stages,
+            since=(time, start) if time and start else None,
+            labels=labels,
+            outputs=len(reducer.source.classes.values),
             progress=self.progress,
         )
-        return found or reducer.nothing
+
+    def _refuse_future(self, measured: Measurements) -> None:
+        left_out = measured.left_out
+        if left_out.in_future and not (
+            measured.arrivals or measured.plan.read_from or left_out.other_version
+        ):
+            raise InputError(
+                f"A job needs rows from before {when(self.reducer.as_of, self.reducer.zone)}, got only "
+                f"{counted(left_out.in_future, 'later one')}. Check --time-format, --timezone and --as-of."
+            )
+
+    def _check_windows(self, reducer: WindowReducer) -> None:
+        """Refuse too many windows from the rows' times alone, since summarising them would take minutes."""
+        calendar, time, start = reducer.calendar, reducer.layout.time, reducer.plan.read_from
+        if not (calendar and time) or calendar.length >= timedelta(days=1) or is_distributed(self.source):
+            return
+        slots = np.empty(0, np.int64)
+        for chunk in self.source.chunks({time: "time"}, since=(time, start) if start else None):
+            slots = np.union1d(slots, calendar.numbers(chunk[time][chunk[time] <= reducer.as_of]))
+            if len(slots) < _MANY_WINDOWS:
+                return
+            limits.enforce(len(slots), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
+        # Past a longer gap lie stray times, which are left out.
+        if len(slots) and np.diff(slots).max() < _MANY_WINDOWS:
+            check_span(int(slots[0]), int(slots[-1]), calendar)
 
     def _read(self, reducer: WindowReducer) -> Measurements:
         time, cutting, since = reducer.layout.time, None, reducer.plan.read_from
         if reducer.plan.served is not None:
             reducer.source.require_adaptable()
-            if reducer.layout.weight:
-                raise InputError(
-                    "A series that --adapt has corrected cannot use weights. Use another --stream."
-                )
+        self._check_windows(reducer)
         if reducer.calendar is None:
             cutting, slots = self._cut(reducer)
             reducer = replace(reducer, slots=slots)
@@ -128,7 +168,7 @@ class JobInput:
         elif left_out.weightless and not measured.arrivals:
             raise InputError(ALL_ZERO)
         elif left_out.without_time and not (cutting or since or left_out.in_future or left_out.other_version):
-            raise InputError(f"No row has a time in {time!r}. Name another column with --time.")
+            raise InputError(f"No row has a time in {str(time).strip()!r}. Name another column with --time.")
         check_labels_match(measured.summary, reducer.source.reference)
         check_segment_sizes(measured.summary)
         return measured
@@ -149,7 +189,8 @@ class JobInput:
             {name: kind for name, kind in reducer.layout.columns.items() if name in needed}
         ):
             rows += len(chunk)
-            usable, clock, left_out = reducer.usable(chunk)
+            usable, left_out = reducer.usable(chunk)
+            clock = layout.clock(usable)
             weightless += left_out.weightless
             seen = with_times(reducer.source.row_hashes(usable), clock)
             parts.append((usable.index.to_numpy(np.int64), seen, parts[0][2] if clock is None else clock))

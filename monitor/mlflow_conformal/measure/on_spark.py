@@ -2,7 +2,7 @@
 
 Sums travel as a job's output, which Spark takes from one attempt of each task, so a retry counts nothing
 twice. Only the DataFrame API is used, which Spark Connect has too. To join labels, Spark only moves the
-rows; ids and repeats are judged as on one machine.
+rows; keys and repeated labels are judged as on one machine.
 """
 
 import pickle
@@ -17,9 +17,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.columns.categories import canonical
-from mlflow_conformal.columns.ids import id_texts
-from mlflow_conformal.measure.label_sources import LabelRules, LabelSource, one_label_per_id
+from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.measure.label_join import LabelRules, LabelSource, one_label_per_key, shared_key
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources.parts import Since, chunk_rows
 from mlflow_conformal.sources.spark import (
@@ -48,7 +49,7 @@ def reduce_on_spark(
     # Unlike pickle, it takes a model whose class is defined in the user's script.
     from pyspark import cloudpickle
 
-    with spark_errors(), _batches_by_rows(source.session, len(columns)):
+    with _on_spark(), _batches_by_rows(source.session, len(columns)):
         rows, reader = source.select(columns, since)
         if labels is not None:
             rows = join_labels(rows, reader, labels)
@@ -57,6 +58,13 @@ def reduce_on_spark(
             partial(_measure_partition, reader, outputs, cloudpickle.dumps(measure)), _SUMS
         )
         return _collected(sums)
+
+
+@contextmanager
+def _on_spark() -> Iterator[None]:
+    """The work is in other processes, so this one's silence shows no stall."""
+    with spark_errors(), watchdog.waiting_for(None):
+        yield
 
 
 @contextmanager
@@ -80,7 +88,7 @@ def reduce_tasks(session: Any, work: Callable[[Any], object], tasks: Sequence[ob
     """Return the sum of ``work`` over some tasks, each run by one of Spark's workers."""
     from pyspark import cloudpickle
 
-    with spark_errors():
+    with _on_spark():
         places = session.range(len(tasks), numPartitions=len(tasks))
         return _collected(places.mapInArrow(partial(_run_tasks, cloudpickle.dumps((work, tasks))), _SUMS))
 
@@ -124,29 +132,38 @@ def _packed_sum(parts: Iterator[Any]) -> Iterator[pa.RecordBatch]:
 
 def check_labels(labels: SparkSource, rules: LabelRules) -> None:
     """Refuse labels that contradict each other."""
-    with spark_errors():
-        _one_label_per_key(labels, rules).count()
+    with _on_spark():
+        _labels_by_key(labels, rules).count()
 
 
 def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
-    """Return Spark's rows with each one's label as a last column."""
-    rules = where.rules
+    """Return Spark's rows, each once, with its label as a last column."""
+    from pyspark.sql import functions
+
+    rules, named = where.rules, dict(zip(reader.columns, rows.columns, strict=True))
+    ids = replace(reader, columns=rules.key.columns, since=None)
+    wanted = _with_key(rows.select(*map(named.get, ids.columns)), ids, rules.key).select("key").dropna()
     if isinstance(where.source, SparkSource):
-        place = list(reader.columns).index(rules.id)
-        ids = replace(reader, columns={rules.id: reader.columns[rules.id]}, since=None)
-        wanted = _with_key(rows.select(rows[place]), ids, rules.id).select("key")
-        labels = _one_label_per_key(where.source, rules, wanted)
+        labels = _labels_by_key(where.source, rules, wanted)
     else:
-        chosen = one_label_per_id(where.source.read(rules.columns), rules)
+        chosen = one_label_per_key(where.source.read(rules.columns), rules)
         labels = rows.sparkSession.createDataFrame(_as_arrow(chosen), _schema(rules))
-    return _with_key(rows, reader, rules.id).join(labels, "key", "left").select(*rows.columns, "label")
+    keyed = _with_key(rows, reader, rules.key)
+    if wanted.groupBy("key").count().where("count > 1").take(1):
+        identity = ["key", *([named[rules.version]] if rules.version else [])]
+        contents = functions.count_distinct(functions.to_json(functions.struct(*rows.columns))).alias("rows")
+        known = keyed.where("key IS NOT NULL")
+        if shared := known.groupBy(*identity).agg(contents).where("rows > 1").take(1):
+            raise shared_key(rules.key, shared[0]["key"])
+        keyed = known.dropDuplicates(identity).union(keyed.where("key IS NULL"))
+    return keyed.join(labels, "key", "left").select(*rows.columns, "label")
 
 
 def fetch_labels(labels: SparkSource, rules: LabelRules, ids: pd.Index) -> pd.Series:
     """Return, of the labels that Spark holds, those of some ids on this machine."""
-    with spark_errors():
+    with _on_spark():
         wanted = labels.session.createDataFrame(pa.table({"key": pa.array(ids, pa.string())}), "key string")
-        found = _one_label_per_key(labels, rules, wanted).toArrow()
+        found = _labels_by_key(labels, rules, wanted).toArrow()
     return pd.Series(found["label"].to_numpy(), pd.Index(found["key"].to_numpy(), dtype=object), rules.dtype)
 
 
@@ -165,33 +182,38 @@ def _as_arrow(labels: pd.Series) -> pa.Table:
     return pa.table({"key": pa.array(labels.index, pa.string()), "label": values})
 
 
-def _with_key(frame: Any, reader: PartitionReader, id: str) -> Any:
-    """Add the column ``key``, which holds ``id_texts``."""
-    place = list(reader.columns).index(id)
+def _with_key(frame: Any, reader: PartitionReader, key: Key) -> Any:
+    """Add the column ``key``, which holds the key's ``texts``."""
+    place = list(reader.columns).index(next(iter(key.columns)))
     keyed = frame.withColumn("key", frame[place].cast("string"))
-    if frame.dtypes[place][1] in WHOLE_TYPES:
+    if _is_number(key, frame.dtypes[place][1]):
         return keyed
-    return frame.mapInArrow(partial(_add_keys, reader, id), keyed.schema.toNullable())
+    return frame.mapInArrow(partial(_add_keys, reader, key), keyed.schema.toNullable())
+
+
+def _is_number(key: Key, first_type: str) -> bool:
+    return len(key.names) == 1 and key.time is None and first_type in WHOLE_TYPES
 
 
 def _add_keys(
-    reader: PartitionReader, id: str, batches: Iterable[pa.RecordBatch]
+    reader: PartitionReader, key: Key, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     with sealing_errors():
         for table in reader.tables(batches):
-            ids = reader.source(table).read({id: reader.columns[id]})[id]
-            yield from table.append_column("key", id_texts(ids)).to_batches()
+            yield from table.append_column(
+                "key", key.texts(reader.source(table).read(key.columns))
+            ).to_batches()
 
 
-def _one_label_per_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
+def _labels_by_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
     """Return ``key`` and ``label``, for the keys in the DataFrame ``wanted`` if it is given."""
     frame, reader = source.select(rules.columns)
-    if wanted is not None and frame.dtypes[0][1] in WHOLE_TYPES:
+    if wanted is not None and _is_number(rules.key, frame.dtypes[0][1]):
         # Ids mostly rise with time, so this lets Spark pass over the files of other periods.
         number = "try_cast(key AS bigint)"
         [(first, last)] = wanted.selectExpr(f"min({number})", f"max({number})").collect()
         frame = frame.where(frame[0].between(first, last))
-    keyed = _with_key(frame, reader, rules.id).where("key IS NOT NULL")
+    keyed = _with_key(frame, reader, rules.key).where("key IS NOT NULL")
     if wanted is not None:
         keyed = keyed.join(wanted, "key", "semi").select(*keyed.columns)
     together = keyed.repartition("key").sortWithinPartitions("key")
@@ -203,7 +225,7 @@ def _choose_labels(
 ) -> Iterator[pa.RecordBatch]:
     with sealing_errors():
         for table in _whole_keys(reader.tables(batches)):
-            chosen = one_label_per_id(reader.source(table).read(rules.columns), rules)
+            chosen = one_label_per_key(reader.source(table).read(rules.columns), rules)
             yield from _as_arrow(chosen).to_batches()
 
 

@@ -1,4 +1,4 @@
-"""Measuring windows at other thresholds, from predictions that were held in memory.
+"""Measuring windows at other thresholds, from rows that were held in memory.
 
 Under ``--adapt`` a window's threshold follows from the windows before it, so it is known only after the rows
 have been read. Holding their predictions, as far as there is room, saves running the model again.
@@ -7,96 +7,61 @@ have been read. Holding their predictions, as far as there is room, saves runnin
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 
 import numpy as np
 
 from mlflow_conformal.diagnosis.sample import Sample
-from mlflow_conformal.measure.scored_rows import ScoredRows, as_tick
-from mlflow_conformal.model.predictions import Predictions, score_truth
+from mlflow_conformal.measure.summarising import parted, served, served_otherwise
+from mlflow_conformal.model.rows import Rows
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.window_summary import Arrival, WindowSummary
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
+from mlflow_conformal.stats.arrays import Bools, Ints
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
-from mlflow_conformal.stats.outcomes import Groups
 
 HELD_BYTES = 256 * 2**20
 
 
-@dataclass(frozen=True)
-class _Held:
-    """One window's share of a chunk. ``numbers`` are the rows' numbers in the source, which ascend."""
-
-    predictions: Predictions
-    truth: Floats
-    unknown: Groups | None
-    segments: Mapping[str, Groups]
-    clock: Ints | None
-    numbers: Ints
-
-    @property
-    def size(self) -> int:
-        """About how many bytes it takes. A log has its own answer beside the estimate."""
-        said = max(len(self.predictions.classes.values), 3) * (2 if self.predictions.logged else 1)
-        return 8 * len(self.numbers) * (said + 3 + len(self.segments))
-
-
 @dataclass
-class HeldPredictions:
-    """The predictions by slot. A slot is held whole or not at all, so once they are full none gains rows."""
+class HeldRows:
+    """Rows by slot. A slot is held whole or not at all, so once they are full none gains rows."""
 
-    parts: dict[int, list[_Held]] = field(default_factory=lambda: defaultdict(list))
+    parts: dict[int, list[Rows]] = field(default_factory=lambda: defaultdict(list))
     size: int = 0
 
-    def hold(self, slot: int, rows: ScoredRows, predictions: Predictions, numbers: Ints) -> None:
-        truth, unknown = rows.outcomes.truth, rows.outcomes.unknown
-        held = _Held(predictions, truth, unknown, rows.segments, rows.clock, numbers)
-        self.size += held.size
+    def hold(self, slot: int, rows: Rows) -> None:
+        # A log has its own answer beside the estimate.
+        said = max(len(rows.predictions.classes.values), 2) * (2 if rows.predictions.logged else 1)
+        self.size += 8 * len(rows) * (said + 4 + len(rows.segments))
         if self.size > HELD_BYTES:
             self.parts.pop(slot, None)
         else:
-            self.parts[slot].append(held)
+            self.parts[slot].append(rows)
 
     def recut(self, measured: Measurements, wanted: Mapping[int, tuple[float, ...]]) -> Measurements:
-        """Return the measurements with those of the ``wanted`` thresholds whose windows are held."""
+        """Return the measurements with those of the ``wanted`` thresholds whose windows are held.
+
+        Fingerprints, scores and the choice of sampled rows stay, since no threshold changes them.
+        """
         thresholds = {slot: each for slot, each in wanted.items() if slot in self.parts}
-        arrivals, samples = {}, {}
+        arrivals, samples = {}, dict(measured.samples)
         for slot, values in thresholds.items():
-            sample, seen_until = measured.samples.get(slot), measured.plan.seen_until.get(slot)
-            arrivals[slot], sample = _recut(
-                self.parts[slot], values, measured.arrivals[slot], seen_until, sample
-            )
-            if sample:
-                samples[slot] = sample
+            sums: dict[str, tuple[Summary, int]] = defaultdict(lambda: (Summary(), 0))
+            for rows in self.parts[slot]:
+                outcomes = served(rows, values)
+                for side, part, its in parted(rows, outcomes, measured.plan.seen_until.get(slot)):
+                    summary, otherwise = sums[side]
+                    sums[side] = (
+                        summary + summarise(its, part.segments),
+                        otherwise + served_otherwise(part, values),
+                    )
+                if slot in samples:
+                    samples[slot] = _covered_anew(samples[slot], rows.numbers, outcomes.covered)
+            before = measured.arrivals[slot]
+            arrivals[slot] = Arrival(**{side: _renewed(getattr(before, side), *sums[side]) for side in sums})
         return measured.renewed(Measurements(arrivals=arrivals, samples=samples, thresholds=thresholds))
 
 
-def _recut(
-    parts: list[_Held],
-    thresholds: tuple[float, ...],
-    arrival: Arrival,
-    seen_until: datetime | None,
-    sample: Sample | None,
-) -> tuple[Arrival, Sample | None]:
-    """Renew what a threshold changes. Fingerprints, scores and the choice of sampled rows stay."""
-    summaries, otherwise = [Summary(), Summary()], [0, 0]
-    for part in parts:
-        served = score_truth(part.predictions.served_at(thresholds), part.truth, part.unknown)
-        differs = part.predictions.differs_from(thresholds)
-        later = np.zeros(len(part.truth), bool)
-        if part.clock is not None and seen_until is not None:
-            later = part.clock > as_tick(seen_until)
-        for side, marked in enumerate((~later, later)):
-            if marked.any():
-                rows = slice(None) if marked.all() else marked
-                segments = {name: each.take(rows) for name, each in part.segments.items()}
-                summaries[side] += summarise(served.take(rows), segments)
-                otherwise[side] += 0 if differs is None else int(differs[rows].sum())
-        sample = sample and _covered_anew(sample, part.numbers, served.covered)
-    return Arrival(*map(_with_summary, (arrival.earlier, arrival.later), summaries, otherwise)), sample
-
-
-def _with_summary(window: WindowSummary, summary: Summary, otherwise: int) -> WindowSummary:
+def _renewed(window: WindowSummary, summary: Summary, otherwise: int) -> WindowSummary:
     scores = window.scores and replace(window.scores, served_otherwise=otherwise)
     return replace(window, summary=summary, scores=scores)
 

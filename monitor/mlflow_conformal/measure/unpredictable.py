@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.columns.values import RowsError
+from mlflow_conformal.columns.values import RowsError, TableError
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.predictions import Predictions, PredictionSource
 from mlflow_conformal.stats.arrays import Bools, Ints
@@ -22,6 +22,8 @@ def predict_sound_rows(
     sound = np.ones(len(chunk), bool)
     try:
         return sound, source.predict(chunk), ""
+    except TableError:
+        raise
     except InputError as error:
         refusal = error
     trials, causes = iter(range(_MOST_TRIALS)), {}
@@ -51,7 +53,7 @@ def predict_sound_rows(
             sound[rows] = False
         else:
             parts += [(half, is_odd) for half in np.array_split(rows, 2)]
-    # A fault that no single row shows, such as swapped bounds, is raised again here.
+    # A fault that no single row shows is raised again here.
     predictions = source.predict(chunk[sound]) if sound.any() else None
     return sound, predictions, causes[min(each for each in causes if each[1] == 1)]
 

@@ -167,11 +167,6 @@ class Calibration:
         )
 
     def require_adaptable(self) -> None:
-        if self.thresholds.weights is not None:
-            raise InputError(
-                "adapt cannot correct a model that was calibrated with weights. Leave out --adapt, and "
-                "refresh the model with `calibrate --weight COL`."
-            )
         if isinstance(self.thresholds, Weighted):
             raise InputError(
                 "adapt needs one threshold for all rows or for each group, and method 'kernel' finds one for "

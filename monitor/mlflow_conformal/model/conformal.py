@@ -9,16 +9,15 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.categories import Label, Vocabulary
-from mlflow_conformal.columns.hashes import hash_without_and_with
 from mlflow_conformal.columns.set_cells import set_cells
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.adaptation import CALIBRATED, Threshold
-from mlflow_conformal.model.calibration import Calibration, input_words
+from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.scoring import Answer, BaseModel, likeliest
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.thresholds import Cutoffs
-from mlflow_conformal.stats.arrays import Bools, Hashes, Task
+from mlflow_conformal.stats.arrays import Hashes, Task
 from mlflow_conformal.stats.conformal.recalibration import venn_abers_pair
 from mlflow_conformal.stats.outcomes import PredictionSets
 from mlflow_conformal.stats.reference import Reference
@@ -198,7 +197,3 @@ class FromModel:
 
     def row_hashes(self, rows: pd.DataFrame) -> Hashes:
         return self.calibration.row_hashes(rows)
-
-    def identify(self, rows: pd.DataFrame, labels: Hashes) -> tuple[Hashes, Bools]:
-        hashes, labelled = hash_without_and_with(input_words(self.calibration.schema, rows), labels)
-        return hashes, self.calibration.rare_rows.first_matches(labelled)

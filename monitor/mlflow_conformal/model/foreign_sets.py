@@ -7,7 +7,7 @@ from typing import Any
 from mlflow_conformal.columns.categories import Label
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import model_schema
-from mlflow_conformal.model.log_layout import foreign_classes, locate_columns, task_of
+from mlflow_conformal.model.log_layout import foreign_classes, locate_columns, refuse_unused, task_of
 from mlflow_conformal.model.served import FromLog, served_columns
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.stored import Document, Stored
@@ -24,10 +24,9 @@ class ForeignSets:
 
     def log(self, available: Sequence[str], mapping: Mapping[str, str]) -> FromLog:
         """Return how to read a later log, whose own ``mapping`` of the sets comes first."""
-        given = {ours: theirs for ours, theirs in mapping.items() if _holds_sets(ours)}
         reference = self.reference
         found = sets_log(
-            available, given or self.columns, self.classes, reference.alpha, reference.n_calibration
+            available, mapping or self.columns, self.classes, reference.alpha, reference.n_calibration
         )
         return replace(found, reference=reference, registered_target=self.target)
 
@@ -58,6 +57,7 @@ def sets_log(
             f"set_<class> for each class; got {list(available[:12])}. Map it, as in --column set=labels, or "
             "leave out --n-calibration."
         )
+    refuse_unused(mapping, columns)
     return served_columns(
         None,
         list(columns.values()),

@@ -1,6 +1,6 @@
 """Which columns of a prediction log hold what, and whether they fit the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -117,10 +117,20 @@ def _with_packed(
         name: each for name in (VECTOR, TOP, TOP_CLASSES) if (each := find_optional(name, available, mapping))
     }
     if VECTOR in found and (VECTOR in mapping or TOP not in mapping):
-        return {VECTOR: found[VECTOR], **served}
+        found.pop(TOP, None)
+        return found | served
     found.pop(VECTOR, None)
     # The top classes can only stand in for the sets.
     return served or (found if TOP in found else {})
+
+
+def refuse_unused(mapping: Mapping[str, str], used: Collection[str]) -> None:
+    """A mapping that is passed over would leave its user believing that the column was read."""
+    if unused := [name for name in mapping if name not in used]:
+        raise InputError(
+            f"Each mapped column must be one that is read, got {unused[0]}={mapping[unused[0]]}. These are "
+            f"read instead: {', '.join(list(used)[:8])}. Leave out one mapping or the other."
+        )
 
 
 def has_probabilities(columns: Mapping[str, str]) -> bool:
@@ -150,7 +160,7 @@ def find_optional(name: str, available: Sequence[str], mapping: Mapping[str, str
 
 def threshold_column(spec: Calibration, available: Sequence[str], mapping: Mapping[str, str]) -> str | None:
     needed = spec.task == "regression" and (
-        spec.score != "absolute" or isinstance(spec.thresholds, Localized)
+        spec.score != "absolute" or isinstance(spec.thresholds, Localized) or "threshold" in mapping
     )
     # A feature or the target may go by that name too.
     taken = "threshold" not in mapping and "threshold" in map(

@@ -6,11 +6,12 @@ A log shows each row's probabilities, or its prediction and width. That is all t
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.weights import sample_weights
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import baseline
@@ -25,14 +26,17 @@ from mlflow_conformal.model.calibration import Calibration, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import read_segments
 from mlflow_conformal.model.fitting import CalibrationRows, fit
-from mlflow_conformal.model.log_layout import has_probabilities
 from mlflow_conformal.model.predictions import Predictions
+from mlflow_conformal.model.raw_outputs import FromOutputs
+from mlflow_conformal.model.rows import FromRows
 from mlflow_conformal.model.scoring import CLASS_SCORES, RowEstimates, Scorer
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.conformal.scores import Band
+
+Log: TypeAlias = FromLog | FromOutputs | FromRows
 
 _FEATURELESS = ("split", "mondrian")
 
@@ -41,30 +45,31 @@ _FEATURELESS = ("split", "mondrian")
 class FromSharedLog:
     """What a version would have served, worked out from the log of one with the same base model."""
 
-    log: FromLog
+    log: Log
     calibration: Calibration
     alpha: float | None = None
 
-    def __post_init__(self) -> None:
-        _check_enough(self.log, self.calibration.method, self.calibration.scorer)
+    @property
+    def classes(self) -> Vocabulary:
+        return self.calibration.vocabulary
 
     @property
     def inputs(self) -> Mapping[str, Kind]:
         groups: dict[str, Kind] = dict.fromkeys(self.calibration.by, "text")
-        return {**self.log.inputs, **groups}
+        return {**groups, **self.log.inputs}
 
     def predict(self, rows: pd.DataFrame) -> Predictions:
-        spec = self.calibration
-        cutoffs = spec.thresholds.cutoffs(spec.schema, rows, spec.checked_alpha(self.alpha))
-        estimate = _estimate(self.log, rows, spec.scorer)
+        spec, log = self.calibration, self.log
+        if isinstance(log, FromOutputs):
+            return replace(log, model=replace(log.model, spec=spec), alpha=self.alpha).predict(rows)
+        estimate = _estimate(log, rows, spec.method, spec.scorer)
         if not isinstance(estimate, Band):
-            if spec.positive_column != _served(self.log).positive_column:
+            if spec.positive_column != _served(log).positive_column:
                 estimate = estimate[:, ::-1]
-            if spec.scorer.recalibrator and not _served(self.log).scorer.recalibrator:
+            if spec.scorer.recalibrator and not _served(log).scorer.recalibrator:
                 estimate = spec.scorer.recalibrator.apply(estimate)
-        return Predictions(
-            len(rows), spec.vocabulary, spec.score, spec.rule, estimate, cutoffs, penalty=spec.scorer.penalty
-        )
+        cutoffs = spec.thresholds.cutoffs(spec.schema, rows, spec.checked_alpha(self.alpha))
+        return replace(Predictions.of(spec, spec.vocabulary, len(rows)), estimate=estimate, cutoffs=cutoffs)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class _LoggedRows(CalibrationRows):
 
 def calibrate_on_log(
     model: ConformalModel,
-    log: FromLog,
+    log: Log,
     frame: pd.DataFrame,
     labels: pd.Series,
     options: CalibrationOptions,
@@ -94,7 +99,6 @@ def calibrate_on_log(
     kept = spec.scorer.recalibrator if options.recalibration == spec.options["recalibration"] else None
     scorer = replace(spec.scorer, score=score, recalibrator=kept) if score != "absolute" else Scorer(score)
     scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling)
-    _check_enough(log, options.method, scorer)
     if options.positive != spec.options["positive"]:
         raise _needs_features(log, "another positive class")
 
@@ -102,7 +106,7 @@ def calibrate_on_log(
     truth, positions = known_labels(labels, spec.vocabulary)
     held = tuple(each for each in schema.columns if each.name in (*by, *segment) and each.name in frame)
     present, labelled = Schema(held, len(held), False), frame.iloc[positions]
-    output = _estimate(log, labelled, scorer)
+    output = _estimate(log, labelled, options.method, scorer)
     if isinstance(output, Band):
         point = (output.low + output.high) / 2 if output.point is None else output.point
         output = np.column_stack(np.broadcast_arrays(point, output.low, output.high, output.scale))
@@ -146,65 +150,58 @@ def _kept_sample(spec: Calibration, schema: Schema, rows: int) -> pd.DataFrame |
     return spec.sample[list(schema.names)].head(rows)
 
 
-def _served(log: FromLog) -> Calibration:
+def _served(log: Log) -> Calibration:
     assert log.calibration is not None
     return log.calibration
 
 
-def _check_enough(log: FromLog, method: str, scorer: Scorer) -> None:
-    """Refuse, unless the log shows the estimates that this method and scorer work on."""
-    served = _served(log)
+def _estimate(log: Log, rows: pd.DataFrame, method: str, scorer: Scorer) -> RowEstimates:
+    """Return the logged probabilities, or the band that a regressor's ``scorer`` would have given.
+
+    Refuse, unless the log shows the estimates that this method and scorer work on.
+    """
     if method not in _FEATURELESS:
         raise _needs_features(log, f"method {method}")
+    served, said = _served(log), log.predict(rows)
+    estimate, logged, is_alike = said.estimate, said.logged, _is_fitted_alike(served.scorer, scorer)
     if served.task != "regression":
-        if not has_probabilities(log.columns):
+        if (probabilities := logged.probabilities if logged and estimate is None else estimate) is None:
             raise _needs_features(log, "a log without probabilities for every class")
-        if served.scorer.recalibrator and not _equal(_fitted(served.scorer), _fitted(scorer)):
+        if served.scorer.recalibrator and not is_alike:
             raise _needs_features(log, "another recalibration than the one that was served")
-    elif scorer.score == "absolute":
-        if "prediction" not in log.columns and (served.score == "cqr" or served.scorer.clips):
+        return probabilities
+    if scorer.score == "absolute":
+        point = logged.point if logged else getattr(estimate, "point", None)
+        if point is None and (served.score == "cqr" or served.scorer.clips):
             raise _needs_features(log, "a log without the column prediction")
-    elif served.scorer.clips and (served.score == "cqr" or "prediction" not in log.columns):
-        raise _needs_features(log, f"score {scorer.score}, with bounds that were clipped,")
-    elif (
-        served.score != scorer.score
-        or served.method not in _FEATURELESS
-        or not _equal(_fitted(served.scorer), _fitted(scorer))
-    ):
+        if point is None:
+            assert logged is not None and logged.lower is not None and logged.upper is not None
+            point = (logged.lower + logged.upper) / 2
+        return scorer.band(point, point, point)
+    if served.score != scorer.score or served.method not in _FEATURELESS or not is_alike:
         raise _needs_features(log, f"score {scorer.score}, with other widths than those served,")
-    elif absent := [name for name in served.by if name not in log.groups]:
-        raise _needs_features(log, f"a log without the column {absent[0]!r}")
+    if said.cutoffs is None:
+        raise _needs_features(log, f"a log without the column {served.by[0]!r}")
+    if not isinstance(estimate, Band):
+        hidden = "were clipped" if served.scorer.clips else "were served at a threshold of 0"
+        raise _needs_features(log, f"score {scorer.score}, with bounds that {hidden},")
+    # Under cqr, the offset undoes the threshold that the bounds were served with.
+    offset = getattr(said.cutoffs, "offset", 0.0) if scorer.score == "cqr" else 0.0
+    return scorer.band(estimate.point, estimate.low - offset, estimate.high + offset, estimate.scale)
 
 
-def _fitted(scorer: Scorer) -> Sequence[Any]:
-    if scorer.difficulty:
-        return scorer.difficulty.edges, scorer.difficulty.effects
-    return scorer.recalibrator.tables if scorer.recalibrator else ()
+def _is_fitted_alike(first: Scorer, second: Scorer) -> bool:
+    def fitted(scorer: Scorer) -> Sequence[Any]:
+        if scorer.difficulty:
+            return scorer.difficulty.edges, scorer.difficulty.effects
+        return scorer.recalibrator.tables if scorer.recalibrator else ()
 
-
-def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    ours, theirs = fitted(first), fitted(second)
     return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
 
 
-def _needs_features(log: FromLog, what: str) -> InputError:
+def _needs_features(log: Log, what: str) -> InputError:
     return InputError(
         f"These rows are a prediction log, and {what} needs the model's features too. Add the columns "
         f"{list(_served(log).inputs)[:8]}."
     )
-
-
-def _estimate(log: FromLog, rows: pd.DataFrame, scorer: Scorer) -> RowEstimates:
-    """Return the logged probabilities, or the band that a regressor's ``scorer`` would have given."""
-    said = log.predict(rows)
-    estimate, logged = said.estimate, said.logged
-    if scorer.score == "absolute" and logged is not None:
-        assert logged.lower is not None and logged.upper is not None
-        point = (logged.lower + logged.upper) / 2 if logged.point is None else logged.point
-        return scorer.band(point, point, point)
-    if estimate is None:
-        raise _needs_features(log, "a log that was served at a threshold of 0")
-    if not isinstance(estimate, Band):
-        return estimate
-    # Under cqr, the offset undoes the threshold that the bounds were served with.
-    offset = getattr(said.cutoffs, "offset", 0.0) if scorer.score == "cqr" else 0.0
-    return scorer.band(estimate.point, estimate.low - offset, estimate.high + offset, estimate.scale)

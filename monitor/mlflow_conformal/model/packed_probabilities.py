@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.categories import Vocabulary
-from mlflow_conformal.columns.probability_cells import read_probabilities
+from mlflow_conformal.columns.list_cells import read_probabilities
 from mlflow_conformal.columns.values import refuse_rows
 from mlflow_conformal.model.predictions import Predictions
-from mlflow_conformal.model.tabular.estimators import checked_probabilities
 from mlflow_conformal.stats.arrays import Bools, Floats
 
 
@@ -19,16 +18,18 @@ def rounding(probabilities: Floats) -> float:
     return min(0.005 * int(probabilities.shape[1]), 0.05)
 
 
-def whole_vectors(cells: pd.Series, classes: Vocabulary, order: Sequence[int]) -> Floats:
-    """Return (n, classes) probabilities, from cells that each hold them all."""
-    values = read_probabilities(cells, classes, order)
+def whole_vectors(
+    cells: pd.Series, classes: Vocabulary, order: Sequence[int], named: pd.Series | None = None
+) -> Floats:
+    """Return (n, classes) numbers, from cells that each hold them all."""
+    values = read_probabilities(cells, classes, order, named)
     refuse_rows(
         np.isnan(values.sum(axis=1)),
         cells,
         f"a probability for each of the {len(order)} classes",
         "If it holds only the likeliest, monitor it as top_probabilities.",
     )
-    return checked_probabilities(values, cells.index, f"Column {cells.name!r}", rounding(values))
+    return values
 
 
 def sets_from_top(known: Predictions, top: Floats, cells: pd.Series) -> Bools:

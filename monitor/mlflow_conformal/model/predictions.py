@@ -47,6 +47,15 @@ class Predictions:
     flags: Mapping[Flag, Bools] = field(default_factory=dict)
     penalty: Penalty | None = None
 
+    @classmethod
+    def of(cls, spec: Calibration | None, classes: Vocabulary, rows: int) -> "Predictions":
+        """Return what all the predictions of a version have in common."""
+        return (
+            cls(rows, classes, spec.score, spec.rule, penalty=spec.scorer.penalty)
+            if spec
+            else cls(rows, classes)
+        )
+
     def take(self, rows: Rows) -> "Predictions":
         """Return the predictions of some rows."""
         estimate = self.estimate
@@ -84,7 +93,7 @@ class Predictions:
 
 
 class PredictionSource(Protocol):
-    """Where predictions come from: ``FromModel`` or ``FromLog``. It pickles, so it can go to the rows."""
+    """Where predictions come from: a model, a log or stored ``Rows``. It pickles, to go to the rows."""
 
     @property
     def reference(self) -> Reference:
@@ -108,7 +117,7 @@ class PredictionSource(Protocol):
 
     @property
     def knows_calibration_rows(self) -> bool:
-        """Whether ``identify`` can tell a row that the model was calibrated on."""
+        """Whether ``row_hashes`` can tell a row that the model was calibrated on."""
 
     @property
     def may_mix_versions(self) -> bool:
@@ -126,8 +135,16 @@ class PredictionSource(Protocol):
     def row_hashes(self, rows: pd.DataFrame) -> Hashes:
         """Return a hash of each row that ignores types, spellings and the file's format."""
 
-    def identify(self, rows: pd.DataFrame, labels: Hashes) -> tuple[Hashes, Bools]:
-        """Return ``row_hashes``, and which rows equal a calibration row, given their ``label_hashes``."""
+
+def adaptable(spec: Calibration | None) -> Calibration:
+    """Return a version's calibration, unless it has none whose threshold can be corrected."""
+    if spec is None:
+        raise InputError(
+            "adapt needs the model's calibration scores, and this version has none. Calibrate it with "
+            "`mlflow-conformal calibrate`, or leave out --adapt."
+        )
+    spec.require_adaptable()
+    return spec
 
 
 def score(predictions: Predictions, labels: Any, *, with_scores: bool = False) -> Outcomes:
@@ -136,17 +153,22 @@ def score(predictions: Predictions, labels: Any, *, with_scores: bool = False) -
     ``with_scores`` adds ``scores`` and ``score_groups``. ``predictions.at(values)`` then covers exactly the
     rows with ``scores <= values[score_groups]``.
     """
-    outcomes = score_truth(predictions, *read_truth(labels, predictions.rows, predictions.classes))
-    return _with_scores(outcomes, predictions) if with_scores else outcomes
+    truth = read_truth(labels, predictions.rows, predictions.classes)
+    return score_truth(predictions, *truth, with_scores=with_scores)
 
 
-def score_truth(predictions: Predictions, truth: Floats, unknown: Groups | None = None) -> Outcomes:
+def score_truth(
+    predictions: Predictions, truth: Floats, unknown: Groups | None = None, *, with_scores: bool = False
+) -> Outcomes:
     """Do the same for labels that ``read_truth`` has read."""
     forecast, levels = _cut(predictions, truth)
     if isinstance(cutoffs := predictions.cutoffs, Cutoffs) and cutoffs.by_class is not None:
         pooled = np.flatnonzero(cutoffs.by_class == cutoffs.pooled)
         forecast = forecast.flagged({"pooled": np.isin(truth, pooled)})
-    return Outcomes(forecast, truth, is_covered(forecast, truth), predictions.classes.names, levels, unknown)
+    outcomes = Outcomes(
+        forecast, truth, is_covered(forecast, truth), predictions.classes.names, levels, unknown
+    )
+    return _with_scores(outcomes, predictions) if with_scores else outcomes
 
 
 def _with_scores(outcomes: Outcomes, predictions: Predictions) -> Outcomes:

@@ -10,12 +10,12 @@ import pandas as pd
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.hashes import hash_columns, text_words
 from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.columns.list_cells import read_probabilities, read_sets
 from mlflow_conformal.columns.lookup import as_frame, find_column
-from mlflow_conformal.columns.probability_cells import read_probabilities
-from mlflow_conformal.columns.set_cells import read_sets
-from mlflow_conformal.columns.values import as_booleans, as_numbers, refuse_rows
+from mlflow_conformal.columns.values import TableError, as_booleans, as_numbers, refuse_rows
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.log_checks import LogChecks
 from mlflow_conformal.model.log_layout import (
     TOP,
     TOP_CLASSES,
@@ -27,11 +27,12 @@ from mlflow_conformal.model.log_layout import (
     foreign_reference,
     has_probabilities,
     locate_columns,
+    refuse_unused,
     threshold_column,
     with_set_size_as_width,
 )
 from mlflow_conformal.model.packed_probabilities import rounding, sets_from_top, whole_vectors
-from mlflow_conformal.model.predictions import Predictions
+from mlflow_conformal.model.predictions import Predictions, adaptable
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.estimators import checked_probabilities
 from mlflow_conformal.model.thresholds import Cutoffs, Localized, Mondrian, Split
@@ -59,6 +60,7 @@ class FromLog:
     columns: Mapping[str, str]
     groups: Mapping[str, str] = field(default_factory=dict)
     threshold: str | None = None
+    checks: LogChecks = field(default_factory=LogChecks)
     has_features: bool = False
     notes: tuple[str, ...] = ()
     registered_target: str | None = None
@@ -72,33 +74,22 @@ class FromLog:
             theirs: "text" if ours in _LISTS else "boolean" if ours.startswith("set_") else "number"
             for ours, theirs in self.columns.items()
         }
-        kinds |= dict.fromkeys(self.groups.values(), "text")
+        kinds = self.checks.inputs | kinds | dict.fromkeys(self.groups.values(), "text")
         if self.threshold is not None:
             kinds[self.threshold] = "number"
         return {**kinds, **(self.calibration.inputs if self.calibration and self.has_features else {})}
 
     def predict(self, rows: Any) -> Predictions:
         frame, spec = as_frame(rows), self.calibration
-        known = Predictions(len(frame), self.classes)
-        if spec is not None:
-            known = replace(
-                known,
-                score=spec.score,
-                rule=spec.rule,
-                cutoffs=self._cutoffs(spec, frame),
-                penalty=spec.scorer.penalty,
-            )
-        return (self._with_intervals if self.reference.task == "regression" else self._with_sets)(
-            known, frame
-        )
+        known = Predictions.of(spec, self.classes, len(frame))
+        known = replace(known, cutoffs=self._cutoffs(spec, frame) if spec else None)
+        said = (self._with_sets if self.classes.values else self._with_intervals)(known, frame)
+        probabilities = said.estimate if isinstance(said.estimate, np.ndarray) else None
+        self.checks.check(frame, self.classes, probabilities, next(iter(self.columns.values())))
+        return said
 
     def require_adaptable(self) -> None:
-        if (spec := self.calibration) is None:
-            raise InputError(
-                "adapt needs the model's calibration scores, and this version has none. Calibrate it with "
-                "`mlflow-conformal calibrate`, or leave out --adapt."
-            )
-        spec.require_adaptable()
+        spec = adaptable(self.calibration)
         localized = spec.task != "regression" and isinstance(spec.thresholds, Localized)
         if localized or (spec.score == "cqr" and spec.scorer.clips):
             what = "a localized classifier" if localized else "cqr with a floor or ceiling"
@@ -115,9 +106,6 @@ class FromLog:
                 f"adapt needs each row's score, for which the prediction log lacks the columns {lacking}. "
                 "Add them, map them with --column, or leave out --adapt."
             )
-
-    def identify(self, rows: pd.DataFrame, labels: Hashes) -> tuple[Hashes, Bools]:
-        return self.row_hashes(rows), np.zeros(len(rows), bool)
 
     def row_hashes(self, rows: Any) -> Hashes:
         frame = as_frame(rows)
@@ -150,7 +138,7 @@ class FromLog:
         lower, upper = self._numbers(frame, "lower", -np.inf), self._numbers(frame, "upper", np.inf)
         # Quantile models cross on some rows. Bounds that only ever cross are each other's, and would page.
         if (crossed := np.count_nonzero(lower > upper)) >= _ROWS_TO_SHOW_A_SWAP and not (lower < upper).any():
-            raise InputError(
+            raise TableError(
                 f"The lower bound must not be above the upper one, got {self.columns['lower']!r} above "
                 f"{self.columns['upper']!r} in {crossed:,} rows and below it in none. Check --column."
             )
@@ -196,7 +184,9 @@ class FromLog:
 
     def _with_sets(self, known: Predictions, frame: pd.DataFrame) -> Predictions:
         probabilities = self._probabilities(frame)
-        sets = self._sets_from_top(known, frame) if TOP in self.columns else self._logged_sets(frame)
+        sets = self._logged_sets(frame)
+        if TOP in self.columns:
+            sets = sets_from_top(known, self._packed(frame), self._column(frame, TOP))
         logged = PredictionSets(self.reference.task, self.reference.alpha, probabilities, sets)
         if "lower" in self.columns:
             lower, upper = self._bounds(frame)
@@ -226,7 +216,9 @@ class FromLog:
 
     def _probabilities(self, frame: pd.DataFrame) -> Floats | None:
         if VECTOR in self.columns:
-            values = whole_vectors(self._column(frame, VECTOR), self.classes, self._order)
+            cells = self._column(frame, VECTOR)
+            values = whole_vectors(cells, self.classes, self._order, self._named(frame))
+            values = checked_probabilities(values, frame.index, f"Column {cells.name!r}", rounding(values))
             return both_classes(values[:, 1]) if values.shape[1] == 2 else values
         names = [name for name in self.columns if name.startswith("probability")]
         if not names:
@@ -242,14 +234,12 @@ class FromLog:
         flipped = spec and spec.task == "binary" and not spec.positive_column
         return (1, 0) if flipped else range(len(self.classes.values))
 
-    def _packed(self, frame: pd.DataFrame) -> Floats:
-        if VECTOR in self.columns:
-            return read_probabilities(self._column(frame, VECTOR), self.classes, self._order)
-        listed = self._column(frame, TOP_CLASSES) if TOP_CLASSES in self.columns else None
-        return read_probabilities(self._column(frame, TOP), self.classes, (), listed)
+    def _named(self, frame: pd.DataFrame) -> pd.Series | None:
+        return self._column(frame, TOP_CLASSES) if TOP_CLASSES in self.columns else None
 
-    def _sets_from_top(self, known: Predictions, frame: pd.DataFrame) -> Bools:
-        return sets_from_top(known, self._packed(frame), self._column(frame, TOP))
+    def _packed(self, frame: pd.DataFrame) -> Floats:
+        name, order = (VECTOR, self._order) if VECTOR in self.columns else (TOP, ())
+        return read_probabilities(self._column(frame, name), self.classes, order, self._named(frame))
 
 
 def _unlike(known: Predictions, cutoffs: Cutoffs, sets: Bools, slack: float) -> Bools:
@@ -327,4 +317,13 @@ def served_columns(
     ):
         reference = replace(reference, summary=with_set_size_as_width(reference.summary))
     threshold = threshold_column(spec, available, mapping) if spec and "lower" in columns else None
-    return FromLog(spec, reference, vocabulary, columns, groups, threshold)
+    checks, used = LogChecks(), [*columns, *groups, *(["threshold"] if threshold else [])]
+    if vocabulary.values and has_probabilities(columns):
+        negative, positive = (f"probability_{name}" for name in vocabulary.names[:2])
+        is_binary = "probability" in columns
+        checks = LogChecks(
+            find_optional("prediction", available, mapping), mapping.get(negative) if is_binary else None
+        )
+        used += ["prediction", negative, *([positive] if "probability" not in mapping else [])]
+    refuse_unused(mapping, used)
+    return FromLog(spec, reference, vocabulary, columns, groups, threshold, checks)

@@ -37,7 +37,7 @@ def job_source(
         has_scores &= has_probabilities(predictions.columns)
     columns = {
         "target": labels.target or spec.target,
-        "time": layout.time,
+        "time": options.windows.time,
         "weight": options.windows.weight,
         "timezone": reading.timezone,
     }
@@ -70,7 +70,7 @@ def job_source(
         _address(data, "DATA"),
         flags,
         columns,
-        log={"predictions": True, "column": named} if is_log else None,
+        log={"predictions": is_log, "column": named} if is_log or named else None,
         has_features=all(rows.source.find(name) for name in spec.inputs),
         # Other commands cannot tell this version's rows from the rest of a log.
         has_scores=has_scores and not (is_log and layout.version),

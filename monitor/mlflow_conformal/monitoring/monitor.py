@@ -33,7 +33,7 @@ def monitor(
     labels: Any = None,
     labels_table: str | None = None,
     labels_query: str | None = None,
-    id: str | None = None,
+    id: str | Sequence[str] | None = None,
     label_time: str | None = None,
     label_delay: str | timedelta | None = None,
     ledger: str | os.PathLike[str] | None = None,
@@ -97,7 +97,7 @@ def monitor(
             them, until a job gives ``none``.
         labels: Where the labels are, if not in ``data``.
         labels_table, labels_query: The table or the SELECT, when ``labels`` is a database.
-        id: The column that joins labels to rows.
+        id: The column or columns that tell rows apart, and join labels to them. ``time`` may be one.
         label_time: The column that says when each label was given. An id's latest label counts.
         label_delay: Settle a window this long after its end; by default once 90% of it is labelled.
         ledger: A folder or object-store URL that keeps predictions and labels, so each is given once.

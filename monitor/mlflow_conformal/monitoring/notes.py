@@ -50,8 +50,7 @@ def job_notes(
         ),
         *_segments(rows.reducer.layout.segments, measured.summary, policy.reference),
         *Report(measured.summary, policy.reference).notes,
-        *rows.source.notes,
-        *(rows.labels.source.notes if rows.labels else ()),
+        *rows.notes,
     )
 
 
@@ -144,7 +143,7 @@ def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy)
             "--id."
         )
     elif rows.labels and total.rows and not total.labelled:
-        yield f"No row's {rows.labels.rules.id!r} has a label in --labels yet."
+        yield f"No row's {rows.labels.rules.key} has a label in --labels yet."
     elif pending and policy.label_delay is None:
         yield (
             f"{counted(len(pending), 'window is', 'windows are')} waiting for labels. A window settles when "

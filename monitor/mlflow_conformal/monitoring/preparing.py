@@ -1,38 +1,39 @@
 """What a monitor's options mean for one model and one input. All is checked here before a row is read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 import pandas as pd
 
 from mlflow_conformal import names
+from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.columns.lookup import add_column
 from mlflow_conformal.columns.weights import check_own_column, weight_column
 from mlflow_conformal.diagnosis.commands import JobSource
 from mlflow_conformal.diagnosis.drift import require_drift
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.ledger.description import kept_source
 from mlflow_conformal.ledger.folder import Ledger
-from mlflow_conformal.ledger.ledger_input import LedgerInput, kept_source
+from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.measure.chunks import Progress, open_data
 from mlflow_conformal.measure.job_input import JobInput
-from mlflow_conformal.measure.label_sources import LabelRules, LabelSource
+from mlflow_conformal.measure.label_join import LabelRules, LabelSource
 from mlflow_conformal.measure.prediction_sources import choose_predictions, what_is_known
-from mlflow_conformal.measure.reducer import RowLayout, WindowReducer
+from mlflow_conformal.measure.reducer import WindowReducer
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.predictions import PredictionSource
+from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS, DriftCheck
 from mlflow_conformal.monitoring.job_source import job_source
 from mlflow_conformal.options.monitoring import (
-    AlarmOptions,
-    CorrectionOptions,
-    DiagnosisOptions,
     MonitorOptions,
     WindowOptions,
 )
-from mlflow_conformal.options.rows import LabelOptions, LedgerOptions, LogOptions, ReadOptions
+from mlflow_conformal.options.rows import LabelOptions, ReadOptions
 from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.period import RECENT_WINDOWS
@@ -40,7 +41,7 @@ from mlflow_conformal.series.read_plan import Since
 from mlflow_conformal.series.state import SeriesDefinition
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import NoFilesError, Source
-from mlflow_conformal.spellings import as_known
+from mlflow_conformal.spellings import as_known, loose
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.decisions import current_user
@@ -58,14 +59,11 @@ class Job:
 
 
 def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:
-    windows, labels, diagnosis = options.windows, options.labels, options.diagnosis
+    diagnosis = options.diagnosis
     if diagnosis.wants_drift:
         require_drift()
-    ref, rows = open_input(
-        uri, data, windows, labels, options.reading, options.log, diagnosis, options.ledger, say
-    )
-    policy = window_policy(ref, rows.reducer, windows, labels, options.alarms, options.correction)
-    policy, source = replace(policy, waits_out_delay=bool(options.ledger.ledger)), rows.reducer.source
+    ref, rows = open_input(uri, data, options, say)
+    policy, source = window_policy(ref, rows.reducer, options), rows.reducer.source
     drift = (
         DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
         if diagnosis.wants_drift and source.inputs
@@ -76,85 +74,64 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
 
 
 def open_input(
-    uri: str,
-    data: object,
-    windows: WindowOptions,
-    labels: LabelOptions,
-    reading: ReadOptions,
-    log: LogOptions,
-    diagnosis: DiagnosisOptions,
-    kept: LedgerOptions,
-    progress: Progress,
+    uri: str, data: object, options: MonitorOptions, progress: Progress
 ) -> tuple[ModelRef, JobInput]:
     """Return the version that the URI means, and its rows and labels."""
-    named, table = (windows.time, windows.weight, *diagnosis.segment), None
-    if data is None and kept.ledger is None:
+    windows, labels, log, address = options.windows, options.labels, options.log, options.ledger.ledger
+    named, table = (
+        (windows.time, windows.weight, windows.version_column, *options.diagnosis.segment, *labels.id),
+        None,
+    )
+    if data is None and address is None:
         raise InputError(
             "A job needs rows, got none. Give DATA; only with --ledger can it bring labels alone."
         )
     try:
-        table = None if data is None else open_data(data, reading)
+        table = None if data is None else open_data(data, options.reading)
     except NoFilesError:
         # To a job that watches for silence, an empty folder is no rows.
         if windows.max_silence is None or what_is_known(resolve(uri), log)[0] is None:
             raise
-    ref, as_of = resolve(uri), windows.now()
+    ref = resolve(uri)
     progress(f"Loading {ref.title}")
-    # An as_of in the future must not cut retention short.
-    today = min(as_of, datetime.now(UTC)).astimezone(UTC).date()
-    ledger = Ledger.of(kept.ledger, ref, windows.stream, today) if kept.ledger else None
     source: PredictionSource | None = None
     if table is None:
         spec = what_is_known(ref, log)[0]
         if isinstance(spec, ForeignSets):
             own: tuple[str | None, ...] = (*spec.columns.values(), spec.target)
-            labels, spec = replace(labels, target=labels.target or spec.target), None
+            options, spec = (
+                replace(options, labels=replace(labels, target=labels.target or spec.target)),
+                None,
+            )
         else:
             own = (*spec.inputs, *spec.output_columns, spec.target) if spec else ()
-        table = _no_rows(
-            (*own, *named, windows.version_column, labels.id, labels.target, *log.column.values())
-        )
-        source = kept_source(ledger, spec) if ledger else None
-    source = source or choose_predictions(ref, table, log, others=named, features=diagnosis.wants_drift)
-    rows = job_input(
-        ref,
-        table,
-        source,
-        replace(windows, as_of=as_of),
-        labels,
-        reading,
-        diagnosis,
-        progress,
-        keeps=bool(ledger),
+        table = _no_rows((*own, *named, labels.target, *log.column.values()))
+        source = kept_source(Ledger.of(address, ref, windows.stream), spec) if address else None
+    source = source or choose_predictions(
+        ref, table, log, others=named, features=options.diagnosis.wants_drift
     )
-    if ledger is None:
-        return ref, rows
-    # Files are dated by the day, so a part of a day counts as a whole one.
-    expired_before = today + timedelta(days=(-kept.ledger_retention).days)
-    return ref, LedgerInput(**vars(rows), ledger=ledger, id=str(labels.id), expired_before=expired_before)
+    return ref, job_input(ref, table, source, options, progress)
 
 
 def job_input(
-    ref: ModelRef,
-    table: Source,
-    source: PredictionSource,
-    windows: WindowOptions,
-    labels: LabelOptions,
-    reading: ReadOptions,
-    diagnosis: DiagnosisOptions,
-    progress: Progress,
-    *,
-    keeps: bool = False,
+    ref: ModelRef, table: Source, source: PredictionSource, options: MonitorOptions, progress: Progress
 ) -> JobInput:
-    """``keeps`` says that a ledger keeps the rows, which then need their ids and may lack their labels."""
+    windows, address = options.windows, options.ledger.ledger
     if windows.version_column and ref.version is None:
         raise InputError(f"version_column needs a registered version, got {ref.title}. Leave it out.")
-    as_of, sampled = windows.now(), DRIFT_WINDOWS if diagnosis.wants_drift else RECENT_WINDOWS
-    apart = _open_labels(labels, reading, source, as_of)
-    layout = _row_layout(table, source, labels, windows, diagnosis.segment, keeps=keeps)
-    reducer = WindowReducer(source, layout, reading, as_of, sampled, windows.calendar, ref.version)
+    sampled = DRIFT_WINDOWS if options.diagnosis.wants_drift else RECENT_WINDOWS
+    layout, key = _row_layout(table, source, options)
+    reducer = WindowReducer(
+        source, layout, windows.now(), sampled, windows.calendar, ref.version, options.reading.zone
+    )
     size = windows.window if isinstance(windows.window, int) else None
-    return JobInput(table, apart, reducer, size, _since(windows, table), progress)
+    rows = JobInput(
+        table, _open_labels(options, reducer, key), reducer, size, _since(windows, table), progress
+    )
+    if address is None:
+        return rows
+    ledger = Ledger.of(address, ref, windows.stream)
+    return LedgerInput(**vars(rows), ledger=ledger, key=key, retention=options.ledger.ledger_retention)
 
 
 def diagnoser(
@@ -168,30 +145,32 @@ def diagnoser(
         layout.segments,
         drift,
         weighted=bool(layout.weight),
-        zone=reducer.reading.zone,
-        predict=reducer.source.predict if isinstance(reducer.source, FromModel) else None,
+        zone=reducer.zone,
+        predict=reducer.source.predict if type(reducer.source) is FromModel else None,
     )
 
 
-def _open_labels(
-    labels: LabelOptions, reading: ReadOptions, source: PredictionSource, as_of: datetime
-) -> LabelSource | None:
+def _open_labels(options: MonitorOptions, reducer: WindowReducer, key: Key) -> LabelSource | None:
     """Open the labels, if they are kept apart from the rows."""
-    if labels.labels is None or labels.id is None:
+    labels, target = options.labels, reducer.layout.target
+    if labels.labels is None:
         return None
-    if (target := _target_of(source, labels)) is None:
+    if target is None:
         raise InputError(
             "The model does not know its target's name. Name the column of labels with --target."
         )
-    rules = LabelRules(labels.id, target, _label_kind(source.reference), labels.label_time, as_of)
     try:
-        reading = replace(reading, table=labels.labels_table, query=labels.labels_query)
-        return LabelSource(open_data(labels.labels, reading), rules)
+        source = open_data(
+            labels.labels, replace(options.reading, table=labels.labels_table, query=labels.labels_query)
+        )
     except NoFilesError:
         # Before the delay has first passed there are none; if none come, labels_overdue says so.
         if labels.label_delay is None:
             raise
-    return LabelSource(_no_rows(rules.columns), rules)
+        source = _no_rows((*labels.id, target, labels.label_time))
+    time = labels.label_time and add_column(key.columns, labels.label_time, "time")
+    kind = _label_kind(reducer.source.reference)
+    return LabelSource(source, LabelRules(key, target, kind, time, reducer.as_of, reducer.layout.version))
 
 
 def _target_of(source: PredictionSource, labels: LabelOptions) -> str | None:
@@ -199,43 +178,41 @@ def _target_of(source: PredictionSource, labels: LabelOptions) -> str | None:
     return labels.target or (source.calibration.target if source.calibration else registered)
 
 
-def _row_layout(
-    rows: Source,
-    source: PredictionSource,
-    labels: LabelOptions,
-    windows: WindowOptions,
-    segments: Sequence[str],
-    *,
-    keeps: bool,
-) -> RowLayout:
-    """Return the columns to read, each under the name by which the model knows it."""
-    reference, target, apart = source.reference, _target_of(source, labels), labels.labels is not None
-    # The target's values are the classes, which are always tallied.
-    classes = target or "class"
-    wanted = [name for name in segments if not reference.classes or as_known(name, [classes]) != classes]
-    watch_classes = len(wanted) < len(segments)
-    is_beside = bool(target and not apart and ((labels.target and not keeps) or rows.find(target)))
-    if not (is_beside or apart or keeps):
-        target = None
-    if target in source.inputs:
-        raise InputError(f"The target must not be one of the model's inputs, got {target!r}. Check --target.")
+def _watches_classes(source: PredictionSource, options: MonitorOptions) -> list[str]:
+    """Return the segments that name the target. Its values are the classes, which are always tallied."""
+    classes = _target_of(source, options.labels) or "class"
+    return [
+        x for x in options.diagnosis.segment if source.reference.classes and as_known(x, [classes]) == classes
+    ]
+
+
+def _row_layout(rows: Source, source: PredictionSource, options: MonitorOptions) -> tuple[RowLayout, Key]:
+    """Return the columns to read, each under the name by which the model knows it, and the rows' key."""
+    labels, windows, reference = options.labels, options.windows, source.reference
+    target, apart, keeps = _target_of(source, labels), labels.labels is not None, bool(options.ledger.ledger)
+    wanted = [name for name in options.diagnosis.segment if name not in _watches_classes(source, options)]
     if (by := reference.owed_by_column) and by in reference.summary.by_segment and rows.find(by):
         wanted.append(by)
     known = (*source.inputs, *reference.summary.by_segment)
     segments = tuple(dict.fromkeys(as_known(name, known) for name in wanted))
-    columns: dict[str, Kind] = dict.fromkeys(
-        (*segments, *([str(labels.id)] if apart or keeps else [])), "text"
-    )
-    if version := windows.version_column:
-        columns[version] = "text"
-    if time := windows.time and as_known(windows.time, source.inputs):
-        columns[time] = "time"
+    columns: dict[str, Kind] = {**dict.fromkeys(segments, "text"), **source.inputs}
+    is_beside = bool(target and not apart and ((labels.target and not keeps) or rows.find(target)))
+    if target in source.inputs and (is_beside or type(source) is FromModel):
+        raise InputError(f"The target must not be one of the model's inputs, got {target!r}. Check --target.")
     if target and is_beside:
         columns[target] = _label_kind(reference)
+    elif target in columns:
+        # A log may call its prediction what the labels call the truth.
+        target = f"{target} "
+    time = windows.time and add_column(columns, as_known(windows.time, source.inputs), "time")
+    version = windows.version_column and add_column(columns, windows.version_column, "text")
+    key = Key.of(labels.id if apart or keeps else (), windows.time).added_to(columns)
     if weight := weight_column(windows.weight, calibrated_with=reference.summary.is_weighted):
-        check_own_column(weight, (*columns, *source.inputs, target))
+        check_own_column(weight, (*columns, target))
         columns[weight] = "number"
-    return RowLayout({**columns, **source.inputs}, target, time, segments, watch_classes, version, weight)
+    return RowLayout(
+        columns, target if is_beside or apart or keeps else None, time, segments, weight, version
+    ), key
 
 
 def _since(windows: WindowOptions, rows: Source) -> Since:
@@ -244,14 +221,8 @@ def _since(windows: WindowOptions, rows: Source) -> Since:
     return "all" if windows.restate else windows.since or ("open" if rows.grows else "all")
 
 
-def window_policy(
-    ref: ModelRef,
-    reducer: WindowReducer,
-    windows: WindowOptions,
-    labels: LabelOptions,
-    alarms: AlarmOptions,
-    correction: CorrectionOptions,
-) -> WindowPolicy:
+def window_policy(ref: ModelRef, reducer: WindowReducer, options: MonitorOptions) -> WindowPolicy:
+    windows, labels, alarms, correction = options.windows, options.labels, options.alarms, options.correction
     reference, stream = reducer.source.reference, windows.stream
     size = str(windows.calendar or (f"{windows.window} rows" if windows.window else "one per input"))
     by, at = current_user(), datetime.now(UTC).replace(microsecond=0)
@@ -259,7 +230,7 @@ def window_policy(
         series=series_key(ref, stream),
         stream=stream,
         definition=SeriesDefinition(
-            size, reducer.reading.zone, windows.time is not None, reference.alpha, windows.weighted
+            size, options.reading.zone, windows.time is not None, reference.alpha, windows.weighted
         ),
         title=ref.title if stream == names.DEFAULT_STREAM else f"{ref.title} ({stream})",
         target=_target_of(reducer.source, labels) or reducer.layout.target or "class",
@@ -273,7 +244,8 @@ def window_policy(
         calibration=reducer.source.calibration,
         adapt=correction.adapt,
         reset_threshold=correction.reset_threshold,
-        watch_classes=reducer.layout.watch_classes,
+        watch_classes=bool(_watches_classes(reducer.source, options)),
+        waits_out_delay=bool(options.ledger.ledger),
         exclusions=tuple(Exclusion(*parse_days(each), by, at) for each in windows.exclude if each != FORGET),
         forgets_exclusions=FORGET in windows.exclude,
         alarms=AlarmSettings(**{each.name: getattr(alarms, each.name) for each in fields(AlarmSettings)}),
@@ -285,4 +257,5 @@ def _label_kind(reference: Reference) -> Kind:
 
 
 def _no_rows(columns: Iterable[str | None]) -> Source:
-    return open_data(pd.DataFrame(columns=list(set(columns) - {None})), ReadOptions())
+    names = {loose(name): name for name in columns if name}
+    return open_data(pd.DataFrame(columns=list(names.values())), ReadOptions())

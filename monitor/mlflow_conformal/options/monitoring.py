@@ -153,11 +153,6 @@ class MonitorOptions:
     )
 
     def __post_init__(self) -> None:
-        for flag, given in (("--ledger", self.ledger.ledger), ("--adapt", self.correction.adapt)):
-            if given and self.windows.weighted:
-                raise InputError(
-                    f"{flag} cannot use weights, got weight={self.windows.weight!r}. Leave out {flag}."
-                )
         if not self.ledger.ledger:
             return
         if not (self.labels.id and (calendar := self.windows.calendar)):

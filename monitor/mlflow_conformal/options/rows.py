@@ -45,11 +45,11 @@ class JoinOptions:
     labels_query: str | None = option(
         None, "SQL", "The SELECT for labels, when --labels is a database.", min_length=1
     )
-    id: str | None = option(None, "COL", "The column that joins labels to rows.")
+    id: tuple[str, ...] = option((), "COL", "The column that tells rows apart, and joins labels. Repeatable.")
     label_time: str | None = option(None, "COL", "When each label was given; an id's latest counts.")
 
     def __post_init__(self) -> None:
-        if self.labels is not None and self.id is None:
+        if self.labels is not None and not self.id:
             raise InputError("labels needs the column that joins them to the rows. Name it with --id.")
         for name in ("label_time", "labels_table", "labels_query"):
             if self.labels is None and getattr(self, name) is not None:
@@ -100,7 +100,7 @@ class ServedOptions:
     """How to read data that holds what a model served, and not its features."""
 
     predictions: bool = option(False, None, "Use DATA's served predictions, not its features.")
-    column: Mapping[str, str] = option(
+    column: Mapping[str, Any] = option(
         dict,
         "OUTPUT=COL",
         "A log's own name for an output, as in lower=y_lo. Repeatable.",

@@ -78,7 +78,7 @@ def calibrate(
     options = parse_keywords(CalibrationOptions, locals())
     if model is None:
         X = as_frame(X)
-        base = find_outputs([str(each) for each in X], {}, classes)
+        base = find_outputs([str(each) for each in X], {}, classes, logits=outputs == "logits")
         X = base.unpack(X)
         model = named_by_labels(base, X, y, positive)
     model = _opened(model)

@@ -13,7 +13,7 @@ from mlflow_conformal.flavor.foreign import Logged
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, as_signature_type
 from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.served import FromLog
+from mlflow_conformal.model.log_refresh import Log
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
 from mlflow_conformal.model.tabular.libraries import own_classes
@@ -56,7 +56,7 @@ def grouping_columns(
 def read_rows(
     rows: LabelledRows,
     logged: Logged,
-    log: FromLog | None,
+    log: Log | None,
     columns: ColumnOptions,
     *,
     target: str,
@@ -74,7 +74,7 @@ def read_rows(
             source.find(target),
             time,
             columns.weight,
-            source.find(rows.options.id or ""),
+            *map(source.find, rows.options.id),
             *columns.drop,
         ]
         features = _feature_kinds(logged, source, others)
@@ -89,7 +89,9 @@ def read_rows(
     extra: dict[str, Kind] = dict.fromkeys(filter(None, map(source.find, groups)), "text")
     if time is not None:
         extra[time] = "time"
-    if (source.find(target) or target) in (*read_as, *extra):
+    if log:
+        target = rows.label_column(target, features)
+    if (source.find(target) or target) in (*read_as, *extra) and not target.endswith(" "):
         raise InputError(
             f"The target {target!r} cannot also be a feature, the time, a segment or the by column."
         )
@@ -102,7 +104,7 @@ def read_rows(
     labels = table.pop(target)
     if logged.conformal is None:
         table[list(features)] = _as_trained(table[list(features)], logged)
-    if isinstance(logged.base, Outputs):
+    if isinstance(logged.base, Outputs) and logged.conformal is None:
         table = logged.base.unpack(table)
     return table, labels
 

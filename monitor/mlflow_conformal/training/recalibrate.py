@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
@@ -22,8 +23,8 @@ from mlflow_conformal.measure.prediction_sources import find_log
 from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.log_refresh import calibrate_on_log
-from mlflow_conformal.model.served import FromLog
+from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
+from mlflow_conformal.model.raw_outputs import FromOutputs
 from mlflow_conformal.model.tabular.outputs import Outputs, find_outputs, named_by_labels
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.options.rows import ServedOptions
@@ -79,7 +80,7 @@ def recalibrate(
     labels: Any = None,
     labels_table: str | None = None,
     labels_query: str | None = None,
-    id: str | None = None,
+    id: str | Sequence[str] | None = None,
     label_time: str | None = None,
     since: str | datetime | None = None,
     until: str | datetime | None = None,
@@ -145,7 +146,11 @@ def recalibrate(
                 raise InputError("n_calibration is for another library's sets. Leave out it, or the model.")
             return register_sets(source, name, options, reading, given_keywords(CalibrationOptions, keywords))
         if ref is None:
-            logged = Logged(find_outputs(source.columns, options.log.column, options.classes))
+            logged = Logged(
+                find_outputs(
+                    source.columns, options.log.column, options.classes, logits=bool(options.outputs)
+                )
+            )
         else:
             say(f"Loading {ref.title}")
             logged = open_logged(ref.uri)
@@ -154,14 +159,18 @@ def recalibrate(
     if (target := options.target or (spec.target if spec else None)) is None:
         raise InputError("The model does not know its label column. Name it with target (--target).")
     columns, notes = grouping_columns(source, spec, options.columns)
-    others = (*columns.segment, columns.time, columns.weight, options.rows.id)
-    log = find_log(spec, source, options.log, others) if spec else None
+    others = (*columns.segment, columns.time, columns.weight, *options.rows.id)
+    log = find_log(ref, spec, source, options.log, others) if ref and spec else None
     if options.log != ServedOptions() and ref and not spec:
         raise InputError(
             f"{ref.uri} is not a conformal model, so it needs its features. To calibrate on its outputs "
             "alone, leave the model out and give --name."
         )
-    if log and (given := "classes" if options.classes else options.outputs and "outputs"):
+    if (
+        log
+        and not isinstance(log, FromOutputs)
+        and (given := "classes" if options.classes else options.outputs and "outputs")
+    ):
         raise InputError(f"{given} needs the model's features, and these rows are a log. Leave it out.")
     classes = options.classes or (spec.options["classes"] if spec else None)
     rows = select_rows(source, reading, options.rows, columns.time)
@@ -169,6 +178,8 @@ def recalibrate(
     has_classes = bool(classes or options.outputs)
     X, y = read_rows(rows, logged, log, columns, target=target, by=settings.by, has_classes=has_classes)
     notes = [*source.notes, *rows.notes, *notes]
+    if isinstance(log, FromOutputs):
+        X, log = log.features(X), None
     if spec and not log:
         X, y, left_out = without_fitted_rows(spec, X, y)
         notes += left_out
@@ -185,19 +196,15 @@ def recalibrate(
     )
 
 
-def _from_ledger(
-    model_uri: str | None, options: RecalibrateOptions
-) -> tuple[pd.DataFrame, RecalibrateOptions]:
+def _from_ledger(model_uri: str | None, options: RecalibrateOptions) -> tuple[pa.Table, RecalibrateOptions]:
     """Return a version's kept rows as a log, and the options that name its columns."""
     ref = None if model_uri is None else resolve(model_uri)
     if ref is None or (spec := load_spec(ref.uri)) is None:
         raise InputError(f"ledger refreshes a conformal model, got {model_uri or 'none'}. Give DATA instead.")
-    address, stream = str(options.ledger), names.DEFAULT_STREAM
-    rows, target, time = read_log(
-        address, ref, spec, stream, options.rows, target=options.target, time=options.columns.time
-    )
-    log, columns = replace(options.log, predictions=True), replace(options.columns, time=time)
-    return rows, replace(options, target=target, log=log, columns=columns)
+    named = {"target": options.target, "time": options.columns.time, "weight": options.columns.weight}
+    log = read_log(str(options.ledger), ref, spec, names.DEFAULT_STREAM, options.rows, **named)
+    columns = replace(options.columns, time=log.time, weight=log.weight)
+    return log.table, replace(options, target=log.target, columns=columns)
 
 
 def _registered_name(name: str | None, ref: ModelRef | None) -> str:
@@ -222,7 +229,7 @@ def _settings(spec: Calibration | None, given: dict[str, Any]) -> CalibrationOpt
 
 def _calibrate(
     logged: Logged,
-    log: FromLog | None,
+    log: Log | None,
     X: pd.DataFrame,
     y: pd.Series,
     settings: CalibrationOptions,

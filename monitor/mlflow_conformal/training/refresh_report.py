@@ -7,9 +7,8 @@ import pandas as pd
 from mlflow_conformal.columns.weights import sample_weights
 from mlflow_conformal.flavor.foreign import Logged
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
-from mlflow_conformal.model.log_refresh import FromSharedLog
+from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.model.predictions import score
-from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.plots import pictures
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
@@ -24,7 +23,7 @@ def source_notes(
     conformal: ConformalModel,
     logged: Logged,
     ref: ModelRef | None,
-    log: FromLog | None,
+    log: Log | None,
     X: pd.DataFrame,
     y: pd.Series,
     weight: str | None,
@@ -53,7 +52,7 @@ def source_notes(
 
 
 def refresh_pictures(
-    conformal: ConformalModel, log: FromLog | None, X: pd.DataFrame, y: pd.Series, report: Report
+    conformal: ConformalModel, log: Log | None, X: pd.DataFrame, y: pd.Series, report: Report
 ) -> dict[str, bytes]:
     if log is None:
         return pictures(conformal, report, conformal.predict(X), y)

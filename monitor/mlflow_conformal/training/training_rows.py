@@ -78,7 +78,7 @@ def read_training_rows(
     if target in (time, *groups):
         raise InputError(f"The target {target!r} cannot also be the time, a segment or the by column.")
     check_own_column(columns.weight, (target, time, *groups))
-    others = {source.find(target), time, columns.weight, source.find(rows.options.id or ""), *columns.drop}
+    others = {source.find(target), time, columns.weight, *map(source.find, rows.options.id), *columns.drop}
     known = {
         column_of(source, name, "each of the model's features"): kind for name, kind in (only or {}).items()
     }

@@ -1,5 +1,6 @@
 """A stand-in for a model that cannot be loaded: its inputs are the real model's outputs."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +13,17 @@ from mlflow_conformal.columns.labels import as_series, parse_target, read_truth
 from mlflow_conformal.columns.lookup import find_column
 from mlflow_conformal.columns.values import as_numbers, refuse_rows
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.log_layout import TOP, VECTOR, foreign_classes, locate_columns, task_of
+from mlflow_conformal.model.log_layout import (
+    TOP,
+    TOP_CLASSES,
+    VECTOR,
+    foreign_classes,
+    locate_columns,
+    refuse_unused,
+    task_of,
+)
 from mlflow_conformal.model.packed_probabilities import rounding, whole_vectors
-from mlflow_conformal.model.tabular.estimators import checked_probabilities
+from mlflow_conformal.model.tabular.estimators import LOGITS_HINT, checked_probabilities
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.conformal.scores import both_classes
 
@@ -33,6 +42,18 @@ class Outputs:
 
     gives_quantiles = True
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Our name for each of the columns."""
+        count = len(self.feature_names_in_)
+        if self.classes_:
+            return ("probability",) if count == 1 else _class_columns("probability", self.classes_)
+        return (("prediction",), ("lower", "upper"), ("lower", "prediction", "upper"))[count - 1]
+
+    def decision_function(self, X: Any) -> Floats:
+        """Return the outputs as they are, for a table of logits."""
+        return self._values(X)
+
     def predict(self, X: Any) -> Floats:
         values = self._values(X)
         return np.insert(values, 1, values.mean(axis=1), axis=1) if values.shape[1] == 2 else values
@@ -50,6 +71,8 @@ class Outputs:
             return X
         cells = find_column(X, self.packed)
         values = whole_vectors(cells, Vocabulary(self.classes_), range(len(self.classes_)))
+        if len(self.feature_names_in_) == 1:
+            values = values[:, 1:]
         unpacked = pd.DataFrame(values, X.index, list(self.feature_names_in_))
         return pd.concat([unpacked, X.drop(columns=[cells.name, *unpacked], errors="ignore")], axis=1)
 
@@ -62,13 +85,28 @@ class Outputs:
 
 
 def find_outputs(
-    available: Sequence[str], mapping: Mapping[str, str], classes: Sequence[Any] | None
+    available: Sequence[str],
+    mapping: Mapping[str, str],
+    classes: Sequence[Any] | None,
+    *,
+    logits: bool = False,
 ) -> Outputs:
     """Find a model's outputs among the columns of a prediction log. ``mapping`` gives their names there."""
+    if logits:
+        own = {name: name for name in available if as_probability(name) != name and not mapping}
+        mapping = {as_probability(name): column for name, column in (own | dict(mapping)).items()}
+    elif any(as_probability(name) != name for name in mapping):
+        raise InputError(f"Logits must be declared as such, got the mapping {dict(mapping)}. {LOGITS_HINT}")
     vocabulary = foreign_classes(classes, available, mapping)
     found = locate_columns(task_of(vocabulary), vocabulary, available, mapping, by=())
     if VECTOR in found:
-        return Outputs(class_columns(vocabulary), vocabulary.values, found[VECTOR])
+        refuse_unused(mapping, [VECTOR])
+        if TOP_CLASSES in found:
+            raise InputError(
+                f"{found[VECTOR]!r} must be in the order of --classes, so leave out {found[TOP_CLASSES]!r}."
+            )
+        names = _class_columns("logit" if logits else "probability", vocabulary.values)
+        return Outputs(names, vocabulary.values, found[VECTOR])
     if TOP in found:
         raise InputError(
             "Calibration needs the probability of every class, got only those of the top classes. Give them "
@@ -86,12 +124,28 @@ def find_outputs(
             "as in --column probability=score. Sets alone give no scores: to register them as they are, give "
             "--alpha and --n-calibration."
         )
+    refuse_unused(
+        mapping,
+        [name for name in mapping if mapping[name] in columns or name.startswith("probability_")] or wanted,
+    )
     return Outputs(columns, vocabulary.values or None)
 
 
-def class_columns(classes: Vocabulary) -> tuple[str, ...]:
-    """Return the features of a version that was made from a column of vectors."""
-    return tuple(f"probability_{name}" for name in classes.names)
+def as_probability(name: str) -> str:
+    """Return our name for the probabilities that stand where some logits do.
+
+    >>> [as_probability(name) for name in ("logits", "logit", "logit_cat", "lower")]
+    ['probabilities', 'probability', 'probability_cat', 'lower']
+    """
+    return VECTOR if name == "logits" else re.sub("^logit(?=_|$)", "probability", name)
+
+
+def as_logit(name: str) -> str:
+    return "logits" if name == VECTOR else re.sub("^probability", "logit", name)
+
+
+def _class_columns(kind: str, classes: tuple[Label, ...]) -> tuple[str, ...]:
+    return tuple(f"{kind}_{name}" for name in Vocabulary(classes).names)
 
 
 def named_by_labels(outputs: Outputs, X: pd.DataFrame, y: Any, positive: object) -> Outputs:

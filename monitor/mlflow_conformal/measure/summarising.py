@@ -1,0 +1,79 @@
+"""One window's ``Rows``, reduced to a summary that adds."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+
+from mlflow_conformal.columns.hashes import hash_columns, with_last_column
+from mlflow_conformal.columns.labels import label_hashes
+from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.rows import Rows, as_tick, as_time
+from mlflow_conformal.series.fingerprint import Fingerprint
+from mlflow_conformal.series.window_summary import Arrival, Scores, WindowSummary
+from mlflow_conformal.stats.arrays import Hashes, Ints
+from mlflow_conformal.stats.metrics.summary import summarise
+from mlflow_conformal.stats.outcomes import Outcomes
+
+
+def served(rows: Rows, thresholds: tuple[float, ...] | None) -> Outcomes:
+    """Return the outcomes while some corrected thresholds were in force. A log's own answers stand."""
+    return rows.outcomes(None if thresholds is None else rows.predictions.served_at(thresholds))
+
+
+def served_otherwise(rows: Rows, thresholds: tuple[float, ...]) -> int:
+    differs = rows.predictions.differs_from(thresholds)
+    return 0 if differs is None else int(differs.sum())
+
+
+def parted(rows: Rows, outcomes: Outcomes, time: datetime | None) -> Iterator[tuple[str, Rows, Outcomes]]:
+    """Yield the rows up to a time and those after it, if any, under their names in an ``Arrival``."""
+    later = np.zeros(1, bool) if rows.clock is None or time is None else rows.clock > as_tick(time)
+    for side, marked in (("earlier", ~later), ("later", later)):
+        if marked.any():
+            yield (side, rows, outcomes) if marked.all() else (side, rows.take(marked), outcomes.take(marked))
+
+
+def arrival(
+    rows: Rows,
+    outcomes: Outcomes,
+    thresholds: tuple[float, ...] | None,
+    seen_until: datetime | None,
+    spec: Calibration | None,
+) -> Arrival:
+    """``outcomes`` are those ``served`` at the ``thresholds``, which are None without correction."""
+    parts = parted(rows, outcomes, seen_until)
+    return Arrival(**{side: _summary(part, its, thresholds, spec) for side, part, its in parts})
+
+
+def _summary(
+    rows: Rows, outcomes: Outcomes, thresholds: tuple[float, ...] | None, spec: Calibration | None
+) -> WindowSummary:
+    labels = label_hashes(outcomes)
+    reused = spec.rare_rows.first_matches(with_last_column(rows.hashes, labels)).sum() if spec else 0
+    if rows.weights is not None:
+        # A corrected weight is noticed as a corrected label is.
+        labels = hash_columns([labels, rows.weights], len(rows)) * outcomes.labelled
+    return WindowSummary(
+        summarise(outcomes, rows.segments),
+        Fingerprint.of(with_times(rows.hashes, rows.clock), labels),
+        None if rows.clock is None else as_time(rows.clock.min()),
+        None if rows.clock is None else as_time(rows.clock.max()),
+        int(reused),
+        _scores(rows, thresholds, spec) if spec and thresholds is not None else None,
+    )
+
+
+def _scores(rows: Rows, thresholds: tuple[float, ...], spec: Calibration) -> Scores:
+    frozen = rows.outcomes(rows.predictions.at(()), with_scores=True)
+    assert frozen.scores is not None and frozen.score_groups is not None
+    return Scores(
+        spec.adapter.grid.histogram(frozen.scores, frozen.score_groups, frozen.weights),
+        summarise(replace(frozen, forecast=replace(frozen.forecast, probabilities=None))),
+        served_otherwise(rows, thresholds),
+    )
+
+
+def with_times(hashes: Hashes, clock: Ints | None) -> Hashes:
+    return hashes if clock is None else hash_columns([hashes, clock.view(np.uint64)], len(hashes))

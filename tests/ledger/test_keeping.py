@@ -1,0 +1,97 @@
+"""A ledger keeps its files for as long as it should, and names those that it has lost."""
+
+import shutil
+import time
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from mlflow_conformal.errors import JobError
+from mlflow_conformal.ledger import folder, merging
+from mlflow_conformal.ledger.folder import Ledger
+from tests.support.in_memory import REF, Monitor
+from tests.support.monitored import day, rows
+
+KEPT = {"ledger": "kept", "id": "id", "time": "ts", "label_delay": "2d"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def job(monitor, as_of, data, labels=None, **options):
+    options = {**KEPT, "as_of": as_of, "labels": None if labels is None else labels[["id", "y"]], **options}
+    result = monitor(data.drop(columns="y"), **options)
+    monitor.prepare(data.drop(columns="y"), **options)[1].finish()
+    return result
+
+
+def files(kind="*"):
+    return sorted(Path("kept").glob(f"*/*/{kind}/**/*.parquet"))
+
+
+def days_ago(days):
+    return mock.patch.object(folder.time, "time_ns", return_value=time.time_ns() - days * 86_400 * 10**9)
+
+
+def test_retention_counts_from_the_real_time_of_writing():
+    monitor, now = Monitor(), datetime.now(UTC)
+    with days_ago(11):
+        job(monitor, day(1), rows(1), rows(1), ledger_retention="10d")
+    with days_ago(10):
+        job(monitor, day(2), rows(1, first=1), ledger_retention="10d")
+    job(monitor, day(3), rows(1, first=2), ledger_retention="10d")
+    assert len(files()) == 4
+    # Neither a replay of old rows nor a mistyped year moves the day on which they go.
+    job(monitor, now + timedelta(days=9000), rows(0), ledger_retention="10d")
+    assert [path.parent.name for path in files()] == ["2025-03-04", "2025-03-05"]
+
+
+def test_a_retention_in_hours_is_not_cut_short():
+    with days_ago(2):
+        job(Monitor(), day(1), rows(1))
+    job(Monitor(), None, rows(0), label_delay="12h", ledger_retention="40h")
+    assert len(files()) == 1
+
+
+@pytest.mark.parametrize(("lost", "named"), [("rows", "2025-03-03"), ("inbox", "inbox")])
+def test_the_loss_of_todays_rows_or_of_the_inbox_is_named(lost, named):
+    monitor, table = Monitor(), rows(1)
+    job(monitor, day(0.5), table[:100], table[100:])
+    shutil.rmtree(files(lost)[0].parent)
+    with pytest.raises(JobError, match=f"has lost files of {named}: it had 1, and has 0"):
+        job(monitor, day(9), table[100:], table[:100])
+
+
+def test_an_inbox_that_another_versions_job_has_emptied_is_not_lost():
+    monitor, table = Monitor(), rows(1)
+    job(monitor, day(0.5), table[:100], table)
+    job(Monitor(), day(1), table[100:])
+    assert job(monitor, day(9), rows(0)).windows[0].metrics["rows/labelled"] == 200
+
+
+def test_a_blob_that_a_killed_job_left_empty_stops_no_retry():
+    monitor, table = Monitor(), rows(1)
+    job(Monitor(), day(1), table, table)
+    for path in Path("kept").rglob("*.*"):
+        path.write_bytes(b"")
+    assert job(monitor, day(9), table, table).windows[0].metrics["rows/labelled"] == 200
+
+
+def test_a_file_that_is_merged_away_once_it_is_open_is_listed_again():
+    for part in range(3):
+        job(Monitor(), day(1), rows(1)[part::3])
+    ledger, real = Ledger.of("kept", REF, "default"), folder.pq.ParquetFile
+    [parts] = ledger.listing().rows.values()
+
+    def merged_meanwhile(*_, **__):
+        with mock.patch.object(folder.pq, "ParquetFile", real):
+            merging.merge(ledger, {each: frozenset([each.name]) for each in parts})
+        patch.stop()
+        raise OSError("AWS Error NO_SUCH_KEY during GetObject operation")
+
+    (patch := mock.patch.object(folder.pq, "ParquetFile", merged_meanwhile)).start()
+    assert [len(each) for each in ledger.read_all(parts)] == [200]

@@ -69,6 +69,14 @@ def cell(days, served):
     return f"{whole:.2f}%, {gap:.2f}" + (f", {infinite:.1%} infinite" if infinite else "")
 
 
+def replayed(replay, calibration, days, late):
+    try:
+        return cell(days, replay(calibration, days, late))
+    except ValueError as error:
+        # MAPIE refuses a level that its scores are too few for.
+        return f"stops: {error}"[:60]
+
+
 def monitored(name, calibration, days, late):
     """Return the figures and the alerts of a stream's scores as the rows of one job."""
     model = mc.calibrate(
@@ -107,7 +115,7 @@ def real_streams():
     print(f"| Method | Labels late by | {' | '.join(streams)} |")
     for method, replay, delays in REPLAYS:
         for late in delays:
-            cells = (cell(days, replay(calibration, days, late)) for calibration, days in streams.values())
+            cells = (replayed(replay, *stream, late) for stream in streams.values())
             print(f"| {method} | {late} | {' | '.join(cells)} |", flush=True)
     print("\n| Through monitor, with labels 7 days late | Figures | Alerts |")
     for name, stream in streams.items():

@@ -11,11 +11,11 @@ from sklearn.dummy import DummyRegressor
 
 import mlflow_conformal as mc
 from mlflow_conformal.stats import conformal_quantile
-from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState, Pool, ScoreGrid
+from mlflow_conformal.stats.conformal.adaptive import AdaptiveState, Pool, ScoreGrid
 from mlflow_conformal.stats.metrics.histogram import Histogram
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
-from tests.support.adapting import coverage_figures, drift_states, learn, served_thresholds
+from tests.support.adapting import adapter_of, coverage_figures, drift_states, learn, served_thresholds
 from tests.support.components import real_data
 from tests.support.score_streams import STREAMS
 
@@ -38,7 +38,7 @@ def coverage(windows, served):
 
 
 def test_one_update_by_hand():
-    adapter = Adapter.of([HUNDRED], 0.1, "absolute")
+    adapter = adapter_of([HUNDRED], 0.1, "absolute")
     assert adapter.thresholds(START).tolist() == [91.0]
     pool = learn(adapter, START, [*range(1, 17), 95, 95, 95, 95]).pools[0]
     # 4 misses where 2 were due, over the 30 rows of a usual window, at a gain of 1 / 14.
@@ -138,7 +138,7 @@ def test_a_threshold_of_zero_rises_when_errors_begin(rng):
 
 
 def test_unknown_labels_teach_nothing(rng):
-    adapter, known = Adapter.of([np.sort(rng.random(500))], 0.1, "lac"), rng.random(200)
+    adapter, known = adapter_of([np.sort(rng.random(500))], 0.1, "lac"), rng.random(200)
     assert learn(adapter, START, [np.inf] * 50) == START
     assert learn(adapter, START, [*known, *[np.inf] * 50]) == learn(adapter, START, known) != START
 
@@ -169,7 +169,7 @@ def test_a_threshold_at_most_doubles_or_falls_by_a_third(rng):
 
 
 def test_a_tiny_window_among_large_ones_counts_for_its_rows(rng):
-    adapter = Adapter.of([np.sort(errors(rng, 2000))], 0.1, "absolute")
+    adapter = adapter_of([np.sort(errors(rng, 2000))], 0.1, "absolute")
     state = learn(adapter, START, errors(rng, 500))
     assert adapter.thresholds(learn(adapter, state, [9, 9])) == pytest.approx(adapter.thresholds(state), 0.02)
 
@@ -182,7 +182,7 @@ def test_labels_a_week_late_in_hourly_windows_do_not_make_it_swing(rng):
 
 def test_groups_move_alone_and_those_without_scores_share_the_last(rng):
     own = [np.sort(errors(rng, 200)), np.empty(0), np.sort(5 * errors(rng, 200))]
-    adapter = Adapter.of([*own, np.sort(np.concatenate(own))], 0.1, "absolute")
+    adapter = adapter_of([*own, np.sort(np.concatenate(own))], 0.1, "absolute")
     first = adapter.thresholds(START)
     assert first.tolist() == [conformal_quantile(adapter.groups[g][0], alpha=0.1) for g in (0, 3, 2, 3)]
     moved = adapter.thresholds(learn(adapter, START, 3 * errors(rng, 100), 0))
@@ -195,7 +195,7 @@ def test_groups_move_alone_and_those_without_scores_share_the_last(rng):
 
 def test_groups_with_a_row_or_two_a_window_are_steady_and_on_target(rng):
     own = [np.sort(errors(rng, 30)) for _ in range(20)]
-    adapter, state, covered = Adapter.of([*own, np.sort(np.concatenate(own))], 0.1, "absolute"), START, []
+    adapter, state, covered = adapter_of([*own, np.sort(np.concatenate(own))], 0.1, "absolute"), START, []
     for _ in range(300):
         groups = np.repeat(np.arange(20), rng.integers(0, 4, 20))
         scores = 1.3 * errors(rng, len(groups))
@@ -209,17 +209,17 @@ def test_groups_with_a_row_or_two_a_window_are_steady_and_on_target(rng):
 @pytest.mark.parametrize("weights", [None, np.arange(1.0, 61.0)])
 def test_a_state_stored_after_every_window_gives_the_same_thresholds(rng, weights):
     scores = [np.sort(rng.normal(size=300)) for _ in range(3)]
-    adapter, kept, stored = Adapter.of(scores, 0.1, "cqr"), START, POOLS.write(START)
+    adapter, kept, stored = adapter_of(scores, 0.1, "cqr"), START, POOLS.write(START)
     for day in range(40):
         window = rng.normal(day / 10, size=60), rng.integers(0, 3, 60)
         kept = learn(adapter, kept, *window, weights=weights)
-        state = learn(Adapter.of(scores, 0.1, "cqr"), POOLS.read(stored, "Pools"), *window, weights=weights)
+        state = learn(adapter_of(scores, 0.1, "cqr"), POOLS.read(stored, "Pools"), *window, weights=weights)
         stored = POOLS.write(state)
     assert POOLS.read(stored, "Pools") == kept != START
 
 
 def test_misses_as_served_steer_the_level(rng):
-    adapter, window = Adapter.of([np.sort(errors(rng, 2000))], 0.1, "absolute"), errors(rng, 500)
+    adapter, window = adapter_of([np.sort(errors(rng, 2000))], 0.1, "absolute"), errors(rng, 500)
     narrow, wide = (learn(adapter, START, window, served=np.array([q])).pools[0] for q in (1.0, 3.0))
     assert narrow.level < 0.1 < wide.level and narrow.threshold > wide.threshold
     assert replace(narrow, level=wide.level, threshold=wide.threshold) == wide
@@ -295,7 +295,7 @@ def test_healthy_rows_pay_next_to_nothing_in_width(rng, rows, price):
 
 
 def test_a_classifier_that_makes_up_for_misses_does_not_answer_with_every_class(rng):
-    adapter = Adapter.of([expit(2 * rng.normal(size=2000))], 0.1, "lac")
+    adapter = adapter_of([expit(2 * rng.normal(size=2000))], 0.1, "lac")
     state = START
     for _ in range(20):
         state = learn(adapter, state, expit(2 * rng.normal(size=500)), served=[0.0])
@@ -305,7 +305,7 @@ def test_a_classifier_that_makes_up_for_misses_does_not_answer_with_every_class(
 
 def test_a_pool_of_format_2_continues_without_a_jump(rng):
     """Its level was held at a fifth of alpha, after errors had grown to between 0 and 370."""
-    adapter = Adapter.of([HUNDRED], 0.1, "absolute")
+    adapter = adapter_of([HUNDRED], 0.1, "absolute")
     bins = adapter.grid.bins(np.linspace(260, 368, 30))
     state = AdaptiveState({0: Pool(360.0, 0.02, 270.9, tuple(bins.tolist()), (10_000,) * 30)})
     served = []
@@ -335,7 +335,7 @@ def test_weighted_histograms_add_to_each_other_and_to_unweighted_ones(rng):
 @pytest.mark.parametrize("rows", [24, 400])
 def test_weighted_rows_are_covered_as_the_population_is(rng, rows):
     scores, weights = sampled(rng, 3000)
-    adapter, state, covered, total = Adapter.of([scores], 0.1, "absolute", weights=[weights]), START, 0, 0
+    adapter, state, covered, total = adapter_of([scores], 0.1, "absolute", weights=[weights]), START, 0, 0
     # The population's quantile is 2.87, and that of the rows as they come is 1.79.
     assert adapter.thresholds(state)[0] == pytest.approx(2.87, rel=0.08)
     for _ in range(1000):
@@ -349,7 +349,7 @@ def test_weighted_rows_are_covered_as_the_population_is(rng, rows):
 
 def test_the_first_pool_holds_calibrations_weights(rng):
     scores, weights = sampled(rng, 3000)
-    adapter, (fresh, worth) = Adapter.of([scores], 0.1, "absolute", weights=[weights]), sampled(rng, 500)
+    adapter, (fresh, worth) = adapter_of([scores], 0.1, "absolute", weights=[weights]), sampled(rng, 500)
     moved = adapter.thresholds(learn(adapter, START, fresh, weights=worth))
     assert moved == pytest.approx(adapter.thresholds(START), rel=0.06)
 
@@ -365,7 +365,7 @@ def test_a_weighted_model_starts_from_its_own_thresholds(rng, options):
 
 
 def test_weights_that_are_equal_within_each_group_change_nothing(rng):
-    adapter = Adapter.of([errors(rng, 200) for _ in range(3)], 0.1, "absolute")
+    adapter = adapter_of([errors(rng, 200) for _ in range(3)], 0.1, "absolute")
     plain = weighted = START
     for _ in range(30):
         scores, groups = 2 * errors(rng, 200), rng.integers(0, 2, 200)
@@ -377,7 +377,7 @@ def test_weights_that_are_equal_within_each_group_change_nothing(rng):
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_correction_goes_on_when_the_weights_change_their_scale(rng, factor):
-    adapter = Adapter.of([errors(rng, 2000)], 0.1, "absolute")
+    adapter = adapter_of([errors(rng, 2000)], 0.1, "absolute")
     state = learn(adapter, START, errors(rng, 300))
     for _ in range(60):
         state = learn(adapter, state, 2 * errors(rng, 300), weights=np.full(300, factor))

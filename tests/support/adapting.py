@@ -4,8 +4,15 @@ import numpy as np
 
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift, watch_model_drift
 from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState
+from mlflow_conformal.stats.conformal.quantile import in_order
 
 ALPHA = 0.1
+
+
+def adapter_of(scores, alpha, score, *, weights=None, localized=False):
+    """Return the adapter of groups whose calibration scores come in any order."""
+    groups = list(map(in_order, scores, weights or [None] * len(scores)))
+    return Adapter.of(groups, alpha, score, localized=localized)
 
 
 def learn(adapter, state, scores, groups=-1, *, served=None, delay=1, weights=None):
@@ -17,7 +24,7 @@ def learn(adapter, state, scores, groups=-1, *, served=None, delay=1, weights=No
 
 def served_thresholds(calibration, windows, score="absolute", *, delay=1, alpha=ALPHA, localized=False):
     """Return the threshold that each window is served with, for a model with one group."""
-    adapter = Adapter.of([calibration], alpha, score, localized=localized)
+    adapter = adapter_of([calibration], alpha, score, localized=localized)
     state, served = AdaptiveState(), []
     for now in range(len(windows)):
         if now >= delay:

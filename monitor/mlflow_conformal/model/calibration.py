@@ -161,10 +161,7 @@ class Calibration:
 
     @cached_property
     def adapter(self) -> Adapter:
-        scores, weights = zip(*self._weighted_groups, strict=True)
-        return Adapter.of(
-            scores, self.alpha, self.score, localized=self.method == "localized", weights=weights
-        )
+        return Adapter.of(self._weighted_groups, self.alpha, self.score, localized=self.method == "localized")
 
     def require_adaptable(self) -> None:
         if isinstance(self.thresholds, Weighted):

@@ -15,8 +15,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlflow_conformal.stats.arrays import Floats, Ints
-from mlflow_conformal.stats.conformal.quantile import in_order, sorted_quantile
+from mlflow_conformal.stats.conformal.quantile import sorted_quantile
 from mlflow_conformal.stats.metrics.histogram import Histogram
+
+# Each group's ascending calibration scores and their weights, the pooled ones last.
+ScoreGroups = Sequence[tuple[Floats, Floats | None]]
 
 # Stored histograms and pools name bins by position, so these three must never change.
 _BINS_PER_DOUBLING = 64
@@ -98,30 +101,20 @@ class AdaptiveState:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """What correction takes from a model: each group's calibration scores and their weights, the pooled last.
+    """What correction takes from a model: its ``groups``, and their ``calibrated`` thresholds.
 
-    A group with no scores shares the last group's threshold, and its rows steer that one: ``owners`` names
-    the group that each one steers. ``calibrated`` holds calibration's thresholds.
+    A group with no scores shares the last group's threshold, and its rows steer that one, as ``owners`` says.
     """
 
     grid: ScoreGrid
-    groups: Sequence[tuple[Floats, Floats | None]]
+    groups: ScoreGroups
     owners: Ints
     calibrated: Floats
     alpha: float
 
     @classmethod
-    def of(
-        cls,
-        scores: Sequence[Floats],
-        alpha: float,
-        score: str,
-        *,
-        localized: bool = False,
-        weights: Sequence[Floats | None] = (),
-    ) -> "Adapter":
-        groups = list(map(in_order, scores, weights or [None] * len(scores)))
-        owners = np.array([g if len(own) else len(scores) - 1 for g, own in enumerate(scores)])
+    def of(cls, groups: ScoreGroups, alpha: float, score: str, *, localized: bool = False) -> "Adapter":
+        owners = np.array([g if len(own) else len(groups) - 1 for g, (own, _) in enumerate(groups)])
         calibrated = np.array([sorted_quantile(groups[g][0], alpha, groups[g][1]) for g in owners])
         grid = ScoreGrid.of(groups[-1][0], score, localized=localized)
         # With every threshold on an edge, a histogram says exactly how many rows it misses.
@@ -144,20 +137,22 @@ class Adapter:
         groups, bins = np.divmod(histogram.keys, len(self.grid.edges) + 1)
         owners, finite = self.owners[groups - 1], bins < len(self.grid.edges)
         limits, pools = self.grid.bins(np.array(served) if served else self.calibrated), dict(state.pools)
+        # Late labels say less of the present: more windows are remembered, and feedback is gentler.
+        memory, gain = 3 + 2 * math.sqrt(delay), 1 / (12 + 2 * delay)
         for group in np.unique(owners[finite]).tolist():
             mine = finite & (owners == group)
             weights, squares = histogram.sums[mine][:, [0, -1]].T * histogram.unit
             unit = float(squares.sum() / weights.sum())
             window = Histogram(bins[mine], weights[:, None] / unit, unit)
-            pool = pools.get(group) or self._first_pool(group, window, delay)
-            pools[group] = self._moved(pool, window, limits[group], delay)
+            pool = pools.get(group) or self._first_pool(group, window, memory)
+            pools[group] = self._moved(pool, window, limits[group], memory, gain)
         return AdaptiveState(pools)
 
-    def _first_pool(self, group: int, window: Histogram, delay: int) -> Pool:
+    def _first_pool(self, group: int, window: Histogram, memory: float) -> Pool:
         """Return calibration's scores, worth no more rows than a full memory of such windows."""
         scores, weights = self.groups[group]
         own = self.grid.histogram(scores, weights=weights)
-        size, full = float(own.sums[:, 0].sum()), _memory(delay) * float(window.sums.sum())
+        size, full = float(own.sums[:, 0].sum()), memory * float(window.sums.sum())
         rows = round(min(size, max(full, _MEMORY_MISSES / self.alpha)), 2)
         tail = _tail(own.keys, own.sums[:, 0] / size, self.alpha)
         return Pool(float(self.calibrated[group]), self.alpha, rows, *tail, window.unit)
@@ -170,9 +165,9 @@ class Adapter:
         above = sum(pool.shares[bisect_right(pool.bins, self.grid.edges.searchsorted(pool.threshold)) :])
         return self.alpha - max(pool.level - above / _WHOLE - _TIE * self.alpha, 0)
 
-    def _moved(self, pool: Pool, window: Histogram, served: int, delay: int) -> Pool:
+    def _moved(self, pool: Pool, window: Histogram, served: int, memory: float, gain: float) -> Pool:
         """Return the pool after a window of its own rows, which were covered up to the bin ``served``."""
-        alpha, memory, enough = self.alpha, _memory(delay), _MEMORY_MISSES / self.alpha
+        alpha, enough = self.alpha, _MEMORY_MISSES / self.alpha
         size, usual = float(window.sums.sum()), max(pool.rows, enough) / memory
         shares = window.sums[:, 0] / size
         missed = float(shares[window.keys > served].sum())
@@ -183,8 +178,7 @@ class Adapter:
         # The unit of weight moves slowly, or a window with a heavy row would count for less and not more.
         unit = pool.unit + (window.unit - pool.unit) / (1 + pool.rows / max(rows, size))
 
-        # Feedback that comes late must be gentle, or it overshoots.
-        level = pool.level + (self._aim(pool) - missed) * rows / usual / (12 + 2 * delay)
+        level = pool.level + gain * (self._aim(pool) - missed) * rows / usual
         level = round(min(max(level, _LOWEST_LEVEL * alpha), _HIGHEST_LEVEL * alpha), 9)
 
         # A stray window must not set the threshold, so none moves over a quarter of alpha across it.
@@ -224,11 +218,6 @@ class Adapter:
         lowest = edges[1:].searchsorted(pool.threshold - 0.3 * size, side="right")
         highest = edges[:-1].searchsorted(np.inf if unit is None else pool.threshold + size)
         return int(lowest), int(highest)
-
-
-def _memory(delay: int) -> float:
-    """Return the windows that a pool remembers. Late labels say less of the present, so more are averaged."""
-    return 3 + 2 * math.sqrt(delay)
 
 
 def _tail(bins: Ints, shares: Floats, alpha: float) -> tuple[tuple[int, ...], tuple[int, ...]]:

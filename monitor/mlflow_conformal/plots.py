@@ -228,10 +228,12 @@ def _bars(title: str, x: str, labels: Sequence[object], values: Floats, notes: S
     if len(values) > _MOST_BARS:
         title = f"{title}: the largest {_MOST_BARS} of {len(values):,}"
     shown = [style.plain(str(label), 32) for label in labels[:_MOST_BARS]]
+    if not all(style.can_draw(str(label)) for label in labels[:_MOST_BARS]):
+        x = f"{x}. {style.NO_FONT}"
     figure, axes = _axes(title, x, "", height=1.3 + 0.24 * len(shown))
     bars = axes.barh(range(len(shown)), values[:_MOST_BARS], color=style.BLUE)
     axes.bar_label(bars, notes[:_MOST_BARS], padding=3, color=style.MUTED, fontsize=style.FONT_SIZE)
-    axes.set_yticks(range(len(shown)), shown)
+    axes.set_yticks(range(len(shown)), shown, fontproperties=style.font_for("".join(shown)))
     axes.set(ylim=(len(shown) - 0.4, -0.6), xlim=(0, 1.3 * values.max() or 1))
     axes.grid(False)
     figure.subplots_adjust(left=0.05 + 0.0105 * max(map(len, shown)))

@@ -4,13 +4,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
 import matplotlib.style
 import numpy as np
 import pytest
+from fontTools.ttLib import TTFont
+from matplotlib import font_manager
 from PIL import Image
 
 from mlflow_conformal import names
@@ -221,7 +222,7 @@ def test_a_title_stays_text_in_svg(name):
     assert next(root.iter("{http://www.w3.org/2000/svg}text")).text == rf"{name}\x01"
 
 
-def test_names_are_drawn_without_mathematics_or_missing_glyphs(caplog):
+def test_names_are_drawn_without_mathematics_or_missing_glyphs(caplog, fonts):
     figure = style.new_figure()
     axes = figure.add_subplot()
     for name in (*views.AWKWARD_NAMES, "\ud800\x00", "🙂"):
@@ -254,13 +255,48 @@ def test_pictures_neither_follow_nor_change_the_caller_s_style():
         assert (coverage_png(view), reliability_png(recent_report(view))) == pictures
 
 
-def test_a_job_s_pictures_load_no_matplotlib_figure():
-    code = (
-        "import sys; from tests.support import views; from mlflow_conformal.report import png; "
-        "png.coverage_png(views.healthy_view(windows=3)); "
-        "assert not {'matplotlib.figure', 'matplotlib.font_manager'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+def test_a_year_of_days_leaves_the_band_in_sight():
+    png = coverage_png(views.healthy_view(windows=366))
+    image = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))[:, 70:740]
+    # Its two edges run unbroken and dark across the plot.
+    unbroken = np.flatnonzero((image.max(axis=2) < 190).mean(axis=1) > 0.98)
+    assert np.ptp(unbroken[unbroken < 290]) > 40 and pixels(png, style.WHISKER) < 100
+
+
+@pytest.fixture
+def fonts(monkeypatch):
+    """The machine's fonts, which start as none."""
+    paths = []
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: paths)
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", [*font_manager.fontManager.ttflist])
+    style._family_with.cache_clear()
+    yield paths
+    style._family_with.cache_clear()
+
+
+def font_with_tokyo(path):
+    """Save a font in which the two letters are full blocks."""
+    font = TTFont(font_manager.findfont(style.FONT))
+    for table in font["cmap"].tables:
+        if table.isUnicode():
+            table.cmap = dict.fromkeys(map(ord, "東京"), "block")
+    for name in font["name"].names:
+        name.string = "Test Gothic"
+    font.save(path)
+    return str(path)
+
+
+def test_a_letter_is_drawn_in_any_font_of_the_machine_that_has_it(fonts, tmp_path):
+    fonts.append(font_with_tokyo(tmp_path / "gothic.ttf"))
+    named, blank = (coverage_png(views.named_view(name)) for name in ("東京", "__"))
+    assert pixels(named, style.INK) > pixels(blank, style.INK) + 200
+    assert style.plain("東京") == "東京"
+
+
+def test_without_a_font_a_picture_says_what_its_boxes_are(fonts):
+    assert (style.drawable("東京 é"), style.plain("東京")) == ("□□ é", "□□ (U+6771 4EAC)")
+    noted, usual = (Image.open(io.BytesIO(coverage_png(views.named_view(name)))) for name in ("東京", "ab"))
+    assert noted.height == pytest.approx(usual.height + 20, abs=1)
 
 
 def test_importing_the_pages_loads_neither_matplotlib_nor_jinja():

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pytest
 
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.sources import ReadOptions, open_source
+from mlflow_conformal.validation import parse_options
 from tests.support.components import real_data
 from tests.support.reading import cells, read_column, save, shrink, utc
 
@@ -150,3 +152,14 @@ def test_real_files_read_as_pandas_reads_them(name):
     for column, kind in kinds.items():
         wanted = pd.to_datetime(expected[column], utc=True) if kind == "time" else expected[column]
         assert cells(frame[column]) == wanted.tolist()
+
+
+def test_columns_of_several_levels_are_named_by_their_tuples(tmp_path):
+    frame = pd.DataFrame({("model", "point"): [1.5], ("row", "ts"): ["2025-03-04"]})
+    frame.to_parquet(path := tmp_path / "rows.parquet")
+    options = parse_options(
+        MonitorOptions, {"column": {"prediction": ("model", "point")}, "time": ("row", "ts")}
+    )
+    kinds = {options.log.column["prediction"]: "number", options.windows.time: "time"}
+    for data in (frame, path):
+        assert open_source(data).read(kinds).iloc[0].tolist() == [1.5, pd.Timestamp("2025-03-04", tz="UTC")]

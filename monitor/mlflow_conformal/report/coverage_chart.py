@@ -26,6 +26,8 @@ from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.text import abridge, counted, exact_percent, percent
 
 NO_FIGURE = "n/a"
+# With more windows, their marks cover the band, so its edges are drawn over them.
+_CROWDED = 120
 # Bottom first.
 _MARKS: dict[Mark, tuple[str, Marker, str]] = {
     "insufficient": ("Too few labels", "cross", style.MUTED),
@@ -66,7 +68,8 @@ def coverage_chart(timeline: Timeline) -> Chart:
     thin = min(1.4, radius / 2)
     layers += [
         Areas([x.span], view.band, style.BAND, "Healthy band"),
-        Line(*bars, style.WHISKER, width=thin),
+        # Many intervals side by side would close up into a wall in front of the band.
+        Line(*bars, style.WHISKER, width=min(thin, round(100 / len(centres), 2))),
         level(x, target, style.INK, f"Target {exact_percent(target)}"),
         *(layer for line in others for layer in beside(timeline, *line)),
         Line(
@@ -77,6 +80,8 @@ def coverage_chart(timeline: Timeline) -> Chart:
     for mark, (label, shape, colour) in _MARKS.items():
         size = radius if shape == "dot" else max(2.4, radius * 1.2)
         layers.append(Marks(centres[marks == mark], coverage[marks == mark], colour, label, shape, size))
+    if len(centres) > _CROWDED:
+        layers += [Line(np.array(x.span), np.array([edge, edge]), style.INK, width=0.8) for edge in view.band]
     description = "Coverage of each window, with its 95% interval, against the healthy band"
     return Chart(description, x, y, layers, timeline.steps if timeline.timed else (), "Step")
 

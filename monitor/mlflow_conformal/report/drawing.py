@@ -1,4 +1,4 @@
-"""A chart as plain data, so that the SVG and the PNG of it show the same thing."""
+"""A chart as plain data, which `svg` draws."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,10 +55,6 @@ class Marks:
     label: str = ""
     shape: Marker = "dot"
     radius: float = 3.0
-
-    @property
-    def hollow(self) -> bool:
-        return self.shape in ("ring", "cross", "square")
 
 
 Layer: TypeAlias = Areas | Line | Marks

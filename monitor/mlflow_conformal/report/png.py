@@ -1,34 +1,25 @@
-"""Charts as PNG, the only kind of picture that a description can show.
-
-Pillow paints them, since importing matplotlib's figures would add half a second to every job.
-"""
+"""Charts as PNG, the only kind of picture that a description can show. matplotlib paints their SVG."""
 
 import io
+import re
 from collections.abc import Sequence
-from functools import cache
-from typing import TYPE_CHECKING
+from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 
 from mlflow_conformal.report import style
 from mlflow_conformal.report.coverage_chart import coverage_chart
 from mlflow_conformal.report.curves import reliability_chart, verdict_meaning, why_no_curve
-from mlflow_conformal.report.drawing import Areas, Axis, Chart, Line, Marks
-from mlflow_conformal.report.layout import Label, lay_out
+from mlflow_conformal.report.drawing import Axis, Chart
+from mlflow_conformal.report.svg import TEXT_SIZE, chart_svg
 from mlflow_conformal.report.trends import Timeline
 from mlflow_conformal.report.view import SeriesView
-from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.text import abridge, when
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-    from PIL.ImageDraw import ImageDraw
-    from PIL.ImageFont import FreeTypeFont
-
-# Pillow does not smooth edges, so a picture is painted at twice its size, and then halved.
-_ZOOM = 2 * 1.25
-_ANCHORS = {"start": "ls", "middle": "ms", "end": "rs"}
+_ZOOM = 1.25
+_ANCHORS = {"start": 0, "middle": 0.5, "end": 1}
 _NOTHING = Chart("", Axis(0, 1, []), Axis(0, 1, []), [])
 
 
@@ -54,78 +45,52 @@ def chart_png(
     chart: Chart, width: int = 616, plot_height: int = 180, *, heading: Sequence[str] = ()
 ) -> bytes:
     """Return a chart under the lines of ``heading``, a quarter larger than its SVG."""
-    from PIL import Image, ImageDraw
+    from matplotlib.backends.backend_agg import RendererAgg
+    from matplotlib.image import imsave
 
-    picture = lay_out(chart, width, plot_height, heading)
-    image = Image.new("RGB", (round(width * _ZOOM), round(picture.height * _ZOOM)), "white")
-    pen = ImageDraw.Draw(image, "RGBA")
-    for layer in picture.layers:
-        if isinstance(layer, Areas):
-            _areas(pen, layer)
-        elif isinstance(layer, Line):
-            _line(pen, layer)
-        else:
-            _marks(pen, layer)
-    for label in picture.labels:
-        _label(image, pen, label)
-    buffer = io.BytesIO()
-    image.reduce(2).save(buffer, "PNG", compress_level=3)
+    if not all(map(style.can_draw, [*heading, *(layer.label for layer in chart.legend)])):
+        heading = [*heading, style.NO_FONT]
+    svg = ElementTree.fromstring(chart_svg(chart, width, plot_height, heading=heading))
+    # A figure would take three times as long, and follow the caller's style.
+    size = round(_ZOOM * width), round(_ZOOM * int(svg.attrib["height"]))
+    canvas = RendererAgg(*size, _ZOOM * 72)  # type: ignore[no-untyped-call]
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    pixels.fill(255)
+    for path in svg.iterfind("{*}path"):
+        _paint_path(canvas, path)
+    for text in svg.iterfind("{*}text"):
+        _paint_text(canvas, text)
+    imsave(buffer := io.BytesIO(), pixels, format="png", origin="upper", **style.PNG_SETTINGS)
     return buffer.getvalue()
 
 
-def _areas(pen: "ImageDraw", areas: Areas) -> None:
-    top, bottom = sorted(areas.y)
-    fill = f"{areas.colour}{round(255 * style.AREA_OPACITY):02x}"
-    for left, right in areas.x:
-        pen.rectangle([_ZOOM * edge for edge in (left, top, right, bottom)], fill)
+def _paint_path(canvas: Any, element: ElementTree.Element) -> None:
+    from matplotlib.colors import to_rgba
+    from matplotlib.path import Path
+    from matplotlib.transforms import Affine2D
+
+    steps = re.findall(r"([ML])(\S+) ([^ML]+)", element.attrib["d"])
+    points = np.array([step[1:] for step in steps], float).reshape(-1, 2)
+    path = Path(points, [Path.MOVETO if pen == "M" else Path.LINETO for pen, *_ in steps])
+    pen = canvas.new_gc()
+    pen.set_snap(False)
+    pen.set_foreground(element.get("stroke", "none"))
+    pen.set_linewidth(float(element.get("stroke-width", 1)))
+    pen.set_capstyle(element.get("stroke-linecap", "butt"))
+    if dash := element.get("stroke-dasharray"):
+        pen.set_dashes(0, [float(length) for length in dash.split()])
+    fill = to_rgba(element.get("fill", "none"), float(element.get("fill-opacity", 1)))
+    canvas.draw_path(pen, path, Affine2D().scale(_ZOOM, -_ZOOM).translate(0, canvas.height), fill)
 
 
-def _line(pen: "ImageDraw", line: Line) -> None:
-    points = np.column_stack([line.x, line.y])
-    for piece in np.split(points, np.flatnonzero(np.isnan(line.y))):
-        if len(known := piece[~np.isnan(piece[:, 1])]) > 1:
-            for stroke in _dashes(known, *line.dash) if line.dash else [known]:
-                pen.line((_ZOOM * stroke).ravel().tolist(), line.colour, round(_ZOOM * line.width + 0.1))
-
-
-def _dashes(points: Floats, on: float, off: float) -> Floats:
-    along = np.append(0, np.hypot(*np.diff(points, axis=0).T).cumsum())
-    ends = np.arange(0, along[-1], on + off)[:, None] + [0, on]
-    return np.stack([np.interp(ends, along, each) for each in points.T], axis=2)
-
-
-def _marks(pen: "ImageDraw", marks: Marks) -> None:
-    r, edge = _ZOOM * marks.radius, 3
-    fill = "white" if marks.hollow else marks.colour
-    for x, y in (_ZOOM * np.column_stack([marks.x, marks.y])[~np.isnan(marks.y)]).tolist():
-        box = x - r, y - r, x + r, y + r
-        if marks.shape in ("down", "up"):
-            tip = r if marks.shape == "down" else -r
-            pen.polygon([x - r, y - tip, x + r, y - tip, x, y + tip], fill)
-        elif marks.shape == "cross":
-            pen.line(box, marks.colour, edge)
-            pen.line((x - r, y + r, x + r, y - r), marks.colour, edge)
-        else:
-            (pen.rectangle if marks.shape == "square" else pen.ellipse)(box, fill, marks.colour, edge)
-
-
-def _label(image: "Image", pen: "ImageDraw", label: Label) -> None:
-    from PIL import Image, ImageDraw
-
-    x, y, font = round(_ZOOM * label.x), round(_ZOOM * label.y), _font(label.size)
-    text = style.drawable(label.text)
-    if not label.turned:
-        pen.text((x, y), text, label.colour, font, _ANCHORS[label.anchor])
-        return
-    length, height = round(font.getlength(text)), round(font.size)
-    strip = Image.new("L", (length, 2 * height))
-    ImageDraw.Draw(strip).text((0, height), text, 255, font, "ls")
-    image.paste(label.colour, (x - height, y - length // 2), strip.rotate(90, expand=True))
-
-
-@cache
-def _font(size: int) -> "FreeTypeFont":
-    from PIL import ImageFont
-
+def _paint_text(canvas: Any, element: ElementTree.Element) -> None:
+    text = style.drawable(element.text or "")
     # This face is wider than those of browsers, for which the layout is made.
-    return ImageFont.truetype(style.font_file(), 0.94 * _ZOOM * size, layout_engine=ImageFont.Layout.BASIC)
+    font = style.font_for(text, 0.94 * float(element.get("font-size", TEXT_SIZE)))
+    length = canvas.get_text_width_height_descent(text, font, False)[0]
+    x = _ZOOM * float(element.attrib["x"]) - length * _ANCHORS[element.attrib["text-anchor"]]
+    y = _ZOOM * float(element.attrib["y"])
+    pen = canvas.new_gc()
+    pen.set_foreground(element.get("fill", style.MUTED))
+    is_turned = "transform" in element.attrib
+    canvas.draw_text(pen, *((y, -x) if is_turned else (x, y)), text, font, 90 * is_turned)

@@ -1,12 +1,16 @@
 """The colours of every picture, and matplotlib figures that leave the caller's settings alone."""
 
+import contextlib
 import io
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from mlflow_conformal.text import showable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.font_manager import FontProperties
 
 INK = "#1f272d"
 MUTED = "#5a6b78"
@@ -26,6 +30,8 @@ AREA_OPACITY = 0.55
 
 FONT = "DejaVu Sans"
 FONT_SIZE = 9
+NO_FONT = "□ is a letter that no font here can draw. Install one, such as Noto Sans."
+PNG_SETTINGS: dict[str, Any] = {"metadata": {"Software": None}, "pil_kwargs": {"compress_level": 3}}
 _DOTS_PER_INCH = 110
 
 
@@ -59,19 +65,20 @@ def png(figure: "Figure") -> bytes:
 
     buffer = io.BytesIO()
     # Unlike savefig, this draws once and ignores the caller's savefig settings.
-    FigureCanvasAgg(figure).print_png(  # type: ignore[no-untyped-call]
-        buffer, metadata={"Software": None}, pil_kwargs={"compress_level": 3}
-    )
+    FigureCanvasAgg(figure).print_png(buffer, **PNG_SETTINGS)  # type: ignore[no-untyped-call]
     return buffer.getvalue()
 
 
 def plain(text: str, limit: int = 80) -> str:
     r"""Return a user's text so that matplotlib draws it as it is, cut to about ``limit`` characters.
 
-    >>> print(plain("$x$ é 東"))
-    \$x\$ é \u6771
+    >>> print(plain("$x$ é"))
+    \$x\$ é
     """
     drawn = drawable(text)
+    if not can_draw(text):
+        # So that distinct names stay distinct.
+        drawn += f" (U+{' '.join(f'{ord(each):X}' for each in showable(text) if not _family_with(each))})"
     if len(drawn) > limit:
         drawn = f"{drawn[: limit // 2]}…{drawn[-(limit // 2) :]}"
     # A legend leaves out any label that starts with an underscore.
@@ -79,22 +86,32 @@ def plain(text: str, limit: int = 80) -> str:
 
 
 def drawable(text: str) -> str:
-    """Spell each character that the font lacks by its code, so that distinct names stay distinct."""
-    return "".join(each if _can_draw(each) else ascii(each)[1:-1] for each in text)
+    """Return text with a box for each letter that no font of this machine has."""
+    return "".join(each if _family_with(each) else "□" for each in showable(text))
 
 
-def font_file() -> str:
-    import matplotlib
-
-    return f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf"
+def can_draw(text: str) -> bool:
+    return drawable(text) == showable(text)
 
 
-def _can_draw(character: str) -> bool:
-    return character.isprintable() and (character.isascii() or ord(character) in _glyphs())
+def font_for(text: str, size: float = FONT_SIZE) -> "FontProperties":
+    """Return our font, backed by those of this machine that have the letters which it lacks."""
+    from matplotlib.font_manager import FontProperties
+
+    families = dict.fromkeys([FONT, *filter(None, map(_family_with, text))])
+    return FontProperties(family=list(families), style="normal", weight="normal", size=size)
 
 
 @cache
-def _glyphs() -> frozenset[int]:
-    from matplotlib import ft2font
+def _family_with(letter: str) -> str | None:
+    from matplotlib import font_manager, ft2font
 
-    return frozenset(ft2font.FT2Font(font_file()).get_charmap())
+    if font_manager.get_font(font_manager.findfont(font_for(""))).get_char_index(ord(letter)):
+        return FONT
+    for path in sorted(font_manager.findSystemFonts(), key=lambda path: ("Regular" not in path, path)):
+        # matplotlib cannot use every font, such as one of coloured emoji.
+        with contextlib.suppress(OSError, RuntimeError):
+            if (font := ft2font.FT2Font(path)).get_char_index(ord(letter)):
+                font_manager.fontManager.addfont(path)
+                return font.family_name
+    return None

@@ -77,6 +77,7 @@ def test_logging_links_the_calibration_figures_and_registers(conformal, store):
     for uri in (
         "models:/churn/1",
         "models:/churn@champion",
+        "models:/churn/latest",
         info.model_uri,
         f"runs:/{run.info.run_id}/model",
     ):
@@ -84,6 +85,21 @@ def test_logging_links_the_calibration_figures_and_registers(conformal, store):
         pd.testing.assert_frame_equal(mc.load_model(uri).predict(X), conformal.predict(X))
     with pytest.raises(mc.InputError, match="No model was found"):
         mc.load_model("models:/churn/2")
+
+
+@pytest.mark.parametrize("example", [X.head(3), X[["x"]].head(3).to_numpy()], ids=["table", "array"])
+def test_an_input_example_is_stored_as_mlflow_stores_it(example, tmp_path):
+    rows = X if isinstance(example, pd.DataFrame) else X[["x"]].to_numpy()
+    base = encoded(LinearRegression(), "minutes") if rows is X else LinearRegression().fit(rows, HELD.minutes)
+    model = mc.calibrate(base, rows, HELD.minutes)
+    mc.save_model(model, tmp_path / "ours", input_example=example)
+    mlflow.pyfunc.save_model(
+        tmp_path / "theirs", python_model=lambda model_input: 0, input_example=example, pip_requirements=[]
+    )
+    ours, theirs = (mlflow.models.Model.load(tmp_path / each) for each in ("ours", "theirs"))
+    assert ours.saved_input_example_info == theirs.saved_input_example_info
+    for name in ("input_example.json", "serving_input_example.json"):
+        assert (tmp_path / "ours" / name).read_text() == (tmp_path / "theirs" / name).read_text()
 
 
 def test_logging_without_a_run_leaves_none_open(conformal, store):

@@ -6,6 +6,7 @@ import re
 import signal
 import threading
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -19,10 +20,11 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 PRELOAD = ["mlflow_conformal.cli.worker_start"]
+LONG = timedelta(minutes=10)
 
 
 def task(key, function, *arguments):
-    return Task(key, partial(function, *arguments), lambda code: f"killed by {-code}")
+    return Task(key, partial(function, *arguments), lambda reason: reason.partition(".")[0])
 
 
 def test_tasks_overlap_and_come_back_in_order_and_one_that_is_killed_stops_no_other(tmp_path):
@@ -34,8 +36,8 @@ def test_tasks_overlap_and_come_back_in_order_and_one_that_is_killed_stops_no_ot
         *(task(str(number), os.getpid) for number in range(6)),
         task("c", (tmp_path / "last").write_text, "done"),
     ]
-    first, killed, in_turn, *processes, last = in_parallel(tasks, 2, threading.Event(), PRELOAD)
-    assert (first, killed, in_turn, last) == (None, "killed by 9", True, 4)
+    first, killed, in_turn, *processes, last = in_parallel(tasks, 2, threading.Event(), PRELOAD, LONG)
+    assert (first, killed, in_turn, last) == (None, "Its process ended with code -9", True, 4)
     assert len(set(processes)) == 1
     with pytest.raises(ProcessLookupError):
         os.kill(processes[0], 0)
@@ -44,7 +46,7 @@ def test_tasks_overlap_and_come_back_in_order_and_one_that_is_killed_stops_no_ot
 def test_after_a_stop_the_tasks_under_way_finish_and_no_other_begins():
     stop, results = threading.Event(), []
     tasks = [task("a", abs, -1), task("b", time.sleep, 2), *(task("b", abs, -2) for _ in range(3))]
-    for result in in_parallel(tasks, 2, stop, PRELOAD):
+    for result in in_parallel(tasks, 2, stop, PRELOAD, LONG):
         stop.set()
         results.append(result)
     assert results == [1, None]

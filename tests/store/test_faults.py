@@ -6,13 +6,15 @@ import os
 import pytest
 import sqlalchemy
 from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
-from mlflow_conformal.flavor.fetching import fetch_model
 from mlflow_conformal.store import connection
 from tests.support.crashing import lightened
 from tests.support.histories import days, watched
+from tests.support.receiver import receiving
 from tests.support.relay import going_silent
+from tests.support.stores import using_store
 
 
 @pytest.mark.parametrize(
@@ -68,23 +70,13 @@ def test_a_server_that_goes_silent_is_waited_for_once(server):
             assert len(waited) == 1, waited
 
 
-@pytest.mark.slow
-def test_a_models_other_files_are_not_waited_for_once_one_has_failed(server):
-    model = watched()
-    with (
-        going_silent(server, 10**6, ending=".py") as relay,
-        pytest.raises(mc.JobError, match="did not answer"),
-        connection.store_errors(),
-    ):
-        fetch_model(model.uri)
-    # Of about a hundred, eight are fetched at a time.
-    assert 1 <= sum(request.endswith(".py") for request in relay.seen) <= 8
-
-
-def test_one_call_gives_up_within_a_minute(store):
-    with connection.store_errors():
-        retries, seconds = (
-            int(os.environ[f"MLFLOW_HTTP_REQUEST_{each}"]) for each in ("MAX_RETRIES", "TIMEOUT")
-        )
-    # MLflow pauses up to 2 ** n + 1 seconds before its nth retry, but for the first.
-    assert (retries + 1) * seconds + sum(2**n + 1 for n in range(2, retries + 1)) < 55
+def test_a_server_that_limits_requests_is_waited_for(monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
+    # The first contact is tried twice, and then a call gets through at its eighth try.
+    with receiving(*[429] * 9, 404, otherwise=429) as server, using_store(server.url):
+        with connection.store_errors(), pytest.raises(MlflowException, match="404"):
+            connection.client().get_experiment("1")
+        with pytest.raises(mc.JobError, match="still limits this account's"), connection.store_errors():
+            connection.client().get_experiment("1")
+        assert len(server.requests) == 20

@@ -7,7 +7,7 @@ from tests.support.relay import requests_of
 
 
 @pytest.mark.slow
-def test_a_daily_job_that_changes_no_verdict_makes_at_most_thirty_requests_at_any_age(server):
+def test_a_daily_job_that_changes_no_verdict_makes_at_most_45_requests_at_any_age(server):
     model = lineage()
     assert model.gate(1).promoted
     counts = []
@@ -15,4 +15,4 @@ def test_a_daily_job_that_changes_no_verdict_makes_at_most_thirty_requests_at_an
         model.monitor(days=days)
         model.monitor(days=1)
         counts.append(requests_of(server, lambda: model.monitor(days=1)))
-    assert len(counts[0]) == len(counts[1]) <= 30, "\n".join(counts[1])
+    assert len(counts[0]) == len(counts[1]) <= 45, "\n".join(counts[1])

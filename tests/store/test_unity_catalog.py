@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import mlflow
+import numpy as np
 import pytest
 import requests
 from mlflow import MlflowClient
 from mlflow.entities import Param
+from mlflow.entities.model_registry.model_version_search import ModelVersionSearch
 from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
@@ -17,6 +19,7 @@ from mlflow_conformal.monitoring.fleet import status
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.aliases import read_alias
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, add_once, open_catalog, read_params
+from mlflow_conformal.store.databricks import UNITY_ADAPTED_GROUPS
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.threshold_tags import publish_thresholds, published_thresholds
 from tests.support.crashing import without_pictures
@@ -40,9 +43,9 @@ def _in_a_workspace(address, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def register(name):
+def register(name, model=None):
     with mlflow.start_run(experiment_id=open_catalog(name).experiment_id):
-        info = mc.log_model(conformal(), name="model", registered_model_name=name, pip_requirements=[])
+        info = mc.log_model(model or conformal(), registered_model_name=name, pip_requirements=[])
     return f"models:/{name}/{info.registered_model_version}"
 
 
@@ -64,6 +67,8 @@ def test_the_stand_in_refuses_what_databricks_does():
         with pytest.raises(MlflowException, match=why):
             refused()
     assert client.get_registered_model("main.ml.rules").latest_versions is None
+    (listed,) = client.search_model_versions("name = 'main.ml.rules'")
+    assert isinstance(listed, ModelVersionSearch) and callable(listed.tags)
 
 
 def test_a_model_lives_its_whole_life_in_unity_catalog(address, capsys):
@@ -152,6 +157,50 @@ def test_corrected_thresholds_fit_the_tags_and_reach_a_served_model(monkeypatch)
 
     served = mc.load_model(ref.uri, adapt=True).predict(rows(1))
     assert (served["upper"] - served["lower"]).to_numpy() == pytest.approx(14.0)
+
+
+def test_adapt_works_up_to_its_limit_of_groups_and_is_refused_beyond():
+    def grouped(name, groups):
+        held = rows(1, each=25 * groups).assign(z=lambda frame: frame.index % groups)
+        model = mc.calibrate(conformal().base, held[["x", "z"]], held["y"], method="mondrian", by="z")
+        return register(name, model), held
+
+    uri, held = grouped("main.ml.shops", 700)
+    with pytest.raises(mc.InputError, match="300 groups under adapt in Unity Catalog"):
+        mc.monitor(uri, held, time="ts", adapt=True)
+    assert status("main.ml.shops").monitors == ()
+
+    uri, held = grouped("main.ml.fewer", UNITY_ADAPTED_GROUPS)
+    mc.monitor(uri, held, time="ts", adapt=True)
+    values, now = np.random.default_rng(0).random((2, UNITY_ADAPTED_GROUPS + 1)) / 1e5, datetime.now(UTC)
+    longest = tuple(
+        Threshold(now + timedelta(days=day - 0.5), tuple(each)) for day, each in enumerate(values)
+    )
+    publish_thresholds(resolve(uri), longest, 10**15)
+    assert published_thresholds(resolve(uri)) == longest
+    assert len(MlflowClient().get_model_version("main.ml.fewer", "1").tags) <= 40
+
+
+def test_status_works_beside_a_model_that_was_only_trained(capsys):
+    register("main.ml.older")
+    MlflowClient().create_registered_model("main.ml.strangers")
+    MlflowClient().create_model_version("main.ml.strangers", "models:/main.ml.older/1")
+    rows(2).to_csv("rows.csv", index=False)
+    assert command(capsys, "train", "rows.csv", "--target", "y", "--name", "main.ml.fresh")[0] == 0
+    mc.monitor("models:/main.ml.older/1", rows(2), time="ts")
+    _, out, errors = command(capsys, "status")
+    assert ("models:/main.ml.older/1" in out, errors) == (True, "")
+
+
+def test_an_open_alert_on_a_version_without_an_alias_stops_no_other_job():
+    first, second = register("main.ml.unaliased"), register("main.ml.unaliased")
+    notices = []
+    assert mc.monitor(first, rows(2, noise=3), time="ts", on_alert=notices.append).status == "alert"
+    assert mc.monitor(second, rows(2), time="ts", on_alert=notices.append).status == "ok"
+    assert {each.alert.state for each in notices} == {"firing"}
+    MlflowClient().delete_model_version("main.ml.unaliased", "1")
+    mc.monitor(second, rows(3), time="ts", on_alert=notices.append)
+    assert notices[-1].alert.state == "resolved"
 
 
 def test_the_prefix_names_a_folder_of_the_workspace(monkeypatch):

@@ -1,4 +1,4 @@
-"""A stand-in for a Databricks workspace, which MLflow's own Databricks and Unity Catalog clients talk to.
+"""A stand-in for a Databricks workspace, which MLflow's own clients talk to through Databricks' SDK.
 
 Tracking is MLflow's real server behind Databricks' documented rules on paths and quotas. The registry is
 written here, from the client's protocol and the documented rules on names, tags and searches. Runs keep their
@@ -42,7 +42,7 @@ def running_workspace(database, folder):
             patch.setenv("DATABRICKS_TOKEN", "only for this test")
             # No profile of the developer's is read, and the SDK looks for no other way to sign in.
             patch.setenv("DATABRICKS_CONFIG_FILE", str(folder / "absent"))
-            patch.setenv("MLFLOW_ENABLE_DB_SDK", "false")
+            patch.setenv("DATABRICKS_AUTH_TYPE", "pat")
             with using_store("databricks"):
                 yield address
     finally:

@@ -13,8 +13,8 @@ from typing import Annotated
 import typer
 
 from mlflow_conformal.cli import controls, demo, fleet_status, gating, monitoring, scheduling, training, ui
-from mlflow_conformal.cli.garbage import spare_libraries
-from mlflow_conformal.cli.output import complain, print_json, say
+from mlflow_conformal.cli.flags import with_timeout
+from mlflow_conformal.cli.output import print_error, say
 from mlflow_conformal.errors import InputError, JobError
 
 DEBUG_VARIABLE = "MLFLOW_CONFORMAL_DEBUG"
@@ -45,8 +45,8 @@ for command in (
     controls.retire,
     ui.ui,
 ):
-    app.command()(command)
-app.command("test-alert")(monitoring.send_test_alert)
+    app.command()(with_timeout(command))
+app.command("test-alert")(with_timeout(monitoring.send_test_alert))
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,7 +74,8 @@ def prepare_process() -> None:
         if "MLFLOW_LOGGING_LEVEL" not in os.environ:
             # Whichever logger a library uses, and however MLflow's migrations configure it anew.
             logging.disable(logging.WARNING)
-    spare_libraries()
+    # Python would search the libraries' million objects for cycles again and again as they load.
+    gc.set_threshold(100_000)
 
 
 def main() -> None:
@@ -95,10 +96,8 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         if os.environ.get(DEBUG_VARIABLE):
             raise
-        text, code = _described(error), 2 if isinstance(error, InputError) else 1
-        complain(f"Error: {text}")
-        if "--json" in arguments:
-            print_json({"error": text, "exit_code": code})
+        code = 2 if isinstance(error, InputError) else 1
+        print_error(_described(error), code, json="--json" in arguments)
         return code
     return 0
 

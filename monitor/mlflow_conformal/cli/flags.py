@@ -1,18 +1,46 @@
-"""A command's flags, made from groups of options."""
+"""A command's flags, made from groups of options, and ``--timeout``."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import Field
+from datetime import timedelta
 from typing import Annotated, Any, get_args, get_origin
 
 from typer import Option
 
+from mlflow_conformal import watchdog
+from mlflow_conformal.cli.output import give_up
+from mlflow_conformal.durations import parse_duration
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.declaring import declared, is_required
 
 Command = Callable[..., None]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
+Timeout = Annotated[str, Option(help="Give up after this long without progress.", metavar="SPAN")]
+TIMEOUT = "10min"
+
+
+def with_timeout(command: Command) -> Command:
+    """Run a command under the watchdog, unless it takes ``timeout`` and applies that itself."""
+    own = inspect.signature(command).parameters
+    if "timeout" in own:
+        return command
+
+    @functools.wraps(command)
+    def run(*, timeout: str, **values: Any) -> None:
+        on_stall = functools.partial(give_up, json=bool(values.get("json")))
+        with watchdog.watching(span_of_a_second_or_more(timeout, "timeout"), on_stall):
+            command(**values)
+
+    flag = inspect.Parameter("timeout", inspect.Parameter.KEYWORD_ONLY, default=TIMEOUT, annotation=Timeout)
+    return _taking(run, [*own.values(), flag])
+
+
+def span_of_a_second_or_more(text: str, setting: str) -> timedelta:
+    if (span := parse_duration(text, setting)) < timedelta(seconds=1):
+        raise InputError(f"{setting} must be a second or more, got {text!r}. Try 1h.")
+    return span
 
 
 def with_flags(*groups: type, unfilled: type | None = None) -> Callable[[Command], Command]:
@@ -32,12 +60,15 @@ def with_flags(*groups: type, unfilled: type | None = None) -> Callable[[Command
         own = list(inspect.signature(command).parameters.values())[:-1]
         first = sum(each.kind is not each.KEYWORD_ONLY for each in own)
         made = [_parameter(each, group is not unfilled) for group in groups for each in declared(group)]
-        parameters = [*own[:first], *made, *own[first:]]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
-        return run
+        return _taking(run, [*own[:first], *made, *own[first:]])
 
     return decorate
+
+
+def _taking(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    return command
 
 
 def _parameter(option: Field[Any], defaults: bool) -> inspect.Parameter:

@@ -1,13 +1,17 @@
 """Text for the terminal: results on standard output, progress and errors on standard error."""
 
 import json
+import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import typer
+
+from mlflow_conformal import watchdog
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+[%x]?|-?")
@@ -17,6 +21,7 @@ _COLOURS = {
     **dict.fromkeys(("over", "high", "pending", "insufficient", "warning"), "yellow"),
 }
 _SECONDS_BETWEEN_PIPED_UPDATES = 10
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def _inert(text: str) -> str:
@@ -34,6 +39,22 @@ def complain(text: str) -> None:
 
 def print_json(document: Mapping[str, object]) -> None:
     typer.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_error(text: str, code: int, *, json: bool) -> None:
+    complain(f"Error: {text}")
+    if json:
+        print_json({"error": text, "exit_code": code})
+
+
+def give_up(reason: str, *, json: bool) -> None:
+    """End this process with an error, whatever its other threads are stuck in."""
+    # What they are stuck in may be the output itself.
+    threading.Timer(2, os._exit, [1]).start()
+    if sys.__stderr__ and sys.__stderr__.isatty():
+        print(_SHOW_CURSOR, file=sys.__stderr__)
+    print_error(reason, 1, json=json)
+    os._exit(1)
 
 
 def print_notes(notes: Iterable[str]) -> None:
@@ -67,12 +88,18 @@ def progress() -> Iterator[Callable[[str], None]]:
         from rich.text import Text
 
         with Console(stderr=True).status("Starting") as status:
-            yield lambda text: status.update(Text(_inert(text)))
+
+            def spin(text: str) -> None:
+                watchdog.progressed(text)
+                status.update(Text(_inert(text)))
+
+            yield spin
         return
     shown = time.monotonic()
 
     def show(text: str) -> None:
         nonlocal shown
+        watchdog.progressed(text)
         if time.monotonic() - shown >= _SECONDS_BETWEEN_PIPED_UPDATES:
             shown = time.monotonic()
             complain(text)

@@ -6,17 +6,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
-from mlflow_conformal.cli.flags import Json
+from mlflow_conformal.cli.flags import TIMEOUT, Json, Timeout, span_of_a_second_or_more
 from mlflow_conformal.cli.fleet_status import titled
 from mlflow_conformal.cli.monitoring import print_alerts
 from mlflow_conformal.cli.output import complain, print_json, print_notes, progress, say
-from mlflow_conformal.durations import parse_duration
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.text import counted
 
@@ -34,13 +34,13 @@ def run(
         Option(help="How many models to monitor at once. Default: up to 8.", min=1, max=64, metavar="N"),
     ] = None,
     json: Json = False,
+    timeout: Timeout = TIMEOUT,
 ) -> None:
     """Run every monitor in a file, once or on a schedule."""
+    one_pass = partial(_one_pass, file, workers, span_of_a_second_or_more(timeout, "timeout"), json=json)
     if every is None:
-        raise typer.Exit(_one_pass(file, None, workers, threading.Event(), json=json))
-    interval = parse_duration(every, "every")
-    if interval < timedelta(seconds=1):
-        raise InputError(f"every must be a second or more, got {every!r}. Try 1h.")
+        raise typer.Exit(one_pass(None, threading.Event()))
+    interval = span_of_a_second_or_more(every, "every")
     if json:
         raise InputError("--json prints one document, so it cannot go with --every. Use `status --json`.")
     with _stop_on_signals() as stop:
@@ -48,7 +48,7 @@ def run(
         while not stop.is_set():
             began = time.monotonic()
             try:
-                _one_pass(file, interval, workers, stop, json=False)
+                one_pass(interval, stop)
             except InputError as error:
                 # The file is read on every pass, and a slip in editing it must not end the loop.
                 if first:
@@ -71,7 +71,13 @@ def _stop_on_signals() -> Iterator[threading.Event]:
 
 
 def _one_pass(
-    file: Path, every: timedelta | None, workers: int | None, stop: threading.Event, *, json: bool
+    file: Path,
+    workers: int | None,
+    timeout: timedelta,
+    every: timedelta | None,
+    stop: threading.Event,
+    *,
+    json: bool,
 ) -> int:
     from mlflow_conformal.monitoring.schedule import load_monitors, run_pass, worst_exit_code
 
@@ -79,7 +85,7 @@ def _one_pass(
     with progress() as show:
         entries, preload = load_monitors(file), [f"{__package__}.worker_start"]
         for outcome in run_pass(
-            entries, file.parent, every, show, workers=workers, stop=stop, preload=preload
+            entries, file.parent, every, show, workers=workers, timeout=timeout, stop=stop, preload=preload
         ):
             outcomes.append(outcome)
             _print_outcome(outcome, json=json)

@@ -7,11 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from mlflow_conformal import watchdog
+from mlflow_conformal.cli.flags import TIMEOUT, Timeout, span_of_a_second_or_more
 from mlflow_conformal.cli.output import progress, say
 from mlflow_conformal.errors import InputError, JobError
 
@@ -24,9 +27,12 @@ _LIGHT = {
 }
 
 
-def ui(port: Annotated[int, Option(help="The local port to serve on.", min=1, max=65_535)] = 5000) -> None:
+def ui(
+    port: Annotated[int, Option(help="The local port to serve on.", min=1, max=65_535)] = 5000,
+    timeout: Timeout = TIMEOUT,
+) -> None:
     """Open the store in MLflow's UI, on this machine only."""
-    store = os.environ["MLFLOW_TRACKING_URI"]
+    store, patience = os.environ["MLFLOW_TRACKING_URI"], span_of_a_second_or_more(timeout, "timeout")
     if store.startswith(("http://", "https://")):
         from mlflow_conformal.store.links import registry_url
 
@@ -38,18 +44,7 @@ def ui(port: Annotated[int, Option(help="The local port to serve on.", min=1, ma
         )
     if _answers(port):
         raise InputError(f"Port {port} is in use. Choose another with --port.")
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        _HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    command = [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}", "--workers=1"]
     # In the environment, a database's password stays out of the list of processes.
     stores = {
         "MLFLOW_BACKEND_STORE_URI": store,
@@ -62,17 +57,20 @@ def ui(port: Annotated[int, Option(help="The local port to serve on.", min=1, ma
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as server:
-        _serve(server, port)
+        _serve(server, port, patience)
 
 
-def _serve(server: subprocess.Popen[bytes], port: int) -> None:
+def _serve(server: subprocess.Popen[bytes], port: int, timeout: timedelta) -> None:
     from mlflow_conformal.store.links import registry_url
 
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress() as show:
             show("Starting MLflow")
+            deadline = time.monotonic() + timeout.total_seconds()
             while server.poll() is None and not _answers(port):
+                if time.monotonic() > deadline:
+                    raise JobError(watchdog.stalled(timeout, "MLflow's server to start"))
                 time.sleep(0.2)
         if server.poll() is None:
             say(f"Open {registry_url(f'http://{_HOST}:{port}')}")

@@ -23,6 +23,7 @@ _BUNDLED = (
     "spellings.py",
     "alerts.py",
     "durations.py",
+    "watchdog.py",
 )
 _BUNDLED_FOLDERS = ("columns", "flavor", "model", "options", "stats")
 _ALWAYS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "scikit-learn", "scipy", "threadpoolctl")

@@ -2,32 +2,30 @@
 
 import atexit
 import contextlib
-import copy
 import hashlib
 import os
+import posixpath
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import mlflow.artifacts
 from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.file_utils import local_file_uri_to_path
-from mlflow.utils.uri import is_local_uri
 
-from mlflow_conformal import limits
+from mlflow_conformal import limits, watchdog
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 
-_PROGRESS_BAR = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
+REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
+# A missing alias has a code of its own.
 _ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
-_DOWNLOADS_AT_ONCE = 8
 
 
 def lasting_folder() -> Path:
@@ -48,7 +46,7 @@ def fetch_model(uri: str) -> Path:
     A job that loads one model again and again keeps one copy of it.
     """
     with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
-        folder = fetch(uri, "", Path(scratch))
+        folder = ModelFiles(uri, Path(scratch)).whole()
         if not (folder.is_relative_to(scratch) and (folder / layout.MLMODEL).is_file()):
             return folder
         kept = _downloads() / _content_digest(folder)
@@ -69,55 +67,77 @@ def _content_digest(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
-def fetch(uri: str, part: str, into: Path) -> Path:
-    """Return the local path of one file or folder of a model, or of all of it if ``part`` is empty."""
-    if is_local_uri(uri, is_tracking_or_registry_uri=False):
-        return Path(local_file_uri_to_path(uri), part).absolute()
-    with _fetching(uri):
-        # This call would take what follows an @ in a model's name for an alias.
-        if not (part or is_version(uri)):
-            fetched = mlflow.artifacts.download_artifacts(uri, dst_path=str(into))
-        else:
-            fetched = _download(get_artifact_repository(uri), part, into)
-    # For a run without that model, MLflow 3.0 answers None where later versions raise.
-    return Path(fetched or into / part)
-
-
-def is_version(uri: str) -> bool:
-    return re.fullmatch(r"models:/[^/]+/\d+", uri) is not None
-
-
 class ModelFiles:
-    """Single files of a model, each fetched once. With its bundled code, a whole model is over a hundred."""
+    """A model's files and folders, each fetched once. Most of a whole model's files are its bundled code."""
 
     def __init__(self, uri: str, scratch: Path) -> None:
         self.uri, self._scratch = uri, scratch
 
-    def get(self, path: str) -> Path:
-        if not is_version(self.uri):
-            return fetch(self.uri, path, self._scratch)
-        if not (local := self._scratch / path).exists():
-            with _fetching(self.uri):
-                download_file(self._repository, path, self._scratch)
+    def get(self, part: str) -> Path:
+        if folder := _on_disk(self.uri):
+            return folder / part
+        if not (local := self._scratch / part).exists():
+            with _fetching(self.uri), tempfile.TemporaryDirectory(dir=self._scratch) as aside:
+                # Where in that folder it lands depends on the kind of address.
+                if (fetched := download(self._location, part, Path(aside))).exists():
+                    fetched.rename(local)
         return local
 
-    def folder(self, name: str, files: Iterable[str]) -> Path:
-        """Return a folder with some of its files. Whoever reads it says which is missing."""
-        if not is_version(self.uri):
-            return self.get(name)
-        for file in files:
-            with contextlib.suppress(InputError):
-                self.get(f"{name}/{file}")
-        return self._scratch / name
+    def whole(self) -> Path:
+        with _fetching(self.uri):
+            # MLflow would take what follows an @ in a model's name for an alias.
+            where = self._location if re.fullmatch("models:/.*@.*/.+", self.uri) else self.uri
+            return _on_disk(self.uri) or download(where, "", self._scratch)
 
     @cached_property
-    def _repository(self) -> Any:
-        if not mlflow.get_registry_uri().startswith("http"):
-            return get_artifact_repository(self.uri).repo
-        # The same on a server, less one request.
-        return get_artifact_repository(
-            models_client().get_model_version_download_uri(*self.uri.split("/")[1:])
-        )
+    def _location(self) -> str:
+        """The address to which a part's name can be added. An alias is read once, as it may move."""
+        if not self.uri.startswith("models:/"):
+            return self.uri
+        if (version := pin_version(self.uri)) is None:
+            return str(mlflow.MlflowClient().get_logged_model(self.uri.split("/")[1]).artifact_location)
+        # These registries hand out the keys to a version's storage only when it is asked for by name.
+        if mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+            return version
+        return str(mlflow.MlflowClient().get_model_version_download_uri(*version.split("/")[1:]))
+
+
+def _on_disk(uri: str) -> Path | None:
+    if (address := urlsplit(uri)).scheme == "file":
+        return Path(url2pathname(address.path)).absolute()
+    # One letter is a drive.
+    return Path(uri).absolute() if len(address.scheme) < 2 else None
+
+
+def download(location: str, part: str, into: Path) -> Path:
+    """Download a file or a folder from under an address of artifacts, and return its local path."""
+    address, mark, query = location.partition("?")
+    source = posixpath.join(address, part) + mark + query if part else location
+    # MLflow's bar writes a line for each file into a job's log, so it is shown only when asked for.
+    with unless_set({"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
+        # MLflow 3.0 answers None where later versions raise.
+        return Path(mlflow.artifacts.download_artifacts(source, dst_path=str(into)) or into / part)
+
+
+def pin_version(uri: str) -> str | None:
+    """Return the URI by number of the version that ``uri`` means now; None if it is not of a version."""
+    if (parts := REGISTERED.fullmatch(uri)) is None:
+        return None
+    name, version = parts["name"], parts["version"]
+    with _fetching(uri):
+        if parts["alias"]:
+            version = mlflow.MlflowClient().get_model_version_by_alias(name, parts["alias"]).version
+        elif not version.isdecimal():
+            newest = mlflow.MlflowClient().get_registered_model(name).latest_versions or ()
+            staged = [each for each in newest if version.lower() in ("latest", each.current_stage.lower())]
+            if not staged:
+                raise InputError(f"No model was found at {uri!r}: {name!r} has no such version.")
+            version = max(int(each.version) for each in staged)
+    return f"models:/{name}/{version}"
+
+
+def in_unity_catalog(registry: str | None = None) -> bool:
+    return str(registry or mlflow.get_registry_uri()).partition(":")[0] == "databricks-uc"
 
 
 _open_files: ContextVar[ModelFiles | None] = ContextVar("files", default=None)
@@ -137,82 +157,39 @@ def model_files(uri: str) -> Iterator[ModelFiles]:
             _open_files.reset(token)
 
 
-def models_client() -> Any:
-    """Return a client that does not spend a request, before each call, on asking if a model is a prompt."""
-    client: Any = mlflow.MlflowClient()
-    client._raise_if_prompt = lambda name: None
-    return client
-
-
-def download_file(repository: Any, path: str, into: Path) -> Any:
-    """Download a file, without the request by which MLflow would ask if it is a folder."""
-    repository = copy.copy(repository)
-    repository._is_directory = lambda path: False
-    # MLflow caches the repository with its threads, for which a forked process would wait for ever.
-    with ThreadPoolExecutor(1) as repository.thread_pool:
-        return repository.download_artifacts(path, str(into))
-
-
 @contextlib.contextmanager
 def _fetching(uri: str) -> Iterator[None]:
     try:
-        with _without_progress_bar():
+        with watchdog.waiting_for(f"MLflow to hand over {uri if REGISTERED.fullmatch(uri) else 'a model'}"):
             yield
     except MlflowException as error:
-        if not is_absent(error):
+        # MLflow 3.0 gives a missing local file no code of its own.
+        if not (is_absent(error) or "[Errno 2]" in error.message):
             raise
         raise InputError(f"No model was found at {uri!r}: {error.message}") from error
 
 
 def is_absent(error: MlflowException) -> bool:
-    # MLflow 3.0 gives a missing local file no code of its own.
-    return error.error_code in _ABSENT or "[Errno 2]" in error.message
+    """Whether an error says that the thing asked for does not exist."""
+    return error.error_code in _ABSENT
+
+
+@contextlib.contextmanager
+def unless_set(variables: Mapping[str, str]) -> Iterator[None]:
+    """Give MLflow settings for a while, but for those that the user has chosen."""
+    unset = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def describe(uri: str) -> Any:
     """Return MLflow's description of a model, without fetching the rest of it."""
     with model_files(uri) as files:
         return read_mlmodel(files.get(layout.MLMODEL), uri)
-
-
-def _download(repository: Any, part: str, into: Path) -> Any:
-    """MLflow would wait out a silent server once for each of a model's files, even after it has raised."""
-    # The repository of a model or a run hands the work to that of its storage.
-    storage = repository
-    while hasattr(storage, "repo"):
-        storage = storage.repo
-    with _UntilFirstFailure(_DOWNLOADS_AT_ONCE) as storage.thread_pool:
-        return repository.download_artifacts(part, str(into))
-
-
-class _UntilFirstFailure(ThreadPoolExecutor):
-    """Threads whose waiting tasks fail as soon as one task has."""
-
-    failure: Exception | None = None
-
-    def submit(self, task: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        def run() -> Any:
-            if self.failure:
-                raise self.failure
-            try:
-                return task(*arguments, **keywords)
-            except Exception as error:
-                self.failure = error
-                raise
-
-        return super().submit(run)
-
-
-@contextlib.contextmanager
-def _without_progress_bar() -> Iterator[None]:
-    """MLflow's bar writes a line for each file into a job's log, so it is shown only when asked for."""
-    unset = _PROGRESS_BAR not in os.environ
-    os.environ.setdefault(_PROGRESS_BAR, "false")
-    try:
-        yield
-    finally:
-        if unset:
-            os.environ.pop(_PROGRESS_BAR, None)
 
 
 def read_mlmodel(path: Path, uri: str) -> Any:
@@ -243,7 +220,8 @@ def our_flavor(described: Any, uri: str) -> dict[str, Any] | None:
         return None
     flavor = described.flavors[layout.FLAVOR]
     version = flavor.get("format_version") if isinstance(flavor, dict) else None
-    if not isinstance(version, int) or not isinstance(flavor.get("parts"), dict):
+    parts = flavor.get("parts") if isinstance(version, int) else None
+    if not (version and isinstance(parts, dict) and all(isinstance(each, dict) for each in parts.values())):
         raise InputError(f"The {layout.MLMODEL} file of {uri!r} is damaged. Log the model again.")
     if version > layout.VERSION:
         raise InputError(

@@ -13,13 +13,10 @@ from typing import Any
 
 import mlflow
 from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
 from mlflow.models import Model
-from mlflow.store.artifact.utils.models import get_model_name_and_version
-from mlflow.utils.uri import is_databricks_unity_catalog_uri
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import describe, is_absent
+from mlflow_conformal.flavor.fetching import describe, in_unity_catalog, pin_version
 from mlflow_conformal.flavor.published import schedule_of
 from mlflow_conformal.model.adaptation import Schedule, Threshold, in_force
 
@@ -104,7 +101,7 @@ class ThresholdFollower:
 
     def _only_version(self, client: MlflowClient) -> Any:
         """MLflow hands a pyfunc its files, and not the name that they were asked for by."""
-        if is_databricks_unity_catalog_uri(self.registry):
+        if in_unity_catalog(self.registry):
             raise InputError(
                 "adapt needs to know which registered version this model is, and Unity Catalog cannot be "
                 f"searched for it. Set {VERSION_VARIABLE}=models:/NAME/VERSION."
@@ -132,17 +129,6 @@ class ThresholdFollower:
             )
         # Some registries leave the tags out of a search's results.
         return client.get_model_version(*own[0])
-
-
-def pin_version(uri: str) -> str | None:
-    """Return the URI by number of the version that ``uri`` means now; None if it is not of a version."""
-    try:
-        found = get_model_name_and_version(MlflowClient(), uri) if uri.startswith("models:/") else ()
-    except MlflowException as error:
-        if not is_absent(error):
-            raise
-        raise InputError(f"No model was found at {uri!r}: {error.message}") from error
-    return "models:/{}/{}".format(*found) if len(found) == 2 else None
 
 
 def _follow(followed: "weakref.ref[ThresholdFollower]", period: float, answered: threading.Event) -> None:

@@ -11,12 +11,11 @@ from typing import Any
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import layout
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
 from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
 from mlflow_conformal.flavor.trust import is_trusted
 from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.stored import read_json
+from mlflow_conformal.stored import FORMAT, read_json
 
 BaseEntry = dict[str, Any]
 """What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
@@ -29,12 +28,9 @@ _XGBOOST_FILE, _LIGHTGBM_FILE, _SKOPS_FILE, _PICKLE_FILE = (
 )
 _CATBOOST_FILE, _DETAILS_FILE, _PYFUNC_FOLDER = "model.cbm", "details.json", "pyfunc"
 _CATBOOST_CLASSES = ("CatBoost", "CatBoostClassifier", "CatBoostRegressor")
-# Version 2 of details.json brought the origins of the features of ``train``.
-_NEWEST_DETAILS = 2
 _XGBOOST_CLASSES = ("Booster", "XGBClassifier", "XGBRegressor", "XGBRFClassifier", "XGBRFRegressor")
 _LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
 _OPTIONAL_LIBRARIES = ("catboost", "lightgbm", "xgboost")
-_CODE_SWITCHES = ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
 
 
 class _NeedsPickleError(Exception):
@@ -71,19 +67,6 @@ def read_base(entry: Mapping[str, Any], folder: Path) -> Any:
         ) from error
 
 
-def base_files(entry: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """Return the files that ``read_base`` reads, or None if it takes a whole folder that must then last."""
-    return {
-        "catboost": (_CATBOOST_FILE,),
-        "lightgbm": (_LIGHTGBM_FILE,) if entry.get("class") == "Booster" else (_LIGHTGBM_FILE, _SKOPS_FILE),
-        "outputs": (_DETAILS_FILE,),
-        "pickle": (_PICKLE_FILE,),
-        "skops": (_SKOPS_FILE,),
-        "trees": (_XGBOOST_FILE, _DETAILS_FILE),
-        "xgboost": (_XGBOOST_FILE,),
-    }.get(str(entry.get("format")))
-
-
 def _write_safely(model: Any, folder: Path) -> BaseEntry:
     library, name = type(model).__module__.partition(".")[0], type(model).__name__
     if isinstance(model, Trees):
@@ -104,21 +87,17 @@ def _write_safely(model: Any, folder: Path) -> BaseEntry:
 
 
 def _write_details(folder: Path, **details: Any) -> None:
-    (folder / _DETAILS_FILE).write_text(
-        json.dumps({"format_version": layout.VERSION, **details}, allow_nan=False)
-    )
+    (folder / _DETAILS_FILE).write_text(json.dumps({"format_version": FORMAT, **details}, allow_nan=False))
 
 
 def _read_details(folder: Path) -> dict[str, Any]:
-    return read_json((folder / _DETAILS_FILE).read_bytes(), f"{folder.name}/{_DETAILS_FILE}", _NEWEST_DETAILS)
+    return read_json((folder / _DETAILS_FILE).read_bytes(), f"{folder.name}/{_DETAILS_FILE}")
 
 
 def _write_trees(model: Trees, folder: Path) -> BaseEntry:
     model.booster.save_model(folder / _XGBOOST_FILE)
     own = {name: getattr(model, name) for name in ("classes", "offset", "scale") if hasattr(model, name)}
-    if model.encoding.origins:
-        own |= {"origins": model.encoding.origins, "format_version": _NEWEST_DETAILS}
-    _write_details(folder, features=model.encoding.features, levels=model.encoding.levels, **own)
+    _write_details(folder, **vars(model.encoding), **own)
     return {"format": "trees", "libraries": ["xgboost"]}
 
 
@@ -248,12 +227,15 @@ def _write_pickle(model: Any, folder: Path) -> BaseEntry:
 def _read_pickle(entry: Mapping[str, Any], folder: Path) -> Any:
     import cloudpickle
 
-    for switch in _CODE_SWITCHES:
-        if os.environ.get(switch, "").lower() in ("false", "0"):
-            raise InputError(
-                f"The base model is a pickle, which {switch} forbids. Unset it if you trust the model."
-            )
+    require_code_allowed("The base model is a pickle", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
     return cloudpickle.loads((folder / _PICKLE_FILE).read_bytes())
+
+
+def require_code_allowed(why: str, *other_switches: str) -> None:
+    """Obey MLflow's switches against running a model's code."""
+    for switch in ("MLFLOW_ALLOW_MODEL_CODE_EXECUTION", *other_switches):
+        if os.environ.get(switch, "").lower() in ("false", "0"):
+            raise InputError(f"{why}, which {switch} forbids. Unset it if you trust the model.")
 
 
 _READERS: dict[str, Callable[[Mapping[str, Any], Path], Any]] = {

@@ -1,6 +1,6 @@
 """The names inside a saved model. Stored models rely on them, so none may change."""
 
-# Of the flavor's entry in MLmodel, and of a base model's details.json.
+# Of the flavor's entry in MLmodel.
 VERSION = 1
 FLAVOR = "conformal"
 LOADER = "mlflow_conformal.flavor"

@@ -1,32 +1,29 @@
 """Load a saved model, or only its calibration."""
 
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlflow.utils.model_utils import _add_code_from_conf_to_system_path
-
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 from mlflow_conformal.flavor.fetching import (
+    ModelFiles,
     describe,
-    fetch,
     fetch_model,
-    is_version,
     model_files,
     our_flavor,
+    pin_version,
     read_mlmodel,
 )
-from mlflow_conformal.flavor.following import ThresholdFollower, pin_version
-from mlflow_conformal.flavor.formats import base_files, read_base
+from mlflow_conformal.flavor.following import ThresholdFollower
+from mlflow_conformal.flavor.formats import read_base, require_code_allowed
 from mlflow_conformal.flavor.serving import PyfuncAdapter
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-
-_SPEC_FILES: tuple[str, ...] = (storage.SPEC_FILE, storage.ARRAYS_FILE)
 
 
 def load_model(
@@ -57,27 +54,18 @@ def load_model(
 
 
 def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalModel, Any]:
+    if dst_path:
+        return _read_folder(uri, ModelFiles(uri, Path(dst_path)).whole())
     with model_files(uri) as files:
-        if dst_path:
-            return _read_folder(uri, fetch(uri, "", Path(dst_path)))
-        if is_version(uri) and (needed := _needed_files(our_flavor(describe(uri), uri))) is not None:
-            for folder, inside in needed.items():
-                files.folder(folder, inside)
-            return _read_folder(uri, files.get(layout.MLMODEL).parent)
-    return _read_folder(uri, fetch_model(uri))
-
-
-def _needed_files(flavor: Mapping[str, Any] | None) -> dict[str, tuple[str, ...]] | None:
-    """Return the files that loading reads, by folder. None if the model brings code, and so must be whole."""
-    if flavor is None:
-        return {}
-    needed = {layout.SPEC: _SPEC_FILES}
-    for name in _base_folders(flavor):
-        entry = flavor["parts"].get(name)
-        if flavor.get("code") or not (inside := isinstance(entry, dict) and base_files(entry)):
-            return None
-        needed[name] = inside
-    return needed
+        flavor = our_flavor(describe(uri), uri)
+        # A model that brings code reads its files for as long as it lives.
+        if flavor and (
+            flavor.get("code") or any(each.get("format") == "pyfunc" for each in flavor["parts"].values())
+        ):
+            return _read_folder(uri, fetch_model(uri))
+        for name in (layout.SPEC, *_base_folders(flavor)) if flavor else ():
+            files.get(name)
+        return _read_folder(uri, files.get(layout.MLMODEL).parent)
 
 
 def _base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
@@ -104,13 +92,14 @@ def read_spec(model_uri: str, described: Any) -> Calibration | None:
     if our_flavor(described, model_uri) is None:
         return None
     with model_files(model_uri) as files:
-        return storage.load_spec(files.folder(layout.SPEC, _SPEC_FILES))
+        return storage.load_spec(files.get(layout.SPEC))
 
 
 def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
     spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
     if flavor.get("code"):
-        _add_code_from_conf_to_system_path(str(folder), {"code": layout.CODE})
+        require_code_allowed("The model brings code of its own")
+        sys.path.insert(0, str(folder / layout.CODE))
     base, *pair = (read_base(parts.get(name, {}), folder / name) for name in _base_folders(flavor))
     return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
 

@@ -1,7 +1,9 @@
 """Save and log a conformal model. Every file is written aside first, so that a refusal leaves nothing."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import mlflow
-from mlflow.exceptions import MlflowException
-from mlflow.models import Model
-from mlflow.models.utils import _save_example
-from mlflow.utils.uri import is_databricks_unity_catalog_uri
-from mlflow.utils.validation import _validate_logged_model_name, _validate_model_name
+import numpy as np
+import pandas as pd
+from mlflow.models import Model, convert_input_example_to_serving_input
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout, serving
+from mlflow_conformal.flavor.fetching import in_unity_catalog
 from mlflow_conformal.flavor.formats import write_base
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
 from mlflow_conformal.model.calibration import Calibration
@@ -106,7 +107,7 @@ def staged(
         )
     )
     with tempfile.TemporaryDirectory() as scratch:
-        folder, spec, described = Path(scratch), conformal.spec, Model()
+        folder, spec = Path(scratch), conformal.spec
         parts = {
             name: write_base(each, folder / name, allow_pickle=allow_pickle) for name, each in models.items()
         }
@@ -118,15 +119,25 @@ def staged(
         environment.write_environment(
             folder, environment.merged(needed, environment.requirement_lines(extra_pip_requirements))
         )
-        _save_example(described, input_example, scratch)
+        example = None if input_example is None else _write_example(input_example, folder)
         flavor = {
             "format_version": layout.VERSION,
             "parts": parts,
             "code": layout.CODE if code_paths else None,
         }
-        yield Staged(
-            folder, spec, flavor, signature or serving.signature(spec), described.saved_input_example_info
-        )
+        yield Staged(folder, spec, flavor, signature or serving.signature(spec), example)
+
+
+def _write_example(example: Any, folder: Path) -> dict[str, str]:
+    """Write an input example as MLflow's own flavors do, and return its entry in ``MLmodel``."""
+    entry = {"artifact_path": "input_example.json", "serving_input_path": "serving_input_example.json"}
+    request = convert_input_example_to_serving_input(example)
+    rows = next(iter(json.loads(request).values()))
+    (folder / entry["serving_input_path"]).write_text(request, "utf-8")
+    (folder / entry["artifact_path"]).write_text(json.dumps(rows), "utf-8")
+    if isinstance(example, pd.DataFrame):
+        return {**entry, "type": "dataframe", "pandas_orient": "split" if "columns" in rows else "values"}
+    return {**entry, "type": "ndarray" if isinstance(example, np.ndarray) else "json_object"}
 
 
 def _requirements(models: Mapping[str, Any], parts: Mapping[str, Any], inherited: Sequence[str]) -> list[str]:
@@ -138,17 +149,16 @@ def _requirements(models: Mapping[str, Any], parts: Mapping[str, Any], inherited
 
 
 def check_registered_name(name: str) -> None:
-    # Older registries take such a name, but no models:/ URI can then point to it.
-    if "/" in name:
-        raise InputError(f"The registry does not accept the name {name!r}: it must not hold '/'.")
-    if is_databricks_unity_catalog_uri(mlflow.get_registry_uri()) and name.count(".") != 2:
+    """Refuse, before any work is done, a name that the registry would refuse at the end."""
+    if not name.strip() or name == "." or re.search(r"[/:]|^\.\.", name):
+        raise InputError(
+            f"The registry does not accept the name {name!r}: it must not be blank, hold '/' or ':', or "
+            "look like a path."
+        )
+    if in_unity_catalog() and name.count(".") != 2:
         raise InputError(
             f"Unity Catalog takes a name of three parts, got {name!r}. Write CATALOG.SCHEMA.NAME."
         )
-    try:
-        _validate_model_name(name)
-    except MlflowException as error:
-        raise InputError(f"The registry does not accept the name {name!r}: {error.message}") from None
 
 
 def save_model(
@@ -222,10 +232,8 @@ def log_model(
         signature, input_example, pip_requirements, extra_pip_requirements, metadata: As in MLflow's flavors.
         params, tags, model_type, step, model_id, await_registration_for: As in MLflow's flavors.
     """
-    try:
-        _validate_logged_model_name(name)
-    except MlflowException as error:
-        raise InputError(error.message) from None
+    if name is not None and not re.fullmatch(r"""[^/:.%"']+""", name):
+        raise InputError(f"Invalid model name {name!r}: MLflow takes one without any of / : . % and quotes.")
     if registered_model_name is not None:
         check_registered_name(registered_model_name)
     with (

@@ -1,6 +1,5 @@
 """A logged model that holds only a record of another library's sets, so that it can be registered."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from mlflow.models import Model
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.fetching import fetch
+from mlflow_conformal.flavor.fetching import model_files
 from mlflow_conformal.model.foreign_sets import FOREIGN_SETS, ForeignSets
 
 
@@ -30,7 +29,7 @@ class StagedSets:
 
 
 def load_sets(uri: str) -> ForeignSets:
-    with tempfile.TemporaryDirectory() as scratch:
-        if not (path := fetch(uri, layout.SETS, Path(scratch))).is_file():
+    with model_files(uri) as files:
+        if not (path := files.get(layout.SETS)).is_file():
             raise InputError(f"{uri!r} has lost its {layout.SETS}. Register its sets again.")
         return FOREIGN_SETS.read(path.read_bytes(), f"The {layout.SETS} of {uri!r}")

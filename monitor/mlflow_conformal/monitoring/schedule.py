@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.monitoring.workers import Task, in_parallel
 from mlflow_conformal.options.declaring import declared
@@ -83,60 +84,56 @@ def run_pass(
     every: timedelta | None,
     progress: "Progress",
     *,
-    workers: int | None = None,
-    stop: threading.Event | None = None,
-    preload: Sequence[str] = (),
+    workers: int | None,
+    timeout: timedelta,
+    stop: threading.Event,
+    preload: Sequence[str],
 ) -> Iterator[Outcome]:
     """Run each monitor once, ``workers`` at a time, and yield the outcomes in order, until told to ``stop``.
 
-    Paths are relative to ``folder``. One failure does not stop the rest.
+    Paths are relative to ``folder``. A monitor that fails, or stalls for ``timeout``, stops no other.
     """
-    stop = stop or threading.Event()
     # The monitors of one model write to the same pages, and may even mean the same series.
     keys = [re.split("[/@]", entry.model.removeprefix("models:/"))[0].lower() for entry in entries]
-    workers = min(workers or _default_workers(entries), len(set(keys)))
-    if workers == 1:
-        yield from (_run(entry, folder, every, progress) for entry in entries if not stop.is_set())
-        return
+    workers = workers or _default_workers(entries)
     tasks = [
-        Task(key, partial(_run, entry, folder, every, None), partial(_killed, entry))
+        Task(key, partial(_run, entry, folder, every), partial(_failed, entry, 1))
         for key, entry in zip(keys, entries, strict=True)
     ]
-    for number, outcome in enumerate(in_parallel(tasks, workers, stop, preload), 1):
+    for number, outcome in enumerate(in_parallel(tasks, workers, stop, preload, timeout), 1):
         progress(f"{number:,} of {len(entries):,} monitors are done")
         yield outcome
 
 
 def _default_workers(entries: list[MonitorEntry]) -> int:
-    """A few monitors do not win back the seconds that workers take to start. Each would start a Spark."""
+    """Each worker takes the memory of a job, and would start a Spark of its own."""
     if any(entry.data.startswith("spark:") for entry in entries):
         return 1
     return min(max(len(entries) // _MONITORS_PER_WORKER, 1), _MOST_WORKERS)
 
 
-def _run(entry: MonitorEntry, folder: Path, every: timedelta | None, progress: "Progress | None") -> Outcome:
+def _run(entry: MonitorEntry, folder: Path, every: timedelta | None) -> Outcome:
     # Imported late, so that the workers can start while this process still has MLflow to load.
     from mlflow_conformal.monitoring.job import run_monitor
 
-    options, stream = entry.options, entry.options.windows.stream
+    options = entry.options
     try:
         if ledger := options.ledger.ledger:
             options = replace(options, ledger=replace(options.ledger, ledger=_located(ledger, folder)))
         if labels := options.labels.labels:
             options = replace(options, labels=replace(options.labels, labels=_located(labels, folder)))
         data = _located(entry.data, folder)
-        result = run_monitor(entry.model, data, options, every=every, progress=progress)
+        result = run_monitor(entry.model, data, options, every=every, progress=watchdog.progressed)
     except InputError as error:
-        return Outcome(entry.model, stream, 2, error=str(error))
+        return _failed(entry, 2, str(error))
     except Exception as error:
         cause = str(error) if isinstance(error, JobError) else f"{type(error).__name__}: {error}"
-        return Outcome(entry.model, stream, 1, error=without_secrets(cause))
-    return Outcome(entry.model, stream, result.exit_code, result)
+        return _failed(entry, 1, without_secrets(cause))
+    return Outcome(entry.model, options.windows.stream, result.exit_code, result)
 
 
-def _killed(entry: MonitorEntry, code: int) -> Outcome:
-    error = f"Its process ended with code {code}. If memory ran out, run again with fewer --workers."
-    return Outcome(entry.model, entry.options.windows.stream, 1, error=error)
+def _failed(entry: MonitorEntry, exit_code: int, error: str) -> Outcome:
+    return Outcome(entry.model, entry.options.windows.stream, exit_code, error=error)
 
 
 def _located(data: str, folder: Path) -> str:

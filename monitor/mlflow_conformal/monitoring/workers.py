@@ -1,33 +1,41 @@
 """Tasks in a few processes, with their results in order.
 
 Processes and not threads, since MLflow keeps its settings in the environment, as Python does its warnings
-filters, and since a job that exhausts its memory must take no other with it.
+filters, and since only a process can be ended when it stalls.
 """
 
 import contextlib
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from multiprocessing.connection import wait
 from typing import Any, Generic, TypeVar
+
+from mlflow_conformal import watchdog
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Task(Generic[T]):
-    """Tasks with one ``key`` run in turn. ``if_killed`` makes a result from a dead process's exit code."""
+    """Tasks with one ``key`` run in turn. ``if_ended`` makes a result from why a process stalled or died."""
 
     key: str
     run: Callable[[], T]
-    if_killed: Callable[[int], T]
+    if_ended: Callable[[str], T]
+
+
+class _StalledError(Exception):
+    """Sent by a worker in place of a result."""
 
 
 def in_parallel(
-    tasks: Sequence[Task[T]], workers: int, stop: threading.Event, preload: Sequence[str]
+    tasks: Sequence[Task[T]], workers: int, stop: threading.Event, preload: Sequence[str], timeout: timedelta
 ) -> Iterator[T]:
     """Yield the result of each task that began before ``stop``. All workers share the modules ``preload``."""
     context, waiting = _context(preload), dict(enumerate(tasks))
@@ -39,7 +47,7 @@ def in_parallel(
             taken = {tasks[number].key for _, number in busy.values()}
             for number, task in list(waiting.items()):
                 if len(busy) < workers and task.key not in taken and not stop.is_set():
-                    worker = idle.pop() if idle else _Worker(context)
+                    worker = idle.pop() if idle else _Worker(context, timeout)
                     busy[worker.pipe] = worker, number
                     # If it has died meanwhile, reading its answer will say so.
                     with contextlib.suppress(OSError):
@@ -48,10 +56,15 @@ def in_parallel(
             for pipe in wait(list(busy)) if busy else ():
                 worker, number = busy.pop(pipe)
                 try:
-                    done[number] = worker.pipe.recv()
+                    done[number] = worker.answer()
                     idle.append(worker)
+                except _StalledError as stall:
+                    worker.end()
+                    done[number] = tasks[number].if_ended(str(stall))
                 except (EOFError, OSError):
-                    done[number] = tasks[number].if_killed(worker.end())
+                    done[number] = tasks[number].if_ended(
+                        f"Its process ended with code {worker.end()}. If memory ran out, use fewer --workers."
+                    )
             unfinished = min([*waiting, *(number for _, number in busy.values())], default=len(tasks))
             yield from (done.pop(number) for number in sorted(done) if number < unfinished)
         yield from (done[number] for number in sorted(done))
@@ -72,29 +85,43 @@ def _context(preload: Sequence[str]) -> Any:
 
 
 class _Worker:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, timeout: timedelta) -> None:
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, dict(os.environ)))
+        # A process that is killed cannot remove its own temporary files.
+        self._scratch = tempfile.TemporaryDirectory(prefix="conformal-", ignore_cleanup_errors=True)
+        self._process = context.Process(
+            target=_work, args=(theirs, dict(os.environ), self._scratch.name, timeout)
+        )
         self._process.start()
         theirs.close()
+
+    def answer(self) -> Any:
+        if isinstance(answer := self.pipe.recv(), _StalledError):
+            raise answer
+        return answer
 
     def end(self) -> int:
         self._process.kill()
         self._process.join()
         self.pipe.close()
+        self._scratch.cleanup()
         return int(self._process.exitcode)
 
 
-def _work(pipe: Any, environment: Mapping[str, str]) -> None:
+def _work(pipe: Any, environment: Mapping[str, str], scratch: str, timeout: timedelta) -> None:
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = scratch
     # A terminal or a service manager signals every process, and it is for the parent to decide.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
-            pipe.send(pipe.recv()())
+            run = pipe.recv()
+            with watchdog.watching(timeout, lambda reason: pipe.send(_StalledError(reason))):
+                result = run()
+            pipe.send(result)
 
 
 def _exit_with_parent() -> None:

@@ -1,10 +1,9 @@
 """The connection to MLflow: quick failure, errors in one line, and writes that a job can do without."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,14 +16,15 @@ import sqlalchemy
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.flavor.fetching import download_file, models_client
-from mlflow_conformal.store.faults import explain, is_refusal, is_silence, without_secrets
+from mlflow_conformal.flavor.fetching import download, is_absent, unless_set
+from mlflow_conformal.store.faults import explain, is_busy, is_refusal, is_silence, without_secrets
+
+__all__ = ["is_absent"]
 
 T = TypeVar("T")
 
-# MLflow's own defaults wait a quarter of an hour for a silent server. These end a call within 51 s.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 _QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 _CONTACT_SECONDS = 6
 _FAULTS = (MlflowException, requests.RequestException, sqlalchemy.exc.DBAPIError)
@@ -49,31 +49,24 @@ class _Client:
     """MLflow's client. After one unanswered call the job's other calls fail at once, or each would wait."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        mlflow_client = models_client()
-        if name == "log_artifacts":
-            mlflow_client._tracking_client.get_run = _run_with_artifacts
-        return partial(self._call, getattr(mlflow_client, name))
+        return partial(self._call, name, getattr(MlflowClient(), name))
 
-    def download_file(self, run_id: str, path: str, into: Path) -> Any:
-        tracking: Any = MlflowClient()._tracking_client
-        tracking.get_run = _run_with_artifacts
-        return self._call(download_file, tracking._get_artifact_repo(run_id), path, into)
+    def download_file(self, run_id: str, path: str, into: Path) -> Path:
+        # Given only the run's id, MLflow would read the run again for each file.
+        run = known_run(run_id) or self.get_run(run_id)
+        return self._call("download_artifacts", download, run.info.artifact_uri, path, into)
 
     @staticmethod
-    def _call(method: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
+    def _call(name: str, method: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         job = _job.get() or _Job()
         if job.silence:
             raise job.silence
         try:
-            return method(*arguments, **keywords)
+            with waiting_for_store(f"answer {name}"):
+                return method(*arguments, **keywords)
         except _FAULTS as error:
             job.silence = error if is_silence(error) else None
             raise
-
-
-def _run_with_artifacts(run_id: str) -> Any:
-    """MLflow would read a run again to learn where its artifacts are."""
-    return known_run(run_id) or client().get_run(run_id)
 
 
 def client() -> Any:
@@ -119,10 +112,11 @@ def store_errors(first_read: Callable[[], object] | None = None) -> Iterator[lis
     token = _job.set(job := _Job())
     try:
         brief = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": str(_CONTACT_SECONDS)}
-        with _defaults(brief):
+        with unless_set(brief):
             for uri in {mlflow.get_tracking_uri(), mlflow.get_registry_uri()}:
-                _make_contact(uri, first_read if uri == mlflow.get_registry_uri() else None)
-        with _defaults(_PATIENCE | _QUIET):
+                with waiting_for_store():
+                    _make_contact(uri, first_read if uri == mlflow.get_registry_uri() else None)
+        with unless_set(_QUIET):
             yield job.notes
     except _FAULTS as error:
         raise store_failure(error) from None
@@ -166,8 +160,8 @@ def _make_contact(uri: str, read: Callable[[], object] | None) -> None:
             with closing(sqlite3.connect(path, timeout=20)) as database:
                 database.execute("PRAGMA schema_version")
     except Exception as error:
-        # A refusal to show that experiment still proves that the server is up.
-        if not is_refusal(error):
+        # A server that refuses, or asks for patience, is up. Later calls wait for it as MLflow's own do.
+        if not (is_refusal(error) or is_busy(error)):
             raise store_failure(error, uri) from None
 
 
@@ -175,20 +169,13 @@ def store_name() -> str:
     return without_secrets(mlflow.get_tracking_uri())
 
 
+def waiting_for_store(to: str = "answer") -> AbstractContextManager[None]:
+    return watchdog.waiting_for(f"the MLflow store at {store_name()} to {to}")
+
+
 def sqlite_file(uri: str) -> Path | None:
     scheme, _, path = uri.partition(":///")
     return Path(path.partition("?")[0]).resolve() if scheme == "sqlite" else None
-
-
-@contextmanager
-def _defaults(variables: dict[str, str]) -> Iterator[None]:
-    unset = {name: value for name, value in variables.items() if name not in os.environ}
-    os.environ.update(unset)
-    try:
-        yield
-    finally:
-        for name in unset:
-            os.environ.pop(name, None)
 
 
 def despite_races(write: Callable[[], T]) -> T:
@@ -204,11 +191,6 @@ def despite_races(write: Callable[[], T]) -> T:
                 raise
             time.sleep(pause)
     return write()
-
-
-def is_absent(error: MlflowException) -> bool:
-    """Whether an error says that the thing asked for does not exist. A missing alias has its own code."""
-    return error.error_code in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
 
 
 def any_run(run_id: str) -> Any:

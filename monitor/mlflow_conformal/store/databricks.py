@@ -3,20 +3,20 @@
 import re
 
 import mlflow
-from mlflow.utils.uri import is_databricks_unity_catalog_uri, is_databricks_uri
 
 from mlflow_conformal import names
+from mlflow_conformal.flavor.fetching import in_unity_catalog
+
+__all__ = ["in_unity_catalog"]
 
 PARAMS_PER_RUN = 1_600
 UNITY_TAG_LENGTH = 1_000
+# A version holds 50 tags there. Two copies of this many groups' present and next thresholds take about 30.
+UNITY_ADAPTED_GROUPS = 300
 
 
 def on_databricks() -> bool:
-    return bool(is_databricks_uri(mlflow.get_tracking_uri()))
-
-
-def in_unity_catalog() -> bool:
-    return bool(is_databricks_unity_catalog_uri(mlflow.get_registry_uri()))
+    return str(mlflow.get_tracking_uri()).partition(":")[0] == "databricks"
 
 
 def experiment_path(prefix: str) -> str:

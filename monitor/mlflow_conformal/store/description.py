@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from mlflow_conformal import names
 from mlflow_conformal.store.connection import add_note, client
+from mlflow_conformal.store.migrations.first_release import without_unmarked_note
 from mlflow_conformal.store.registry import ModelRef, read_version
 
 # MySQL and PostgreSQL refuse a longer one.
@@ -18,12 +19,6 @@ _GRAVEST_FIRST = ("Alert (critical)", "Alert", "Below target", "", "Healthy", "R
 # The marker repeats the line, so a line that somebody has edited is theirs, and stays.
 _LEAD = re.compile(
     r"^(.+)\r?\n\r?\n<!-- conformal-lead: \1 -->\s*|\s*<!-- conformal-lead: .* -->", re.MULTILINE
-)
-# A series run's description, as it was written before it had markers.
-_UNMARKED_NOTE = re.compile(
-    r"^\*\*[^*\n]+\*\* · \[Open the report\]\(\S+\)(?: · \[Model version: .*?\]\(\S+\))?(?:\n\n.*)?"
-    r"|^\*\*Superseded:\*\* this series was restated\. \[Open the current report\]\(\S+\)",
-    re.MULTILINE,
 )
 
 
@@ -55,7 +50,7 @@ def run_description(tags: Mapping[str, str], markdown: str) -> str:
     """Return a series run's description with ``markdown`` as our part of it."""
     text = tags.get(names.TAG_RUN_DESCRIPTION, "")
     if "run" not in blocks_in(text):
-        theirs = _UNMARKED_NOTE.sub("", text, count=1).strip()
+        theirs = without_unmarked_note(text)
         # MLflow folds a run's description to four lines, and ours has the links.
         text = "\n\n".join(filter(None, [with_block("", "run", markdown), theirs]))
     return fitted(with_block(text, "run", markdown), "run")[0]

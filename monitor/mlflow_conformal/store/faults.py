@@ -5,6 +5,8 @@ import re
 _AGAIN = "it is safe to run the job again"
 _OUTAGE = f"Check that it is up, and MLFLOW_TRACKING_URI; {_AGAIN}"
 _SILENT = "timed out|timeout expired"
+_DOWN = "connection refused|actively refused"
+_BUSY = r"too many 429 error|error code 429|429 Client Error|REQUEST_LIMIT_EXCEEDED"
 _REFUSED = r"error code 403|403 Client Error|PERMISSION_DENIED"
 # What a server, a driver or the system says; what it means; and the remedy. The first to match counts.
 _CAUSES = (
@@ -33,7 +35,12 @@ _CAUSES = (
         "the workspace has no folder for the experiments",
         "Create the folder that MLFLOW_CONFORMAL_EXPERIMENT_PREFIX names",
     ),
-    ("connection refused|actively refused", "it refused the connection", _OUTAGE),
+    (
+        _BUSY,
+        "it still limits this account's requests, after minutes of retries",
+        f"Use fewer --workers; {_AGAIN}",
+    ),
+    (_DOWN, "it refused the connection", _OUTAGE),
     (_SILENT, "it did not answer in time", _OUTAGE),
     (r"too many 5\d\d error", "the server reports a fault of its own", f"Its log has the cause; {_AGAIN}"),
 )
@@ -66,10 +73,15 @@ def is_refusal(error: BaseException) -> bool:
     return bool(re.search(_REFUSED, _whole_text(error)) and "error code 401" not in str(error))
 
 
+def is_busy(error: BaseException) -> bool:
+    """Whether a server asks for fewer requests."""
+    return bool(re.search(_BUSY, _whole_text(error)))
+
+
 def is_silence(error: BaseException) -> bool:
     # An error with a code of its own is an answer, whatever name it quotes.
     answered = getattr(error, "error_code", "INTERNAL_ERROR") != "INTERNAL_ERROR"
-    return not answered and bool(re.search(_SILENT, _whole_text(error), re.IGNORECASE))
+    return not answered and bool(re.search(f"{_SILENT}|{_DOWN}", _whole_text(error), re.IGNORECASE))
 
 
 def _whole_text(error: BaseException | None) -> str:

@@ -1,10 +1,10 @@
 """Links into MLflow's UI, for the store and the workspace in use."""
 
 import os
+import sys
 from urllib.parse import quote, urlsplit
 
 import mlflow
-from mlflow.utils.databricks_utils import get_workspace_url
 
 from mlflow_conformal.store.databricks import in_unity_catalog, on_databricks
 from mlflow_conformal.store.faults import without_secrets
@@ -54,10 +54,15 @@ def _link(path: str) -> str:
     return f"{link}&workspace={quote(name, safe='')}" if (name := workspace()) else link
 
 
+def _cluster_host() -> str | None:
+    spark = (module := sys.modules.get("pyspark.sql")) and module.SparkSession.getActiveSession()
+    return spark.conf.get("spark.databricks.workspaceUrl", None) if spark else None
+
+
 def _ui() -> str:
     address = os.environ.get(UI_VARIABLE) or mlflow.get_tracking_uri()
     # A profile may be of another workspace than the one that the cluster or the variable names.
-    if address == "databricks" and (host := get_workspace_url() or os.environ.get("DATABRICKS_HOST")):
+    if address == "databricks" and (host := _cluster_host() or os.environ.get("DATABRICKS_HOST")):
         address = host if "://" in host else f"https://{host}"
     parts = urlsplit(address)
     if parts.scheme in ("http", "https"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlflow.exceptions import MlflowException
 
-from mlflow_conformal.store.connection import client, every_page, is_absent, remembered
+from mlflow_conformal.store.connection import client, every_page, is_absent, remember, remembered
 from mlflow_conformal.store.databricks import in_unity_catalog
 from mlflow_conformal.store.faults import is_refusal
 
@@ -28,15 +28,25 @@ def registered_model(name: str) -> Any:
 
 
 def all_models() -> list[Any]:
-    return remembered("models", lambda: every_page(client().search_registered_models, max_results=1_000))
+    """Return every model, to be asked only for its name and its time. ``registered_model`` has the rest."""
+    found = remembered("models", lambda: every_page(client().search_registered_models, max_results=1_000))
+    # Unity Catalog's results have neither tags nor aliases.
+    for model in () if in_unity_catalog() else found:
+        remember(("model", model.name), model)
+    return found
 
 
 def versions_of(name: str) -> list[Any]:
-    """Return a model's versions. Unity Catalog leaves out their tags."""
+    return remembered(("versions", name), lambda: search_versions(name))
+
+
+def search_versions(name: str) -> list[Any]:
+    """Return a model's versions. In Unity Catalog they have no ``tags`` or ``aliases`` to ask for."""
     # A filter has no escapes, so a wildcard stands for what it cannot hold.
     pattern = re.sub(r"['\\]", "_", name)
-    condition = f"name {'=' if pattern == name else 'LIKE'} '{pattern}'"
-    found = remembered(("versions", name), lambda: every_page(client().search_model_versions, condition))
+    found = every_page(
+        client().search_model_versions, f"name {'=' if pattern == name else 'LIKE'} '{pattern}'"
+    )
     return [each for each in found if pattern == name or each.name == name]
 
 

@@ -8,10 +8,9 @@ from mlflow_conformal import names
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import add_once, known_params
 from mlflow_conformal.store.connection import is_active
-from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.entries import Series, digest, version_identity
 from mlflow_conformal.store.listings import registered_model, versions_of
 from mlflow_conformal.store.ownership import Catalog, former_catalogs, look_up
-from mlflow_conformal.store.registry import version_ref
 from mlflow_conformal.store.remedies import MissingHistoryError
 
 
@@ -53,7 +52,8 @@ def of_deleted_versions(name: str, *, apart_from: Series | None = None) -> Itera
             continue
         if (run := runs.series_run(series)) and not _may_be_open(run.data.tags):
             continue
-        if not any(runs.is_of(series, version_ref(each, catalog.key)) for each in versions_of(name)):
+        existing = tuple(digest(version_identity(catalog.key, each)) for each in versions_of(name))
+        if not series.key.startswith(existing):
             yield Orphan(catalog, series, "it was deleted")
         elif run is None and held and apart_from and series.stream == apart_from.stream:
             yield Orphan(catalog, series, "its series run was deleted")

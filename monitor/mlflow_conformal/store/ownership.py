@@ -17,6 +17,7 @@ from mlflow_conformal.store.databricks import in_unity_catalog
 from mlflow_conformal.store.entries import digest, version_identity
 from mlflow_conformal.store.experiments import fitted, prefix, records_title, title_under
 from mlflow_conformal.store.listings import all_models, all_versions, registered_model, versions_of
+from mlflow_conformal.store.migrations.first_release import have_a_past, unmarked_prefix
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,6 @@ def lasting_name(name: str) -> str:
 def all_catalogs() -> Iterator[Catalog]:
     """Yield the catalog of each model that exists, under its present name."""
     catalogs, models = _catalogs(), all_models()
-    for model in models:
-        remember(("model", model.name), model)
     named, versions = {model.name for model in models}, _listed_versions
     marked: dict[int | None, list[Catalog]] = {}
     for catalog in catalogs:
@@ -128,8 +127,8 @@ def _among(catalogs: list[Catalog], model: Any, versions: Callable[[str], Iterab
         for each in unowned:
             if _is_called(each, model.name) and (_is_unclaimed(each) or _holds(each, model, versions)):
                 yield each
-        # Only a model that has a past can have been renamed away from it.
-        if unowned and any(map(_has_past, versions(model.name))):
+        # The first release could not write to Unity Catalog, whose listed versions have no tags.
+        if unowned and not in_unity_catalog() and have_a_past(versions(model.name)):
             yield from (each for each in unowned if _holds(each, model, versions))
 
     return next((each.given_to(model) for each in candidates()), None)
@@ -137,10 +136,6 @@ def _among(catalogs: list[Catalog], model: Any, versions: Callable[[str], Iterab
 
 def _listed_versions(name: str) -> list[Any]:
     return versions_of(name) if in_unity_catalog() else all_versions().get(name, [])
-
-
-def _has_past(version: Any) -> bool:
-    return any(key.startswith((names.TAG_SERIES_RUN, names.TAG_GATE_RUN)) for key in version.tags)
 
 
 def _holds(catalog: Catalog, model: Any, versions: Callable[[str], Iterable[Any]]) -> bool:
@@ -186,8 +181,8 @@ def _search(condition: str) -> list[Catalog]:
 def _is_ours(experiment: Any) -> bool:
     if names.TAG_PREFIX in experiment.tags:
         return bool(experiment.tags[names.TAG_PREFIX] == prefix())
-    # An earlier release did not note its prefix. Another one has records of its own; a rename has not.
-    ending = title_under("", experiment.tags[names.TAG_NAME])
-    if not experiment.name.endswith(ending) or (start := experiment.name.removesuffix(ending)) == prefix():
+    start = unmarked_prefix(experiment.name, title_under("", experiment.tags[names.TAG_NAME]))
+    if start is None or start == prefix():
         return True
+    # Another prefix has records of its own; a rename has not.
     return not remembered(("records", start), lambda: client().get_experiment_by_name(records_title(start)))

@@ -1,7 +1,6 @@
 """Model versions: finding them, and marking them."""
 
 import hashlib
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.fetching import REGISTERED
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store.connection import (
     client,
@@ -24,13 +24,15 @@ from mlflow_conformal.store.connection import (
     is_absent,
     remember,
     remembered,
+    waiting_for_store,
 )
 from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
 from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.faults import is_refusal, without_secrets
+from mlflow_conformal.store.listings import search_versions
+from mlflow_conformal.store.migrations.first_release import same_version
 from mlflow_conformal.store.ownership import former_catalogs, lasting_name
 
-_REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
 _FORMS = "Write it as models:/NAME/VERSION or models:/NAME@ALIAS."
 
 
@@ -68,7 +70,7 @@ class ModelRef:
 
 def resolve(uri: str) -> ModelRef:
     """Return the model that a URI points to now."""
-    parts = _REGISTERED.fullmatch(str(uri))
+    parts = REGISTERED.fullmatch(str(uri))
     if parts is None:
         return _unregistered(str(uri))
     name = parts["name"]
@@ -89,11 +91,11 @@ def name_in(uri: str) -> str:
 
 
 def registered_name(uri: str) -> str | None:
-    return parts["name"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
+    return parts["name"] if (parts := REGISTERED.fullmatch(str(uri))) else None
 
 
 def alias_in(uri: str) -> str | None:
-    return parts["alias"] if (parts := _REGISTERED.fullmatch(str(uri))) else None
+    return parts["alias"] if (parts := REGISTERED.fullmatch(str(uri))) else None
 
 
 def under_name(uri: str, name: str) -> str:
@@ -102,12 +104,12 @@ def under_name(uri: str, name: str) -> str:
     >>> under_name("models:/churn@champion", "attrition")
     'models:/attrition@champion'
     """
-    return f"models:/{name}{uri[parts.end('name') :]}" if (parts := _REGISTERED.fullmatch(uri)) else uri
+    return f"models:/{name}{uri[parts.end('name') :]}" if (parts := REGISTERED.fullmatch(uri)) else uri
 
 
 def alias_uris(uri: str) -> list[str]:
     """Return the URIs by alias that now mean the same version as ``uri``."""
-    if (parts := _REGISTERED.fullmatch(uri)) is None:
+    if (parts := REGISTERED.fullmatch(uri)) is None:
         return []
     aliases = client().get_registered_model(parts["name"]).aliases
     return [
@@ -132,17 +134,12 @@ def version_ref(version: Any, key: str | None = None) -> ModelRef:
 
 def has_copied_tags(version: Any) -> bool:
     """Whether a version was made by "Promote model", and may still have the tags of its original."""
-    is_copy = _REGISTERED.fullmatch(version.source or "") is not None
+    is_copy = REGISTERED.fullmatch(version.source or "") is not None
     return is_copy and tag_of(version, names.TAG_OWNER) != own_mark(version)
 
 
 def own_mark(version: Any) -> str:
     return f"{version.version}/{version.creation_timestamp}"
-
-
-def same_version(first: str | None, second: str | None) -> bool:
-    """Whether two identities are of one version. An earlier release put the name of the day into them."""
-    return (first or "").rsplit("/", 2)[-2:] == (second or "").rsplit("/", 2)[-2:]
 
 
 def _find_version(name: str, version: str | None, alias: str | None) -> Any:
@@ -174,24 +171,21 @@ def what_exists(name: str) -> str:
 
 
 def _newest(model: Any) -> int | None:
-    versions = _search(f"name = '{model.name}'") if in_unity_catalog() else model.latest_versions
+    versions = search_versions(model.name) if in_unity_catalog() else model.latest_versions
     return max((int(each.version) for each in versions), default=None)
-
-
-def _search(condition: str) -> list[Any]:
-    return every_page(client().search_model_versions, condition)
 
 
 def tagged_versions(name: str, key: str, value: str) -> list[Any]:
     """Return a model's versions that have one of our tags, oldest first."""
     if in_unity_catalog():
         # It searches by name only, and leaves the tags out of what it finds.
-        listed = _unless_absent(lambda: _search(f"name = '{name}'")) or []
+        listed = _unless_absent(partial(search_versions, name)) or []
         whole = (_unless_absent(partial(client().get_model_version, name, each.version)) for each in listed)
         found = [each for each in whole if each and each.status == "READY" and tag_of(each, key) == value]
     else:
         # Filters cannot quote a name, so the search is by the tag alone.
-        found = [each for each in _search(f"tags.`{key}` = '{value}'") if each.name == name]
+        listed = every_page(client().search_model_versions, f"tags.`{key}` = '{value}'")
+        found = [each for each in listed if each.name == name]
     return sorted(found, key=lambda each: int(each.version))
 
 
@@ -219,7 +213,8 @@ def _unregistered(uri: str) -> ModelRef:
     try:
         if uri.startswith("models:/") and not uri.startswith("models:/m-"):
             raise FileNotFoundError(uri)
-        logged = Model.load(uri)
+        with waiting_for_store("hand over the model"):
+            logged = Model.load(uri)
     except (MlflowException, OSError):
         raise InputError(f"No MLflow model is at {without_secrets(uri)!r}. {_FORMS}") from None
     identity = logged.model_uuid or hashlib.sha256(logged.to_yaml().encode()).hexdigest()

@@ -3,15 +3,27 @@
 from datetime import UTC, datetime
 from functools import partial
 
-from mlflow_conformal import names
+from mlflow_conformal import limits, names
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.flavor.published import TAG_LENGTH, Published, newest, read_copies, schedule_of
 from mlflow_conformal.model.adaptation import Schedule, in_force
 from mlflow_conformal.store.connection import client, despite_races
-from mlflow_conformal.store.databricks import UNITY_TAG_LENGTH, in_unity_catalog, tag_key
+from mlflow_conformal.store.databricks import (
+    UNITY_ADAPTED_GROUPS,
+    UNITY_TAG_LENGTH,
+    in_unity_catalog,
+    tag_key,
+)
 from mlflow_conformal.store.registry import ModelRef, known_version, tag_of, version_ref
 
 _ATTEMPTS = 8
+
+
+def require_room(groups: int) -> None:
+    """Refuse, before a job writes anything, more groups than the registry can hold thresholds for."""
+    if in_unity_catalog():
+        remedy = "A version holds 50 tags there. Calibrate with fewer, or leave out --adapt."
+        limits.enforce(groups, UNITY_ADAPTED_GROUPS, "groups under adapt in Unity Catalog", remedy)
 
 
 def publish_thresholds(ref: ModelRef, schedule: Schedule, sequence: int) -> None:

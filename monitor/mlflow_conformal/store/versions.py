@@ -1,26 +1,27 @@
 """Record a newly calibrated model: its run, its files and its registry version."""
 
 import contextlib
+import io
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import mlflow
-from mlflow.tracking import fluent
-from mlflow.utils.logging_utils import MLFLOW_LOGGING_STREAM
 
 from mlflow_conformal import names
 from mlflow_conformal.flavor.saving import Staged
 from mlflow_conformal.flavor.sets_flavor import StagedSets
 from mlflow_conformal.store.catalog import model_experiment
-from mlflow_conformal.store.connection import client, store_errors
+from mlflow_conformal.store.connection import client, store_errors, waiting_for_store
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.documents import upload
 from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.links import run_url
-from mlflow_conformal.store.registry import same_version, tag_of, tagged_versions
+from mlflow_conformal.store.migrations.first_release import same_version
+from mlflow_conformal.store.registry import tag_of, tagged_versions
 
+# ``mlflow.set_experiment`` sets the second.
 _CHOSEN_BY = ("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID")
 
 
@@ -46,23 +47,16 @@ def record_version(
 ) -> Version:
     """Log everything, and register last: a job that dies leaves no version without its run's contents."""
     params = {key: str(value) for key, value in params.items() if value is not None}
-    with store_errors(), _run(name, job, params) as run:
+    with store_errors(), waiting_for_store("take the new version"), _run(name, job, params) as run:
         run_id = run.info.run_id
         mlflow.log_params(params)
         info = model.log(name="model", run_id=run_id, tags=dict(tags))
         mlflow.log_metrics(dict(metrics), model_id=info.model_id)
         upload(run_id, files)
         marks = {tag_key(key): value for key, value in tags.items()}
-        return _version(_register_quietly(info.model_uri, name, marks), run_id)
-
-
-def _register_quietly(uri: str, name: str, tags: dict[str, str]) -> Any:
-    """MLflow prints what it registers, whatever its logging level. The job's result says the same."""
-    was_enabled, MLFLOW_LOGGING_STREAM.enabled = MLFLOW_LOGGING_STREAM.enabled, False
-    try:
-        return mlflow.register_model(uri, name, tags=tags)
-    finally:
-        MLFLOW_LOGGING_STREAM.enabled = was_enabled
+        # MLflow prints what it registers, whatever its logging level. The job's result says the same.
+        with contextlib.redirect_stderr(io.StringIO()):
+            return _version(mlflow.register_model(info.model_uri, name, tags=marks), run_id)
 
 
 def _run(name: str, job: str, params: Mapping[str, str]) -> Any:
@@ -73,7 +67,7 @@ def _run(name: str, job: str, params: Mapping[str, str]) -> Any:
         if client().get_run(active.info.run_id).data.params.keys() & params.keys():
             return mlflow.start_run(experiment_id=active.info.experiment_id, nested=True, **options)
         return contextlib.nullcontext(active)
-    if fluent._active_experiment_id or any(os.environ.get(variable) for variable in _CHOSEN_BY):
+    if any(os.environ.get(variable) for variable in _CHOSEN_BY):
         return mlflow.start_run(**options)
     return mlflow.start_run(experiment_id=model_experiment(name), **options)
 

@@ -1,0 +1,34 @@
+"""What the first release left in the registry and among the experiments, outside any stored document."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from mlflow_conformal import names
+
+_UNMARKED_NOTE = re.compile(
+    r"^\*\*[^*\n]+\*\* · \[Open the report\]\(\S+\)(?: · \[Model version: .*?\]\(\S+\))?(?:\n\n.*)?"
+    r"|^\*\*Superseded:\*\* this series was restated\. \[Open the current report\]\(\S+\)",
+    re.MULTILINE,
+)
+
+
+def without_unmarked_note(description: str) -> str:
+    """Return people's part of a series run's description, in which ours had no markers yet."""
+    return _UNMARKED_NOTE.sub("", description, count=1).strip()
+
+
+def same_version(first: str | None, second: str | None) -> bool:
+    """Whether two identities are of one version. They began with the model's name of the day."""
+    return (first or "").rsplit("/", 2)[-2:] == (second or "").rsplit("/", 2)[-2:]
+
+
+def unmarked_prefix(title: str, ending: str) -> str | None:
+    """Return the prefix of an experiment that did not note it; None if the experiment has been renamed."""
+    return title.removesuffix(ending) if title.endswith(ending) else None
+
+
+def have_a_past(versions: Iterable[Any]) -> bool:
+    """Whether a model was monitored or gated, and so may have been renamed away from an unmarked catalog."""
+    marks = (names.TAG_SERIES_RUN, names.TAG_GATE_RUN)
+    return any(key.startswith(marks) for version in versions for key in version.tags)

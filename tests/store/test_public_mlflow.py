@@ -1,0 +1,31 @@
+"""Only what MLflow documents is used, so that its next release breaks nothing here."""
+
+import ast
+from pathlib import Path
+
+import mlflow_conformal
+
+DOCUMENTED = {
+    "mlflow",
+    "mlflow.artifacts",
+    "mlflow.entities",
+    "mlflow.exceptions",
+    "mlflow.models",
+    "mlflow.types",
+    "mlflow.types.schema",
+}
+# MLflow has no documented way to give an evaluator's picture, or to pause autologging and then restore it.
+UNLISTED = {"mlflow.models.evaluation.artifacts", "mlflow.utils.autologging_utils"}
+
+
+def test_no_private_module_or_name_of_mlflow_is_imported():
+    used = set()
+    for path in Path(mlflow_conformal.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                used |= {(each.name, "") for each in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                used |= {(node.module, each.name) for each in node.names}
+    ours = {(module, name) for module, name in used if module.split(".")[0] == "mlflow"}
+    assert {module for module, _ in ours} - DOCUMENTED == UNLISTED
+    assert [name for _, name in ours if name.startswith("_")] == []

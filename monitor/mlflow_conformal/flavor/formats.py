@@ -13,7 +13,7 @@ import pandas as pd
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
 from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
-from mlflow_conformal.flavor.trust import is_trusted
+from mlflow_conformal.flavor.trust import is_trusted, with_pandas, without_pandas
 from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.stored import FORMAT, read_json
 
@@ -167,7 +167,7 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     import skops.io
 
     try:
-        data = skops.io.dumps(model)
+        data = skops.io.dumps(plain := without_pandas(model))
         types = skops.io.get_untrusted_types(data=data)
     except Exception as error:
         raise _NeedsPickleError(f"skops cannot write it ({error})") from error
@@ -183,7 +183,8 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     except Exception as error:
         raise _NeedsPickleError(f"skops cannot read it back ({error})") from error
     (folder / _SKOPS_FILE).write_bytes(data)
-    return ["skops", *(each for each in _OPTIONAL_LIBRARIES if any(name.startswith(each) for name in types))]
+    optional = (each for each in _OPTIONAL_LIBRARIES if any(name.startswith(each) for name in types))
+    return ["skops", *optional, *(() if plain is model else ["pandas"])]
 
 
 def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
@@ -199,7 +200,8 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
             f"is "
             "not loaded. Install what its requirements.txt lists, or log it again."
         )
-    return skops.io.loads(data, trusted=types)
+    model = skops.io.loads(data, trusted=types)
+    return with_pandas(model) if "pandas" in entry["libraries"] else model
 
 
 def _write_pyfunc(model: PyfuncBase, folder: Path) -> BaseEntry:

@@ -12,3 +12,6 @@ SETS = "sets.json"
 CODE = "code"
 BASE = "base"
 QUANTILE_MODELS = ("lower", "upper")
+
+# The tags of its version that a served model reads.
+THRESHOLD_TAGS = ("conformal.threshold", "conformal.threshold_copy")

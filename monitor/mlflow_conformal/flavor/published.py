@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, ValidationError
 
-from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.layout import THRESHOLD_TAGS
 from mlflow_conformal.model.adaptation import Schedule, Threshold
 
 _VERSION = 1
@@ -56,7 +56,7 @@ class Published(BaseModel):
 
 def read_copies(version: Any) -> dict[str, Published | None]:
     """Return each copy that was published for a model version, by its tag; None for a damaged one."""
-    held = (key for key in names.TAGS_THRESHOLD if version.tags.keys() & {key, names.unity_tag(key)})
+    held = (key for key in THRESHOLD_TAGS if _tag(version, key))
     copies = {key: _read_copy(version, key) for key in held}
     if any(each and each.owner != _owner(version) for each in copies.values()):
         # These tags came with the version, and so did any damage among them.
@@ -96,7 +96,8 @@ def _read_copy(version: Any, key: str) -> Published | None:
 
 
 def _tag(version: Any, key: str) -> str:
-    return str(version.tags.get(key) or version.tags.get(names.unity_tag(key), ""))
+    # Unity Catalog takes no dot in a key.
+    return str(version.tags.get(key) or version.tags.get(key.replace(".", "_"), ""))
 
 
 def _digest(text: str) -> str:

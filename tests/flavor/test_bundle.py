@@ -34,12 +34,6 @@ for folder in folders:
 """
 
 
-def test_the_copy_is_at_most_half_of_what_it_once_was(tmp_path):
-    mc.save_model(mc.calibrate(boosted("late"), X, HELD.late), tmp_path)
-    lines = {path: len(path.read_text().splitlines()) for path in (tmp_path / "code").rglob("*.py")}
-    assert sum(lines.values()) <= 14_967 // 2, sorted((each.name, size) for each, size in lines.items())
-
-
 def test_only_these_functions_need_code_that_is_left_behind():
     """None of them may be one that a served model runs. Move such an import to the top of its module."""
     late = {

@@ -15,7 +15,7 @@ from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
 from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
 from mlflow_conformal.flavor.trust import is_trusted, with_pandas, without_pandas
 from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.stored import FORMAT, read_json
+from mlflow_conformal.stored import read_json
 
 BaseEntry = dict[str, Any]
 """What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
@@ -87,7 +87,7 @@ def _write_safely(model: Any, folder: Path) -> BaseEntry:
 
 
 def _write_details(folder: Path, **details: Any) -> None:
-    (folder / _DETAILS_FILE).write_text(json.dumps({"format_version": FORMAT, **details}, allow_nan=False))
+    (folder / _DETAILS_FILE).write_text(json.dumps({"format_version": 2, **details}, allow_nan=False))
 
 
 def _read_details(folder: Path) -> dict[str, Any]:

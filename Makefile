@@ -14,14 +14,15 @@ export MLFLOW_DISABLE_TELEMETRY := true
 export DO_NOT_TRACK := 1
 export MLFLOW_MODEL_CATALOG_URI :=
 
-.PHONY: help demo ui quick test bench lint format mutations compatibility
+.PHONY: help demo ui quick test test-heavy test-all bench lint format mutations compatibility
 .NOTPARALLEL:
 
 help:
 	@echo "make demo     watch a model drift, correct it and replace it, in mlruns/"
 	@echo "make ui       open mlruns/ in the MLflow UI"
 	@echo "make quick    run the tests that need no store, and a few that do"
-	@echo "make test     run all the tests"
+	@echo "make test     run those, and all on SQLite, with a kill sweep, a server and a browser"
+	@echo "make test-all also run test-heavy: other databases, Spark, deep models, simulations, all kills"
 	@echo "make bench    run the benchmarks"
 	@echo "make mutations, make compatibility   the further checks of CI"
 	@echo "make lint     check formatting, style, types and layers"
@@ -31,12 +32,17 @@ demo ui: $(VENV)/.installed-demo
 	$(BIN)/mlflow-conformal $@
 
 quick: $(VENV)/.installed-test
-	$(PYTEST) -m quick $(PYTEST_ARGS)
+	$(PYTEST) -m "quick and not heavy" $(PYTEST_ARGS)
 
-test: $(VENV)/.installed-test $(VENV)/.installed-models
-	$(PYTEST) $(PYTEST_ARGS)
+test: $(VENV)/.installed-test
+	$(PYTEST) -m "not heavy" $(PYTEST_ARGS)
 
-bench: $(VENV)/.installed-test
+test-heavy: $(VENV)/.installed-test $(VENV)/.installed-spark $(VENV)/.installed-models
+	$(PYTEST) -m heavy $(PYTEST_ARGS)
+
+test-all: test test-heavy
+
+bench: $(VENV)/.installed-test $(VENV)/.installed-spark
 	$(BIN)/python -m tests.benchmarks
 
 mutations: $(VENV)/.installed-test
@@ -56,7 +62,8 @@ format: $(VENV)/.installed-lint
 	$(BIN)/ruff format
 
 EXTRAS_demo := drift
-EXTRAS_test := drift,spark,test
+EXTRAS_test := drift,test
+EXTRAS_spark := spark
 EXTRAS_models := test-models
 EXTRAS_lint := lint
 

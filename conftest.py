@@ -25,17 +25,30 @@ collect_ignore = ["monitor/mlflow_conformal/cli/worker_start.py"]
 pytest_plugins = ["tests.support.components", "tests.support.stores"]
 
 # Every store is made from one of these.
-_STORES = {"empty_database", "postgres_server", "any_store"}
+_STORES = {"empty_database", "postgres_server", "any_store", "store_uri"}
+# What `make test` does without. `server` is the one over PostgreSQL.
+_HEAVY = {"postgres_server", "postgres", "server", "mariadb_server", "mariadb", "mariadb_store", "spark"}
+
+
+def _needs(item):
+    """Return a test's fixtures, with those that a parameter names for ``request.getfixturevalue``."""
+    may_ask = hasattr(item, "callspec") and "request" in item.fixturenames
+    values = item.callspec.params.values() if may_ask else ()
+    return {*item.fixturenames, *(each for each in values if isinstance(each, str))}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    store_files = {item.path for item in items if _STORES.intersection(item.fixturenames)}
     # Longest first, so that no worker is left to finish one alone.
-    items.sort(key=lambda item: item.path not in slow_files)
+    items.sort(key=lambda item: (item.path not in slow_files, item.path not in store_files))
     for item in items:
         folder, slow = item.path.parent.name, item.get_closest_marker("slow")
-        if not (slow or folder == "guarantees" or _STORES.intersection(item.fixturenames)):
+        has_store = _STORES.intersection(item.fixturenames)
+        if folder == "guarantees" or _needs(item) & _HEAVY or (slow and not has_store):
+            item.add_marker("heavy")
+        if not (slow or folder == "guarantees" or has_store):
             item.add_marker("quick")
         # Tracing doubles a test's time, and simulations, kills and races reach the same lines over and over.
         if folder == "guarantees" or (slow and folder in ("durability", "gating")):

@@ -38,7 +38,7 @@ jobs:
   fresh-clone:
     runs-on: ubuntu-latest
     container: python:3.13-bookworm
-    timeout-minutes: 45
+    timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - name: Let git read a checkout that another user owns

@@ -17,7 +17,7 @@ from mlflow_conformal.flavor import layout
 CONDA_FILE, PYTHON_FILE, REQUIREMENTS_FILE = "conda.yaml", "python_env.yaml", "requirements.txt"
 
 _PACKAGE = Path(__file__).parents[1]
-_SERVING = "mlflow_conformal.flavor.loading"
+_SERVING = "mlflow_conformal.flavor.serving"
 _ALWAYS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "scikit-learn", "scipy", "threadpoolctl")
 _OUR_NAME = "mlflow-conformal"
 

@@ -1,12 +1,10 @@
 """Get a logged model's files, or some of them, onto the local disk."""
 
-import atexit
 import contextlib
 import hashlib
 import os
 import posixpath
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
@@ -17,22 +15,11 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 import mlflow.artifacts
-from mlflow.exceptions import MlflowException
 
-from mlflow_conformal import limits, watchdog
-from mlflow_conformal.errors import InputError
+from mlflow_conformal import watchdog
 from mlflow_conformal.flavor import layout
-
-REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
-# A missing alias has a code of its own.
-_ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
-
-
-def lasting_folder() -> Path:
-    """Return an empty folder that goes when the process ends, for files that a loaded model still reads."""
-    folder = tempfile.mkdtemp(prefix="conformal-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+from mlflow_conformal.flavor.addresses import REGISTERED, pin_version, refusing_absent, version_location
+from mlflow_conformal.flavor.pyfunc_base import lasting_folder
 
 
 @cache
@@ -96,10 +83,7 @@ class ModelFiles:
             return self.uri
         if (version := pin_version(self.uri)) is None:
             return str(mlflow.MlflowClient().get_logged_model(self.uri.split("/")[1]).artifact_location)
-        # These registries hand out the keys to a version's storage only when it is asked for by name.
-        if mlflow.get_registry_uri().startswith(("databricks", "uc:")):
-            return version
-        return str(mlflow.MlflowClient().get_model_version_download_uri(*version.split("/")[1:]))
+        return version_location(version)
 
 
 def _on_disk(uri: str) -> Path | None:
@@ -117,27 +101,6 @@ def download(location: str, part: str, into: Path) -> Path:
     with unless_set({"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}):
         # MLflow 3.0 answers None where later versions raise.
         return Path(mlflow.artifacts.download_artifacts(source, dst_path=str(into)) or into / part)
-
-
-def pin_version(uri: str) -> str | None:
-    """Return the URI by number of the version that ``uri`` means now; None if it is not of a version."""
-    if (parts := REGISTERED.fullmatch(uri)) is None:
-        return None
-    name, version = parts["name"], parts["version"]
-    with _fetching(uri):
-        if parts["alias"]:
-            version = mlflow.MlflowClient().get_model_version_by_alias(name, parts["alias"]).version
-        elif not version.isdecimal():
-            newest = mlflow.MlflowClient().get_registered_model(name).latest_versions or ()
-            staged = [each for each in newest if version.lower() in ("latest", each.current_stage.lower())]
-            if not staged:
-                raise InputError(f"No model was found at {uri!r}: {name!r} has no such version.")
-            version = max(int(each.version) for each in staged)
-    return f"models:/{name}/{version}"
-
-
-def in_unity_catalog(registry: str | None = None) -> bool:
-    return str(registry or mlflow.get_registry_uri()).partition(":")[0] == "databricks-uc"
 
 
 _open_files: ContextVar[ModelFiles | None] = ContextVar("files", default=None)
@@ -159,19 +122,9 @@ def model_files(uri: str) -> Iterator[ModelFiles]:
 
 @contextlib.contextmanager
 def _fetching(uri: str) -> Iterator[None]:
-    try:
-        with watchdog.waiting_for(f"MLflow to hand over {uri if REGISTERED.fullmatch(uri) else 'a model'}"):
-            yield
-    except MlflowException as error:
-        # MLflow 3.0 gives a missing local file no code of its own.
-        if not (is_absent(error) or "[Errno 2]" in error.message):
-            raise
-        raise InputError(f"No model was found at {uri!r}: {error.message}") from error
-
-
-def is_absent(error: MlflowException) -> bool:
-    """Whether an error says that the thing asked for does not exist."""
-    return error.error_code in _ABSENT
+    what = uri if REGISTERED.fullmatch(uri) else "a model"
+    with watchdog.waiting_for(f"MLflow to hand over {what}"), refusing_absent(uri):
+        yield
 
 
 @contextlib.contextmanager
@@ -189,43 +142,4 @@ def unless_set(variables: Mapping[str, str]) -> Iterator[None]:
 def describe(uri: str) -> Any:
     """Return MLflow's description of a model, without fetching the rest of it."""
     with model_files(uri) as files:
-        return read_mlmodel(files.get(layout.MLMODEL), uri)
-
-
-def read_mlmodel(path: Path, uri: str) -> Any:
-    """Return MLflow's description of a model, from its ``MLmodel`` file."""
-    if not path.is_file():
-        raise InputError(
-            f"No model was found at {uri!r}: it has no {layout.MLMODEL} file. Give a URI like models:/name/1."
-        )
-    limits.enforce(
-        path.stat().st_size, 16 * limits.YAML_BYTES, f"bytes in {layout.MLMODEL}", "Log the model again."
-    )
-    try:
-        described = mlflow.models.Model.load(str(path))
-    except Exception as error:
-        raise InputError(f"The {layout.MLMODEL} file of {uri!r} is damaged. Log the model again.") from error
-    return described
-
-
-def our_flavor(described: Any, uri: str) -> dict[str, Any] | None:
-    """Return our part of a model's description, or None if the model is not ours."""
-    if layout.SETS_FLAVOR in described.flavors:
-        raise InputError(
-            f"{uri!r} holds only the figures of another library's sets, so it can only be monitored. To "
-            "predict, refresh or gate, register a version from the probabilities: mlflow-conformal calibrate "
-            "DATA --name NAME."
-        )
-    if layout.FLAVOR not in described.flavors:
-        return None
-    flavor = described.flavors[layout.FLAVOR]
-    version = flavor.get("format_version") if isinstance(flavor, dict) else None
-    parts = flavor.get("parts") if isinstance(version, int) else None
-    if not (version and isinstance(parts, dict) and all(isinstance(each, dict) for each in parts.values())):
-        raise InputError(f"The {layout.MLMODEL} file of {uri!r} is damaged. Log the model again.")
-    if version > layout.VERSION:
-        raise InputError(
-            f"{uri!r} has format version {version}, and this release reads up to {layout.VERSION}. "
-            "Upgrade mlflow-conformal."
-        )
-    return dict(flavor)
+        return layout.read_mlmodel(files.get(layout.MLMODEL), uri)

@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from mlflow.models import Model
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import describe, in_unity_catalog, pin_version
+from mlflow_conformal.flavor.addresses import in_unity_catalog, pin_version, refusing_absent, version_location
 from mlflow_conformal.flavor.published import schedule_of
 from mlflow_conformal.model.adaptation import Schedule, Threshold, in_force
 
@@ -93,11 +93,15 @@ class ThresholdFollower:
     def _named(self, client: MlflowClient, uri: str) -> Any:
         if (pinned := pin_version(uri)) is None:
             raise InputError(f"{VERSION_VARIABLE} must name a version, as models:/NAME/VERSION, got {uri!r}.")
-        if describe(pinned).model_uuid != self.described.model_uuid:
+        if not self._is_loaded(pinned):
             raise InputError(
                 f"{VERSION_VARIABLE} must name the model that is loaded, and {uri!r} is another."
             )
         return client.get_model_version(*pinned.removeprefix("models:/").split("/"))
+
+    def _is_loaded(self, version: str) -> bool:
+        with refusing_absent(version):
+            return bool(Model.load(version_location(version)).model_uuid == self.described.model_uuid)
 
     def _only_version(self, client: MlflowClient) -> Any:
         """MLflow hands a pyfunc its files, and not the name that they were asked for by."""
@@ -117,9 +121,7 @@ class ThresholdFollower:
         alike = {
             (each.name, str(each.version)) for text in filters for each in client.search_model_versions(text)
         }
-        own = sorted(
-            each for each in alike if describe("models:/{}/{}".format(*each)).model_uuid == model.model_uuid
-        )
+        own = sorted(each for each in alike if self._is_loaded("models:/{}/{}".format(*each)))
         if len(own) != 1:
             listed = ", ".join(f"{name} v{number}" for name, number in own[:8])
             raise InputError(

@@ -8,8 +8,9 @@ from typing import Any
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout
-from mlflow_conformal.flavor.fetching import fetch_model, our_flavor, read_mlmodel
-from mlflow_conformal.flavor.loading import read_model
+from mlflow_conformal.flavor.fetching import fetch_model
+from mlflow_conformal.flavor.formats import read_model
+from mlflow_conformal.flavor.layout import our_flavor, read_mlmodel
 from mlflow_conformal.flavor.pyfunc_base import column_types, load_pyfunc_base
 from mlflow_conformal.model.conformal import ConformalModel
 

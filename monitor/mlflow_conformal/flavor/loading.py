@@ -1,26 +1,17 @@
 """Load a saved model, or only its calibration."""
 
 import os
-import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.fetching import (
-    ModelFiles,
-    describe,
-    fetch_model,
-    model_files,
-    our_flavor,
-    pin_version,
-    read_mlmodel,
-)
+from mlflow_conformal.flavor.addresses import pin_version
+from mlflow_conformal.flavor.fetching import ModelFiles, describe, fetch_model, model_files
 from mlflow_conformal.flavor.following import ThresholdFollower
-from mlflow_conformal.flavor.formats import read_base, require_code_allowed
-from mlflow_conformal.flavor.serving import PyfuncAdapter
+from mlflow_conformal.flavor.formats import base_folders, read_folder
+from mlflow_conformal.flavor.layout import our_flavor
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
@@ -55,31 +46,17 @@ def load_model(
 
 def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalModel, Any]:
     if dst_path:
-        return _read_folder(uri, ModelFiles(uri, Path(dst_path)).whole())
+        return read_folder(uri, ModelFiles(uri, Path(dst_path)).whole())
     with model_files(uri) as files:
         flavor = our_flavor(describe(uri), uri)
         # A model that brings code reads its files for as long as it lives.
         if flavor and (
             flavor.get("code") or any(each.get("format") == "pyfunc" for each in flavor["parts"].values())
         ):
-            return _read_folder(uri, fetch_model(uri))
-        for name in (layout.SPEC, *_base_folders(flavor)) if flavor else ():
+            return read_folder(uri, fetch_model(uri))
+        for name in (layout.SPEC, *base_folders(flavor)) if flavor else ():
             files.get(name)
-        return _read_folder(uri, files.get(layout.MLMODEL).parent)
-
-
-def _base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
-    return (layout.BASE, *(layout.QUANTILE_MODELS if len(flavor["parts"]) > 1 else ()))
-
-
-def _read_folder(uri: str, folder: Path) -> tuple[ConformalModel, Any]:
-    flavor = our_flavor(described := read_mlmodel(folder / layout.MLMODEL, uri), uri)
-    if flavor is None:
-        raise InputError(
-            f"{uri!r} is not a conformal model. Calibrate it first: mlflow-conformal calibrate MODEL_URI "
-            f"DATA."
-        )
-    return read_model(folder, flavor), described
+        return read_folder(uri, files.get(layout.MLMODEL).parent)
 
 
 def load_spec(model_uri: str) -> Calibration | None:
@@ -93,17 +70,3 @@ def read_spec(model_uri: str, described: Any) -> Calibration | None:
         return None
     with model_files(model_uri) as files:
         return storage.load_spec(files.get(layout.SPEC))
-
-
-def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
-    spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
-    if flavor.get("code"):
-        require_code_allowed("The model brings code of its own")
-        sys.path.insert(0, str(folder / layout.CODE))
-    base, *pair = (read_base(parts.get(name, {}), folder / name) for name in _base_folders(flavor))
-    return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
-
-
-def _load_pyfunc(path: str) -> PyfuncAdapter:
-    """Load a model for ``mlflow.pyfunc``, which calls this by name."""
-    return PyfuncAdapter(*_load(path, None))

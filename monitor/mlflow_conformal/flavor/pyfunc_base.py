@@ -1,6 +1,9 @@
 """A plain pyfunc model as a base model. Its files are kept, so that they can be copied into ours."""
 
+import atexit
 import io
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +20,6 @@ from numpy.typing import NDArray
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.labels import parse_target
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import lasting_folder
 from mlflow_conformal.flavor.tensors import Tensor, run_on_tensors, tensor_inputs
 from mlflow_conformal.model.tabular.cell_types import first_tensor
 from mlflow_conformal.stats.arrays import Floats
@@ -204,3 +206,10 @@ def _unpack(packed: bytes, classes: Sequence[Any] | None) -> PyfuncBase:
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:
         archive.extractall(folder)
     return load_pyfunc_base(folder, classes)
+
+
+def lasting_folder() -> Path:
+    """Return an empty folder that goes when the process ends, for files that a loaded model still reads."""
+    folder = tempfile.mkdtemp(prefix="conformal-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)

@@ -14,20 +14,23 @@ from typing import Any
 import mlflow
 import numpy as np
 import pandas as pd
-from mlflow.models import Model, convert_input_example_to_serving_input
+from mlflow.models import Model, ModelSignature, convert_input_example_to_serving_input
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+from mlflow.types.schema import AnyType, Array, DataType
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import environment, layout, serving
-from mlflow_conformal.flavor.fetching import in_unity_catalog
-from mlflow_conformal.flavor.formats import write_base
+from mlflow_conformal.flavor import environment, layout
+from mlflow_conformal.flavor.addresses import in_unity_catalog
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
+from mlflow_conformal.flavor.writers import write_base
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.storage import save_spec
 from mlflow_conformal.stats.metrics.evaluation import Report
 
 Requirements = str | Path | Sequence[str] | None
+_LABEL_TYPES = {"boolean": DataType.boolean, "integer": DataType.long, "floating": DataType.double}
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,33 @@ def staged(
             "parts": parts,
             "code": layout.CODE if code_paths else None,
         }
-        yield Staged(folder, spec, flavor, signature or serving.signature(spec), example)
+        yield Staged(folder, spec, flavor, signature or _signature(spec), example)
+
+
+def _signature(spec: Calibration) -> Any:
+    """Return a signature that names the inputs and leaves their types to the model.
+
+    MLflow's own types refuse categories, blanks among integers, and integers for floats.
+    """
+    # A model calibrated on an array takes its columns by position.
+    named = all(column.label is None for column in spec.schema.columns)
+    inputs = [ColSpec(AnyType(), name if named else None) for name in spec.inputs]
+    outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
+    params = [
+        ParamSpec("alpha", DataType.double, float(spec.alpha)),
+        ParamSpec("adapt", DataType.boolean, False),
+    ]
+    # MLflow would make one row of a list of texts, and cut each vector down to its first value.
+    is_table = spec.schema.form in (None, "records") or len(inputs) > 1
+    return ModelSignature(Schema(inputs) if is_table else None, Schema(outputs), ParamSchema(params))
+
+
+def _output_types(spec: Calibration) -> dict[str, Any]:
+    label = _LABEL_TYPES.get(pd.api.types.infer_dtype(list(spec.classes)), DataType.string)
+    special = {"set": Array(label), "set_size": DataType.long, "reliable": DataType.boolean}
+    if spec.task != "regression":
+        special["prediction"] = label
+    return {name: special.get(name, DataType.double) for name in spec.output_columns}
 
 
 def _write_example(example: Any, folder: Path) -> dict[str, str]:

@@ -3,24 +3,21 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from mlflow.exceptions import BAD_REQUEST, MlflowException
-from mlflow.models import ModelSignature
-from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
-from mlflow.types.schema import AnyType, Array, DataType
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.following import VERSION_VARIABLE, ThresholdFollower
-from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.flavor.formats import read_folder
 from mlflow_conformal.model.conformal import ConformalModel
 
 # MLflow sets this in the processes of its scoring server.
 _SERVER_VARIABLE = "__pyfunc_model_path__"
 _FIRST_READ_SECONDS = 20
-_LABEL_TYPES = {"boolean": DataType.boolean, "integer": DataType.long, "floating": DataType.double}
 
 
 class RefusedRequestError(MlflowException, InputError):  # type: ignore[misc]
@@ -74,27 +71,6 @@ class PyfuncAdapter:
         return self.conformal
 
 
-def signature(spec: Calibration) -> Any:
-    """Return a signature that names the inputs and leaves their types to the model.
-
-    MLflow's own types refuse categories, blanks among integers, and integers for floats.
-    """
-    # A model calibrated on an array takes its columns by position.
-    named = all(column.label is None for column in spec.schema.columns)
-    inputs = [ColSpec(AnyType(), name if named else None) for name in spec.inputs]
-    outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
-    params = [
-        ParamSpec("alpha", DataType.double, float(spec.alpha)),
-        ParamSpec("adapt", DataType.boolean, False),
-    ]
-    # MLflow would make one row of a list of texts, and cut each vector down to its first value.
-    is_table = spec.schema.form in (None, "records") or len(inputs) > 1
-    return ModelSignature(Schema(inputs) if is_table else None, Schema(outputs), ParamSchema(params))
-
-
-def _output_types(spec: Calibration) -> dict[str, Any]:
-    label = _LABEL_TYPES.get(pd.api.types.infer_dtype(list(spec.classes)), DataType.string)
-    special = {"set": Array(label), "set_size": DataType.long, "reliable": DataType.boolean}
-    if spec.task != "regression":
-        special["prediction"] = label
-    return {name: special.get(name, DataType.double) for name in spec.output_columns}
+def _load_pyfunc(path: str) -> PyfuncAdapter:
+    """Load a model for ``mlflow.pyfunc``, which calls this by name."""
+    return PyfuncAdapter(*read_folder(path, Path(path)))

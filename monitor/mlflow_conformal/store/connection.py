@@ -18,7 +18,8 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.flavor.fetching import download, is_absent, unless_set
+from mlflow_conformal.flavor.addresses import is_absent
+from mlflow_conformal.flavor.fetching import download, unless_set
 from mlflow_conformal.store.faults import explain, is_busy, is_refusal, is_silence, without_secrets
 
 __all__ = ["is_absent"]

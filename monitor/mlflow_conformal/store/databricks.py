@@ -5,7 +5,7 @@ import re
 import mlflow
 
 from mlflow_conformal import names
-from mlflow_conformal.flavor.fetching import in_unity_catalog
+from mlflow_conformal.flavor.addresses import in_unity_catalog
 
 __all__ = ["in_unity_catalog"]
 

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import REGISTERED
+from mlflow_conformal.flavor.addresses import REGISTERED
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store.connection import (
     client,

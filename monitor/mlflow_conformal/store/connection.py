@@ -17,10 +17,17 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import watchdog
-from mlflow_conformal.errors import JobError
+from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.flavor.addresses import is_absent
 from mlflow_conformal.flavor.fetching import download, unless_set
-from mlflow_conformal.store.faults import explain, is_busy, is_refusal, is_silence, without_secrets
+from mlflow_conformal.store.faults import (
+    denied_bucket,
+    explain,
+    is_busy,
+    is_refusal,
+    is_silence,
+    without_secrets,
+)
 
 __all__ = ["is_absent"]
 
@@ -119,8 +126,13 @@ def store_errors(first_read: Callable[[], object] | None = None) -> Iterator[lis
                     _make_contact(uri, first_read if uri == mlflow.get_registry_uri() else None)
         with unless_set(_QUIET):
             yield job.notes
-    except _FAULTS as error:
-        raise store_failure(error) from None
+    except Exception as error:
+        # MLflow passes on some of boto3's errors as they are.
+        if isinstance(error, _FAULTS) or (
+            not isinstance(error, InputError | JobError) and denied_bucket(error)
+        ):
+            raise store_failure(error) from None
+        raise
     finally:
         _job.reset(token)
 

@@ -8,6 +8,9 @@ _SILENT = "timed out|timeout expired"
 _DOWN = "connection refused|actively refused"
 _BUSY = r"too many 429 error|error code 429|429 Client Error|REQUEST_LIMIT_EXCEEDED"
 _REFUSED = r"error code 403|403 Client Error|PERMISSION_DENIED"
+# S3's words for a denial, and the bucket in an address or in boto3's "Failed to upload FILE to BUCKET/KEY".
+_DENIED = r"Access ?Denied|Forbidden|\(403\)|InvalidAccessKeyId|SignatureDoesNotMatch|PERMISSION_DENIED"
+_BUCKET = r"(?:s3://|Failed to upload .*? to )([\w.-]+)|when calling the \w+ operation(?!.*s3://)"
 # What a server, a driver or the system says; what it means; and the remedy. The first to match counts.
 _CAUSES = (
     (
@@ -58,6 +61,10 @@ _RIGHTS = (
 def explain(error: BaseException) -> str:
     """Return the cause of a fault and its remedy, with no secret and no SQL."""
     text = _whole_text(error)
+    if bucket := denied_bucket(error):
+        return (
+            f"S3 denied this account {bucket}. Check its AWS credentials and the bucket's policy; {_AGAIN}."
+        )
     if is_refusal(error):
         right = next((right for path, right in _RIGHTS if re.search(path, text)), "a right")
         return f"it refused this account, which lacks {right}. Ask its administrator for that; {_AGAIN}."
@@ -68,9 +75,19 @@ def explain(error: BaseException) -> str:
     return f"{without_secrets(said)[:300].rstrip('.')}. {_OUTAGE}."
 
 
+def denied_bucket(error: BaseException) -> str | None:
+    """Name the bucket of artifacts that this account may not use, if that is the fault."""
+    text = _whole_text(error)
+    # A tracking server's own refusal may quote a bucket's address too.
+    if "API request" in text or not (re.search(_DENIED, text) and (found := re.search(_BUCKET, text))):
+        return None
+    return f"the bucket {found[1]!r}" if found[1] else "the bucket of MLflow's artifacts"
+
+
 def is_refusal(error: BaseException) -> bool:
     """Whether a server knows the account, and denies it a right."""
-    return bool(re.search(_REFUSED, _whole_text(error)) and "error code 401" not in str(error))
+    is_refused = re.search(_REFUSED, _whole_text(error)) and "error code 401" not in str(error)
+    return bool(is_refused and not denied_bucket(error))
 
 
 def is_busy(error: BaseException) -> bool:

@@ -20,9 +20,8 @@ JUNE = datetime(2025, 6, 1, tzinfo=UTC)
 def test_a_candidate_must_beat_the_incumbent_as_it_is_served():
     model = register("short", "worse")
     model.move_by_hand(1)
-    # At calibration's threshold the incumbent misses too often for its width to count.
     frozen = model.gate(2, dry_run=True)
-    assert frozen.decision == "pass" and "as it is served" not in frozen.to_markdown()
+    assert frozen.decision == "fail" and "as it is served" not in frozen.to_markdown()
 
     tomorrow = Threshold(datetime.now(UTC) + timedelta(days=1), (50.0,))
     publish_thresholds(resolve(model.uri(1)), (Threshold(JUNE, (1.7,)), tomorrow), 1)
@@ -37,9 +36,8 @@ def test_a_candidate_must_beat_the_incumbent_as_it_is_served():
     assert model.gate(2).decision == "fail"
 
 
-@pytest.mark.parametrize("alpha", [0.1, 0.03])
-def test_the_incumbent_keeps_its_correction_at_another_alpha(alpha):
+def test_the_incumbent_is_measured_with_its_correction():
     candidate, incumbent = conformal("regression", 1), conformal("regression", 4, noise=0.7)
-    meter = TrialMeter(candidate, "y", (), incumbent, alpha, served=(incumbent.spec.threshold() + 0.5,))
-    width = meter(ROWS).comparison.losses["width"].incumbent.mean
-    assert width == pytest.approx(2 * (incumbent.spec.threshold(alpha) + 0.5))
+    meter = TrialMeter(candidate, "y", (), incumbent, served=(incumbent.spec.threshold() + 0.5,))
+    width = meter(ROWS).comparison["width"].incumbent.mean
+    assert width == pytest.approx(2 * (incumbent.spec.threshold() + 0.5))

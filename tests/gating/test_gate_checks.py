@@ -1,13 +1,14 @@
 """The gate's checks on rows, without a registry."""
 
 import pickle
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.compose import make_column_transformer
-from sklearn.dummy import DummyClassifier
+from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -15,12 +16,14 @@ from sklearn.preprocessing import OneHotEncoder
 
 from mlflow_conformal import InputError, calibrate
 from mlflow_conformal.gating.absolute import absolute_checks
+from mlflow_conformal.gating.levelling import Shortfalls
 from mlflow_conformal.gating.policy import for_candidate, read_policy
 from mlflow_conformal.gating.rows import examine_rows
 from mlflow_conformal.gating.trial import TrialMeter
 from mlflow_conformal.measure.labelled_rows import LabelledRows
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import open_source
+from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from tests.support.candidates import BOTH, ONE, conformal, draw, examine, fit
@@ -82,31 +85,50 @@ def test_labels_of_another_coding_are_bad_input():
         examine(draw("binary", 200, 0).assign(y="maybe"), conformal("binary", 1))
 
 
-def test_an_incumbent_that_lost_its_coverage_does_not_block_on_width():
-    rows, stale = draw("regression", 4000, 0, noise=2), conformal("regression", 1)
+@pytest.mark.parametrize(
+    "keywords", [{}, {"score": "normalized"}, {"method": "localized"}, {"method": "kernel"}]
+)
+@pytest.mark.parametrize("noise", [0.5, 1.7, 4])
+def test_an_incumbent_off_its_target_is_measured_at_the_threshold_that_would_meet_it(noise, keywords):
+    rows, stale = draw("regression", 2000, 0, noise=2), conformal("regression", 1, noise=noise, **keywords)
     ruling, checks = examine(rows, conformal("regression", 2, noise=2), stale)
-    assert ruling == "pass" and checks["width"].value > 3 and "covers only 5" in checks["width"].message
+    assert ruling == "pass" and checks["width"].limit == pytest.approx(0.1 * 2 * 1.645 * 2, rel=0.06)
+    held = draw("regression", 2000, 3, noise=2)
+    dummy = calibrate(DummyRegressor().fit(held[["a"]], held.y), held[["a"]], held.y)
+    for worse in (dummy, conformal("regression", 2, noise=2000)):
+        assert not_passed(examine(rows, worse, stale)[1]) == {"width": "fail"}
 
 
-def test_a_width_that_passes_by_itself_is_not_called_waived():
-    stale = conformal("regression", 1, noise=0.4, features=ONE)
-    rows = draw("regression", 4000, 0, noise=2)
-    width = examine(rows, conformal("regression", 2, noise=0.4), stale)[1]["width"]
-    assert width.value < 0 and "keeps to the limit" in width.message
+@pytest.mark.parametrize("keywords", [{}, {"score": "aps"}, {"method": "mondrian"}])
+@pytest.mark.parametrize("task", ["binary", "multiclass"])
+def test_a_classifier_is_levelled_too(task, keywords):
+    stale, rows = conformal(task, 1, noise=0.3, **keywords), draw(task, 3000, 0, noise=2).assign(w=1.0)
+    rows.loc[::3, "w"] = 9.0
+    meter = TrialMeter(conformal(task, 2), "y", (), stale, weight="w")
+    trial = meter(rows[:1000]) + meter(rows[1000:])
+    levelled = replace(meter, shift=trial.shortfalls.shift_for(0.95))(rows)
+    assert trial.comparison["coverage"].incumbent.mean < 0.9
+    assert levelled.comparison["coverage"].incumbent.mean == pytest.approx(0.95, abs=0.002)
 
 
-def test_it_still_blocks_on_the_brier_score():
+def test_the_shortfalls_of_many_rows_stay_small_and_keep_their_quantiles():
+    values = np.random.default_rng(0).exponential(size=(10, 50_000))
+    added = sum((Shortfalls.of(each, None) for each in values), Shortfalls())
+    assert len(added.values) <= 2**15
+    assert np.mean(values <= added.shift_for(0.9)) == pytest.approx(0.9, abs=3e-4)
+
+
+def test_an_equal_successor_passes_on_easy_rows():
+    easy = draw("regression", 4000, 0, noise=0.7)
+    assert examine(easy, conformal("regression", 2), conformal("regression", 1))[0] == "pass"
+
+
+def test_a_stale_classifier_still_blocks_a_worse_one():
     stale = conformal("binary", 1, noise=0.4)
     assert not_passed(examine(draw("binary", 4000, 0), conformal("binary", 2, features=ONE), stale)[1]) == {
-        "brier": "fail"
+        "brier": "fail",
+        "set_size": "fail",
     }
-
-
-def test_an_incumbent_a_little_short_is_widened_not_waived():
-    rows, stale = draw("regression", 20_000, 0), conformal("regression", 1, noise=0.94, rows=20_000)
-    ruling, checks = examine(rows, conformal("regression", 2, rows=20_000), stale, width_margin=0.04)
-    assert ruling == "pass" and "widened" in checks["width"].message
-    assert examine(rows, conformal("regression", 2, features=ONE), stale)[1]["width"].decision == "fail"
 
 
 def test_models_are_compared_at_the_candidates_alpha():
@@ -136,7 +158,6 @@ def other_classes():
         (other_classes, "classes ['0', '2']"),
         (lambda: conformal("binary", 1), "lack the incumbent's columns ['b']"),
         (lambda: conformal("binary", 1, features=ONE, target="churned"), "predicts 'churned'"),
-        (lambda: conformal("binary", 1, features=ONE, alpha=0.3, rows=5), "at least 9 calibration rows"),
     ],
 )
 def test_an_incumbent_that_cannot_be_compared_fails_closed(incumbent, reason):
@@ -169,10 +190,11 @@ def test_covering_by_giving_every_class_does_not_pass(task):
 
 
 def test_one_infinite_interval_does_not_pass():
-    reference = conformal("regression", 1).spec.reference
+    spec = conformal("regression", 1).spec
     summary = Summary(Tally(2000, 2000, 1900), counts={"unbounded": 1})
     checks = {
-        each.name: each for each in absolute_checks(summary, reference, for_candidate(Policy(), reference))
+        each.name: each
+        for each in absolute_checks(summary, Days(), spec, for_candidate(Policy(), spec.reference))
     }
     assert not_passed(checks) == {"informative": "fail"}
 
@@ -256,8 +278,8 @@ def test_the_measure_travels_and_its_results_add():
     measure, rows = pickle.loads(pickle.dumps(measure)), draw("binary", 3000, 0)
     whole, added = measure(rows), pickle.loads(pickle.dumps(measure(rows[900:]))) + measure(rows[:900])
     assert added.sketch.digest == whole.sketch.digest and added.summary.by_segment == whole.summary.by_segment
-    assert added.comparison.losses["brier"].excess.low == pytest.approx(
-        whole.comparison.losses["brier"].excess.low
+    assert vars(added.comparison["brier"].difference) == pytest.approx(
+        vars(whole.comparison["brier"].difference)
     )
     flipped = rows.assign(y=np.where(rows.index == 7, 1 - rows.y, rows.y))
     assert measure(flipped).sketch.digest != whole.sketch.digest

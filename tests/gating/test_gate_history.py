@@ -32,7 +32,7 @@ def test_histories_stand_in_for_rows():
         shadow(model.uri(version), stream="shadow")
     assert not_passed(model.gate(3, None, stream="shadow")) == {"incumbent_history": "insufficient"}
     shadow(model.uri(1), stream="shadow")
-    assert not_passed(model.gate(2, None, stream="shadow")) == {"width": "fail"}
+    assert not_passed(model.gate(2, None, stream="shadow")) == {"interval_score": "fail"}
     decision = model.gate(3, None, stream="shadow")
     assert decision.promoted and decision.metrics["rows/labelled"] == 4000 and model.holder == "3"
     assert model.gate(3, None, stream="shadow").repeated

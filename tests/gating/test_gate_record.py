@@ -8,7 +8,7 @@ import pytest
 
 from mlflow_conformal.cli.gating import print_decision
 from mlflow_conformal.gating.check import rule_on, with_rows_needed
-from mlflow_conformal.stats.metrics.margins import Estimate, estimate_rate
+from mlflow_conformal.stats.metrics.margins import Days, Estimate
 from tests.support.candidates import ONE, conformal, draw, examine
 from tests.support.registries import gate_database, register, registry  # noqa: F401
 
@@ -48,7 +48,7 @@ def test_accept_improvement_is_named_only_where_it_would_pass():
 
 
 def coverage(covered, rows):
-    return rule_on("coverage", estimate_rate(covered, rows), "at least", 0.87, "", "Mend it.")
+    return rule_on("coverage", Days().rate("", covered, rows, None), "at least", 0.87, "", "Mend it.")
 
 
 @pytest.mark.parametrize("covered", range(420, 455, 3))

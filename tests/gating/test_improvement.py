@@ -1,16 +1,10 @@
 """accept_improvement passes a surely better candidate against a failing incumbent, and nothing else."""
 
-import numpy as np
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.gating.absolute import absolute_checks
-from mlflow_conformal.gating.policy import for_candidate, stored_policy
-from mlflow_conformal.gating.relative import relative_checks, with_improvement
+from mlflow_conformal.gating.policy import stored_policy
 from mlflow_conformal.options.gating import Policy
-from mlflow_conformal.stats.metrics.comparison import Comparison
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.tally import Tally
 from tests.support.candidates import conformal, draw, examine
 from tests.support.registries import gate_database, register, registry  # noqa: F401
 
@@ -27,8 +21,12 @@ def test_a_short_candidate_replaces_a_failing_incumbent_only_when_asked():
     assert examine(ROWS, at(SHORT), at(FAILING))[0] == "fail"
     ruling, checks = examine(ROWS, at(SHORT), at(FAILING), accept_improvement=True)
     assert (ruling, "--accept-improvement" in checks["coverage"].message) == ("pass", True)
-    assert checks["improvement"].value == pytest.approx(0.81, abs=0.02)
-    assert checks["improvement"].limit == pytest.approx(0.58, abs=0.03)
+    covered = [
+        ROWS.y.between(*at(each).predict(ROWS)[["lower", "upper"]].T.values) for each in (SHORT, FAILING)
+    ]
+    gain, found = 1.0 * covered[0] - covered[1], checks["improvement"]
+    assert (found.value, found.limit) == pytest.approx((gain.mean(), 0.01))
+    assert found.high - found.value == pytest.approx(1.96 * gain.sem(), rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -54,26 +52,15 @@ def test_a_candidate_on_target_is_judged_as_without_it():
     )
 
 
-def improvements(ours, theirs, rows, trials=400):
-    """Count passes on separate rows for each model, which is the noisiest that a comparison can be."""
-    reference, rng, passes = at(SOUND).spec.reference, np.random.default_rng(0), 0
-    policy = for_candidate(Policy(accept_improvement=True), reference)
-    for covered in rng.binomial(rows, [ours, theirs], (trials, 2)).tolist():
-        summary, comparison = (
-            Summary(Tally(rows, rows, covered[0])),
-            Comparison(Tally(rows, rows, covered[1])),
-        )
-        coverage = next(absolute_checks(summary, reference, policy))
-        improvement = next(relative_checks(comparison, summary, reference, policy))
-        passes += with_improvement([coverage, improvement])[0].decision == "pass"
-    return passes / trials
+def test_a_gain_of_a_few_points_shows_when_it_is_paired():
+    assert examine(ROWS[:800], at(SHORT), at(0.72), accept_improvement=True)[0] == "pass"
 
 
-@pytest.mark.parametrize("rows", [150, 2000, 50_000])
-def test_a_candidate_that_is_no_closer_hardly_ever_passes(rows):
-    assert improvements(0.7, 0.7, rows) <= 0.01
-    assert improvements(0.65, 0.7, rows) == 0
-    assert improvements(0.81, 0.56, rows) >= 0.95
+@pytest.mark.parametrize("rows", [150, 50_000])
+def test_a_candidate_that_is_no_closer_does_not_pass(rows):
+    data = draw("regression", rows, 51)
+    for noise in (SHORT, SHORT + 0.005, FAILING):
+        assert examine(data, at(noise), at(SHORT), accept_improvement=True)[0] != "pass"
 
 
 @pytest.mark.usefixtures("registry")

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.stats import ttest_ind
 
 from mlflow_conformal.stats.metrics.comparison import compare_rows, compare_summaries
 from mlflow_conformal.stats.metrics.summary import summarise
@@ -16,20 +17,30 @@ def outcomes(request):
     ]
 
 
+def excess(comparison, name):
+    return comparison.days.mean(name, comparison[name].difference, None)
+
+
 def test_pairing_gives_the_summaries_means_with_a_closer_interval(outcomes):
     paired, apart = compare_rows(*outcomes), compare_summaries(*map(summarise, outcomes))
-    assert paired.incumbent == apart.incumbent
-    for loss, rows in {"width": 1000, "set_size": 1000, "brier": 900}.items():
-        close, wide = paired.losses[loss].excess, apart.losses[loss].excess
+    for name, rows in {"width": 1000, "coverage": 900, "brier": 900}.items():
+        close, wide = excess(paired, name), excess(apart, name)
         assert close.rows == wide.rows == rows
         assert close.value == pytest.approx(wide.value)
+        assert paired[name].incumbent.mean == pytest.approx(apart[name].incumbent.mean)
         assert wide.low < close.low and close.high < wide.high
 
 
+def test_separate_rows_get_welchs_interval(outcomes):
+    apart = excess(compare_summaries(*map(summarise, outcomes)), "width")
+    welch = ttest_ind(*(each.forecast.width for each in outcomes), equal_var=False).confidence_interval()
+    assert (apart.low, apart.high) == pytest.approx(welch, abs=1e-4)
+
+
 def test_chunks_add_up_to_the_whole(outcomes):
-    parts = [compare_rows(*(each.take(rows) for each in outcomes)) for rows in np.s_[:100, 100:]]
-    added, whole = parts[0] + parts[1], compare_rows(*outcomes)
-    assert added.incumbent == whole.incumbent
-    assert set(added.losses) == set(whole.losses) == {"width", "set_size", "brier"}
-    for loss, contrast in whole.losses.items():
-        assert vars(added.losses[loss].excess) == pytest.approx(vars(contrast.excess))
+    days = np.arange(1000.0) % 9
+    parts = [compare_rows(*(each.take(rows) for each in outcomes), days[rows]) for rows in np.s_[:100, 100:]]
+    added, whole = parts[0] + parts[1], compare_rows(*outcomes, days)
+    assert set(added.figures) == set(whole.figures) == {"coverage", "width", "set_size", "brier"}
+    for name in whole.figures:
+        assert vars(excess(added, name)) == pytest.approx(vars(excess(whole, name)))

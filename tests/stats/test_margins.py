@@ -2,8 +2,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mlflow_conformal.stats.metrics.margins import Estimate, estimate_difference, estimate_mean, estimate_rate
+from mlflow_conformal.stats.metrics.margins import Days, Estimate
 from mlflow_conformal.stats.metrics.moments import Moments
+
+
+def estimate_rate(hits, trials):
+    return Days().rate("coverage", hits, trials, None)
+
+
+def estimate_mean(values):
+    return Days().mean("width", values, None)
 
 
 @pytest.mark.parametrize(
@@ -21,11 +29,24 @@ def test_only_a_whole_interval_settles_a_limit(limit, at_least, at_most):
 
 
 def test_intervals_match_scipy():
-    first, second = np.random.default_rng(0).normal(size=(2, 500))
-    mean, apart = estimate_mean(Moments.of(first)), estimate_difference(Moments.of(first), Moments.of(second))
-    assert (mean.low, mean.high) == pytest.approx(stats.ttest_1samp(first, 0).confidence_interval())
-    welch = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
-    assert (apart.low, apart.high) == pytest.approx(welch, abs=1e-3)
+    values = np.random.default_rng(0).normal(size=500)
+    mean = estimate_mean(Moments.of(values))
+    assert (mean.low, mean.high) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
+
+
+@pytest.mark.parametrize(("shock", "least", "most"), [(0.0, 1, 1.5), (0.5, 30, 90)])
+def test_a_mean_whose_days_swing_is_worth_fewer_rows(shock, least, most):
+    """With the shock, Kish's design effect is 1 + 199 * 0.2."""
+    rng, days = np.random.default_rng(0), np.arange(60.0).repeat(200)
+    values = rng.normal(0, shock, 60).repeat(200) + rng.normal(size=len(days))
+    days[:50] = np.nan
+    chunks = np.array_split(rng.permutation(len(days)), 3)
+    added = sum((Days.of(days[rows], [("x", values[rows])], None) for rows in chunks), Days())
+    found = added.mean("x", Moments.of(values), None)
+    assert least <= found.effect < most and found.days == (60 if shock else None)
+    assert vars(found) == pytest.approx(
+        vars(Days.of(days, [("x", values)], None).mean("x", Moments.of(values), None))
+    )
 
 
 def test_no_interval_rests_on_too_few_rows_or_an_overflow():

@@ -6,9 +6,8 @@ from scipy.optimize import brentq
 from scipy.special import expit, roots_hermitenorm
 
 from mlflow_conformal.stats.metrics import swings
-from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.swings import mean_effect, swinging_interval
+from mlflow_conformal.stats.metrics.swings import swinging_interval
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval, tally_rows
 from mlflow_conformal.stats.reference import DailyFigures, Reference
 
@@ -86,15 +85,3 @@ def test_days_without_labels_or_without_misses():
     assert swinging_interval([]) == swinging_interval([Tally(9, 0, 0)]) == (0.0, 1.0)
     assert swinging_interval([*tallies([450, 440]), Tally(9, 0, 0)]) == swinging_interval(tallies([450, 440]))
     assert 0.99 < swinging_interval(tallies([500] * 7))[0] <= rate_interval(3500, 3500)[0]
-
-
-def test_a_mean_whose_days_swing_is_worth_fewer_rows():
-    rng = np.random.default_rng(0)
-    steady, swinging = (
-        mean_effect(Moments.of(rng.normal(rng.normal(0, shock), 1, 200)) for _ in range(60))
-        for shock in (0.0, 0.5)
-    )
-    assert steady < 1.5
-    # Kish's design effect is 1 + 199 * 0.2.
-    assert 30 < swinging < 90
-    assert mean_effect([Moments(200, 3.0)] * 5) == 1

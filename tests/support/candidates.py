@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from mlflow_conformal import calibrate
-from mlflow_conformal.gating.check import overall
+from mlflow_conformal.gating.check import overall, with_rows_needed
 from mlflow_conformal.gating.policy import for_candidate, read_policy
 from mlflow_conformal.gating.relative import with_improvement
 from mlflow_conformal.gating.rows import examine_rows
@@ -45,13 +45,13 @@ def conformal(task, seed, *, features=BOTH, noise=1.0, rows=2000, **keywords):
     return calibrate(fit(task, features, seed % 8), held_out[list(features)], held_out.y, **keywords)
 
 
-def examine(rows, candidate, incumbent=None, **policy):
+def examine(rows, candidate, incumbent=None, *, time=None, **policy):
     """Return the gate's ruling and its checks by name, without a registry."""
     settled = for_candidate(read_policy(None, policy), candidate.spec.reference)
     target = candidate.target or "y"
     source = open_source(rows)
     checks = examine_rows(
-        LabelledRows(source, source), candidate, incumbent, target=target, policy=settled
+        LabelledRows(source, source), candidate, incumbent, target=target, policy=settled, time=time
     ).checks
-    checks = with_improvement(checks)
+    checks = with_rows_needed(with_improvement(checks, settled))
     return overall(checks), {check.name: check for check in checks}

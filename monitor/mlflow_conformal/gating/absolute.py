@@ -7,17 +7,15 @@ from dataclasses import replace
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.gating.check import Check, blocks, rule_on, to_accept
+from mlflow_conformal.gating.groups import group_name, promise_checks
+from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.options.gating import Policy
-from mlflow_conformal.stats.metrics.margins import (
-    FEWEST_ROWS,
-    estimate_mean,
-    estimate_rate,
-    round_up,
-    rows_to_show,
-)
+from mlflow_conformal.stats.metrics.labelling import scarce_classes, unlabelled_classes
+from mlflow_conformal.stats.metrics.margins import FEWEST_ROWS, Days, Estimate, round_up, rows_to_show
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, Overlap
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.swings import FEWEST_DAYS
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import counted, number
@@ -28,19 +26,27 @@ _ROWS_BEYOND_LUCK = 100
 _TOO_MANY_MORE = 5
 
 
-def absolute_checks(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
-    """Yield the checks of coverage, of informative answers, and of the settled policy's own limits."""
-    target = 1 - reference.alpha
-    limit = coverage_limit(reference, policy)
-    yield _enough_rows(_coverage("coverage", summary.total, target, limit, "coverage_margin"), policy)
-    yield from _group_checks(summary, reference, policy)
-    yield _informative(summary, reference, policy)
+def absolute_checks(summary: Summary, days: Days, spec: Calibration, policy: Policy) -> Iterator[Check]:
+    """Yield the checks of coverage, of whole and informative evidence, and of the policy's own limits."""
+    reference, total = spec.reference, summary.total
+    overall = days.rate("coverage", *total.evidence, reference)
+    limit, target = coverage_limit(reference, policy), 1 - reference.alpha
+    yield _enough_rows(_coverage("coverage", overall, target, limit, "coverage_margin"), policy)
+    yield from _labels(summary, reference, policy)
+    yield from _group_checks(summary, days, reference, policy)
+    # An improvement is known to miss its target, so its groups are held to what it covers in all.
+    owed = min(target, overall.value) if overall and policy.accept_improvement else target
+    yield from promise_checks(days, spec, owed, policy)
+    yield _informative(summary, days, reference, policy)
     if policy.min_coverage is not None:
-        yield _coverage("min_coverage", summary.total, target, policy.min_coverage, "min_coverage")
-    if policy.max_width is not None:
-        yield _mean_within("max_width", "The mean width", summary.width, policy.max_width)
-    if policy.max_brier is not None:
-        yield _mean_within("max_brier", "The Brier score", summary.brier, policy.max_brier)
+        yield _coverage("min_coverage", overall, target, policy.min_coverage, "min_coverage")
+    for name, what, most in (
+        ("width", "mean width", policy.max_width),
+        ("brier", "Brier score", policy.max_brier),
+    ):
+        if most is not None:
+            values = getattr(summary, name)
+            yield _mean_within(f"max_{name}", f"The {what}", days.mean(name, values, reference), values, most)
 
 
 def coverage_limit(reference: Reference, policy: Policy) -> float:
@@ -61,14 +67,14 @@ def too_few(name: str, rows: int, what: str) -> Check:
     )
 
 
-def leakage_check(overlap: Overlap) -> Check:
-    found = f"{overlap.share:.1%} of the rows equal a calibration row"
+def leakage_check(overlap: Overlap, kind: str) -> Check:
+    found = f"{overlap.share:.1%} of the rows equal a {kind} row"
     if overlap.leaked:
-        message = f"{found}, which chance does not explain. Gate on rows that calibration did not use."
+        message = f"{found}, which chance does not explain. Gate on rows that {kind} did not use."
         return Check("leakage", "fail", message, overlap.share)
     if overlap.share:
         return Check("leakage", "pass", f"{found}, as natural duplicates can.", overlap.share)
-    return Check("leakage", "pass", "No row equals a calibration row.", 0.0)
+    return Check("leakage", "pass", f"No row equals a {kind} row.", 0.0)
 
 
 def repeats_check(copies: float) -> list[Check]:
@@ -88,33 +94,61 @@ def alerts_check(firing: Sequence[Alert]) -> Check:
     return Check("alerts", "fail" if critical else "pass", message, len(critical), limit=0, bound="at most")
 
 
+def independence_notes(days: Days, reference: Reference) -> list[str]:
+    """Say where the intervals cannot allow for days that swing."""
+    known = max(days.count("coverage"), len(reference.by_day.rows) if reference.by_day else 0)
+    if not days.count("coverage"):
+        return ["The rows have no times, so the intervals take them for independent. Name any with --time."]
+    few = f"Under {FEWEST_DAYS} days cannot show how far days swing, so the intervals may be too narrow."
+    return [few] if known < FEWEST_DAYS and reference.day_correlation is None else []
+
+
+def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
+    """Rows whose labels come first, or whose class is common, are often the easy ones."""
+    total, before, least = summary.total, reference.summary, policy.min_label_share
+    if not total.labelled:
+        return
+    share, skewed = total.labelled_weight / total.weight, scarce_classes(before, summary, by=0.1)
+    if share < least:
+        found = f"Only {total.labelled:,} of {total.rows:,} rows have a label, and they may be the easy ones."
+        remedy = (
+            "Wait for more labels, or end the rows earlier with --until. If they are a random sample, lower"
+        )
+        message = f"{found} {remedy} --min-label-share."
+        yield Check("labels", "insufficient", message, share, limit=least, bound="at least")
+    elif lacking := sorted(scarce_classes(before, summary) | (unlabelled_classes(before, summary) & skewed)):
+        message = (
+            f"The labels hold far less of {', '.join(map(repr, lacking[:8]))} than calibration saw, so they "
+            "cannot speak for the model. Wait for those labels, or gate on rows with every class. If the mix "
+            "has changed for good, calibrate on recent rows."
+        )
+        yield Check("labels", "insufficient", message)
+
+
 def _coverage(
-    name: str, tally: Tally, target: float, limit: float, setting: str, remedy: str = _RECALIBRATE
+    name: str,
+    estimate: Estimate | None,
+    target: float,
+    limit: float,
+    setting: str,
+    remedy: str = _RECALIBRATE,
 ) -> Check:
-    if_sound = round_up(rows_to_show(abs(target - limit), math.sqrt(target * (1 - target)))) or FEWEST_ROWS
-    estimate = estimate_rate(*tally.evidence)
+    spread = math.sqrt(target * (1 - target) * (estimate.effect if estimate else 1))
+    if_sound = round_up(rows_to_show(abs(target - limit), spread)) or FEWEST_ROWS
     if estimate is None:
         unknown = Check(name, "insufficient", "No row has a label.", rows=0, rows_needed=if_sound)
         return replace(unknown, limit=limit, bound="at least")
-    rows = f"{estimate.rows:,} effective rows" if tally.weights else f"{estimate.rows:,} rows"
     if setting == "min_coverage":
         remedy = f"Calibrate it on recent rows, at an alpha below {1 - limit:.6g}."
         accept = to_accept(setting, estimate.low, down=True)
     else:
         accept = to_accept(setting, target - estimate.low, below=target)
-    # Very few rows say less about the true coverage than the model's promise does.
-    may_be_sound = estimate.low <= target <= estimate.high and limit < target
-    check = rule_on(
-        name,
-        estimate,
-        "at least",
-        limit,
-        f"The candidate covers {estimate.value:.1%} of {rows}.",
-        f"{remedy} {accept}",
-        may_be_luck=may_be_sound and estimate.rows < _ROWS_BEYOND_LUCK,
-    )
-    if check.rows_needed and may_be_sound and estimate.rows < if_sound / 2:
-        return replace(check, rows_needed=if_sound)
+    # Very few rows or days say less about the true coverage than the model's promise does.
+    may_be_sound = estimate.low <= target <= estimate.high and limit < target and estimate.rows < if_sound / 2
+    may_be_luck = estimate.value > limit or bool(estimate.days) or estimate.rows < _ROWS_BEYOND_LUCK
+    finding = f"The candidate covers {estimate.value:.1%} of {estimate.rows:,} rows."
+    needed = if_sound if may_be_sound and may_be_luck else None
+    check = rule_on(name, estimate, "at least", limit, finding, f"{remedy} {accept}", rows_if_sound=needed)
     if estimate.high < target and (check.rows_needed or 0) > _TOO_MANY_MORE * estimate.rows:
         quicker = "It is short of its target, and calibrating it on more or later rows may mend that."
         return replace(check, message=f"{check.message} {quicker}")
@@ -132,19 +166,20 @@ def _enough_rows(check: Check, policy: Policy) -> Check:
     )
 
 
-def _group_checks(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
+def _group_checks(summary: Summary, days: Days, reference: Reference, policy: Policy) -> Iterator[Check]:
     assert policy.segment_margin is not None
     groups: dict[str, tuple[Tally, str]] = {}
     if policy.by_class:
         groups |= {
-            f"coverage[class={name}]": (summary.by_class.get(name, Tally()), "") for name in reference.classes
+            group_name({"class": name}): (summary.by_class.get(name, Tally()), "")
+            for name in reference.classes
         }
     for column in policy.segment:
         seen = summary.by_segment.get(column, {})
         # A value that calibration saw and these rows lack is untested, which is not a pass.
         values = sorted({*seen, *reference.summary.by_segment.get(column, {})})
         groups |= {
-            f"coverage[{column}={value}]": (seen.get(value, Tally()), f" --by {shlex.quote(column)}")
+            group_name({column: value}): (seen.get(value, Tally()), f" --by {shlex.quote(column)}")
             for value in values
         }
         if not values:
@@ -152,13 +187,14 @@ def _group_checks(summary: Summary, reference: Reference, policy: Policy) -> Ite
     target = 1 - reference.alpha
     limit = round(target - policy.segment_margin, 12)
     for name, (tally, by) in groups.items():
-        check = _coverage(name, tally, target, limit, "segment_margin", _BY_GROUP.format(by=by))
+        estimate = days.rate(name, *tally.evidence, reference)
+        check = _coverage(name, estimate, target, limit, "segment_margin", _BY_GROUP.format(by=by))
         if check.rows_needed and tally.labelled:
             check = replace(check, rows_needed=round_up(check.rows_needed * summary.total.size / tally.size))
         yield check
 
 
-def _informative(summary: Summary, reference: Reference, policy: Policy) -> Check:
+def _informative(summary: Summary, days: Days, reference: Reference, policy: Policy) -> Check:
     name, rows = "informative", summary.total.rows
     if not rows:
         return too_few(name, 0, "Width")
@@ -170,7 +206,7 @@ def _informative(summary: Summary, reference: Reference, policy: Policy) -> Chec
         ruled = Check(name, "fail" if unbounded else "pass", message, unbounded / rows, rows=rows)
         return replace(ruled, limit=0.0, bound="at most")
     full, total = summary.by_set_size.get(str(len(reference.classes)), Tally()), summary.total
-    estimate = estimate_rate(*total.evidence_of_share(full))
+    estimate = days.rate(name, *total.evidence_of_share(full), None)
     assert estimate is not None and policy.max_full_share is not None
     finding = f"The candidate's set holds every class, and so says nothing, on {estimate.value:.1%} of rows."
     remedy = (
@@ -179,8 +215,8 @@ def _informative(summary: Summary, reference: Reference, policy: Policy) -> Chec
     return rule_on(name, estimate, "at most", policy.max_full_share, finding, remedy)
 
 
-def _mean_within(name: str, what: str, values: Moments, limit: float) -> Check:
-    if (estimate := estimate_mean(values)) is None:
+def _mean_within(name: str, what: str, estimate: Estimate | None, values: Moments, limit: float) -> Check:
+    if estimate is None:
         return replace(too_few(name, values.count, what), limit=limit, bound="at most")
     finding, remedy = f"{what} is {number(estimate.value)}.", to_accept(name, estimate.high)
     return rule_on(name, estimate, "at most", limit, finding, f"It needs a better model. {remedy}")

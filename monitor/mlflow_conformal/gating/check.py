@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from mlflow_conformal.stats.metrics.margins import Estimate, Ruling
+from mlflow_conformal.stats.metrics.margins import FEWEST_ROWS, Estimate, Ruling, round_up
 from mlflow_conformal.text import number
 
 IMPROVEMENT = "improvement"
-_SHARES = ("coverage", "min_coverage", IMPROVEMENT, "informative", "leakage", "target")
-_DIFFERENCES = ("width", "set_size", "brier")
+_SHARES = ("coverage", "min_coverage", IMPROVEMENT, "groups", "informative", "labels", "leakage", "target")
+_DIFFERENCES = ("width", "set_size", "brier", "interval_score", IMPROVEMENT)
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Check:
     """A figure with its 95% interval, the limit that it must keep to, and the reason for the ruling.
 
     ``rows_needed`` estimates the labelled rows, in all, with which an insufficient check would pass. It is
-    None where more rows would not get the candidate through the gate.
+    None where more rows would not get the candidate through the gate. Where days swing, the rows must
+    come from more of them, and ``days_needed`` says how many.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Check:
     bound: Literal["at least", "at most"] | None = None
     rows: int | None = None
     rows_needed: int | None = None
+    days_needed: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -49,11 +51,12 @@ def rule_on(
     finding: str,
     remedy: str = "",
     *,
-    may_be_luck: bool = False,
+    rows_if_sound: int | None = None,
 ) -> Check:
     """Return the check of one figure, which the sentence ``finding`` states.
 
-    The ``remedy`` is for a figure that is itself past the limit, unless it ``may_be_luck``.
+    The ``remedy`` is for a figure that is itself past the limit. ``rows_if_sound`` takes the place of both it
+    and the estimate's own need of rows, where the figure may be mere luck.
     """
     at_least, value = bound == "at least", estimate.value
     ruling = estimate.at_least(limit) if at_least else estimate.at_most(limit)
@@ -67,13 +70,14 @@ def rule_on(
         reason = f"The {subject} keeps to the limit of {figure(name, limit, digits)}."
     elif ruling == "fail":
         reason = f"Even the {subject} is {past}. {remedy}"
-    elif may_be_luck or (value > limit if at_least else value < limit):
-        reason, needed = f"The {subject} is {past}.", estimate.rows_to_settle(limit)
+    elif rows_if_sound or estimate.rows < FEWEST_ROWS or (value > limit if at_least else value < limit):
+        reason, needed = f"The {subject} is {past}.", rows_if_sound or estimate.rows_to_settle(limit)
     else:
         reason = f"The {subject} is {past}, and more rows like these would not pass. {remedy}"
     message = f"{finding} {reason}".strip()
+    days = round_up(estimate.days * needed / estimate.rows) if needed and estimate.days else None
     return Check(
-        name, ruling, message, value, estimate.low, estimate.high, limit, bound, estimate.rows, needed
+        name, ruling, message, value, estimate.low, estimate.high, limit, bound, estimate.rows, needed, days
     )
 
 
@@ -85,15 +89,16 @@ def blocks(check: Check) -> bool:
 
 
 def with_rows_needed(checks: Sequence[Check]) -> tuple[Check, ...]:
-    """Ask for more rows, unless the candidate would be refused with them too."""
+    """Ask for more rows or days, unless the candidate would be refused with them too."""
     if any(map(blocks, checks)):
-        return tuple(replace(check, rows_needed=None) for check in checks)
-    return tuple(
-        replace(check, message=f"{check.message} About {check.rows_needed:,} labelled rows are needed.")
-        if check.rows_needed
-        else check
-        for check in checks
-    )
+        return tuple(replace(check, rows_needed=None, days_needed=None) for check in checks)
+    return tuple(replace(check, message=check.message + _request(check)) for check in checks)
+
+
+def _request(check: Check) -> str:
+    if check.days_needed:
+        return f" The interval allows for days that swing, so about {check.days_needed:,} days are needed."
+    return f" About {check.rows_needed:,} labelled rows are needed." if check.rows_needed else ""
 
 
 def is_difference(name: str) -> bool:
@@ -108,7 +113,7 @@ def figure(name: str, value: float, more_digits: int = 0) -> str:
     ('88.1%', '+2', '0')
     """
     if name.partition("[")[0] in _SHARES:
-        return f"{value:.{1 + more_digits}%}"
+        return f"{value:{'+' * is_difference(name)}.{1 + more_digits}%}"
     # Equal models differ by rounding, which is no figure.
     value = round(value, 14) + 0.0
     text = f"{value:.{3 + more_digits}g}" if more_digits else number(value)

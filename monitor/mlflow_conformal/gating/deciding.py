@@ -51,7 +51,7 @@ def decide(
             # A retry is an improvement on the version that it replaced, not on whatever holds the alias now.
             examination = examine(incumbent := find_version(state.name, own.holder))
         checks = with_rows_needed(
-            (*with_improvement(examination.checks), alerts_check(firing_alerts(candidate)))
+            (*with_improvement(examination.checks, policy), alerts_check(firing_alerts(candidate)))
         )
         ruling = overall(checks)
         decision = Decision(

@@ -119,9 +119,9 @@ def reasons(decision: Decision) -> list[str]:
     deciding = [each for each in checks if each.decision == "fail"]
     deciding = deciding or [each for each in checks if each.decision != "pass"]
     if not deciding:
-        waived = [each for each in checks if each.low is not None and each.limit is None]
-        excused = [f"The check {each.name} was waived. {each.message}" for each in waived]
-        return [*excused, "Every other check passed."] if waived else ["Every check passed."]
+        if waived := next((each for each in checks if each.low is not None and each.limit is None), None):
+            return [f"The check {waived.name} was waived. {waived.message}", "Every other check passed."]
+        return ["Every check passed."]
     said = {"fail": "failed", "insufficient": "is undecided"}
     found = [
         f"The check {clip(each.name, 120)} {said[each.decision]}. {clip(each.message)}"

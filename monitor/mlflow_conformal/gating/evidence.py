@@ -1,13 +1,15 @@
 """What a version's monitoring history says, for those who decide on it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import takewhile
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.series.stores import latest_records, summed
+from mlflow_conformal.series.stores import latest_records
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.lost_history import whole_series
@@ -17,18 +19,23 @@ from mlflow_conformal.store.series_runs import generations
 
 @dataclass(frozen=True)
 class MonitoringEvidence:
-    """The sum of a stream's latest settled ``windows``. Enough of its labels are from ``until`` or later.
+    """A stream's latest settled ``windows``, summed by the day that they start on (None without times).
 
+    Enough of its labels are from ``until`` or later.
     ``reused`` counts the windows left out: the last that holds calibration rows, and those before it.
     ``excluded`` counts those that were passed over for being on excluded days.
     """
 
-    summary: Summary
+    by_day: Mapping[int | None, Summary]
     windows: int
     until: datetime | None
     run_id: str
     reused: int
     excluded: int
+
+    @cached_property
+    def summary(self) -> Summary:
+        return sum(self.by_day.values(), Summary())
 
 
 def monitoring_evidence(
@@ -55,10 +62,13 @@ def monitoring_evidence(
         # Labels that take a month are new when they are due. A replay of old rows must not make them so.
         due = until + timedelta(seconds=state.label_delay_seconds)
         until = max(until, min(due, state.changed_at))
-    summary = summed(commits, (window.step for window in reversed(fresh)))
+    by_day: dict[int | None, Summary] = {}
+    for window in reversed(fresh):
+        day = window.start.toordinal() if window.start else None
+        by_day[day] = by_day.get(day, Summary()) + commits.summary(window.step).summary
     excluded = sum(each.window.state == "excluded" for each in records)
     return MonitoringEvidence(
-        summary, len(fresh), until, found[-1].run_id, len(settled) - len(fresh), excluded
+        by_day, len(fresh), until, found[-1].run_id, len(settled) - len(fresh), excluded
     )
 
 

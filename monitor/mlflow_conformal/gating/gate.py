@@ -54,6 +54,7 @@ def gate(
     max_brier: float | None = None,
     max_full_share: float | None = None,
     min_rows: int | None = None,
+    min_label_share: float | None = None,
     windows: int | None = None,
     max_age: str | timedelta | None = None,
     time: str | None = None,
@@ -80,8 +81,8 @@ def gate(
 ) -> Decision:
     """Check a registered version, record the decision, and give it ``alias`` if every check passes.
 
-    A refusal is a result, not an exception. Intervals assume independent rows. The keywords from
-    ``coverage_margin`` to ``max_age`` are the policy, and each replaces its key in the file ``policy``.
+    A refusal is a result, not an exception. The keywords from ``coverage_margin`` to ``max_age`` are the
+    policy, and each replaces its key in the file ``policy``.
 
     Args:
         model_uri: The candidate, as ``models:/NAME/VERSION``.
@@ -107,9 +108,10 @@ def gate(
         max_brier: The largest Brier score.
         max_full_share: The largest share of sets with every class; by default ``1 - 2.5 * alpha``.
         min_rows: The fewest labelled rows; by default 100.
+        min_label_share: The least share of the rows that has a label; by default 0.5.
         windows: How many settled windows to use without ``data``; by default 30.
         max_age: How old the newest labels in those may be; by default ``7d``.
-        time: The column of the rows' times; by default the model's.
+        time: The column of the rows' times, by whose days intervals widen; by default the model's.
         weight: The column that says how many rows each row stands for, or ``"none"``.
         labels, labels_table, labels_query, id, label_time: Labels that are kept apart, as in ``monitor``.
         since, until: Use only the rows whose ``time`` is from ``since`` on, and before ``until``.
@@ -201,6 +203,7 @@ def _on_rows(
             log=log.columns if log else None,
             served=served,
             weight=weight,
+            time=options.time or (time and source.find(time)),
             progress=progress,
         )
 

@@ -46,7 +46,6 @@ def for_candidate(policy: Policy, reference: Reference) -> Policy:
 def stored_policy(policy: Policy) -> dict[str, Any]:
     """Return a policy as a decision records it. Its hash tells a retry from a new request."""
     stored = {**asdict(policy), "segment": list(policy.segment)}
-    if not policy.accept_improvement:
-        # The hash must stay what it was before this setting existed.
-        del stored["accept_improvement"]
-    return stored
+    # At their defaults, later settings must leave the hash what it was before they existed.
+    later = {"accept_improvement": False, "min_label_share": Policy.min_label_share}
+    return {key: value for key, value in stored.items() if key not in later or value != later[key]}

@@ -1,27 +1,27 @@
 """The checks of a candidate against the incumbent."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from mlflow_conformal.gating.absolute import coverage_limit, too_few
-from mlflow_conformal.gating.check import IMPROVEMENT, Check, figure, overall, rule_on, to_accept
+from mlflow_conformal.gating.check import IMPROVEMENT, Check, figure, rule_on, to_accept
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.arrays import Task
-from mlflow_conformal.stats.metrics.comparison import Comparison, Contrast, Loss
-from mlflow_conformal.stats.metrics.margins import estimate_rate
-from mlflow_conformal.stats.metrics.moments import Moments
+from mlflow_conformal.stats.metrics.comparison import Comparison
+from mlflow_conformal.stats.metrics.margins import Estimate
 from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import number
 
-_SIZES: dict[Task, dict[Loss, str]] = {
+_SIZES: dict[Task, dict[str, str]] = {
     "binary": {"width": "The mean width", "set_size": "The mean set size"},
     "multiclass": {"width": "The mean set size"},
     "regression": {"width": "The mean width"},
 }
-_NO_ROWS = Contrast(Moments(), Moments())
+_SCORED: dict[Task, dict[str, str]] = {"regression": {"interval_score": "The interval score"}}
+# As a share of the coverage margin. Of two nested intervals the wider always gains, if only by luck.
+_LEAST_GAIN = 1 / 3
 # A margin is a share of the incumbent's figure, or of these where that is smaller: near zero, the luck
 # of calibration alone doubles a binary model's width, and a few rows double a Brier score.
 _LEAST_BINARY_WIDTH = 0.5
@@ -55,102 +55,75 @@ def target_checks(candidate: Reference, incumbent: Reference, policy: Policy) ->
 
 
 def relative_checks(
-    comparison: Comparison,
-    summary: Summary,
-    reference: Reference,
-    policy: Policy,
-    compare_at: Callable[[float], Comparison | None] | None = None,
+    comparison: Comparison, summary: Summary, reference: Reference, policy: Policy, *, on_rows: bool
 ) -> Iterator[Check]:
-    """Yield the checks of width and Brier score. ``compare_at`` measures the incumbent at another alpha."""
-    improvement = _improvement(summary.total, comparison.incumbent, reference, policy)
-    if policy.accept_improvement:
-        yield improvement
-    elif improvement.decision == "pass" and (improvement.low or 0) < coverage_limit(reference, policy):
-        hint = (
-            f"It is surely better than the incumbent's {comparison.incumbent.coverage:.1%}, so "
-            "--accept-improvement would also let this check pass."
-        )
-        yield replace(improvement, decision="insufficient", message=hint)
-    yield from _width_checks(comparison, reference, policy, compare_at)
+    """Yield the checks of width and Brier score. On histories, a proper score takes the place of width."""
+    sizes = _SIZES[reference.task] if on_rows else _SCORED.get(reference.task, {})
+    least = _LEAST_BINARY_WIDTH if reference.task == "binary" else 0.0
+    for name, what in sizes.items():
+        yield _no_worse(name, what, comparison, reference, "width_margin", policy, least)
     if reference.task != "regression":
         least = _LEAST_SHARE_OF_BASE_BRIER * _base_rate_brier(summary, reference)
-        contrast = comparison.losses.get("brier", _NO_ROWS)
-        yield _no_worse("brier", "The Brier score", contrast, "brier_margin", policy, least)
+        yield _no_worse("brier", "The Brier score", comparison, reference, "brier_margin", policy, least)
 
 
-def with_improvement(checks: Sequence[Check]) -> list[Check]:
+def fair_coverage(ours: Estimate, theirs: float, reference: Reference) -> float:
+    """Return the coverage at which the incumbent's width counts: the target.
+
+    On easy rows a sound candidate covers more, and would look wide. So the incumbent follows it up, as far as
+    luck or the incumbent's own coverage explains that.
+    """
+    target = 1 - reference.alpha
+    return max(target, min(ours.value, max(theirs, target + ours.value - ours.low)))
+
+
+def improvement_check(
+    served: Comparison, reference: Reference, incumbent: Reference, policy: Policy
+) -> Check:
+    """Ask that the candidate surely covers more than an incumbent that is past its margin."""
+    assert policy.coverage_margin is not None
+    contrast = served["coverage"]
+    gain = served.days.mean("coverage", contrast.difference, reference)
+    if gain is None or gain.rows < policy.min_rows:
+        return Check(IMPROVEMENT, "insufficient", "So few rows cannot show an improvement.")
+    found = f"The incumbent covers {contrast.incumbent.mean:.1%}"
+    if contrast.incumbent.mean >= min(coverage_limit(each, policy) for each in (reference, incumbent)):
+        return Check(IMPROVEMENT, "fail", f"{found}, which is within its margin, so no improvement can pass.")
+    finding = f"{found}, and the candidate differs by {figure(IMPROVEMENT, gain.value)}."
+    return rule_on(IMPROVEMENT, gain, "at least", policy.coverage_margin * _LEAST_GAIN, finding)
+
+
+def with_improvement(checks: Sequence[Check], policy: Policy) -> list[Check]:
     """Let a shown improvement stand in for the check of coverage. One that is not shown decides nothing."""
     named = {check.name: check for check in checks}
-    coverage, improvement = named["coverage"], named.get(IMPROVEMENT)
+    coverage, improvement = named["coverage"], named.pop(IMPROVEMENT, None)
     if improvement is None or coverage.decision == "pass":
-        return [check for check in checks if check is not improvement]
-    if improvement.decision == "pass":
+        return list(named.values())
+    if not policy.accept_improvement:
+        if improvement.decision == "pass":
+            hint = (
+                "It is surely better than the incumbent, so --accept-improvement would let this check pass."
+            )
+            named["coverage"] = replace(coverage, message=f"{coverage.message} {hint}")
+    elif improvement.decision == "pass":
         why = (
             f"The candidate covers {coverage.value:.1%}, and its 95% interval reaches below the limit of "
             f"{coverage.limit:.1%}, but --accept-improvement lets that pass."
         )
-        changed = [_waived(coverage, why), improvement]
-    else:
-        changed = [replace(coverage, message=f"{coverage.message} {improvement.message}")]
-    others = (check for check in checks if check is not improvement)
-    return [each for check in others for each in (changed if check is coverage else [check])]
-
-
-def _improvement(ours: Tally, theirs: Tally, reference: Reference, policy: Policy) -> Check:
-    """Ask that the two 95% intervals lie apart. A paired test would count the least gain as sure."""
-    estimate, rival = (estimate_rate(*each.evidence) for each in (ours, theirs))
-    if estimate is None or rival is None or min(estimate.rows, rival.rows) < policy.min_rows:
-        return Check(IMPROVEMENT, "insufficient", "So few rows cannot show an improvement.")
-    found = f"The incumbent covers {rival.value:.1%}"
-    if rival.at_least(coverage_limit(reference, policy)) != "fail":
-        return Check(IMPROVEMENT, "fail", f"{found} and is not shown to fail, so no improvement can pass.")
-    finding = f"{found}, and an improvement must lie wholly above the incumbent's 95% interval."
-    return rule_on(IMPROVEMENT, estimate, "at least", rival.high, finding)
-
-
-def _width_checks(
-    comparison: Comparison,
-    reference: Reference,
-    policy: Policy,
-    compare_at: Callable[[float], Comparison | None] | None,
-) -> list[Check]:
-    checks = _sizes(comparison, reference, policy)
-    if comparison.unbounded:
-        return [
-            _waived(each, "This passes, since the incumbent gives infinite intervals.") for each in checks
-        ]
-    coverage = comparison.incumbent.coverage
-    if coverage is None or comparison.incumbent.interval[1] >= 1 - reference.alpha:
-        return checks
-    if coverage < coverage_limit(reference, policy):
-        why = (
-            f"This passes, since the incumbent covers only {coverage:.1%}. Answers that miss so often are "
-            "too narrow to compare with."
+        waived = Check(
+            "coverage", "pass", why, coverage.value, coverage.low, coverage.high, rows=coverage.rows
         )
-        return [each if each.decision == "pass" else _waived(each, why) for each in checks]
-    # Short, but within the margin: it is held to the width at which it would reach the target.
-    alpha = round(reference.alpha**2 / (1 - coverage), 6)
-    if overall(checks) == "pass" or not (widened := compare_at and compare_at(alpha)):
-        return checks
-    why = f"The incumbent covers {coverage:.1%}, so it was widened to alpha={alpha:.3g} first."
-    return [replace(each, message=f"{why} {each.message}") for each in _sizes(widened, reference, policy)]
+        named |= {"coverage": waived, IMPROVEMENT: improvement}
+    else:
+        named["coverage"] = replace(coverage, message=f"{coverage.message} {improvement.message}")
+    return list(named.values())
 
 
-def _sizes(comparison: Comparison, reference: Reference, policy: Policy) -> list[Check]:
-    least = _LEAST_BINARY_WIDTH if reference.task == "binary" else 0.0
-    return [
-        _no_worse(loss, what, comparison.losses.get(loss, _NO_ROWS), "width_margin", policy, least)
-        for loss, what in _SIZES[reference.task].items()
-    ]
-
-
-def _waived(check: Check, why: str) -> Check:
-    return replace(check, decision="pass", message=why, limit=None, bound=None, rows_needed=None)
-
-
-def _no_worse(name: str, what: str, contrast: Contrast, setting: str, policy: Policy, least: float) -> Check:
-    ours, theirs = contrast.candidate, contrast.incumbent
-    if (excess := contrast.excess) is None:
+def _no_worse(
+    name: str, what: str, both: Comparison, reference: Reference, setting: str, policy: Policy, least: float
+) -> Check:
+    ours, theirs = both[name].candidate, both[name].incumbent
+    if (excess := both.days.mean(name, both[name].difference, reference)) is None:
         return too_few(name, min(ours.count, theirs.count), what)
     scale = max(theirs.mean, least)
     finding = (

@@ -5,11 +5,13 @@ from dataclasses import replace
 from mlflow_conformal.columns.labels import check_labels_match
 from mlflow_conformal.columns.weights import ALL_ZERO
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.gating.absolute import absolute_checks, leakage_check, repeats_check
+from mlflow_conformal.gating.absolute import absolute_checks, independence_notes, leakage_check, repeats_check
 from mlflow_conformal.gating.check import Check
 from mlflow_conformal.gating.decision import Examination
 from mlflow_conformal.gating.relative import (
     cannot_compare,
+    fair_coverage,
+    improvement_check,
     mismatch,
     relative_checks,
     target_checks,
@@ -24,7 +26,6 @@ from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
-from mlflow_conformal.stats.metrics.comparison import Comparison
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import copies_per_row, find_overlap
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -41,11 +42,12 @@ def examine_rows(
     log: Log | None = None,
     served: Threshold = CALIBRATED,
     weight: str | None = None,
+    time: str | None = None,
     progress: Progress | None = None,
 ) -> Examination:
     """Check a candidate on labelled rows. ``incumbent`` may be a sentence on why it cannot be loaded.
 
-    ``served`` is the threshold that the incumbent is served with.
+    ``served`` is the threshold that the incumbent is served with, and ``time`` the rows' column of times.
     """
     spec, source = candidate.spec, rows.source
     is_apart = rows.options.labels is not None
@@ -58,30 +60,38 @@ def examine_rows(
     if isinstance(incumbent, ConformalModel):
         obstacle = _obstacle(source, candidate, incumbent, target, log)
     rival = incumbent if isinstance(incumbent, ConformalModel) and not obstacle else None
+    # Sources ignore stray spaces, so a column that is also an input can be read as another kind.
+    dated = time and f"{time}  "
     measure = TrialMeter(
-        candidate, target, policy.segment, rival, log=log, served=served.values, weight=weight
+        candidate, target, policy.segment, rival, None, log, served.values, weight, dated, policy.by_class
     )
 
     def run(measure: TrialMeter) -> Trial:
         outputs = len(candidate.classes) * (2 if rival else 1)
         return rows.reduce(measure.columns, target, measure, progress, outputs) or Trial()
 
-    def compare_at(alpha: float) -> Comparison | None:
-        again = run(replace(measure, incumbent_alpha=alpha))
-        return None if again.fault or again.comparison.unbounded else again.comparison
-
     trial = run(measure)
     if trial.weightless and not trial.summary.total.rows:
         raise InputError(ALL_ZERO)
     check_labels_match(trial.summary, spec.reference)
-    checks = [*absolute_checks(trial.summary, spec.reference, policy)]
+    checks = [*absolute_checks(trial.summary, trial.days, spec, policy)]
+    levelled = []
     if trial.fault:
         obstacle = f"The incumbent cannot be measured on these rows: {trial.fault}"
     if obstacle:
         checks.append(cannot_compare(obstacle))
     elif rival:
         checks += target_checks(spec.reference, rival.spec.reference, policy)
-        checks += relative_checks(trial.comparison, trial.summary, spec.reference, policy, compare_at)
+        both, covers = trial.comparison, trial.comparison["coverage"].incumbent.mean
+        checks.append(improvement_check(both, spec.reference, rival.spec.reference, policy))
+        ours = trial.days.rate("coverage", *trial.summary.total.evidence, spec.reference)
+        if ours and (fair := fair_coverage(ours, covers, spec.reference)) != covers:
+            both = run(replace(measure, shift=trial.shortfalls.shift_for(fair))).comparison
+            levelled = [
+                f"The incumbent covers {covers:.1%} of these rows, so its width is taken at the "
+                f"threshold that would cover {fair:.1%}."
+            ]
+        checks += relative_checks(both, trial.summary, spec.reference, policy, on_rows=True)
     checks.append(_leakage(trial, spec, on_log=log is not None))
     # A log may round its figures, so that its rows repeat where those of a calibration on features do not.
     if (log is not None) == spec.is_from_log:
@@ -99,6 +109,8 @@ def examine_rows(
             *rows.notes,
             *(log.notes if log else ()),
             *_as_served(served if rival else CALIBRATED),
+            *levelled,
+            *independence_notes(trial.days, spec.reference),
             *_other_positive(candidate, rival),
             *_data_notes(report),
             *_blank_segments(trial.summary),
@@ -108,6 +120,8 @@ def examine_rows(
 
 def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
     """Test rounded rows too, since an export may keep fewer digits than calibration saw."""
+    if spec.fitted_hashes is not None and (fitted := find_overlap(trial.fitted, spec.fitted_hashes)).leaked:
+        return leakage_check(fitted, "training")
     known, known_rounded = spec.calibration_hashes, spec.rounded_hashes
     if on_log:
         if spec.output_hashes is None:
@@ -116,7 +130,7 @@ def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
         known, known_rounded = spec.output_hashes
     exact = find_overlap(trial.sketch, known)
     rounded = exact if exact.leaked or known_rounded is None else find_overlap(trial.rounded, known_rounded)
-    return leakage_check(rounded if rounded.leaked else exact)
+    return leakage_check(rounded if rounded.leaked else exact, "calibration")
 
 
 def _as_served(served: Threshold) -> list[str]:

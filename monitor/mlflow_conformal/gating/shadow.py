@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
 
@@ -10,8 +11,10 @@ from mlflow_conformal.gating.absolute import absolute_checks
 from mlflow_conformal.gating.check import Check
 from mlflow_conformal.gating.decision import Examination
 from mlflow_conformal.gating.evidence import MonitoringEvidence, monitoring_evidence
+from mlflow_conformal.gating.groups import figures_of
 from mlflow_conformal.gating.relative import (
     cannot_compare,
+    improvement_check,
     mismatch,
     relative_checks,
     target_checks,
@@ -19,8 +22,9 @@ from mlflow_conformal.gating.relative import (
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.model_schema import SUMMARY
 from mlflow_conformal.options.gating import Policy
-from mlflow_conformal.stats.metrics.comparison import compare_summaries
+from mlflow_conformal.stats.metrics.comparison import Comparison, compare_summaries
 from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.registry import ModelRef
@@ -41,11 +45,15 @@ def examine_history(
     evidence, reference = evidence_of(*candidate), candidate[1].reference
     summary = evidence.summary if evidence else Summary()
     checks = [_history_check("history", "candidate", evidence, policy)]
-    checks += absolute_checks(summary, reference, policy)
+    by_day = evidence.by_day if evidence else {}
+    days = sum((Days.of_one(day, figures_of(each, reference)) for day, each in by_day.items()), Days())
+    checks += absolute_checks(summary, days, candidate[1], policy)
     if isinstance(incumbent, str):
         checks.append(cannot_compare(incumbent))
     elif incumbent is not None:
-        checks += _against(summary, reference, evidence_of(*incumbent), incumbent[1].reference, policy)
+        checks += _against(
+            summary, by_day, reference, evidence_of(*incumbent), incumbent[1].reference, policy
+        )
     source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
     return Examination(tuple(checks), source, _digest(summary), Report(summary, reference))
 
@@ -60,6 +68,7 @@ def _digest(summary: Summary) -> str:
 
 def _against(
     summary: Summary,
+    by_day: Mapping[int | None, Summary],
     reference: Reference,
     evidence: MonitoringEvidence | None,
     incumbent: Reference,
@@ -73,10 +82,13 @@ def _against(
     history = _history_check("incumbent_history", "incumbent", evidence, policy)
     if evidence is None or history.decision != "pass":
         return [history]
-    return [
-        history,
-        *relative_checks(compare_summaries(summary, evidence.summary), summary, reference, policy),
-    ]
+    theirs = evidence.by_day
+    if not (shared := [compare_summaries(by_day[day], theirs[day], day) for day in by_day if day in theirs]):
+        message = "The two histories share no day. Monitor both versions on the same days, or gate on rows."
+        return [Check(history.name, "insufficient", message)]
+    both = sum(shared, Comparison())
+    improvement = improvement_check(both, reference, incumbent, policy)
+    return [history, improvement, *relative_checks(both, summary, reference, policy, on_rows=False)]
 
 
 def _history_check(name: str, who: str, evidence: MonitoringEvidence | None, policy: Policy) -> Check:

@@ -3,22 +3,23 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.hashes import hash_columns
 from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.calibration import Calibration, labelled_hashes, output_hashes
+from mlflow_conformal.gating.groups import figures_by_row
+from mlflow_conformal.gating.levelling import Shortfalls, shifted, shortfalls
+from mlflow_conformal.model.calibrate import day_numbers
+from mlflow_conformal.model.calibration import labelled_hashes, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.evaluate import check_segment_sizes, read_segments
 from mlflow_conformal.model.log_refresh import FromSharedLog, Log
-from mlflow_conformal.model.predictions import Predictions, score
+from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.stats.arrays import Hashes
-from mlflow_conformal.stats.conformal.quantile import sorted_quantile
 from mlflow_conformal.stats.metrics.comparison import Comparison, compare_rows
+from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.overlap import RowSketch
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 
@@ -27,13 +28,17 @@ from mlflow_conformal.stats.metrics.summary import Summary, summarise
 class Trial:
     """What some rows showed. ``fault`` says why the incumbent could not take them.
 
-    ``weighted`` sums a hash of each row with its weight, so that other weights make another request.
+    ``fitted`` sketches the rows as training's are kept. ``weighted`` sums a hash of each row with its weight,
+    so that other weights make another request.
     """
 
     summary: Summary = field(default_factory=Summary)
     sketch: RowSketch = field(default_factory=RowSketch)
     rounded: RowSketch = field(default_factory=RowSketch)
+    fitted: RowSketch = field(default_factory=RowSketch)
+    days: Days = field(default_factory=Days)
     comparison: Comparison = field(default_factory=Comparison)
+    shortfalls: Shortfalls = field(default_factory=Shortfalls)
     fault: str | None = None
     weighted: int = 0
     weightless: bool = False
@@ -45,7 +50,10 @@ class Trial:
             summary,
             self.sketch + other.sketch,
             self.rounded + other.rounded,
+            self.fitted + other.fitted,
+            self.days + other.days,
             self.comparison + other.comparison,
+            self.shortfalls + other.shortfalls,
             self.fault or other.fault,
             (self.weighted + other.weighted) % 2**64,
             self.weightless or other.weightless,
@@ -56,17 +64,19 @@ class Trial:
 class TrialMeter:
     """Turns a chunk into a trial. It is picklable, so it can run wherever the rows are.
 
-    ``served`` holds the incumbent's corrected thresholds, if it has any.
+    ``served`` holds the incumbent's corrected thresholds, if it has any, and ``shift`` moves them all.
     """
 
     candidate: ConformalModel
     target: str
     segments: tuple[str, ...]
     incumbent: ConformalModel | None = None
-    incumbent_alpha: float | None = None
+    shift: float | None = None
     log: Log | None = None
     served: tuple[float, ...] = ()
     weight: str | None = None
+    time: str | None = None
+    by_class: bool = False
 
     @property
     def columns(self) -> dict[str, Kind]:
@@ -76,6 +86,7 @@ class TrialMeter:
             **dict.fromkeys(self.segments, "text"),
             **{read: theirs[name] for read, name in self._incumbent_columns().items()},
             **self._own_columns(),
+            **({self.time: "time"} if self.time else {}),
         }
 
     def __call__(self, chunk: pd.DataFrame) -> Trial:
@@ -96,7 +107,11 @@ class TrialMeter:
         else:
             hashes = labelled_hashes(spec.schema, X, ours.truth, ours.unknown)
         exact, rounded = (RowSketch.of(each[ours.labelled]) for each in hashes)
-        trial = Trial(summarise(ours, segments), exact, rounded)
+        days = day_numbers(chunk, chunk[self.time]) if self.time else None
+        by_day = Days.of(days, figures_by_row(own, ours, spec, segments, self.by_class), weights)
+        trial = Trial(summarise(ours, segments), exact, rounded, days=by_day)
+        if spec.fitted_hashes is not None and self.log is None:
+            trial = replace(trial, fitted=RowSketch.of(spec.fitting_hashes(X, y)[ours.labelled]))
         if weights is not None:
             both = hash_columns([next(iter(hashes)), weights], len(weights))
             trial = replace(trial, weighted=int(both.sum()))
@@ -105,14 +120,16 @@ class TrialMeter:
         reads = self._incumbent_columns()
         try:
             X = chunk[list(reads)].rename(columns=reads)
-            said = self._source(self.incumbent, self.incumbent_alpha or spec.alpha).predict(X)
-            theirs = score(_corrected(said, self.incumbent.spec, self.served) if self.served else said, y)
+            said = self._source(self.incumbent).predict(X)
+            said = said.at(self.served) if self.served else said
+            theirs = score(said if self.shift is None else shifted(said, self.shift), y)
         except InputError as error:
             return replace(trial, fault=str(error))
-        return replace(trial, comparison=compare_rows(ours, theirs))
+        short = shortfalls(said, replace(theirs, weights=weights)) if self.shift is None else Shortfalls()
+        return replace(trial, comparison=compare_rows(ours, theirs, days), shortfalls=short)
 
-    def _source(self, model: ConformalModel, alpha: float | None = None) -> FromModel | FromSharedLog:
-        return FromModel(model, alpha) if self.log is None else FromSharedLog(self.log, model.spec, alpha)
+    def _source(self, model: ConformalModel) -> FromModel | FromSharedLog:
+        return FromModel(model) if self.log is None else FromSharedLog(self.log, model.spec)
 
     @property
     def _incumbent_inputs(self) -> Mapping[str, Kind]:
@@ -130,20 +147,3 @@ class TrialMeter:
         own, theirs = self._own_columns(), self._incumbent_inputs
         # Sources ignore stray spaces, so one column can be read as two kinds.
         return {name if own.get(name, kind) == kind else f"{name} ": name for name, kind in theirs.items()}
-
-
-def _corrected(predictions: Predictions, spec: Calibration, served: tuple[float, ...]) -> Predictions:
-    """Cut at the served thresholds. At another alpha than the model's, they move as calibration's do."""
-    cutoffs = predictions.at(served).cutoffs
-    assert isinstance(cutoffs, Cutoffs)
-    pooled = spec.threshold()
-    groups = zip(spec.score_groups, served, cutoffs.calibrated, strict=True)
-    values = np.array(
-        [
-            value + (moved - sorted_quantile(scores, spec.alpha))
-            if len(scores)
-            else served[-1] + (moved - pooled)
-            for scores, value, moved in groups
-        ]
-    )
-    return predictions.at((values if spec.score == "cqr" else values.clip(0)).tolist())

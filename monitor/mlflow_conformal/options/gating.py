@@ -15,7 +15,7 @@ class EvidenceOptions:
     """How the gate takes labelled rows."""
 
     target: str | None = option(None, "COL", "The label column. Default: the model's.")
-    time: str | None = option(None, "COL", "The rows' times, for --since and --until. Default: the model's.")
+    time: str | None = option(None, "COL", "The rows' times, whose days may swing. Default: the model's.")
     weight: str | None = weight_option()
     served_by: str | None = option(
         None, "MODEL_URI", "The version whose log DATA is. Default: the one that the candidate refreshes."
@@ -75,6 +75,9 @@ class Policy:
         "The largest share of sets with every class. Default: 1 - 2.5 alpha."
     )
     min_rows: int = option(100, "N", "The fewest labelled rows. Default: 100.", ge=1)
+    min_label_share: float = option(
+        0.5, "SHARE", "The least share of the rows that has a label. Default: 0.5.", ge=0, le=1
+    )
     windows: int = option(30, "N", "Settled windows to use without DATA. Default: 30.", ge=1)
     # Records hold it as it was written, so it stays text.
     max_age: str | timedelta = option("7d", "SPAN", "How old the last of those may be. Default: 7d.")

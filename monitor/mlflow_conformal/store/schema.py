@@ -477,6 +477,7 @@ class Check(Stored):
     bound: Literal["at least", "at most"] | None
     rows: int | None
     rows_needed: int | None
+    days_needed: int | None = field(version=3, absent=0)
 
 
 class Decision(Stored):

@@ -1,95 +1,83 @@
-"""A candidate's widths and Brier scores beside an incumbent's."""
+"""A candidate's figures beside an incumbent's, paired by row or else by day."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
 
 import numpy as np
 
 from mlflow_conformal.stats.arrays import Floats
-from mlflow_conformal.stats.metrics.margins import Estimate, estimate_difference, estimate_mean
+from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.tally import Tally, tally_rows
+from mlflow_conformal.stats.metrics.tally import add_by_name
 from mlflow_conformal.stats.outcomes import Outcomes
-
-Loss: TypeAlias = Literal["width", "set_size", "brier"]
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """One loss under both models. ``paired`` holds the differences row by row, if the rows are the same."""
+    """One figure under both models, and the candidate's less the incumbent's."""
 
-    candidate: Moments
-    incumbent: Moments
-    paired: Moments | None = None
+    candidate: Moments = field(default_factory=Moments)
+    incumbent: Moments = field(default_factory=Moments)
+    difference: Moments = field(default_factory=Moments)
 
     def __add__(self, other: "Contrast") -> "Contrast":
-        paired = self.paired + other.paired if self.paired and other.paired else None
-        return Contrast(self.candidate + other.candidate, self.incumbent + other.incumbent, paired)
-
-    @property
-    def excess(self) -> Estimate | None:
-        """How much larger the candidate's mean loss is."""
-        if self.paired is None:
-            return estimate_difference(self.candidate, self.incumbent)
-        return estimate_mean(self.paired)
+        return Contrast(*(vars(self)[name] + each for name, each in vars(other).items()))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The incumbent's coverage, its count of infinite intervals, and each loss. Comparisons of rows add."""
+    """The contrast of each figure, and its difference by day. Comparisons add."""
 
-    incumbent: Tally = field(default_factory=Tally)
-    unbounded: int = 0
-    losses: Mapping[Loss, Contrast] = field(default_factory=dict)
+    figures: Mapping[str, Contrast] = field(default_factory=dict)
+    days: Days = field(default_factory=Days)
 
     def __add__(self, other: "Comparison") -> "Comparison":
-        both = {loss: each + other.losses[loss] for loss, each in self.losses.items() if loss in other.losses}
-        losses = {**self.losses, **other.losses, **both}
-        return Comparison(self.incumbent + other.incumbent, self.unbounded + other.unbounded, losses)
+        return Comparison(add_by_name(self.figures, other.figures), self.days + other.days)
+
+    def __getitem__(self, name: str) -> Contrast:
+        return self.figures.get(name, Contrast())
 
 
-def compare_rows(candidate: Outcomes, incumbent: Outcomes) -> Comparison:
-    """Compare two models' outcomes on the same rows, each loss over the rows where both have one."""
-    ours, theirs = _losses(candidate), _losses(incumbent)
-    return Comparison(
-        tally_rows(incumbent.labelled, incumbent.covered, candidate.weights),
-        int(np.isinf(theirs["width"]).sum()),
-        {loss: _pair(ours[loss], theirs[loss], candidate.weights) for loss in ours},
-    )
+def compare_rows(candidate: Outcomes, incumbent: Outcomes, days: Floats | None = None) -> Comparison:
+    """Compare two models' outcomes on the same rows, each figure over the rows where both have one."""
+    ours, theirs, weights = row_figures(candidate), row_figures(incumbent), candidate.weights
+    with np.errstate(invalid="ignore"):
+        differences = {name: ours[name] - theirs[name] for name in ours}
+    figures = {}
+    for name, difference in differences.items():
+        both = np.isfinite(difference)
+        sides = (each[both] for each in (ours[name], theirs[name], difference))
+        figures[name] = Contrast(*(Moments.of(x, None if weights is None else weights[both]) for x in sides))
+    return Comparison(figures, Days.of(days, differences.items(), weights))
 
 
-def compare_summaries(candidate: Summary, incumbent: Summary) -> Comparison:
-    """Compare two models that each saw rows of their own."""
-    losses: dict[Loss, Contrast] = {
-        "width": Contrast(candidate.width, incumbent.width),
-        "set_size": Contrast(_set_sizes(candidate), _set_sizes(incumbent)),
-        "brier": Contrast(candidate.brier, incumbent.brier),
-    }
-    return Comparison(incumbent.total, incumbent.counts.get("unbounded", 0), losses)
+def compare_summaries(candidate: Summary, incumbent: Summary, day: int | None = None) -> Comparison:
+    """Compare two models that each saw rows of their own on one day, counted in rows of the smaller."""
+    theirs, figures = summary_figures(incumbent), {}
+    for name, ours in summary_figures(candidate).items():
+        if rows := min(ours.count, theirs[name].count):
+            squares = sum(each.variance / each.count for each in (ours, theirs[name])) * rows * (rows - 1)
+            figures[name] = Contrast(
+                ours, theirs[name], Moments(rows, ours.mean - theirs[name].mean, squares)
+            )
+    return Comparison(figures, Days.of_one(day, {name: each.difference for name, each in figures.items()}))
 
 
-def _losses(outcomes: Outcomes) -> dict[Loss, Floats]:
+def row_figures(outcomes: Outcomes) -> dict[str, Floats]:
+    """Return each row's figures, which are not finite where it has none."""
     forecast = outcomes.forecast
-    if forecast.task == "regression":
-        return {"width": forecast.width}
-    assert forecast.probabilities is not None
+    figures = {"coverage": np.where(outcomes.labelled, outcomes.covered, np.nan), "width": forecast.width}
+    if forecast.probabilities is None:
+        return figures
     events = outcomes.truth[:, None] == np.arange(forecast.probabilities.shape[1])
     brier = ((forecast.probabilities - events) ** 2).sum(axis=1) / (2 if forecast.task == "binary" else 1)
-    return {
-        "width": forecast.width,
+    return figures | {
         "set_size": forecast.set_size.astype(np.float64),
         "brier": np.where(outcomes.truth >= 0, brier, np.nan),
     }
 
 
-def _pair(ours: Floats, theirs: Floats, weights: Floats | None) -> Contrast:
-    defined = np.isfinite(ours) & np.isfinite(theirs)
-    ours, theirs = ours[defined], theirs[defined]
-    weights = None if weights is None else weights[defined]
-    return Contrast(*(Moments.of(each, weights) for each in (ours, theirs, ours - theirs)))
-
-
-def _set_sizes(summary: Summary) -> Moments:
-    return sum((tally.all_at(float(size)) for size, tally in summary.by_set_size.items()), Moments())
+def summary_figures(summary: Summary) -> dict[str, Moments]:
+    scores = {"brier": summary.brier, "interval_score": summary.interval_score}
+    return {"coverage": summary.total.moments, "width": summary.width, **scores}

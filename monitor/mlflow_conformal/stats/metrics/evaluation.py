@@ -18,6 +18,7 @@ from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import counted
 
 _MANY_CLASSES, _WORST_CLASSES = 50, 10
+_MANY_EMPTY = 0.02
 _COUNTED_WHEN_PRESENT = {
     "unseen_category": names.ROWS_UNSEEN_CATEGORY,
     "unpredictable": names.ROWS_UNPREDICTABLE,
@@ -89,8 +90,9 @@ class Report:
             for flag, text in texts.items()
             if counts.get(flag)
         ]
-        if self.reference.task == "regression" and self.reference.constant_width:
-            notes.append("Width is constant under this score, so it cannot drift.")
+        empty = self.summary.by_set_size.get("0", Tally()).weight / (self.summary.total.weight or 1)
+        if empty > _MANY_EMPTY:
+            notes.append(f"{empty:.1%} of the sets are empty; under the score aps, none would be.")
         if (total := self.summary.total).weights and total.labelled:
             notes.append(
                 f"The figures are weighted. For intervals and alarms, the {total.labelled:,} labelled rows "

@@ -12,6 +12,7 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 KEPT_HASHES = 2**15
 _STANDARD_ERRORS = 3.5
 _RARE = 4
+_FAR_MORE = 3
 _TABLE_SIZE = 2**20
 # With fewer copies than this, intervals are too narrow by under a fifth.
 COPIES_THAT_MATTER = 1.5
@@ -130,7 +131,7 @@ def copies_per_row(counts: Ints, rows: int, calibration: Hashes) -> float:
     """Return how many times more often ``rows`` repeat than the calibration rows suggest that they would.
 
     ``counts`` are those of the distinct rows, or of a sample of them. A join gone wrong gives 2 or more.
-    Where a row naturally has several equals, drift could do the same, and the answer is 1.
+    Where a row naturally has several equals, drift could do the same, so copies need a further sign.
 
     >>> round(copies_per_row(np.full(40, 50), 2_000, np.arange(2_000, dtype=np.uint64)))
     50
@@ -142,7 +143,12 @@ def copies_per_row(counts: Ints, rows: int, calibration: Hashes) -> float:
     chance = (known @ (known - 1) + 6) / (len(calibration) * (len(calibration) - 1))
     natural = 1 + (rows - 1) * chance
     observed = float(counts @ counts.astype(np.float64) / counts.sum())
-    return max(observed / float(natural), 1.0) if natural < 2 else 1.0
+    copies = max(observed / float(natural), 1.0)
+    if natural < 2 or (copies > _FAR_MORE and np.mean(counts == 1) < 0.1 and np.any(known == 1)):
+        return copies
+    # By chance, one count in k is a multiple of k.
+    factor = int(np.gcd.reduce(counts))
+    return float(factor) if (len(counts) - 1) * math.log10(factor) > 4 else 1.0
 
 
 def _excess_pairs(fresh: Floats, old: Floats, fresh_share: float) -> float:

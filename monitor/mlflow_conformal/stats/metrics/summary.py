@@ -3,7 +3,6 @@
 Summaries add, so chunks of a file, Spark partitions and whole windows all take the same path.
 """
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -20,7 +19,7 @@ from mlflow_conformal.stats.metrics.histogram import (
     width_keys,
 )
 from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.tally import Tally, add_tallies, tally_groups, tally_rows
+from mlflow_conformal.stats.metrics.tally import Tally, add_by_name, tally_groups, tally_rows
 from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets
 
 LEVEL_STEPS = 100
@@ -85,28 +84,19 @@ class Summary:
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
             **{name: getattr(self, name) + getattr(other, name) for name in _ADDITIVE},
-            by_class=add_tallies(self.by_class, other.by_class),
-            by_set_size=add_tallies(self.by_set_size, other.by_set_size),
+            by_class=add_by_name(self.by_class, other.by_class),
+            by_set_size=add_by_name(self.by_set_size, other.by_set_size),
             by_segment={
-                column: add_tallies(self.by_segment.get(column, {}), other.by_segment.get(column, {}))
+                column: add_by_name(self.by_segment.get(column, {}), other.by_segment.get(column, {}))
                 for column in {**self.by_segment, **other.by_segment}
             },
-            counts=_add_counts(self.counts, other.counts),
-            unknown_labels=_first_names(_add_counts(self.unknown_labels, other.unknown_labels)),
-            weighted_counts={
-                name: self.weighted_counts.get(name, 0.0) + other.weighted_counts.get(name, 0.0)
-                for name in {**self.weighted_counts, **other.weighted_counts}
-            },
+            counts=add_by_name(self.counts, other.counts),
+            unknown_labels=_first_names(add_by_name(self.unknown_labels, other.unknown_labels)),
+            weighted_counts=add_by_name(self.weighted_counts, other.weighted_counts),
         )
 
 
 _ADDITIVE = tuple(each.name for each in fields(Summary) if each.type in (Tally, Moments, Histogram))
-
-
-def _add_counts(first: Mapping[str, int], second: Mapping[str, int]) -> dict[str, int]:
-    total = Counter(first)
-    total.update(second)
-    return dict(total)
 
 
 def _first_names(counts: Mapping[str, int]) -> dict[str, int]:

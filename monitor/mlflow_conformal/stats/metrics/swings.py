@@ -13,7 +13,6 @@ import numpy as np
 from scipy.special import ndtr, ndtri, softmax
 
 from mlflow_conformal.stats.arrays import Floats
-from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
 from mlflow_conformal.stats.reference import DailyFigures, Reference
 
@@ -52,25 +51,7 @@ def rate_effect(days: Iterable[Tally], reference: Reference | None = None) -> fl
         return 1.0
     sizes = np.array([each.size for each in days]) / total.clumping
     errors = _rate_errors(np.array([each.coverage for each in days]), *total.evidence)
-    return _effect(errors, sizes, np.array([each.labelled_weight for each in days]), reference)
-
-
-def mean_effect(days: Iterable[Moments], reference: Reference | None = None) -> float:
-    """Return the same for a mean. Calibration's swings of coverage stand in where the days are too few."""
-    days = [each for each in days if each.count]
-    total = sum(days, Moments())
-    if not 0 < total.variance < np.inf:
-        return 1.0
-    errors = (np.array([each.mean for each in days]) - total.mean) / np.sqrt(total.variance)
-    sizes, weights = np.array([(each.count, each.weight or each.count) for each in days], np.float64).T
-    return _effect(errors, sizes, weights, reference if len(days) < FEWEST_DAYS else None)
-
-
-def knows_swings(reference: Reference | None) -> bool:
-    """Whether calibration saw enough days to tell how far they swing."""
-    if reference is None or reference.by_day is None:
-        return reference is not None and reference.day_correlation is not None
-    return len(reference.by_day.rows) >= FEWEST_DAYS
+    return design_effect(errors, sizes, np.array([each.labelled_weight for each in days]), reference)
 
 
 def _rate_errors(rates: Floats, hits: float, trials: float) -> Floats:
@@ -79,8 +60,8 @@ def _rate_errors(rates: Floats, hits: float, trials: float) -> Floats:
     return errors
 
 
-def _effect(errors: Floats, sizes: Floats, weights: Floats, reference: Reference | None) -> float:
-    """``errors`` are the days' means less that of all, in units of one row's deviation."""
+def design_effect(errors: Floats, sizes: Floats, weights: Floats, reference: Reference | None) -> float:
+    """Return the same for any mean. ``errors`` are the days' less that of all, in one row's deviations."""
     from scipy.optimize import brentq
 
     prior = (1 - _DOUBT) * _known_before(reference, len(sizes)) + _DOUBT * _ANY
@@ -95,7 +76,7 @@ def _effect(errors: Floats, sizes: Floats, weights: Floats, reference: Reference
 
 def _known_before(reference: Reference | None, days: int) -> Floats:
     """Return the chance of each shock and carry-over, before the days themselves are seen."""
-    if reference and reference.by_day and knows_swings(reference):
+    if reference and reference.by_day and len(reference.by_day.rows) >= FEWEST_DAYS:
         return _seen_at_calibration(reference.by_day)
     bound = reference.day_correlation if reference else None
     if bound is None and days >= FEWEST_DAYS:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.special import betaincinv
@@ -11,6 +11,8 @@ from scipy.special import betaincinv
 from mlflow_conformal.stats.arrays import Bools, Floats
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.outcomes import Groups
+
+_Addable = TypeVar("_Addable", bound=Any)
 
 
 def rate_interval(hits: float, trials: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -118,6 +120,14 @@ class Tally:
         return Moments.weighted(value, 0.0, self.weight, self.weights.squares[0] / self.weight)
 
     @property
+    def moments(self) -> Moments:
+        """Coverage as the mean of ones and zeros."""
+        if (rate := self.coverage) is None:
+            return Moments()
+        weight = self.labelled_weight
+        return Moments.weighted(rate, rate * (1 - rate), weight, weight / self.evidence[1])
+
+    @property
     def coverage(self) -> float | None:
         _, labelled, covered = self.weighed.sums
         return min(covered / labelled, 1.0) if self.labelled else None
@@ -148,5 +158,5 @@ def tally_groups(
     return {name: Tally(*counts, each) for name, counts, each in found if counts[0]}
 
 
-def add_tallies(first: Mapping[str, Tally], second: Mapping[str, Tally]) -> dict[str, Tally]:
+def add_by_name(first: Mapping[str, _Addable], second: Mapping[str, _Addable]) -> dict[str, _Addable]:
     return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}

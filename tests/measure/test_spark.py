@@ -233,6 +233,20 @@ def test_since_is_applied_in_spark_and_keeps_rows_without_a_time(spell, time_for
     assert seen(frame, {"t": "time"}, options, since=since) == {(time,): 1 for time in kept}
 
 
+def test_a_key_may_hold_the_time_and_must_tell_rows_apart(spark):
+    rows = pd.DataFrame({"id": [1, 1, 2, 2], "day": ["2025-03-01", "2025-03-02", "2025-03-01", "2025-03-01"]})
+    labels = on_spark(spark, rows[:3].assign(day=pd.to_datetime(rows["day"]).dt.date, y=["a", "b", "c"]))
+
+    def joined(key, labels):
+        where = LabelSource(open_data(labels, PLAIN), LabelRules(key, "y", "text", None, NOW))
+        found = seen(on_spark(spark, rows), {"id": "text", "day": "time"}, labels=where)
+        return {label: count for (*_, label), count in found.items()}
+
+    assert joined(Key(("id",), "day"), labels) == {"a": 1, "b": 1, "c": 1}
+    with pytest.raises(mc.InputError, match="different rows have id '1'"):
+        joined(Key(("id",)), labels.where("y != 'b'"))
+
+
 def labelled(rows, labels):
     where = LabelSource(open_data(labels, PLAIN), LabelRules(Key(("id",)), "y", "text", None, NOW))
     return seen(rows, {"id": "text"}, labels=where)
@@ -248,7 +262,7 @@ def test_labels_join_by_the_same_rules_wherever_each_side_is(in_spark, spark):
         on_spark(spark, rows) if "rows" in in_spark else rows,
         on_spark(spark, labels) if "labels" in in_spark else labels,
     )
-    assert found == {(7, "no"): 1, (8, None): 1, (9, "yes"): 2, (10, None): 1, (None, None): 1}
+    assert found == {(7, "no"): 1, (8, None): 1, (9, "yes"): 1, (10, None): 1, (None, None): 1}
     assert found == labelled(rows, labels)
 
 

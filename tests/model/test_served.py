@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from mlflow_conformal import calibrate
@@ -11,6 +12,7 @@ from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.model.predictions import score as score_rows
 from mlflow_conformal.model.served import served_columns
+from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
 from tests.support.echo_models import SETUPS, example, keywords
@@ -74,6 +76,14 @@ SET_FORMS = {
     "json": json.dumps,
     "python": lambda cell: str(list(cell)),
     "numpy": lambda cell: str(np.array(cell)),
+    "a set": lambda cell: str(set(cell)),
+    "a frozen set": lambda cell: str(frozenset(cell)),
+    "a set itself": set,
+    "a tuple": lambda cell: str(tuple(cell)),
+    "numpy's text": lambda cell: str(list(np.array(cell))),
+    "an array's repr": lambda cell: repr(np.array(cell)),
+    "a mask of numbers": lambda cell: str([int(each in cell) for each in ("low", "mid", "high")]),
+    "a mask of numpy's": lambda cell: str(list(np.isin(["low", "mid", "high"], cell))),
     "array": np.array,
     "postgres": lambda cell: "{" + ",".join(cell) + "}",
     "bars": lambda cell: "|".join(cell).upper(),
@@ -83,12 +93,67 @@ SET_FORMS = {
 
 @pytest.mark.parametrize("form", SET_FORMS)
 def test_sets_are_read_as_people_write_them(form):
-    spec, log, y, expected = served_rows("multiclass", "split", "lac")
+    spec, log, y, _ = served_rows("multiclass", "split", "lac")
+    log["set"] = [[] if number % 9 == 0 else cell for number, cell in enumerate(log["set"])]
+    expected = log_metrics(spec, log, y)
     written = log.assign(set=[SET_FORMS[form](cell) for cell in log["set"]]).rename(columns={"set": "Answer"})
     assert log_metrics(spec, written, y, {"set": "answer"}) == expected
     hashes = served_columns(spec, list(log), {}).row_hashes(log)
     assert len(set(hashes.tolist())) == len(log)
     assert (served_columns(spec, list(written), {"set": "Answer"}).row_hashes(written) == hashes).all()
+
+
+@pytest.mark.parametrize("listing", [pa.list_, pa.large_list])
+@pytest.mark.parametrize("kind", [pa.string_view(), pa.dictionary(pa.uint32(), pa.string_view())], ids=str)
+def test_sets_are_read_as_polars_and_delta_store_them(listing, kind):
+    members = pa.array(["a", "b", "a"], pa.string_view())
+    if pa.types.is_dictionary(kind):
+        members = pa.DictionaryArray.from_arrays(pa.array([0, 1, 0], pa.uint32()), members[:2])
+    build = pa.ListArray if listing is pa.list_ else pa.LargeListArray
+    log = open_source(pa.table({"set": build.from_arrays([0, 1, 1, 3], members)})).read({"set": "text"})
+    metrics = log_metrics(None, log, ["a", "a", "b"], classes=["a", "b"], **FOREIGN)
+    assert (metrics["coverage/empirical"], metrics["sets/mean_size"]) == (2 / 3, 1)
+
+
+@pytest.mark.parametrize("masks", [["[1, 0]", "[0, 1]"], [[1, 0], [1, 1]], [[True, False], [False, True]]])
+def test_masks_that_could_be_lists_of_the_classes_are_refused(masks):
+    classes = [False, True] if masks[0][0] is True else [0, 1]
+    with pytest.raises(InputError, match="may as well be masks"):
+        log_metrics(None, pd.DataFrame({"set": masks}), [0, 1], classes=classes, **FOREIGN)
+    lists = pd.DataFrame({"set": ["[1, 0]", "[0]"]})
+    assert log_metrics(None, lists, [1, 1], classes=[0, 1], **FOREIGN)["coverage/empirical"] == 0.5
+
+
+def test_probabilities_in_each_rows_own_order_are_read_by_their_classes():
+    spec, log, y, expected = served_rows("multiclass", "split", "lac")
+    shares = log.filter(like="probability_").to_numpy()
+    order = np.argsort(-shares, axis=1)
+    ranked = pd.DataFrame(
+        {"p": list(np.take_along_axis(shares, order, 1)), "c": list(np.array(spec.classes)[order])}
+    )
+    assert log_metrics(spec, ranked, y, {"probabilities": "p", "top_classes": "c"}) == expected
+    with pytest.raises(InputError, match="'p' must hold probabilities in the order"):
+        log_metrics(spec, ranked.assign(prediction=log["prediction"].array), y, {"probabilities": "p"})
+
+
+@pytest.mark.parametrize("wrong", [lambda p: np.maximum(p, 1 - p), lambda p: 1 - p])
+def test_a_probability_that_the_prediction_contradicts_is_refused(wrong):
+    spec, log, y, expected = served_rows("binary", "split", "lac")
+    mapping, log = {"probability": "score", "prediction": "said"}, log.rename(columns={"prediction": "said"})
+    with pytest.raises(InputError, match=r"'score' must hold probabilities of .* 'said' contradict"):
+        log_metrics(spec, log[["said"]].assign(score=wrong(log["probability"])), y, mapping)
+    cautious = np.where(log["probability"] > 0.8, *spec.classes[::-1])
+    assert (
+        log_metrics(spec, pd.DataFrame({"said": cautious, "score": log["probability"]}), y, mapping)
+        == expected
+    )
+
+
+@pytest.mark.parametrize("unused", ["width", "set_size", "top_classes", "top_probabilities", "threshold"])
+def test_no_mapping_is_passed_over(unused):
+    spec, log, y, _ = served_rows("binary", "split", "lac")
+    with pytest.raises(InputError, match=f"must be one that is read, got {unused}=region"):
+        log_metrics(spec, log, y, {unused: "region"})
 
 
 def test_another_librarys_intervals():

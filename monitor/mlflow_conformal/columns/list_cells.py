@@ -15,11 +15,12 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.categories import Label, Vocabulary, plain
-from mlflow_conformal.columns.values import TableError, refuse_rows
+from mlflow_conformal.columns.values import RowsError, TableError, refuse_rows
 from mlflow_conformal.stats.arrays import Bools, Floats
 
 _UNREADABLE = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
 _LONGEST_TEXT_PER_CLASS = 1000
+_FEW_UNREADABLE = 0.01
 _TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _QUOTED = re.compile(_TEXT)
 _NUMPY_SCALAR = re.compile(rf"({_TEXT})|\bnp\.(?:\w+\(({_TEXT}|[^()]*)\)|(True|False)_)")
@@ -40,7 +41,8 @@ def listed(cell: object, classes: Vocabulary) -> list[Any] | Mapping[Any, Any]:
         raise ValueError
     with suppress(ValueError):
         if isinstance(parsed := json.loads(text), list | dict):
-            return parsed
+            # PostgreSQL writes an empty list as {}.
+            return parsed or []
     if classes.find(text) >= 0:
         return [text]
     text = _NUMPY_SCALAR.sub(lambda found: found[found.lastindex or 0], text)
@@ -70,15 +72,17 @@ def read_sets(cells: pd.Series, classes: Vocabulary) -> Bools:
             f"Column {cells.name!r} must hold lists of classes, and got cells such as {str(uniques[0])[:80]} "
             "that may as well be masks. Give each class a column set_<class>, or list the classes instead."
         )
-    table = np.zeros((len(uniques), len(classes.values)), bool)
+    table, unread = np.zeros((len(uniques), len(classes.values)), bool), np.zeros(len(uniques), bool)
     for code, (labels, mask) in enumerate(readings):
-        if (members := mask if labels is None else labels) is None:
-            # Such sets may be all the empty ones or all the large ones, so the rest would mislead.
-            raise TableError(
-                f"Column {cells.name!r} must hold lists of the classes {list(classes.names[:12])}, got "
-                f"{str(uniques[code])[:80]!r} in row {cells.index[(codes == code).argmax()]}. Use JSON lists."
-            )
-        table[code, members] = True
+        members = mask if labels is None else labels
+        table[code, members or []], unread[code] = True, members is None
+    try:
+        refuse_rows(
+            unread[codes], cells, f"lists of the classes {list(classes.names[:12])}", "Use JSON lists."
+        )
+    except RowsError as error:
+        # They may be all the empty sets or all the large ones, so without many the rest would mislead.
+        raise TableError(str(error)) if error.bad.mean() > _FEW_UNREADABLE else error from None
     sets: Bools = table[codes]
     return sets
 

@@ -14,12 +14,14 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.log_checks import version_column
-from mlflow_conformal.model.log_layout import check_agreement, has_probabilities
+from mlflow_conformal.model.log_layout import VECTOR, check_agreement, has_probabilities
 from mlflow_conformal.model.log_refresh import Log
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.model.raw_outputs import FromOutputs
+from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.model.rows import FromRows
 from mlflow_conformal.model.served import FromLog, served_columns
+from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.options.rows import LogOptions, ServedOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.store.registry import ModelRef
@@ -56,6 +58,8 @@ def choose_predictions(
             )
             note = f"Only coverage is watched, since {ref.title} has no calibration to compare the rest with."
             return replace(with_versions_checked(theirs, source, others), notes=(*unread, note))
+        if log.alpha not in (None, spec.alpha):
+            raise InputError(f"{ref.title} is monitored at its own alpha, {spec.alpha}, got {log.alpha}.")
         check_agreement(spec, log.alpha, log.n_calibration, log.classes)
         if (found := find_log(ref, spec, source, log, others)) is None:
             # Names a missing column before the wait for the base model.
@@ -118,6 +122,31 @@ def find_log(
     if not named:
         _refuse_if_meant_as_features(spec, source, others)
     return with_versions_checked(log, source, (*others, *spec.inputs))
+
+
+def as_remembered(log: LogOptions, reading: Reading | None, source: Source) -> LogOptions:
+    """Return the options that read an input as its series does, unless the job has options of its own."""
+    if reading is None or log.predictions or log.column:
+        return log
+    if reading.form == "served":
+        return replace(log, predictions=True, column=reading.columns)
+    # A version knows its raw outputs in any form.
+    return replace(log, column=reading.columns) if all(map(source.find, reading.columns.values())) else log
+
+
+def reading_of(source: PredictionSource, log: LogOptions) -> Reading | None:
+    """Return None for stored ``Rows``, which were read by an earlier job."""
+    if isinstance(source, FromLog):
+        return Reading("served", {**source.columns, **log.column})
+    if not isinstance(source, FromModel):
+        return None
+    if not isinstance(outputs := source.model.base, Outputs):
+        return Reading("features")
+    raw = source if isinstance(source, FromOutputs) else FromOutputs(source.model)
+    own = zip(outputs.roles, outputs.feature_names_in_, strict=True)
+    return Reading(
+        "outputs", {VECTOR: raw.packed} if raw.packed else {x: raw.columns.get(name, name) for x, name in own}
+    )
 
 
 def with_versions_checked(log: FromLog, source: Source, others: Others) -> FromLog:

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mlflow_conformal.diagnosis.sample import Sample
-from mlflow_conformal.measure.summarising import parted, served, served_otherwise
+from mlflow_conformal.measure.summarising import parted, served, served_otherwise, summary_of
 from mlflow_conformal.model.rows import Rows
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.window_summary import Arrival, WindowSummary
 from mlflow_conformal.stats.arrays import Bools, Ints
-from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.summary import Summary
 
 HELD_BYTES = 256 * 2**20
 
@@ -51,7 +51,7 @@ class HeldRows:
                 for side, part, its in parted(rows, outcomes, measured.plan.seen_until.get(slot)):
                     summary, otherwise = sums[side]
                     sums[side] = (
-                        summary + summarise(its, part.segments),
+                        summary + summary_of(part, its),
                         otherwise + served_otherwise(part, values),
                     )
                 if slot in samples:

@@ -13,8 +13,11 @@ from mlflow_conformal.model.rows import Rows, as_tick, as_time
 from mlflow_conformal.series.fingerprint import Fingerprint
 from mlflow_conformal.series.window_summary import Arrival, Scores, WindowSummary
 from mlflow_conformal.stats.arrays import Hashes, Ints
-from mlflow_conformal.stats.metrics.summary import summarise
+from mlflow_conformal.stats.conformal.scores import Band
+from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.outcomes import Outcomes
+
+UNMOVED = "covered_unmoved"
 
 
 def served(rows: Rows, thresholds: tuple[float, ...] | None) -> Outcomes:
@@ -56,13 +59,23 @@ def _summary(
         # A corrected weight is noticed as a corrected label is.
         labels = hash_columns([labels, rows.weights], len(rows)) * outcomes.labelled
     return WindowSummary(
-        summarise(outcomes, rows.segments),
+        summary_of(rows, outcomes),
         Fingerprint.of(with_times(rows.hashes, rows.clock), labels),
         None if rows.clock is None else as_time(rows.clock.min()),
         None if rows.clock is None else as_time(rows.clock.max()),
         int(reused),
         _scores(rows, thresholds, spec) if spec and thresholds is not None else None,
     )
+
+
+def summary_of(rows: Rows, outcomes: Outcomes) -> Summary:
+    """Where bounds are moved to reach their target, also count the labels that lie within them unmoved."""
+    summary, band = summarise(outcomes, rows.segments), rows.predictions.estimate
+    if not (isinstance(band, Band) and rows.predictions.score == "cqr" and rows.predictions.logged is None):
+        return summary
+    within = (band.low <= rows.truth) & (rows.truth <= band.high)
+    weighed = {} if rows.weights is None else {UNMOVED: float(rows.weights[within].sum())}
+    return summary + Summary(counts={UNMOVED: int(within.sum())}, weighted_counts=weighed)
 
 
 def _scores(rows: Rows, thresholds: tuple[float, ...], spec: Calibration) -> Scores:

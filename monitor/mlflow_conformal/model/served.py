@@ -324,6 +324,10 @@ def served_columns(
         checks = LogChecks(
             find_optional("prediction", available, mapping), mapping.get(negative) if is_binary else None
         )
-        used += ["prediction", negative, *([positive] if "probability" not in mapping else [])]
+        used += [
+            "prediction",
+            negative,
+            *([positive] if mapping.get("probability") in (None, mapping.get(positive)) else []),
+        ]
     refuse_unused(mapping, used)
     return FromLog(spec, reference, vocabulary, columns, groups, threshold, checks)

@@ -19,7 +19,12 @@ from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.measure.chunks import Progress, open_data
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_join import LabelRules, LabelSource
-from mlflow_conformal.measure.prediction_sources import choose_predictions, what_is_known
+from mlflow_conformal.measure.prediction_sources import (
+    as_remembered,
+    choose_predictions,
+    reading_of,
+    what_is_known,
+)
 from mlflow_conformal.measure.reducer import WindowReducer
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.foreign_sets import ForeignSets
@@ -44,9 +49,10 @@ from mlflow_conformal.sources import NoFilesError, Source
 from mlflow_conformal.spellings import as_known, loose
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.store.commit_log import undamaged
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
-from mlflow_conformal.store.series_runs import series_key
+from mlflow_conformal.store.series_runs import generations, series_key
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,10 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
     if diagnosis.wants_drift:
         require_drift()
     ref, rows = open_input(uri, data, options, say)
-    policy, source = window_policy(ref, rows.reducer, options), rows.reducer.source
+    policy, source = (
+        replace(window_policy(ref, rows.reducer, options), reading=rows.reading),
+        rows.reducer.source,
+    )
     drift = (
         DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
         if diagnosis.wants_drift and source.inputs
@@ -77,12 +86,8 @@ def open_input(
     uri: str, data: object, options: MonitorOptions, progress: Progress
 ) -> tuple[ModelRef, JobInput]:
     """Return the version that the URI means, and its rows and labels."""
-    windows, labels, log, address = options.windows, options.labels, options.log, options.ledger.ledger
-    named, table = (
-        (windows.time, windows.weight, windows.version_column, *options.diagnosis.segment, *labels.id),
-        None,
-    )
-    if data is None and address is None:
+    windows, log = options.windows, options.log
+    if data is None and options.ledger.ledger is None:
         raise InputError(
             "A job needs rows, got none. Give DATA; only with --ledger can it bring labels alone."
         )
@@ -92,25 +97,51 @@ def open_input(
         # To a job that watches for silence, an empty folder is no rows.
         if windows.max_silence is None or what_is_known(resolve(uri), log)[0] is None:
             raise
+        table = None
     ref = resolve(uri)
     progress(f"Loading {ref.title}")
-    source: PredictionSource | None = None
     if table is None:
-        spec = what_is_known(ref, log)[0]
-        if isinstance(spec, ForeignSets):
-            own: tuple[str | None, ...] = (*spec.columns.values(), spec.target)
-            options, spec = (
-                replace(options, labels=replace(labels, target=labels.target or spec.target)),
-                None,
-            )
-        else:
-            own = (*spec.inputs, *spec.output_columns, spec.target) if spec else ()
-        table = _no_rows((*own, *named, labels.target, *log.column.values()))
-        source = kept_source(Ledger.of(address, ref, windows.stream), spec) if address else None
-    source = source or choose_predictions(
-        ref, table, log, others=named, features=options.diagnosis.wants_drift
+        return ref, _without_rows(ref, options, progress)
+    known = next(
+        (each.state.reading for each in undamaged(generations(ref, windows.stream)[-1:]) if each.state), None
     )
-    return ref, job_input(ref, table, source, options, progress)
+    log, drift = as_remembered(log, known, table), options.diagnosis.wants_drift
+    source = choose_predictions(ref, table, log, others=_named(options), features=drift)
+    reading = reading_of(source, log)
+    if known and reading and known.form != reading.form and not (windows.restate or options.dry_run):
+        raise InputError(
+            f"The stream {windows.stream!r} reads {known}, and this input would be read as {reading}. Keep "
+            "it as it was, rebuild the series with --restate, or start another with --stream NAME."
+        )
+    return ref, replace(job_input(ref, table, source, options, progress), reading=reading)
+
+
+def _without_rows(ref: ModelRef, options: MonitorOptions, progress: Progress) -> JobInput:
+    spec, labels, log = what_is_known(ref, options.log)[0], options.labels, options.log
+    if isinstance(spec, ForeignSets):
+        own: tuple[str | None, ...] = (*spec.columns.values(), spec.target)
+        options = replace(options, labels=replace(labels, target=labels.target or spec.target))
+        spec = None
+    else:
+        own = (*spec.inputs, *spec.output_columns, spec.target) if spec else ()
+    table = _no_rows((*own, *_named(options), labels.target, *log.column.values()))
+    if address := options.ledger.ledger:
+        return job_input(
+            ref, table, kept_source(Ledger.of(address, ref, options.windows.stream), spec), options, progress
+        )
+    return job_input(ref, table, choose_predictions(ref, table, log), options, progress)
+
+
+def _named(options: MonitorOptions) -> tuple[str | None, ...]:
+    """Return the columns that a job needs however its predictions are made."""
+    windows = options.windows
+    return (
+        windows.time,
+        windows.weight,
+        windows.version_column,
+        *options.diagnosis.segment,
+        *options.labels.id,
+    )
 
 
 def job_input(

@@ -12,6 +12,7 @@ from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.slices import Slice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.adaptation import Schedule
+from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.fingerprint import Difference
@@ -215,6 +216,7 @@ class State:
     label_delay_seconds: float = 0.0
     exclusions: tuple[Exclusion, ...] = ()
     silences: tuple[Control, ...] = ()
+    reading: Reading | None = None
 
     @property
     def alerts(self) -> tuple[Alert, ...]:

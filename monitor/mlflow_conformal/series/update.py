@@ -67,6 +67,7 @@ def update_series(
         label_delay_seconds=delay.total_seconds() if (delay := policy.label_delay) else 0.0,
         exclusions=exclusions,
         silences=policy.silences,
+        reading=policy.reading or earlier.reading,
         origin=placed.origin,
         keys=placed.keys,
         inputs=placed.inputs,

@@ -9,6 +9,7 @@ from statistics import median
 
 from mlflow_conformal import names
 from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.exclusions import Exclusion
@@ -59,6 +60,7 @@ class WindowPolicy:
     exclusions: tuple[Exclusion, ...] = ()
     forgets_exclusions: bool = False
     silences: tuple[Control, ...] = ()
+    reading: Reading | None = None
 
     @property
     def timezone(self) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 
 from mlflow_conformal import alerts
 from mlflow_conformal.diagnosis import advice, drift, inputs, slices
-from mlflow_conformal.model import adaptation
+from mlflow_conformal.model import adaptation, reading
 from mlflow_conformal.model.model_schema import Histogram, Moments, Summary, Tally
 from mlflow_conformal.series import controls, exclusions, fingerprint, outbox, state, window_summary
 from mlflow_conformal.stats.alarms import (
@@ -293,6 +293,11 @@ class LedgerDay(Stored, of=state.LedgerDay):
     written: str
 
 
+class Reading(Stored, of=reading.Reading):
+    form: Literal["features", "outputs", "served"]
+    columns: dict[str, str]
+
+
 class Lease(Stored, of=outbox.Lease):
     host: str
     process: int
@@ -326,6 +331,7 @@ class State(Stored, of=entries.Snapshot):
     label_delay_seconds: float = field(version=2, absent=0.0)
     exclusions: tuple[Exclusion, ...] = field(version=2, absent=())
     silences: tuple[Control, ...] = field(version=2, absent=())
+    reading: Reading | None = field(version=3)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Snapshot:

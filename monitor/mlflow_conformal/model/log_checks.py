@@ -78,7 +78,7 @@ def _contradicts(predicted: np.ndarray, probabilities: Floats) -> bool:
         likeliest, named = probabilities.argmax(axis=1), predicted >= 0
         others = np.count_nonzero(named & (predicted != likeliest))
         # Where each row's probabilities are sorted, the first class is always the likeliest.
-        return others >= _ROWS_TO_SHOW and bool(others > named.sum() / 2 or not likeliest.any())
+        return bool(others >= _ROWS_TO_SHOW and (others > named.sum() / 2 or not likeliest.any()))
     # A binary model may decide at any cut-off, but its negatives lie below its positives.
     negatives, positives = (probabilities[predicted == each, 1] for each in (0, 1))
     return bool(

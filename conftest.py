@@ -32,8 +32,7 @@ _HEAVY = {"postgres_server", "postgres", "server", "mariadb_server", "mariadb", 
 
 def _needs(item):
     """Return a test's fixtures, with those that a parameter names for ``request.getfixturevalue``."""
-    may_ask = hasattr(item, "callspec") and "request" in item.fixturenames
-    values = item.callspec.params.values() if may_ask else ()
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     return {*item.fixturenames, *(each for each in values if isinstance(each, str))}
 
 

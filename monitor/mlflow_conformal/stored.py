@@ -135,7 +135,7 @@ class Document(Generic[T]):
         return value
 
 
-def read_json(data: bytes | str, what: str, newest: int = FORMAT) -> dict[str, Any]:
+def read_json(data: bytes | str, what: str) -> dict[str, Any]:
     """Parse a stored JSON object, which may be damaged or come from a later release.
 
     >>> read_json(b'{"format_version": 1, "rows": 3}', "The record")["rows"]
@@ -155,9 +155,9 @@ def read_json(data: bytes | str, what: str, newest: int = FORMAT) -> dict[str, A
     version = document.get("format_version", 1) if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise damaged(what, "it has no format_version")
-    if version > newest:
+    if version > FORMAT:
         raise InputError(
-            f"{what} has format_version {version}, newer than the {newest} that this release reads. "
+            f"{what} has format_version {version}, newer than the {FORMAT} that this release reads. "
             f"{_UPGRADE}"
         )
     return dict(document)

@@ -31,7 +31,7 @@ def real_data(name):
     if not folder or not (Path(folder) / name).is_file():
         if name not in PUBLISHED:
             # CI cannot fetch it, and so cannot require it.
-            pytest.skip(f"CONFORMAL_TEST_DATA has no {name}; docs/adapting.md says how it is made")
+            pytest.skip(f"CONFORMAL_TEST_DATA has no {name}, which is not published")
         unavailable(f"set CONFORMAL_TEST_DATA to a folder that holds {name}, published at {PUBLISHED[name]}")
     return Path(folder).resolve() / name
 

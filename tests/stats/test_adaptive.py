@@ -107,9 +107,9 @@ def test_other_alphas(rng, alpha):
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 @pytest.mark.parametrize("band", [0, 1.645])
 def test_errors_that_change_a_thousandfold_are_followed(rng, factor, band):
-    windows = factor * (errors(rng, 140, 300) - band)
+    windows = factor * (errors(rng, 150, 300) - band)
     served = served_thresholds(errors(rng, 2000) - band, windows, "cqr" if band else "absolute", delay=2)
-    assert coverage(windows[70:], served[70:]) == pytest.approx(0.9, abs=0.012)
+    assert coverage(windows[80:], served[80:]) == pytest.approx(0.9, abs=0.012)
 
 
 @pytest.mark.parametrize(

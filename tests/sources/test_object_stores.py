@@ -13,6 +13,7 @@ from mlflow_conformal.sources import open_source
 from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from tests.support.components import free_port
 from tests.support.reading import read_column, utc
+from tests.support.receiver import receiving
 
 
 def parquet(**columns):
@@ -121,3 +122,17 @@ def test_other_stores_go_through_fsspec():
 def test_names_and_messages_hold_no_secret(address, name):
     assert public_name(address) == name
     assert safe_cause(OSError(f"403 for '{address}'\nmore"), address) == f"403 for '{name}'"
+
+
+@pytest.fixture
+def denying():
+    """The address of a store that denies every request."""
+    with receiving() as receiver:
+        receiver.otherwise = 403
+        yield receiver.url
+
+
+@pytest.mark.parametrize("path", ["rows.csv", "served/*.csv"])
+def test_a_store_that_denies_the_rows_is_named_with_its_bucket(endpoint, denying, path):
+    with pytest.raises(JobError, match=r"^Cannot read s3://logs/.*bucket 'logs'.*ACCESS_DENIED"):
+        open_source(f"s3://logs/{path}?endpoint_override={denying}")

@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
                 # Many servers quote the request in their errors.
                 self.answer(self.path.encode() + body, *(step if isinstance(step, tuple) else (step, {})))
 
-    do_GET = do_POST  # noqa: N815
+    do_GET = do_HEAD = do_PUT = do_POST  # noqa: N815
 
     def answer(self, body, status, headers):
         self.send_response(status)

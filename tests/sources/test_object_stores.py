@@ -1,5 +1,6 @@
 import gzip
 import io
+from datetime import timedelta
 from pathlib import Path
 
 import boto3
@@ -8,12 +9,13 @@ import pandas as pd
 import pytest
 from deltalake import write_deltalake
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from tests.support.components import free_port
 from tests.support.reading import read_column, utc
-from tests.support.receiver import receiving
+from tests.support.receiver import SILENCE, receiving
 
 
 def parquet(**columns):
@@ -136,3 +138,16 @@ def denying():
 def test_a_store_that_denies_the_rows_is_named_with_its_bucket(endpoint, denying, path):
     with pytest.raises(JobError, match=r"^Cannot read s3://logs/.*bucket 'logs'.*ACCESS_DENIED"):
         open_source(f"s3://logs/{path}?endpoint_override={denying}")
+
+
+def test_a_link_that_never_answers_is_named_by_the_watchdog():
+    reasons = []
+    with receiving(SILENCE, otherwise=503) as receiver:
+
+        def end(reason):
+            reasons.append(reason)
+            receiver.closing.set()
+
+        with watchdog.watching(timedelta(seconds=1), end), pytest.raises(JobError):
+            open_source(f"{receiver.url}/rows.csv?sig=hunter2")
+    assert f"waiting for {receiver.url}/rows.csv. " in reasons[0]

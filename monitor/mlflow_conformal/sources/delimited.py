@@ -36,10 +36,10 @@ class DelimitedFile:
     thread aborts a program that ends while a decoded or unzipped stream is still being read.
     """
 
-    def __init__(self, file: TextFile, head: bytes, delimiter: str | None) -> None:
+    def __init__(self, file: TextFile, delimiter: str | None) -> None:
         self.name = file.name
         self._file = file
-        file.check_lines(head)
+        head = file.head()
         self._layout = _find_layout(head, file.name, delimiter)
         self.header = Header(file.name, column_names(self._layout.names))
         self.semicolons = self._layout.delimiter == ";"

@@ -52,11 +52,11 @@ class FilePart:
         if suffix in WORKBOOK_SUFFIXES or (magic.startswith(ZIP) and is_workbook(file)):
             return Sheet(file, self._options.table, self._notes)
         text = TextFile(file, self._options.encoding, self._notes)
-        head = text.head()
-        is_array = bool(re.match(rb"\s*\[\s*[{\]]", head))
-        if is_array or suffix in JSON_SUFFIXES or head.lstrip().startswith(b'{"'):
-            return JsonFile(text, head, is_array=is_array)
-        return DelimitedFile(text, head, self._options.delimiter)
+        start = text.start()
+        is_array = bool(re.match(rb"\[\s*[{\]]", start))
+        if is_array or suffix in JSON_SUFFIXES or start.startswith(b'{"'):
+            return JsonFile(text, is_array=is_array)
+        return DelimitedFile(text, self._options.delimiter)
 
     @cached_property
     def header(self) -> Header:

@@ -27,6 +27,7 @@ Records = list[dict[str, Any]]
 T = TypeVar("T")
 
 _MOST_THREADS = 4
+_SAMPLE_ROWS = 500
 # RE2 builds a state for each letter of a key, and is quick only while all fit in its memory.
 _MOST_LETTERS = 2_500
 _FORMS = "Write one object to a line, or one array of objects, as to_json(orient='records') does."
@@ -36,16 +37,16 @@ _TYPES = {type(None): pa.null(), str: pa.string(), bool: pa.bool_(), int: pa.int
 class JsonFile:
     """Arrow parses each block of lines. One that it rejects goes to `json`, to read it or name the fault.
 
-    Arrow is told the type of each key's latest value, since by itself it would drop the offsets of times.
+    Arrow is told the type of a recent value of each key, since by itself it would drop the offsets of times.
     """
 
-    def __init__(self, file: TextFile, head: bytes, *, is_array: bool) -> None:
+    def __init__(self, file: TextFile, *, is_array: bool) -> None:
         self.name = file.name
         self._file = file
         self._is_array = is_array
         self._examples: dict[str, Any] = {}
         if not is_array:
-            self._lines(head, 0)
+            self._lines(file.head(), 0)
         # Writers leave out null fields, so any line may bring a new column.
         for _ in self._blocks(self._without_new_keys):
             pass
@@ -112,7 +113,6 @@ class JsonFile:
         return self._by_arrow(block, known, others="error")
 
     def _lines(self, block: bytes, seen: int) -> Records:
-        self._file.check_lines(block)
         lines = [line for line in block.splitlines() if line.strip()]
         rows = enumerate(lines, seen + 1)
         return self._learnt([self._loaded(line, f"{self.name}, row {row}") for row, line in rows], seen)
@@ -136,17 +136,18 @@ class JsonFile:
             ) from None
 
     def _learnt(self, records: list[Any], seen: int) -> Records:
-        """Note each key, with its latest value that shows a type."""
-        # A copy, since other threads are reading the old one.
-        examples = dict(self._examples)
+        """Note each key, with a value that shows its type."""
+        latest: dict[str, Any] = {}
         for row, record in enumerate(records, seen + 1):
             if not isinstance(record, dict):
                 raise InputError(
                     f"{self.name}, row {row}: {json.dumps(record)[:40]!r} is not a JSON object. {_FORMS}"
                 )
-            for key, value in record.items():
-                if key not in examples or (value is not None and value != []):
-                    examples[key] = value
+            latest.update(record)
+        # A copy, since other threads are reading the old one.
+        examples = self._examples | {key: None for key in latest if key not in self._examples}
+        for record in (*records[:_SAMPLE_ROWS], latest):
+            examples |= {key: value for key, value in record.items() if value not in (None, [])}
         limits.enforce(len(examples), limits.COLUMNS, "columns", f"Write fewer keys to {self.name}.")
         self._examples = examples
         return records

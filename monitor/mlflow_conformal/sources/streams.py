@@ -51,8 +51,12 @@ class TextFile:
         self._encoding: str | None = None
         self._notes = notes
 
+    def start(self) -> bytes:
+        """Return the first characters, which tell the format."""
+        return next(self.pieces(_HEAD_BYTES), b"").lstrip()
+
     def head(self) -> bytes:
-        """Return the first whole lines, which tell the format; or the start of a line past the limit."""
+        """Return the first whole lines."""
         head = b""
         for piece in self.pieces(_HEAD_BYTES):
             head += piece
@@ -61,10 +65,11 @@ class TextFile:
                     f"{self.name} is not {FORMATS}, or is cut off. Save it as one of these, or, if it is "
                     "UTF-16 without a byte-order mark, give --encoding utf-16-le."
                 )
+            self._check_lines(head)
             is_enough = max(head.count(b"\n"), head.count(b"\r")) > _HEAD_LINES and head.strip()
             if is_enough or len(head) > 2 * limits.LINE_BYTES:
-                end = last_line_end(head)
-                return head if len(head) - end > limits.LINE_BYTES else head[:end]
+                head = head[: last_line_end(head)]
+                break
         if not head.strip():
             raise InputError(f"{self.name} is empty: it has neither rows nor a header. Write it again.")
         return head
@@ -77,7 +82,7 @@ class TextFile:
         # Each column of each block has a fixed cost, so a wide table gets larger blocks.
         for piece in self.pieces(BLOCK_BYTES * min(1 + columns // 250, 8)):
             data, skip = rest + piece[skip:], max(0, skip - len(piece))
-            self.check_lines(data)
+            self._check_lines(data)
             if end := row_end(data):
                 yield data[:end]
             if len(rest := data[end:]) > limits.LINE_BYTES:
@@ -87,7 +92,7 @@ class TextFile:
         if rest:
             yield rest
 
-    def check_lines(self, data: bytes) -> None:
+    def _check_lines(self, data: bytes) -> None:
         start = 0
         while len(data) - start > limits.LINE_BYTES:
             end = last_line_end(data, start + limits.LINE_BYTES + 1)

@@ -201,7 +201,7 @@ class Adapter:
         # Half a row stands for the new one, as in the conformal rank. Half a cell rounds to the nearest.
         allowed = (level - 0.5 / pool.rows + _CELL * alpha / 2) * _WHOLE
         found = pool.bins[-1 - int(np.cumsum(pool.shares[:0:-1]).searchsorted(allowed, side="right"))]
-        # Each further alpha adds half the tail's span. Near the highest score, a classifier's 1, it adds less.
+        # Each further alpha adds half the tail's span. Near a classifier's highest score, it adds less.
         start, quantile, end = edges[[pool.bins[0], found, -1]]
         further = (quantile - start) * (level - pool.level) / alpha / 2
         if not further:

@@ -34,6 +34,12 @@ for folder in folders:
 """
 
 
+def test_the_copy_is_at_most_half_of_what_it_once_was(tmp_path):
+    mc.save_model(mc.calibrate(boosted("late"), X, HELD.late), tmp_path)
+    lines = {path: len(path.read_text().splitlines()) for path in (tmp_path / "code").rglob("*.py")}
+    assert sum(lines.values()) <= 14_967 // 2, sorted((each.name, size) for each, size in lines.items())
+
+
 def test_only_these_functions_need_code_that_is_left_behind():
     """None of them may be one that a served model runs. Move such an import to the top of its module."""
     late = {
@@ -44,7 +50,12 @@ def test_only_these_functions_need_code_that_is_left_behind():
         for node in ast.walk(function)
         if isinstance(node, ast.ImportFrom) and node.module.startswith("mlflow_conformal")
     }
-    assert late == set()
+    assert late == {
+        "calibration.adapter",
+        "calibration.rare_rows",
+        "outputs.unpack",
+        "recalibration_report.table",
+    }
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import mlflow
+import numpy as np
 import pytest
 import requests
 from mlflow import MlflowClient
@@ -18,6 +19,7 @@ from mlflow_conformal.monitoring.fleet import status
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.aliases import read_alias
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, add_once, open_catalog, read_params
+from mlflow_conformal.store.databricks import UNITY_ADAPTED_GROUPS
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.threshold_tags import publish_thresholds, published_thresholds
 from tests.support.crashing import without_pictures
@@ -155,6 +157,28 @@ def test_corrected_thresholds_fit_the_tags_and_reach_a_served_model(monkeypatch)
 
     served = mc.load_model(ref.uri, adapt=True).predict(rows(1))
     assert (served["upper"] - served["lower"]).to_numpy() == pytest.approx(14.0)
+
+
+def test_adapt_works_up_to_its_limit_of_groups_and_is_refused_beyond():
+    def grouped(name, groups):
+        held = rows(1, each=25 * groups).assign(z=lambda frame: frame.index % groups)
+        model = mc.calibrate(conformal().base, held[["x", "z"]], held["y"], method="mondrian", by="z")
+        return register(name, model), held
+
+    uri, held = grouped("main.ml.shops", 700)
+    with pytest.raises(mc.InputError, match="300 groups under adapt in Unity Catalog"):
+        mc.monitor(uri, held, time="ts", adapt=True)
+    assert status("main.ml.shops").monitors == ()
+
+    uri, held = grouped("main.ml.fewer", UNITY_ADAPTED_GROUPS)
+    mc.monitor(uri, held, time="ts", adapt=True)
+    values, now = np.random.default_rng(0).random((2, UNITY_ADAPTED_GROUPS + 1)) / 1e5, datetime.now(UTC)
+    longest = tuple(
+        Threshold(now + timedelta(days=day - 0.5), tuple(each)) for day, each in enumerate(values)
+    )
+    publish_thresholds(resolve(uri), longest, 10**15)
+    assert published_thresholds(resolve(uri)) == longest
+    assert len(MlflowClient().get_model_version("main.ml.fewer", "1").tags) <= 40
 
 
 def test_status_works_beside_a_model_that_was_only_trained(capsys):

@@ -209,4 +209,4 @@ def test_a_column_far_from_zero_keeps_its_last_digits(store):
     assert result.report.metrics["scores/rmse"] < 1.2
     said = mc.load_model(result.model).predict(rows[:60])["prediction"]
     np.testing.assert_allclose(said, last[:60], atol=1.5)
-    assert json.loads(mlflow.artifacts.load_text(f"{result.model}/base/details.json"))["format_version"] == 2
+    assert json.loads(mlflow.artifacts.load_text(f"{result.model}/base/details.json"))["format_version"] == 3

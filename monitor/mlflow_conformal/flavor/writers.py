@@ -14,6 +14,7 @@ from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
 from mlflow_conformal.flavor.trees import Trees
 from mlflow_conformal.flavor.trust import is_trusted, without_pandas
 from mlflow_conformal.model.tabular.outputs import Outputs
+from mlflow_conformal.stored import FORMAT
 
 BaseEntry = dict[str, Any]
 """What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
@@ -59,7 +60,9 @@ def _write_safely(model: Any, folder: Path) -> BaseEntry:
 
 
 def _write_details(folder: Path, **details: Any) -> None:
-    (folder / formats.DETAILS_FILE).write_text(json.dumps({"format_version": 2, **details}, allow_nan=False))
+    (folder / formats.DETAILS_FILE).write_text(
+        json.dumps({"format_version": FORMAT, **details}, allow_nan=False)
+    )
 
 
 def _write_trees(model: Trees, folder: Path) -> BaseEntry:

@@ -23,8 +23,9 @@ from mlflow_conformal.model.faithfulness import ROWS_TO_CHECK, check_faithful
 from mlflow_conformal.model.fitting import CalibrationRows, fit
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import CLASS_SCORES, BaseModel
+from mlflow_conformal.model.tabular.describing import calibration_table, infer_schema
 from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
-from mlflow_conformal.model.tabular.input_schema import Schema, calibration_table, infer_schema
+from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.tabular.libraries import (
     as_labels,
     check_fitted,

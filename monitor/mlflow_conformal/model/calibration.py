@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,15 @@ from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.thresholds import Mondrian, Thresholds, Weighted
 from mlflow_conformal.stats.arrays import Floats, Hashes, Task
-from mlflow_conformal.stats.conformal.adaptive import Adapter
 from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows, sorted_quantile
 from mlflow_conformal.stats.conformal.scores import Band
-from mlflow_conformal.stats.metrics.overlap import RareRows
 from mlflow_conformal.stats.outcomes import Groups
 from mlflow_conformal.stats.reference import Reference
+
+# A logged model carries every module that is imported above, and only jobs need these.
+if TYPE_CHECKING:
+    from mlflow_conformal.stats.conformal.adaptive import Adapter
+    from mlflow_conformal.stats.metrics.overlap import RareRows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,7 +127,9 @@ class Calibration:
         return Vocabulary(self.classes)
 
     @cached_property
-    def rare_rows(self) -> RareRows:
+    def rare_rows(self) -> "RareRows":
+        from mlflow_conformal.stats.metrics.overlap import RareRows
+
         return RareRows.of(self.calibration_hashes)
 
     @property
@@ -160,7 +165,9 @@ class Calibration:
         return [*own, method.pool(self.alpha)]
 
     @cached_property
-    def adapter(self) -> Adapter:
+    def adapter(self) -> "Adapter":
+        from mlflow_conformal.stats.conformal.adaptive import Adapter
+
         return Adapter.of(self._weighted_groups, self.alpha, self.score, localized=self.method == "localized")
 
     def require_adaptable(self) -> None:

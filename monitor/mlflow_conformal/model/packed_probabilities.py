@@ -10,12 +10,8 @@ from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.list_cells import read_probabilities
 from mlflow_conformal.columns.values import refuse_rows
 from mlflow_conformal.model.predictions import Predictions
+from mlflow_conformal.model.tabular.outputs import rounding
 from mlflow_conformal.stats.arrays import Bools, Floats
-
-
-def rounding(probabilities: Floats) -> float:
-    """Return how far a row's sum may be from 1, as logs often round each probability to two decimals."""
-    return min(0.005 * int(probabilities.shape[1]), 0.05)
 
 
 def whole_vectors(

@@ -1,17 +1,34 @@
-"""The raw outputs behind a version, where a table has them under other names or in one column."""
+"""Finding a model's raw outputs in a table, which may have them under other names or in one column."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.hashes import hash_columns
+from mlflow_conformal.columns.labels import as_series, parse_target, read_truth
 from mlflow_conformal.columns.lookup import find_column
+from mlflow_conformal.columns.values import as_numbers
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
-from mlflow_conformal.model.log_layout import VECTOR, find_optional
+from mlflow_conformal.model.log_layout import (
+    TOP,
+    TOP_CLASSES,
+    VECTOR,
+    find_optional,
+    foreign_classes,
+    locate_columns,
+    refuse_unused,
+    task_of,
+)
 from mlflow_conformal.model.predictions import Predictions
-from mlflow_conformal.model.tabular.outputs import as_logit, as_probability
+from mlflow_conformal.model.tabular.estimators import LOGITS_HINT
+from mlflow_conformal.model.tabular.outputs import Outputs, class_columns
 from mlflow_conformal.stats.arrays import Hashes
 
 
@@ -72,3 +89,81 @@ class FromOutputs(FromModel):
             positive = features[own[self.calibration.positive_column] if own[1:] else own[0]]
             return hash_columns([positive.to_numpy()], len(rows))
         return super().row_hashes(features)
+
+
+def find_outputs(
+    available: Sequence[str],
+    mapping: Mapping[str, str],
+    classes: Sequence[Any] | None,
+    *,
+    logits: bool = False,
+) -> Outputs:
+    """Find a model's outputs among the columns of a prediction log. ``mapping`` gives their names there."""
+    if logits:
+        own = {name: name for name in available if as_probability(name) != name and not mapping}
+        mapping = {as_probability(name): column for name, column in (own | dict(mapping)).items()}
+    elif any(as_probability(name) != name for name in mapping):
+        raise InputError(f"Logits must be declared as such, got the mapping {dict(mapping)}. {LOGITS_HINT}")
+    vocabulary = foreign_classes(classes, available, mapping)
+    found = locate_columns(task_of(vocabulary), vocabulary, available, mapping, by=())
+    if VECTOR in found:
+        refuse_unused(mapping, [VECTOR])
+        if TOP_CLASSES in found:
+            raise InputError(
+                f"{found[VECTOR]!r} must be in the order of --classes, so leave out {found[TOP_CLASSES]!r}."
+            )
+        names = class_columns("logit" if logits else "probability", vocabulary.values)
+        return Outputs(names, vocabulary.values, found[VECTOR])
+    if TOP in found:
+        raise InputError(
+            "Calibration needs the probability of every class, got only those of the top classes. Give them "
+            "all; or register the top classes as sets, with --column set=COL, --alpha and --n-calibration."
+        )
+    wanted = (
+        [name for name in found if name.startswith("probability")]
+        if vocabulary.values
+        else ["lower", "prediction", "upper"]
+    )
+    if not (columns := tuple(found[name] for name in wanted if name in found)):
+        raise InputError(
+            "Without a model, the table must have the column probability, probabilities, probability_<class> "
+            f"for each class, prediction, or lower and upper; got {list(available[:12])}. Map its own names, "
+            "as in --column probability=score. Sets alone give no scores: to register them as they are, give "
+            "--alpha and --n-calibration."
+        )
+    refuse_unused(
+        mapping,
+        [name for name in mapping if mapping[name] in columns or name.startswith("probability_")] or wanted,
+    )
+    return Outputs(columns, vocabulary.values or None)
+
+
+def as_probability(name: str) -> str:
+    """Return our name for the probabilities that stand where some logits do.
+
+    >>> [as_probability(name) for name in ("logits", "logit", "logit_cat", "lower")]
+    ['probabilities', 'probability', 'probability_cat', 'lower']
+    """
+    return VECTOR if name == "logits" else re.sub("^logit(?=_|$)", "probability", name)
+
+
+def as_logit(name: str) -> str:
+    return "logits" if name == VECTOR else re.sub("^probability", "logit", name)
+
+
+def named_by_labels(outputs: Outputs, X: pd.DataFrame, y: Any, positive: object) -> Outputs:
+    """Name the two classes of a bare column of probabilities. It is of ``positive``, or the second."""
+    if outputs.classes_ != (0, 1) or len(outputs.feature_names_in_) > 1:
+        return outputs
+    labels = parse_target(as_series(y, len(X), "y"), "binary")[1]
+    classes = Vocabulary(tuple(pd.factorize(labels, sort=True)[1].tolist()))
+    if positive is not None and classes.find(positive) == 0:
+        classes = Vocabulary(classes.values[::-1])
+    name = outputs.feature_names_in_[0]
+    truth, values = read_truth(labels, len(X), classes)[0], as_numbers(find_column(X, name))
+    if positive is None and np.nanmean(values[truth == 1]) < np.nanmean(values[truth == 0]):
+        raise InputError(
+            f"{name!r} is taken as the probability of {classes.values[1]!r}, but is lower among the rows of "
+            f"that class. Name the class that it is of, as in --positive {classes.values[0]}."
+        )
+    return replace(outputs, classes_=classes.values)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from mlflow_conformal.stats.metrics.reliability import calibration_error, probability_curve
 from mlflow_conformal.stats.metrics.summary import Summary
 
 
@@ -18,6 +17,8 @@ class RecalibrationReport:
 
     def table(self) -> list[dict[str, Any]]:
         """Return one row of figures for before, and one for after."""
+        from mlflow_conformal.stats.metrics.reliability import calibration_error, probability_curve
+
         return [
             {
                 "stage": stage,

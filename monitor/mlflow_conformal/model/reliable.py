@@ -3,18 +3,20 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.values import as_numbers
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options.calibration import RuleName, RuleOptions
 from mlflow_conformal.stats.arrays import Bools, Floats, Task
 from mlflow_conformal.stats.outcomes import PredictionSets
 
-RULES = get_args(RuleName)
+if TYPE_CHECKING:
+    from mlflow_conformal.options.calibration import RuleOptions
+
+RULES = ("relative_bounds", "absolute_width", "relative_width")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Rule:
             raise InputError(f"min_probability must be between 0 and 1, got {least!r}.")
 
     @classmethod
-    def of(cls, options: RuleOptions) -> "Rule | None":
+    def of(cls, options: "RuleOptions") -> "Rule | None":
         return None if options.rule is None else cls(options.rule, options.limit, options.min_probability)
 
     def check_task(self, task: Task) -> None:

@@ -31,10 +31,11 @@ from mlflow_conformal.model.log_layout import (
     threshold_column,
     with_set_size_as_width,
 )
-from mlflow_conformal.model.packed_probabilities import rounding, sets_from_top, whole_vectors
+from mlflow_conformal.model.packed_probabilities import sets_from_top, whole_vectors
 from mlflow_conformal.model.predictions import Predictions, adaptable
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.estimators import checked_probabilities
+from mlflow_conformal.model.tabular.outputs import rounding
 from mlflow_conformal.model.thresholds import Cutoffs, Localized, Mondrian, Split
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes
 from mlflow_conformal.stats.conformal.scores import Band, both_classes, fewest_steps, interval_forecast

@@ -53,6 +53,7 @@ from mlflow_conformal.store.commit_log import undamaged
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
 from mlflow_conformal.store.series_runs import generations, series_key
+from mlflow_conformal.store.threshold_tags import require_room
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
         replace(window_policy(ref, rows.reducer, options), reading=rows.reading),
         rows.reducer.source,
     )
+    if policy.adapt and source.calibration:
+        require_room(len(source.calibration.score_groups) - 1)
     drift = (
         DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
         if diagnosis.wants_drift and source.inputs

@@ -9,7 +9,7 @@ from mlflow_conformal.columns.lookup import as_frame
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import calibrate as objects
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.tabular.outputs import find_outputs, named_by_labels
+from mlflow_conformal.model.raw_outputs import find_outputs, named_by_labels
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.validation import parse_keywords

@@ -24,8 +24,8 @@ from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
-from mlflow_conformal.model.raw_outputs import FromOutputs
-from mlflow_conformal.model.tabular.outputs import Outputs, find_outputs, named_by_labels
+from mlflow_conformal.model.raw_outputs import FromOutputs, find_outputs, named_by_labels
+from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.options.rows import ServedOptions
 from mlflow_conformal.options.training import ColumnOptions, RecalibrateOptions

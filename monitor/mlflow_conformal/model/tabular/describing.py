@@ -1,8 +1,10 @@
-"""Working out from calibration rows what each input column is."""
+"""Working out from calibration rows which inputs a model has, and what each is."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,9 +12,12 @@ from pandas.api.types import infer_dtype, is_object_dtype
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.categories import Label, Vocabulary, distinct, plain
+from mlflow_conformal.columns.lookup import as_frame, find_columns, is_unnamed
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular.cell_types import cell_type, first_tensor
 from mlflow_conformal.model.tabular.column import Column
+from mlflow_conformal.model.tabular.fitted_inputs import FittedInputs, Form
+from mlflow_conformal.model.tabular.input_schema import Schema, as_table, one_column
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
 # Text with a larger share of one-off values keeps bringing new ones, which are then not faults.
@@ -123,3 +128,104 @@ def _text(text: Column, values: pd.Series, encoded: pd.Index | None) -> Column:
     else:
         levels.sort(key=str)
     return replace(text, levels=tuple(levels))
+
+
+def calibration_table(X: Any, fitted: FittedInputs) -> tuple[pd.DataFrame, Form | None]:
+    """Return calibration rows as a table, and the form in which the model takes them if that is another."""
+    if (column := one_column(X, tensors=False)) is None:
+        return as_table(X), fitted.form
+    values, form = column
+    if len(fitted.names) == 1:
+        return values.to_frame(fitted.names[0]), None
+    is_tensor = first_tensor(values) is not None
+    if fitted.names or (fitted.count and not fitted.form and not is_tensor):
+        return as_frame(X), None
+    return values.to_frame(values.name if isinstance(values.name, str) else 0), form
+
+
+def infer_schema(
+    frame: pd.DataFrame,
+    fitted: FittedInputs,
+    *,
+    form: Form | None,
+    from_array: bool,
+    never: Sequence[str],
+    maybe: Sequence[str],
+) -> Schema:
+    """Describe the base model's features from calibration rows.
+
+    A model that does not name its features gets every column but those in ``never``; if that is more than
+    it counts, those in ``maybe`` go too.
+    """
+    if len(vectors := _vector_columns(frame, fitted)) == 1:
+        features, form = frame.iloc[:, vectors], "array"
+    elif fitted.names:
+        features = _named(frame, fitted.names)
+    else:
+        features = _unnamed(frame, 1 if form not in (None, "records") else fitted.count, never, maybe)
+    find_columns([str(label) for label in features.columns], features.columns)
+    coded = fitted.coded_levels(features)
+    columns = tuple(
+        describe_column(values, coded.get(at, fitted.encoded.get(str(label))), at in coded)
+        for at, (label, values) in enumerate(features.items())
+    )
+    # CatBoost refuses a category that is a float, as a reader may have made of whole numbers.
+    columns = tuple(
+        replace(each, dtype="int64") if at in fitted.labelled and each.dtype.startswith("float") else each
+        for at, each in enumerate(columns)
+    )
+    if form == "records":
+        return Schema(columns, len(columns), form=form)
+    if form is not None:
+        return Schema((_as_sole_input(columns[0]),), 1, form=form)
+    takes_arrays = from_array or (fitted.count is not None and not is_unnamed(features))
+    as_array = not fitted.names and takes_arrays and all(each.dtype != "category" for each in columns)
+    return Schema(columns, len(columns), as_array)
+
+
+def _vector_columns(frame: pd.DataFrame, fitted: FittedInputs) -> list[int]:
+    """Return the columns whose cells each hold all the features of a model that was fitted on an array."""
+    if fitted.names or not fitted.count:
+        return []
+    firsts = (first_tensor(values) for _, values in frame.items())
+    return [at for at, first in enumerate(firsts) if first is not None and first.size == fitted.count]
+
+
+def _as_sole_input(column: Column) -> Column:
+    if column.label is not None:
+        column = replace(column, name="text" if column.kind == "text" else "input", label=0)
+    # Texts are never respelled, however often they repeat.
+    return column if column.dtype == "category" else replace(column, levels=None)
+
+
+def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    if not is_unnamed(frame) or set(names) <= set(map(str, frame.columns)):
+        features = frame.iloc[:, find_columns(names, frame.columns)]
+    elif frame.shape[1] == len(names):
+        features = frame
+    else:
+        raise InputError(f"X must have the model's {len(names)} columns, got {frame.shape[1]}: {names[:12]}.")
+    # LightGBM records "a b" as "a_b" and takes either, so the data's own spelling is kept.
+    pairs = zip(names, features.columns, strict=True)
+    return features.set_axis(
+        [own if str(own).replace(" ", "_") == name else name for name, own in pairs], axis=1
+    )
+
+
+def _unnamed(
+    frame: pd.DataFrame, count: int | None, never: Sequence[str], maybe: Sequence[str]
+) -> pd.DataFrame:
+    if frame.shape[1] == count and not set(never) & set(frame.columns):
+        return frame
+    features = frame.loc[:, [label not in never for label in frame.columns]]
+    if count is None or features.shape[1] == count:
+        return features
+    if frame.shape[1] == count:
+        return frame
+    fewer = features.loc[:, [label not in maybe for label in features.columns]]
+    if fewer.shape[1] != count:
+        raise InputError(
+            f"The model takes {count} unnamed features, got {features.shape[1]} columns: "
+            f"{list(features.columns[:12])}. Pass exactly its features, in order."
+        )
+    return fewer

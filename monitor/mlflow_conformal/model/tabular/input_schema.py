@@ -13,8 +13,7 @@ from mlflow_conformal.columns.lookup import as_frame, find_column, find_columns,
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular.cell_types import as_cells, first_tensor
 from mlflow_conformal.model.tabular.column import Column
-from mlflow_conformal.model.tabular.describing import describe_column
-from mlflow_conformal.model.tabular.fitted_inputs import FittedInputs, Form
+from mlflow_conformal.model.tabular.fitted_inputs import Form
 from mlflow_conformal.stats.arrays import Bools
 
 
@@ -37,9 +36,9 @@ class Schema:
     def table(self, X: Any) -> pd.DataFrame:
         """Return rows as a table. For a model of one column, they may be its cells alone."""
         first = self.columns[0] if self.n_features == 1 else None
-        if first is not None and (column := _one_column(X, tensors=bool(first.shape))) is not None:
+        if first is not None and (column := one_column(X, tensors=bool(first.shape))) is not None:
             return column[0].to_frame(first.name)
-        return _as_table(X)
+        return as_table(X)
 
     def select(self, X: Any) -> pd.DataFrame:
         """Return the inputs in order and under their own names, with their values as they came."""
@@ -148,7 +147,7 @@ class Schema:
         return replace(self, columns=tuple(columns)), tuple(dict.fromkeys(names))
 
 
-def _one_column(X: Any, *, tensors: bool) -> tuple[pd.Series, Form] | None:
+def one_column(X: Any, *, tensors: bool) -> tuple[pd.Series, Form] | None:
     """Return rows that are no table as a column, with their form. Under ``tensors``, a matrix is none."""
     if isinstance(X, pd.DataFrame) and tensors and X.shape[1] > 1 and is_unnamed(X):
         # MLflow makes a table of a request's nested lists.
@@ -172,111 +171,10 @@ def _one_column(X: Any, *, tensors: bool) -> tuple[pd.Series, Form] | None:
     return (as_cells(array), "array") if array.ndim > 2 or (array.ndim == 2 and tensors) else None
 
 
-def _as_table(X: Any) -> pd.DataFrame:
+def as_table(X: Any) -> pd.DataFrame:
     if isinstance(X, Mapping):
         X = {
             name: as_cells(np.asarray(each)) if getattr(each, "ndim", 0) > 1 else each
             for name, each in X.items()
         }
     return as_frame(X)
-
-
-def calibration_table(X: Any, fitted: FittedInputs) -> tuple[pd.DataFrame, Form | None]:
-    """Return calibration rows as a table, and the form in which the model takes them if that is another."""
-    if (column := _one_column(X, tensors=False)) is None:
-        return _as_table(X), fitted.form
-    values, form = column
-    if len(fitted.names) == 1:
-        return values.to_frame(fitted.names[0]), None
-    is_tensor = first_tensor(values) is not None
-    if fitted.names or (fitted.count and not fitted.form and not is_tensor):
-        return as_frame(X), None
-    return values.to_frame(values.name if isinstance(values.name, str) else 0), form
-
-
-def infer_schema(
-    frame: pd.DataFrame,
-    fitted: FittedInputs,
-    *,
-    form: Form | None,
-    from_array: bool,
-    never: Sequence[str],
-    maybe: Sequence[str],
-) -> Schema:
-    """Describe the base model's features from calibration rows.
-
-    A model that does not name its features gets every column but those in ``never``; if that is more than
-    it counts, those in ``maybe`` go too.
-    """
-    if len(vectors := _vector_columns(frame, fitted)) == 1:
-        features, form = frame.iloc[:, vectors], "array"
-    elif fitted.names:
-        features = _named(frame, fitted.names)
-    else:
-        features = _unnamed(frame, 1 if form not in (None, "records") else fitted.count, never, maybe)
-    find_columns([str(label) for label in features.columns], features.columns)
-    coded = fitted.coded_levels(features)
-    columns = tuple(
-        describe_column(values, coded.get(at, fitted.encoded.get(str(label))), at in coded)
-        for at, (label, values) in enumerate(features.items())
-    )
-    # CatBoost refuses a category that is a float, as a reader may have made of whole numbers.
-    columns = tuple(
-        replace(each, dtype="int64") if at in fitted.labelled and each.dtype.startswith("float") else each
-        for at, each in enumerate(columns)
-    )
-    if form == "records":
-        return Schema(columns, len(columns), form=form)
-    if form is not None:
-        return Schema((_as_sole_input(columns[0]),), 1, form=form)
-    takes_arrays = from_array or (fitted.count is not None and not is_unnamed(features))
-    as_array = not fitted.names and takes_arrays and all(each.dtype != "category" for each in columns)
-    return Schema(columns, len(columns), as_array)
-
-
-def _vector_columns(frame: pd.DataFrame, fitted: FittedInputs) -> list[int]:
-    """Return the columns whose cells each hold all the features of a model that was fitted on an array."""
-    if fitted.names or not fitted.count:
-        return []
-    firsts = (first_tensor(values) for _, values in frame.items())
-    return [at for at, first in enumerate(firsts) if first is not None and first.size == fitted.count]
-
-
-def _as_sole_input(column: Column) -> Column:
-    if column.label is not None:
-        column = replace(column, name="text" if column.kind == "text" else "input", label=0)
-    # Texts are never respelled, however often they repeat.
-    return column if column.dtype == "category" else replace(column, levels=None)
-
-
-def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    if not is_unnamed(frame) or set(names) <= set(map(str, frame.columns)):
-        features = frame.iloc[:, find_columns(names, frame.columns)]
-    elif frame.shape[1] == len(names):
-        features = frame
-    else:
-        raise InputError(f"X must have the model's {len(names)} columns, got {frame.shape[1]}: {names[:12]}.")
-    # LightGBM records "a b" as "a_b" and takes either, so the data's own spelling is kept.
-    pairs = zip(names, features.columns, strict=True)
-    return features.set_axis(
-        [own if str(own).replace(" ", "_") == name else name for name, own in pairs], axis=1
-    )
-
-
-def _unnamed(
-    frame: pd.DataFrame, count: int | None, never: Sequence[str], maybe: Sequence[str]
-) -> pd.DataFrame:
-    if frame.shape[1] == count and not set(never) & set(frame.columns):
-        return frame
-    features = frame.loc[:, [label not in never for label in frame.columns]]
-    if count is None or features.shape[1] == count:
-        return features
-    if frame.shape[1] == count:
-        return frame
-    fewer = features.loc[:, [label not in maybe for label in features.columns]]
-    if fewer.shape[1] != count:
-        raise InputError(
-            f"The model takes {count} unnamed features, got {features.shape[1]} columns: "
-            f"{list(features.columns[:12])}. Pass exactly its features, in order."
-        )
-    return fewer

@@ -6,11 +6,13 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
+from mlflow_conformal.model.privacy import is_id
 from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.training import train as training
 from mlflow_conformal.training.boosting import split_rows
-from mlflow_conformal.training.leakage import giveaway_notes, is_id
+from mlflow_conformal.training.leakage import giveaway_notes
 from mlflow_conformal.validation import parse_options
+from tests.support.candidates import draw
 from tests.support.components import real_data
 from tests.support.fitted import FEATURES, table
 
@@ -50,7 +52,7 @@ def test_shoppers_logs_everything_and_points_to_mondrian(store):
 
 
 def test_bikes_get_an_adaptive_width_and_a_warning_of_the_leak(store):
-    result = train(real_data("hour.csv"), target="cnt", name="bikes", time="dteday")
+    result = train(real_data("hour.csv"), target="cnt", name="bikes", time="dteday", split="random")
     metrics, model = result.report.metrics, mc.load_model(result.model)
     assert (model.task, model.score, model.spec.time_column) == ("regression", "normalized", "dteday")
     assert "dteday" not in model.spec.inputs
@@ -61,6 +63,15 @@ def test_bikes_get_an_adaptive_width_and_a_warning_of_the_leak(store):
         "'instant' looks like an id, whic",
         "'casual', 'registered' give away",
     ]
+
+
+def test_dated_rows_are_split_by_time(store):
+    rows = draw("regression", 1000, 0).assign(ts=pd.date_range("2025-01-01", periods=1000, freq="h"))
+    rows.loc[850:, "y"] += 5
+    result = train(rows, target="y", name="dated", time="ts")
+    assert result.report.metrics["coverage/empirical"] < 0.2
+    assert mlflow.get_run(result.run_id).data.params["split"] == "time"
+    assert train(rows, target="y", name="dated", time="ts", split="time").model == result.model
 
 
 def test_occupancy_is_covered_class_by_class_under_mondrian(store):

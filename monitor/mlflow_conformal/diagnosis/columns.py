@@ -1,13 +1,15 @@
 """One input column as plain arrays, and its values as people read them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.model.privacy import FEWEST_SHARING, WITHHELD, is_personal, shareable
 from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.outcomes import Groups
 
 _LONGEST_TEXT = 40
 
@@ -30,7 +32,11 @@ class CodedColumn:
         return 1 - len(self.present) / len(self.values)
 
     def show(self, value: float) -> str:
-        return f"{value + 0.0:.15g}" if self.levels is None else quotable(self.levels[int(value)])
+        """Return a value for a page. Its callers show only those that many rows share."""
+        text = "" if self.levels is None else self.levels[int(value)]
+        if is_personal(self.name, text) and (text or value not in (0, 1)):
+            return WITHHELD
+        return _number(value) if self.levels is None else quotable(text)
 
 
 def read_column(name: object, series: pd.Series) -> CodedColumn:
@@ -56,16 +62,32 @@ def paired_columns(
 
 
 def _share_levels(now: CodedColumn, before: CodedColumn) -> tuple[CodedColumn, CodedColumn]:
-    texts = [_texts(column) for column in (now, before)]
+    texts = [_texts(column) for column in (_withheld_alike(now, before), before)]
     codes, levels = pd.factorize(np.concatenate(texts), sort=True)
     values, shared = np.where(codes < 0, np.nan, codes), tuple(levels.tolist())
     rows = len(now.values)
     return CodedColumn(now.name, values[:rows], shared), CodedColumn(before.name, values[rows:], shared)
 
 
+def _number(value: float) -> str:
+    return f"{value + 0.0:.15g}"
+
+
+def _withheld_alike(now: CodedColumn, before: CodedColumn) -> CodedColumn:
+    """Pool what calibration would have withheld: all but the values that it kept, or that are common now."""
+    if now.levels is None or WITHHELD not in (known := set(before.levels or ())):
+        return now
+    least = FEWEST_SHARING * max(3 * len(now.values) / len(before.values), 1)
+    common = shareable(
+        now.name, Groups(np.nan_to_num(now.values, nan=-1).astype(np.int64), now.levels), least
+    )
+    levels = zip(now.levels, common, strict=True)
+    return replace(now, levels=tuple(each if ok or each in known else WITHHELD for each, ok in levels))
+
+
 def _texts(column: CodedColumn) -> np.ndarray:
     if column.levels is None:
-        return np.array([None if math.isnan(each) else column.show(each) for each in column.values], object)
+        return np.array([None if math.isnan(each) else _number(each) for each in column.values], object)
     texts: np.ndarray = np.array([*column.levels, None], object)
     return texts[np.nan_to_num(column.values, nan=-1).astype(np.int64)]
 

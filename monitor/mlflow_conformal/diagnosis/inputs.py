@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from mlflow_conformal.diagnosis.columns import CodedColumn
+from mlflow_conformal.model.privacy import FEWEST_SHARING, WITHHELD
 from mlflow_conformal.stats.arrays import Floats
 
 Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
@@ -114,14 +115,17 @@ def _missing(now: CodedColumn, before: CodedColumn) -> str | None:
 def _unseen(now: CodedColumn, before: CodedColumn, least_share: float) -> str | None:
     if before.levels is None:
         return None
-    known, counts = np.unique(before.present, return_counts=True)
+    named = before.present[np.array(before.levels, object)[before.present.astype(int)] != WITHHELD]
+    known, counts = np.unique(named, return_counts=True)
     unseen = now.present[~np.isin(now.present, known)]
-    # Good-Turing: new rows bring new values about as often as old rows held a value seen once.
-    share, usual = len(unseen) / len(now.present), float(np.sum(counts == 1)) / len(before.present)
+    # Good-Turing: new rows bring new values about as often as old rows held a value seen once, or withheld.
+    share, usual = len(unseen) / len(now.present), 1 - float(counts[counts > 1].sum()) / len(before.present)
     if share < least_share or not _rose(share, usual, len(now.present), len(before.present)):
         return None
-    example = now.show(_commonest(unseen)[0])
-    return f"{now.name} has a category unseen at calibration in {share:.0%} of rows, such as {example!r}."
+    value, part = _commonest(unseen)
+    example = now.show(value) if part * len(unseen) >= FEWEST_SHARING else WITHHELD
+    such_as = "" if example == WITHHELD else f", such as {example!r}"
+    return f"{now.name} has a category unseen at calibration in {share:.0%} of rows{such_as}."
 
 
 def _rose(share: float, usual: float, rows: int, usual_rows: int) -> bool:

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.predictions import Predictions, score_truth
+from mlflow_conformal.model.privacy import shareable
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import Scorer
+from mlflow_conformal.model.tabular.column import Column
 from mlflow_conformal.model.thresholds import KernelCutoffs, Mondrian, Split, Thresholds, Weighted
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.alarms.clustering import day_correlation
@@ -49,12 +52,17 @@ def make_reference(
     thresholds: Thresholds,
     segments: Mapping[str, Groups],
     days: Floats | None,
+    *,
+    by_inputs: bool = False,
 ) -> Reference:
-    """``segments`` and ``days`` run over all the rows of X, of which ``rows`` gave the scores."""
+    """``segments`` and ``days`` run over all the rows of X, of which ``rows`` gave the scores.
+
+    ``by_inputs`` adds the coverage of each shareable value of the inputs.
+    """
     mondrian = thresholds if isinstance(thresholds, Mondrian) else None
     by = mondrian.columns if mondrian else {}
     named = {name: Groups(each.codes[rows.positions], each.names) for name, each in segments.items()}
-    summary = summarise(outcomes, {**_input_segments(rows, by), **named})
+    summary = summarise(outcomes, {**_input_segments(rows, by, by_inputs), **named})
     reference = Reference(
         task=outcomes.forecast.task,
         alpha=outcomes.forecast.alpha,
@@ -103,24 +111,25 @@ def _tie_share(thresholds: Thresholds, alpha: float, total: Tally) -> float:
     return sum(tied_beyond_rank(pool, alpha) for pool in pools) / sum(map(len, pools))
 
 
-def _input_segments(rows: CalibrationRows, by: Mapping[str, object]) -> dict[str, Groups]:
+def _input_segments(rows: CalibrationRows, by: Mapping[str, object], by_inputs: bool) -> dict[str, Groups]:
     """Return the inputs that could be asked for as segments later: those with a few discrete values."""
     segments = {}
     for column in rows.schema.columns:
         values = rows.inputs[column.name]
-        if column.shape:
-            continue
-        if column.name not in by and (
-            column.kind == "time" or (column.kind == "number" and _has_fractions(column.numbers(values)))
-        ):
+        if column.shape or not (column.name in by or (by_inputs and _is_discrete(column, values))):
             continue
         if values.nunique() <= limits.SEGMENT_VALUES:
-            segments[column.name] = column.groups(values)
+            groups = column.groups(values)
+            shown = np.append(shareable(column.name, groups) | (column.name in by), False)[groups.codes]
+            if shown.any():
+                segments[column.name] = Groups(np.where(shown, groups.codes, -1), groups.names)
     return segments
 
 
-def _has_fractions(numbers: Floats) -> bool:
-    return bool((np.floor(numbers) < numbers).any())
+def _is_discrete(column: Column, values: pd.Series) -> bool:
+    if column.kind != "number":
+        return column.kind != "time"
+    return not (np.floor(numbers := column.numbers(values)) < numbers).any()
 
 
 def recalibration_report(

@@ -21,6 +21,8 @@ from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import read_segments, segment_names
 from mlflow_conformal.model.faithfulness import ROWS_TO_CHECK, check_faithful
 from mlflow_conformal.model.fitting import CalibrationRows, fit
+from mlflow_conformal.model.flattery import check_not_memorised, fresh_rows
+from mlflow_conformal.model.privacy import reference_sample, with_needed_levels
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import CLASS_SCORES, BaseModel
 from mlflow_conformal.model.tabular.describing import calibration_table, infer_schema
@@ -56,7 +58,7 @@ def calibrate(
     quantile_models: Sequence[Any] | None = None,
 ) -> ConformalModel:
     """Calibrate a fitted model, or the base of a conformal one. See the public ``calibrate``."""
-    schema, positive, fitted, class_weight = None, options.positive, None, None
+    schema, positive, source = None, options.positive, None
     said_quantiles = options.score == "cqr" and quantile_models is None
     if isinstance(model, ConformalModel):
         outputs = outputs or model.spec.options["outputs"]
@@ -65,8 +67,7 @@ def calibrate(
         positive = model.spec.options["positive"] if positive is None else positive
         if options.score in (None, "cqr"):
             quantile_models = quantile_models or model.quantile_models
-        fitted, class_weight = model.spec.fitted_hashes, model.spec.class_weight
-        model, target = model.base, target or model.target
+        source, model, target = model.spec, model.base, target or model.target
     if outputs not in (None, "logits"):
         raise InputError(f"outputs must be 'logits', got {outputs!r}. Leave it out for any other model.")
     pair, logits = _checked_pair(model, quantile_models, options.score), outputs == "logits"
@@ -91,10 +92,13 @@ def calibrate(
     vocabulary = Vocabulary(columns if place == 1 else columns[::-1])
     check_task(options, task)
     inputs, by = schema.with_groups(frame, options.by)
-    groups, days = read_segments(frame, segment, inputs, {}), day_numbers(frame, time)
 
     base = BaseModel(model, pair, inputs, len(columns), place, logits)
-    rows = _labelled_rows(base, frame, labels, vocabulary).weighted(weights)
+    base = replace(base, schema=(inputs := with_needed_levels(base, frame, options)))
+    groups, days = read_segments(frame, segment, inputs, {}), day_numbers(frame, time)
+    rows, left_out = _labelled_rows(base, frame, labels, vocabulary, source)
+    rows = rows.weighted(weights)
+    check_not_memorised(model, rows, classifies=bool(columns))
     check_faithful(base, frame.iloc[rows.positions[:ROWS_TO_CHECK]], said_quantiles or gives_quantiles(model))
     check_range(rows, labels, options)
     options = replace(options, by=by, score=(score := _settled_score(options.score, task, rows)))
@@ -114,20 +118,23 @@ def calibrate(
         positive_column=place,
         scorer=scorer,
         thresholds=thresholds,
-        reference=baseline.make_reference(outcomes, scored, thresholds, groups, days),
+        reference=baseline.make_reference(
+            outcomes, scored, thresholds, groups, days, by_inputs=len(kept) > 0
+        ),
         calibration_hashes=exact[rows.positions],
         rounded_hashes=rounded[rows.positions],
         output_hashes=output_hashes(rows.estimate(scorer), rows.truth, None),
-        fitted_hashes=fitted,
-        class_weight=class_weight,
+        fitted_hashes=source.fitted_hashes if source else None,
+        class_weight=source.class_weight if source else None,
         options={**stored_options(options), **settled},
-        sample=inputs.comparable(frame.iloc[kept]).reset_index(drop=True) if options.reference_rows else None,
+        sample=reference_sample(inputs, frame, kept) if len(kept) else None,
         recalibration=baseline.recalibration_report(scored, scorer, outcomes, options)
         if options.recalibration
         else None,
         time_column=time_column or _name_of(time),
         notes=(
             *baseline.small_group_notes(thresholds, options.alpha, vocabulary.names),
+            *left_out,
             *_task_notes(task, rows),
         ),
     )
@@ -284,13 +291,19 @@ def known_labels(labels: pd.Series, classes: Vocabulary) -> tuple[Floats, Ints]:
 
 
 def _labelled_rows(
-    base: BaseModel, frame: pd.DataFrame, labels: pd.Series, classes: Vocabulary
-) -> CalibrationRows:
+    base: BaseModel, frame: pd.DataFrame, labels: pd.Series, classes: Vocabulary, source: Calibration | None
+) -> tuple[CalibrationRows, list[str]]:
     truth, positions = known_labels(labels, classes)
+    notes: list[str] = []
+    if source:
+        fresh, notes = fresh_rows(source, frame, labels)
+        positions = positions[fresh[positions]]
+    for note in notes:
+        warnings.warn(note, stacklevel=4)
     if len(positions) < len(frame):
         frame = frame.iloc[positions]
     answer = base.answer(frame)
-    return CalibrationRows(base.schema, positions, answer.inputs, answer.output, truth[positions])
+    return CalibrationRows(base.schema, positions, answer.inputs, answer.output, truth[positions]), notes
 
 
 def _settled_score(score: Score | None, task: Task, rows: CalibrationRows) -> Score:

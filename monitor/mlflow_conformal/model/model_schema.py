@@ -156,11 +156,9 @@ class Options(Stored):
     outputs: Literal["logits"] | None = field(version=2)
 
 
-class Recalibrator(Stored):
+class Recalibrator(Stored, dropped=("temperature",)):
     method: str
     tables: int
-    # The one table again. An earlier release would take the method for another, and so must refuse it.
-    temperature: float | None = field(version=2)
 
 
 class Penalty(Stored, of=scores.Penalty):

@@ -33,7 +33,6 @@ ARRAYS_FILE = "arrays.npz"
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Stored: TypeAlias = Mapping[str, Any]
 
-# A release that does not know one of these passes over it, and predicts the same.
 _OPTIONAL_HASHES = ("rounded_hashes", "output_hashes", "fitted_hashes")
 _FAULTS = (
     LookupError,
@@ -51,7 +50,6 @@ def save_spec(spec: Calibration, folder: str | os.PathLike[str]) -> None:
     arrays: Arrays = {"scores": spec.scores, "calibration_hashes": spec.calibration_hashes}
     arrays |= {name: hashes for name in _OPTIONAL_HASHES if (hashes := getattr(spec, name)) is not None}
     if spec.thresholds.weights is not None:
-        # The weights in the reference's summary raise the format, so that no release passes over these.
         arrays["weights"] = spec.thresholds.weights
     document = {
         "options": spec.options,
@@ -63,7 +61,7 @@ def save_spec(spec: Calibration, folder: str | os.PathLike[str]) -> None:
         "schema": spec.schema,
         "scorer": _store_scorer(spec.scorer, arrays),
         "thresholds": _store_thresholds(spec.thresholds, arrays),
-        "sample": None if spec.sample is None else _store_sample(spec.sample, arrays),
+        "sample": None if spec.sample is None else _store_sample(spec.schema, spec.sample, arrays),
         "recalibration": spec.recalibration,
         "reference": spec.reference,
     }
@@ -153,8 +151,6 @@ def _store_scorer(scorer: Scorer, arrays: Arrays) -> Stored:
     if fitted := scorer.recalibrator:
         arrays |= {f"recalibrator_{at}": table for at, table in enumerate(fitted.tables)}
         stored["recalibrator"] = {"method": fitted.method, "tables": len(fitted.tables)}
-        if fitted.method == "temperature":
-            stored["recalibrator"]["temperature"] = float(fitted.tables[0][0])
     if difficulty := scorer.difficulty:
         arrays |= {"difficulty_edges": difficulty.edges, "difficulty_effects": difficulty.effects}
         stored["difficulty"] = {"typical": difficulty.typical, "axes": scorer.axes}
@@ -205,17 +201,17 @@ def _thresholds(method: str, stored: Stored, arrays: Arrays) -> Thresholds:
     return weighted if method == "kernel" else Localized(scores, weighted, stored["alpha"], stored["shifts"])
 
 
-def _store_sample(sample: pd.DataFrame, arrays: Arrays) -> Stored:
+def _store_sample(schema: Schema, sample: pd.DataFrame, arrays: Arrays) -> Stored:
     names = {}
-    for at, (name, values) in enumerate(sample.items()):
+    for name, values in sample.items():
         if isinstance(values.dtype, pd.CategoricalDtype):
             names[name], values = values.cat.categories.tolist(), values.cat.codes
-        arrays[f"sample_{at}"] = values.to_numpy()
+        arrays[f"sample_{schema.names.index(str(name))}"] = values.to_numpy()
     return {"categories": names}
 
 
 def _sample(schema: Schema, stored: Stored, arrays: Arrays) -> pd.DataFrame:
-    columns = {name: arrays[f"sample_{at}"] for at, name in enumerate(schema.names)}
+    columns = {name: arrays[key] for at, name in enumerate(schema.names) if (key := f"sample_{at}") in arrays}
     for name, categories in stored["categories"].items():
         columns[name] = pd.Categorical.from_codes(columns[name], pd.Index(categories, dtype=object))
     return pd.DataFrame(columns)

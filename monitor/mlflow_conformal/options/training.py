@@ -29,8 +29,10 @@ class TrainOptions:
     class_weight: Literal["balanced"] | None = option(
         None, "balanced", "Give every class the same weight in fitting."
     )
-    split: Literal["random", "time"] = option(
-        "random", "HOW", "random, or time: fit on the earliest rows, calibrate on the next, test on the last."
+    split: Literal["random", "time"] | None = option(
+        None,
+        "HOW",
+        "time (the default with --time) fits on the earliest rows and tests on the last; or random.",
     )
     features_of: str | None = option(
         None, "MODEL_URI", "Fit on this conformal model's features, and on no other column."

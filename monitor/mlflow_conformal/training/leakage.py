@@ -1,32 +1,15 @@
-"""Find columns that should not be features: ids, and those that give the target away."""
-
-import re
+"""Find columns that give the target away."""
 
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.model.privacy import ROWS_TO_JUDGE
 from mlflow_conformal.stats.arrays import Floats
 
-_ROWS_TO_JUDGE = 50
 _MOST_ROWS = 20_000
 _MOST_LINEAR_COLUMNS = 200
 _BINS = 64
 _EXPLAINED = 0.98
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|uuid))$|[a-z](Id|ID)$")
-
-
-def is_id(column: pd.Series) -> bool:
-    """Say whether a column names its rows: mostly distinct text, or whole numbers that count them."""
-    values = column.dropna()
-    if len(values) < _ROWS_TO_JUDGE:
-        return False
-    distinct = values.nunique()
-    if not pd.api.types.is_float_dtype(values):
-        return bool(distinct > len(values) / 2)
-    if distinct <= len(values) / 2 or (values % 1).any():
-        return False
-    counts_rows = values.max() - values.min() < 2 * len(values) or values.is_monotonic_increasing
-    return bool(_ID_NAME.search(str(column.name)) or (distinct == len(values) and counts_rows))
 
 
 def giveaway_notes(X: pd.DataFrame, target: Floats, *, regression: bool) -> list[str]:
@@ -34,7 +17,7 @@ def giveaway_notes(X: pd.DataFrame, target: Floats, *, regression: bool) -> list
 
     ``target`` holds a classifier's class codes.
     """
-    if len(X) < _ROWS_TO_JUDGE:
+    if len(X) < ROWS_TO_JUDGE:
         return []
     rows = np.random.default_rng(0).permutation(len(X))[:_MOST_ROWS]
     X, target = X.iloc[rows], target[rows]

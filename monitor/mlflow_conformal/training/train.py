@@ -66,7 +66,8 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
             f"class_weight needs classes, but {target!r} is a quantity. Leave it out, or set --task."
         )
     settings = replace(options.calibration, by=by)
-    (fit, held, test), notes = _split(rows, columns.time if options.split == "time" else None, settings)
+    split = options.split or ("time" if columns.time else "random")
+    (fit, held, test), notes = _split(rows, columns.time if split == "time" else None, settings)
     if rows.task == "regression" and settings.score is None and settings.method in ("split", "mondrian"):
         adapts = len(held) >= max(_ROWS_TO_ADAPT, 2 * rows_needed(settings.alpha))
         settings = replace(settings, score="normalized" if adapts else "absolute")
@@ -80,7 +81,7 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
 
     params: dict[str, Any] = {
         "class_weight": options.class_weight,
-        "split": options.split,
+        "split": split,
         "trees": boosting.TREES,
     }
     params |= boosting.PARAMETERS

@@ -12,11 +12,11 @@ from mlflow_conformal.columns.labels import as_groups, parse_target
 from mlflow_conformal.columns.weights import check_own_column, weight_column, without_weightless
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.labelled_rows import LabelledRows
+from mlflow_conformal.model.privacy import is_id, is_personal
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options.training import ColumnOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Task
-from mlflow_conformal.training.leakage import is_id
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _screen(table: pd.DataFrame, candidates: Sequence[str]) -> tuple[list[str], 
 def _respelling_notes(name: str, values: Sequence[str]) -> list[str]:
     """Name values that are likely one, typed two ways. They are not merged, as codes may differ only so."""
     first: dict[str, str] = {}
-    for value in values:
+    for value in (each for each in values if not is_personal(name, each)):
         if (other := first.setdefault(spellings.fold(value).rstrip("."), value)) != value:
             return [
                 f"Column {name!r} has both {other!r} and {value!r}, which count as two categories. "

@@ -56,7 +56,9 @@ def fitted_inputs(model: Any) -> FittedInputs:
     if first is not model and is_catboost(first):
         return _of_catboost(first)
     names = tuple(map(str, getattr(model, "feature_names_in_", ())))
-    encoded: dict[str, Levels] = {}
+    # The trees that ``train`` fits keep the levels of their categories.
+    own = getattr(getattr(model, "encoding", None), "levels", {})
+    encoded = {name: pd.Index(levels) for name, levels in own.items()}
     takes_new: dict[str, bool] = {}
     for name, levels, strict in _encoders(model, names):
         encoded[name], takes_new[name] = levels, takes_new.get(name, True) and not strict

@@ -27,7 +27,7 @@ _COUNTED_WHEN_PRESENT = {
     "unbounded": names.ROWS_UNBOUNDED,
 }
 _COUNT_NOTES = {
-    "unseen_category": "a category unseen at calibration.",
+    "unseen_category": "a category unseen at calibration, or rare there.",
     "pooled": "the pooled threshold, for a group that was too small or unseen at calibration.",
     "crossed": "crossed bounds, which count as an empty interval.",
     "unbounded": "an infinite interval, so width is undefined.",

@@ -6,6 +6,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, roots_hermitenorm
 
 from mlflow_conformal.stats.metrics import swings
+from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.swings import swinging_interval
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval, tally_rows
@@ -45,6 +46,14 @@ def test_the_interval_holds_and_a_short_rate_seldom_clears_the_limit(shock, days
     assert holds >= 0.88
     assert passes[0] <= 0.05
     assert passes[1] >= (0.15 if shock else 0.9)
+
+
+def test_the_gate_has_the_same_interval():
+    counts = daily_counts(0.9, 0.6, 14, 1)[0]
+    covered = (np.arange(500) < counts[:, None]).ravel().astype(float)
+    days = Days.of(np.arange(14.0).repeat(500), [("coverage", covered)], None)
+    found = days.rate("coverage", counts.sum(), 7000, None)
+    assert (found.low, found.high) == pytest.approx(swinging_interval(tallies(counts)), abs=2e-4)
 
 
 def test_the_filter_gives_the_restricted_likelihood_of_the_full_matrix():

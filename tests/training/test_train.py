@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
+from mlflow_conformal import names
 from mlflow_conformal.model.privacy import is_id
 from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.training import train as training
@@ -72,6 +73,24 @@ def test_dated_rows_are_split_by_time(store):
     assert result.report.metrics["coverage/empirical"] < 0.2
     assert mlflow.get_run(result.run_id).data.params["split"] == "time"
     assert train(rows, target="y", name="dated", time="ts", split="time").model == result.model
+
+
+@pytest.mark.parametrize(("task", "keywords"), [("regression", {"time": "ts"}), ("multiclass", {})])
+def test_cv_fits_and_calibrates_on_the_same_rows_and_the_gate_knows_them(store, task, keywords):
+    rows = draw(task, 400, 0).assign(ts=pd.date_range("2025-01-01", periods=400, freq="D"))
+    result = train(rows, target="y", name="small", cv=3, **keywords)
+    spec, fresh = mc.load_model(result.model).spec, draw(task, 3000, 1)
+    assert (len(spec.calibration_hashes), len(spec.fitted_hashes), result.report.metrics[names.ROWS]) == (
+        340,
+        340,
+        60,
+    )
+    assert mc.gate(result.model, fresh, dry_run=True).metrics["coverage/empirical"] == pytest.approx(
+        0.9, abs=0.05
+    )
+    assert "equal a training row" in mc.gate(result.model, rows, dry_run=True).why
+    again = train(rows, target="y", name="small", cv=3, **keywords)
+    assert (again.model, again.report.metrics[names.ROWS]) == (result.model, 60)
 
 
 def test_occupancy_is_covered_class_by_class_under_mondrian(store):

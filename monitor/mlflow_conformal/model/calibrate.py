@@ -22,6 +22,7 @@ from mlflow_conformal.model.evaluate import read_segments, segment_names
 from mlflow_conformal.model.faithfulness import ROWS_TO_CHECK, check_faithful
 from mlflow_conformal.model.fitting import CalibrationRows, fit
 from mlflow_conformal.model.flattery import check_not_memorised, fresh_rows
+from mlflow_conformal.model.folds import Folds
 from mlflow_conformal.model.privacy import reference_sample, with_needed_levels
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import CLASS_SCORES, BaseModel
@@ -56,8 +57,12 @@ def calibrate(
     segment: Any = None,
     sample_weight: Any = None,
     quantile_models: Sequence[Any] | None = None,
+    folds: Folds | None = None,
 ) -> ConformalModel:
-    """Calibrate a fitted model, or the base of a conformal one. See the public ``calibrate``."""
+    """Calibrate a fitted model, or the base of a conformal one. See the public ``calibrate``.
+
+    With ``folds``, the model was fitted on these very rows.
+    """
     schema, positive, source = None, options.positive, None
     said_quantiles = options.score == "cqr" and quantile_models is None
     if isinstance(model, ConformalModel):
@@ -98,11 +103,13 @@ def calibrate(
     groups, days = read_segments(frame, segment, inputs, {}), day_numbers(frame, time)
     rows, left_out = _labelled_rows(base, frame, labels, vocabulary, source)
     rows = rows.weighted(weights)
-    check_not_memorised(model, rows, classifies=bool(columns))
+    if folds is None:
+        check_not_memorised(model, rows, classifies=bool(columns))
     check_faithful(base, frame.iloc[rows.positions[:ROWS_TO_CHECK]], said_quantiles or gives_quantiles(model))
     check_range(rows, labels, options)
     options = replace(options, by=by, score=(score := _settled_score(options.score, task, rows)))
-    scorer, thresholds, scored = fit(rows, options, score)
+    unseen = folds.cross_fitted(base, frame, rows, _seconds(frame, time), options.seed) if folds else rows
+    scorer, thresholds, scored = fit(unseen, options, score)
     outcomes = baseline.own_outcomes(scored, scorer, thresholds, options, vocabulary.names)
     kept = np.sort(np.random.default_rng(options.seed).permutation(rows.positions)[: options.reference_rows])
     exact, rounded = labelled_hashes(inputs, frame, *read_truth(labels, len(frame), vocabulary))
@@ -138,6 +145,10 @@ def calibrate(
             *_task_notes(task, rows),
         ),
     )
+    if folds:
+        note = "The scores are from out-of-fold predictions, so coverage has no finite-sample proof."
+        fitted = np.sort(spec.fitting_hashes(frame, labels)[rows.positions])
+        spec = replace(spec, fitted_hashes=fitted, notes=(*spec.notes, note))
     return ConformalModel(spec, model, pair)
 
 
@@ -265,12 +276,16 @@ def _name_of(time: Any) -> str | None:
 
 
 def day_numbers(frame: pd.DataFrame, time: Any) -> Floats | None:
+    return None if (seconds := _seconds(frame, time)) is None else np.floor(seconds / _SECONDS_PER_DAY)
+
+
+def _seconds(frame: pd.DataFrame, time: Any) -> Floats | None:
     if time is None:
         return None
     times = find_column(frame, time) if isinstance(time, str) else as_series(time, len(frame), "time")
     if isinstance(times.dtype, pd.DatetimeTZDtype):
         times = times.dt.tz_localize(None)
-    return np.floor(as_seconds(times) / _SECONDS_PER_DAY)
+    return as_seconds(times)
 
 
 def known_labels(labels: pd.Series, classes: Vocabulary) -> tuple[Floats, Ints]:

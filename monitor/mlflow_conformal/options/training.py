@@ -34,6 +34,9 @@ class TrainOptions:
         "HOW",
         "time (the default with --time) fits on the earliest rows and tests on the last; or random.",
     )
+    cv: int | None = option(
+        None, "K", "For small data: fit on the calibration rows too, and take the scores from K folds.", ge=2
+    )
     features_of: str | None = option(
         None, "MODEL_URI", "Fit on this conformal model's features, and on no other column."
     )

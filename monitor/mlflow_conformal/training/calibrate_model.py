@@ -5,12 +5,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from mlflow_conformal.columns.lookup import as_frame
+import numpy as np
+import pandas as pd
+
+from mlflow_conformal.columns.labels import as_series
+from mlflow_conformal.columns.lookup import as_frame, find_column
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import calibrate as objects
 from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.folds import Folds
 from mlflow_conformal.model.raw_outputs import find_outputs, named_by_labels
 from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.stats.arrays import Ints
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.validation import parse_keywords
 
@@ -40,6 +46,7 @@ def calibrate(
     limit: float = 0.3,
     min_probability: float | None = None,
     quantile_models: tuple[Any, Any] | None = None,
+    cv: int | None = None,
     reference_rows: int = 2000,
     seed: int = 0,
 ) -> ConformalModel:
@@ -72,6 +79,9 @@ def calibrate(
         segment: Columns of ``X``, or a DataFrame, by whose values coverage is recorded.
         rule, limit, min_probability: A rule as in ``reliable``, which ``predict`` then applies.
         quantile_models: The fitted lower and upper quantile models of ``cqr``.
+        cv: For small data, a number of folds. A copy of the scikit-learn estimator ``model`` is then fitted
+            on all the rows, less the columns ``time`` and ``sample_weight``, and the scores come from
+            out-of-fold predictions. That has no finite-sample proof.
         reference_rows: How many rows are kept for drift and diagnosis; 0 keeps none.
         seed: Fixes every random choice.
     """
@@ -93,6 +103,10 @@ def calibrate(
             stacklevel=2,
         )
     with without_autologging():
+        folds = None
+        if cv is not None:
+            folds, labelled = _folds(cv, model, quantile_models, X, y, (time, sample_weight))
+            model, quantile_models = folds.fit(labelled)
         return objects.calibrate(
             model,
             X,
@@ -105,7 +119,32 @@ def calibrate(
             segment=segment,
             sample_weight=sample_weight,
             quantile_models=quantile_models,
+            folds=folds,
         )
+
+
+def _folds(cv: int, model: Any, pair: Any, X: Any, y: Any, others: Sequence[Any]) -> tuple[Folds, Ints]:
+    """Return how to fit copies of an estimator, and the positions of the rows that have a label."""
+    from sklearn.base import clone
+
+    if not all(hasattr(each, "fit") and hasattr(each, "get_params") for each in (model, *(pair or ()))):
+        raise InputError(
+            f"cv needs a scikit-learn estimator to fit, got a {type(model).__name__}. Leave it out, and "
+            "calibrate on rows that the model was not fitted on."
+        )
+    if isinstance(X, list | tuple):
+        X = np.array(X)
+    elif not isinstance(X, pd.Series | np.ndarray):
+        X = as_frame(X)
+        X = X.drop(columns=[find_column(X, each).name for each in others if isinstance(each, str)])
+    labels = as_series(y, len(X), "y")
+
+    def fit(rows: Ints) -> tuple[Any, Any]:
+        part = X[rows] if isinstance(X, np.ndarray) else X.iloc[rows]
+        fitted = [clone(each).fit(part, labels.iloc[rows].infer_objects()) for each in (model, *(pair or ()))]
+        return fitted[0], fitted[1:] or None
+
+    return Folds(cv, fit), np.flatnonzero(labels.notna())
 
 
 def _opened(model: Any) -> Any:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.folds import Folds
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.options.declaring import by_name
@@ -67,7 +69,7 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         )
     settings = replace(options.calibration, by=by)
     split = options.split or ("time" if columns.time else "random")
-    (fit, held, test), notes = _split(rows, columns.time if split == "time" else None, settings)
+    (fit, held, test), notes = _split(rows, columns.time if split == "time" else None, settings, options.cv)
     if rows.task == "regression" and settings.score is None and settings.method in ("split", "mondrian"):
         adapts = len(held) >= max(_ROWS_TO_ADAPT, 2 * rows_needed(settings.alpha))
         settings = replace(settings, score="normalized" if adapts else "absolute")
@@ -85,6 +87,8 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         "trees": boosting.TREES,
     }
     params |= boosting.PARAMETERS
+    if options.cv:
+        params["cv"] = options.cv
     if columns.weight:
         params["weight"] = columns.weight
     tags = {
@@ -93,10 +97,10 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
     if earlier := earlier_version(options.name, tags):
         with store_errors():
             conformal = load_model(earlier.uri)
-        test = _unused(conformal.spec, rows)
+        test = _unused(conformal.spec, rows, apart=not options.cv)
     else:
         progress(f"Fitting XGBoost on {len(fit):,} rows, and calibrating on {len(held):,}")
-        conformal = _fit(rows, fit, held, settings, columns, options.class_weight)
+        conformal = _fit(rows, fit, held, settings, columns, options)
     progress(f"Measuring on {len(test):,} rows, and logging")
     X, y = rows.table.iloc[test], rows.labels.iloc[test]
     report = evaluate(conformal, X, y, segment=list(columns.segment) or None, sample_weight=columns.weight)
@@ -138,7 +142,7 @@ def _features_of(uri: str) -> dict[str, Kind]:
 
 
 def _split(
-    rows: TrainingRows, time: str | None, settings: CalibrationOptions
+    rows: TrainingRows, time: str | None, settings: CalibrationOptions, cv: int | None
 ) -> tuple[tuple[Ints, Ints, Ints], list[str]]:
     """Return the positions of the fit, calibration and test rows, by ``time`` or at random; and notes."""
     notes: list[str] = []
@@ -146,16 +150,21 @@ def _split(
         strata = np.zeros(len(rows.labels), np.int64) if rows.task == "regression" else rows.truth
         parts = boosting.split_rows(strata, settings.seed)
     else:
-        parts, notes = _split_by_time(rows, time)
+        parts, notes = _split_by_time(rows, time, cv)
+    if cv:
+        both = np.union1d(*parts[:2])
+        parts = both, both, parts[2]
     if len(parts[1]) < (needed := rows_needed(settings.alpha)):
         raise InputError(
-            f"alpha={settings.alpha:g} needs at least {needed:,} calibration rows, and 15% of the "
-            f"{len(rows.labels):,} labelled rows is {len(parts[1]):,}. Give more rows or raise alpha."
+            f"alpha={settings.alpha:g} needs at least {needed:,} calibration rows, and {85 if cv else 15}% "
+            f"of the {len(rows.labels):,} labelled rows is {len(parts[1]):,}. Give more rows or raise alpha."
         )
     return parts, notes
 
 
-def _split_by_time(rows: TrainingRows, time: str) -> tuple[tuple[Ints, Ints, Ints], list[str]]:
+def _split_by_time(
+    rows: TrainingRows, time: str, cv: int | None
+) -> tuple[tuple[Ints, Ints, Ints], list[str]]:
     times = rows.table[time]
     refuse_rows(
         times.isna().to_numpy(), times, "a time in every row", "Fill it in, or drop such rows with --since."
@@ -172,9 +181,26 @@ def _split_by_time(rows: TrainingRows, time: str) -> tuple[tuple[Ints, Ints, Int
             "Start later with --since, or use --split random."
         )
     first, second = (f"{times.iloc[part].min():%Y-%m-%d %H:%M} UTC" for part in parts[1:])
-    return parts, [
-        f"The rows before {first} are fitted on, those before {second} calibrate, and the rest test."
-    ]
+    fitted = f"{second} are fitted on and" if cv else f"{first} are fitted on, those before {second}"
+    return parts, [f"The rows before {fitted} calibrate, and the rest test."]
+
+
+def _boosted(
+    rows: TrainingRows, settings: CalibrationOptions, weight: str | None, balanced: bool, fit: Ints
+) -> tuple[Any, Any]:
+    """Return the base model of the rows at some positions, and under ``cqr`` its quantile models."""
+    X, y, seed = rows.table[rows.features].iloc[fit], rows.truth[fit], settings.seed
+    if (weights := unless_equal(sample_weights(rows.table.iloc[fit], weight))) is not None:
+        # XGBoost's regularisation is set for weights near 1.
+        weights = weights / weights.mean()
+    if rows.task != "regression":
+        classes = pd.factorize(rows.labels, sort=True)[1].tolist()
+        return boosting.fit_classifier(X, y, classes, balanced=balanced, seed=seed, weights=weights), None
+    levels = (settings.alpha / 2, 1 - settings.alpha / 2) if settings.score == "cqr" else ()
+    base, *pair = (
+        boosting.fit_regressor(X, y, seed=seed, quantile=q, weights=weights) for q in (None, *levels)
+    )
+    return base, pair or None
 
 
 def _fit(
@@ -183,23 +209,10 @@ def _fit(
     held: Ints,
     settings: CalibrationOptions,
     columns: ColumnOptions,
-    class_weight: str | None,
+    options: TrainOptions,
 ) -> ConformalModel:
-    X, y, seed, pair = rows.table[rows.features].iloc[fit], rows.truth[fit], settings.seed, None
-    base: Any
-    if (weights := unless_equal(sample_weights(rows.table.iloc[fit], columns.weight))) is not None:
-        # XGBoost's regularisation is set for weights near 1.
-        weights = weights / weights.mean()
-    if rows.task != "regression":
-        classes = pd.factorize(rows.labels, sort=True)[1].tolist()
-        base = boosting.fit_classifier(X, y, classes, balanced=bool(class_weight), seed=seed, weights=weights)
-    else:
-        base = boosting.fit_regressor(X, y, seed=seed, weights=weights)
-        if settings.score == "cqr":
-            levels = (settings.alpha / 2, 1 - settings.alpha / 2)
-            pair = [
-                boosting.fit_regressor(X, y, seed=seed, quantile=each, weights=weights) for each in levels
-            ]
+    boosted = partial(_boosted, rows, settings, columns.weight, bool(options.class_weight))
+    base, pair = boosted(fit)
     conformal = calibrate(
         base,
         rows.table.iloc[held],
@@ -210,9 +223,11 @@ def _fit(
         segment=list(columns.segment) or None,
         sample_weight=columns.weight,
         quantile_models=pair,
+        folds=Folds(options.cv, lambda part: boosted(held[part])) if options.cv else None,
     )
-    fitted = np.sort(conformal.spec.fitting_hashes(X, rows.labels.iloc[fit]))
-    return replace(conformal, spec=replace(conformal.spec, fitted_hashes=fitted, class_weight=class_weight))
+    fitted = np.sort(conformal.spec.fitting_hashes(rows.table.iloc[fit], rows.labels.iloc[fit]))
+    spec = replace(conformal.spec, fitted_hashes=fitted, class_weight=options.class_weight)
+    return replace(conformal, spec=spec)
 
 
 def _fingerprint(rows: TrainingRows, settings: list[Any]) -> str:
@@ -223,11 +238,11 @@ def _fingerprint(rows: TrainingRows, settings: list[Any]) -> str:
     return hashlib.sha256(described.encode() + hashes.tobytes()).hexdigest()
 
 
-def _unused(spec: Calibration, rows: TrainingRows) -> Ints:
+def _unused(spec: Calibration, rows: TrainingRows, *, apart: bool) -> Ints:
     """Return an earlier job's test rows, which another order of the rows would not split off again."""
     assert spec.fitted_hashes is not None
     calibrated = copies_of(spec.calibration_hashes, spec.row_hashes(rows.table, rows.labels))
-    rest = np.flatnonzero(~calibrated)
+    rest = np.flatnonzero(~(calibrated & apart))
     return rest[~copies_of(spec.fitted_hashes, spec.fitting_hashes(rows.table, rows.labels)[rest])]
 
 

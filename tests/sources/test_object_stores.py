@@ -12,7 +12,7 @@ from deltalake import write_deltalake
 from mlflow_conformal import watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.sources import open_source
-from mlflow_conformal.sources.secrecy import public_name, safe_cause
+from mlflow_conformal.sources.locations import public_name, safe_cause
 from tests.support.components import free_port
 from tests.support.reading import read_column, utc
 from tests.support.receiver import SILENCE, receiving

@@ -20,8 +20,7 @@ from pyarrow import fs
 from mlflow_conformal import names, watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger.listing import SMALL_BYTES, File, Listing
-from mlflow_conformal.sources.locations import Location, open_root
-from mlflow_conformal.sources.secrecy import safe_cause
+from mlflow_conformal.sources.locations import Location, open_root, safe_cause
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.store.series_runs import digest
 

@@ -11,7 +11,7 @@ from mlflow_conformal import limits
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.ledger.folder import KEY_FILE, Ledger
 from mlflow_conformal.ledger.listing import File
-from mlflow_conformal.sources.secrecy import safe_cause
+from mlflow_conformal.sources.locations import safe_cause
 
 
 def scratch_copy(ledger: Ledger, folder: str) -> Ledger:

@@ -11,7 +11,7 @@ from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.log_layout import has_probabilities
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.options.monitoring import MonitorOptions
-from mlflow_conformal.sources.secrecy import public_name
+from mlflow_conformal.sources.locations import public_name
 from mlflow_conformal.sources.spark import is_spark
 from mlflow_conformal.store.registry import ModelRef, alias_in
 

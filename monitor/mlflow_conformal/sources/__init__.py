@@ -23,23 +23,13 @@ from mlflow_conformal.sources.locations import (
     is_delta,
     locate,
     open_root,
+    public_name,
 )
 from mlflow_conformal.sources.parts import ArrowPart, FramePart, Part
-from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from mlflow_conformal.sources.source import Source
 from mlflow_conformal.sources.writing import write_csv, write_table
 
-__all__ = [
-    "NoFilesError",
-    "ReadOptions",
-    "Source",
-    "open_source",
-    "parse_time",
-    "public_name",
-    "safe_cause",
-    "write_csv",
-    "write_table",
-]
+__all__ = ["NoFilesError", "ReadOptions", "Source", "open_source", "parse_time", "write_csv", "write_table"]
 
 _DATABASE_URL = re.compile(r"(sqlite|postgres|postgresql|mysql|mariadb|mssql|oracle|\w+\+\w+)://")
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")

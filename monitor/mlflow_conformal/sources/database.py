@@ -19,9 +19,8 @@ from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
-from mlflow_conformal.sources.locations import Location
+from mlflow_conformal.sources.locations import Location, public_name, safe_cause
 from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows
-from mlflow_conformal.sources.secrecy import public_name, safe_cause
 from mlflow_conformal.spellings import EPOCH_TICKS_PER_SECOND, fold, suggestion
 
 _CONNECT_SECONDS = 10

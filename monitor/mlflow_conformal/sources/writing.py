@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from mlflow_conformal.columns.cells import as_json
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.sources.secrecy import public_name
+from mlflow_conformal.sources.locations import public_name
 
 Frames = Iterable[pd.DataFrame]
 

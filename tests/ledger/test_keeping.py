@@ -2,15 +2,19 @@
 
 import shutil
 import time
+import uuid
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from mlflow_conformal.errors import JobError
+from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder, merging
 from mlflow_conformal.ledger.folder import Ledger
+from mlflow_conformal.ledger.keys import keys_of
 from tests.support.in_memory import REF, Monitor
 from tests.support.monitored import day, rows
 
@@ -95,3 +99,14 @@ def test_a_file_that_is_merged_away_once_it_is_open_is_listed_again():
 
     (patch := mock.patch.object(folder.pq, "ParquetFile", merged_meanwhile)).start()
     assert [len(each) for each in ledger.read_all(parts)] == [200]
+
+
+def test_a_ledger_of_an_earlier_release_goes_on_hashing_ids_as_they_are_written():
+    monitor, table = Monitor(), rows(1).assign(id=[str(uuid.UUID(int=3**80 + n)).upper() for n in range(200)])
+    job(monitor, day(0.5), rows(1)[:1].assign(id="first"))
+    next(Path("kept").rglob("key.json")).unlink()
+    job(monitor, day(0.999), table)
+    assert set(pq.read_table(files("rows")[-1])["key"].to_pylist()) == set(keys_of(pa.array(table["id"])))
+    assert job(monitor, day(9), rows(0), table).windows[0].metrics["rows/labelled"] == 200
+    with pytest.raises(InputError, match="knows its rows by one column"):
+        job(monitor, day(9), table, id=["id", "region"])

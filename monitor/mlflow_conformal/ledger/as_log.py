@@ -62,7 +62,7 @@ def read_log(
         )
     table = pa.concat_tables(tables, promote_options="permissive")
     if weight != UNWEIGHTED and WEIGHT in table.column_names:
-        weight = weight or WEIGHT
+        weight = weight or f"row {WEIGHT}"
     log = KeptLog(table, target or spec.target or "label", time or spec.time_column or TIME, weight)
     names = {
         "label": log.target,

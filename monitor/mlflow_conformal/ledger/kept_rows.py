@@ -18,7 +18,7 @@ from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.label_join import MORE_COLUMNS, SharedKeyError
 from mlflow_conformal.measure.reducer import Predicted, WindowReducer, by_number
 from mlflow_conformal.measure.summarising import with_times
-from mlflow_conformal.model.rows import ROW_HASH, TIME, WEIGHT, FromRows, as_array, as_tick, as_time
+from mlflow_conformal.model.rows import ROW_HASH, SEGMENT, TIME, WEIGHT, FromRows, as_array, as_tick, as_time
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
@@ -87,9 +87,8 @@ class Keeper:
         if files := self.listing.rows.get(day):
             held = self._held(day, files)
             places = held.index.get_indexer(rows.own)
-            if (
-                changed := (places >= 0) & (held.to_numpy()[places] != table[ROW_HASH].to_numpy())
-            ).any() or WEIGHT in table.column_names:
+            suspects = held.to_numpy()[places] != table[ROW_HASH].to_numpy()
+            if ((places >= 0) & (suspects | (WEIGHT in table.column_names))).any():
                 changed = _differ(table, rows, _each_once(self.ledger.read_all(files)))
             # Under a precise time it is the same row, given again. Under a bare date it may well be another.
             if changed.any() and not (rows.clock[changed] % _QUARTER_HOUR).any():
@@ -117,9 +116,8 @@ def _differ(table: pa.Table, rows: RowKeys, held: Sequence[pa.Table]) -> Bools:
         for name in set(table.column_names) & set(other.column_names) if len(shared) else ():
             ours, theirs = as_array(table[name].take(shared)), as_array(other[name].take(places[shared]))
             if ours.dtype.kind == "f":
-                is_close = np.isclose(
-                    ours, theirs, 1e-6, _ROUNDING * np.nan_to_num(ours, posinf=0, neginf=0).std()
-                )
+                spread = np.nan_to_num(ours, posinf=0, neginf=0).std()
+                is_close = np.isclose(ours, theirs, rtol=1e-4, atol=_ROUNDING * spread)
                 differ[shared] |= ~is_close.reshape(len(shared), -1).all(axis=1)
     return differ
 
@@ -127,11 +125,13 @@ def _differ(table: pa.Table, rows: RowKeys, held: Sequence[pa.Table]) -> Bools:
 def clashes(ledger: Ledger, listing: Listing, task: tuple[str, KeyRange]) -> list[int]:
     """Return the time of a row of one day, if this job has written another row or label under its key."""
     day, keys = task
-    tables = ledger.read_all(ledger.own(listing.rows[day]), keys, ["key", TIME, ROW_HASH])
+    tables = ledger.read_all(files := ledger.own(listing.rows[day]), keys, ["key", TIME])
     rows = RowKeys.of(tables)
     if np.diff(np.sort(rows.own)).all():
         return []
-    distinct = pd.DataFrame({"own": rows.own, "hash": pa.concat_tables(tables)[ROW_HASH]}).drop_duplicates()
+    table = pa.concat_tables(ledger.read_all(files, keys))
+    told = [name for name in table.column_names if name in (ROW_HASH, WEIGHT) or name.startswith(SEGMENT)]
+    distinct = table.select(told).to_pandas().assign(own=RowKeys.of([table]).own).drop_duplicates()
     shared = [distinct["own"][distinct.duplicated("own")].to_numpy()]
     if labels := ledger.read_all(ledger.own(listing.labels.get(day, ())), keys):
         shared.append(with_two_labels(pa.concat_tables(labels)))

@@ -201,5 +201,6 @@ class RowsOnce:
 
 def shared_key(key: Key, text: str) -> SharedKeyError:
     return SharedKeyError(
-        f"An id must belong to one row, but different rows have {key.shown(text)}. {MORE_COLUMNS}"
+        f"An id must belong to one row, but different rows have {key.shown(text)}. {MORE_COLUMNS} If they "
+        "are tries of one request, keep one."
     )

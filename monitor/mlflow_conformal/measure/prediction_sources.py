@@ -108,7 +108,7 @@ def find_log(
         return None
     if (
         not options.predictions
-        and describe(ref.uri).flavors[FLAVOR]["parts"][BASE].get("format") == "outputs"
+        and describe(ref.uri).flavors[FLAVOR]["parts"].get(BASE, {}).get("format") == "outputs"
     ):
         raw = FromOutputs.found(flavor.load_model(ref.uri), source.columns, options.column)
         if raw is not None:

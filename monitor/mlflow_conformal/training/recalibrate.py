@@ -160,7 +160,8 @@ def recalibrate(
         raise InputError("The model does not know its label column. Name it with target (--target).")
     columns, notes = grouping_columns(source, spec, options.columns)
     others = (*columns.segment, columns.time, columns.weight, *options.rows.id)
-    log = find_log(ref, spec, source, options.log, others) if ref and spec else None
+    with store_errors():
+        log = find_log(ref, spec, source, options.log, others) if ref and spec else None
     if options.log != ServedOptions() and ref and not spec:
         raise InputError(
             f"{ref.uri} is not a conformal model, so it needs its features. To calibrate on its outputs "

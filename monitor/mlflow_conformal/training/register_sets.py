@@ -13,11 +13,9 @@ from mlflow_conformal.flavor.sets_flavor import StagedSets
 from mlflow_conformal.measure.labelled_rows import select_rows
 from mlflow_conformal.model.baseline import with_days
 from mlflow_conformal.model.calibrate import day_numbers
-from mlflow_conformal.model.evaluate import read_segments
 from mlflow_conformal.model.foreign_sets import FOREIGN_SETS, ForeignSets, sets_log
-from mlflow_conformal.model.predictions import score
+from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.options.training import RecalibrateOptions
@@ -25,7 +23,6 @@ from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.conformal.quantile import require_rows
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
-from mlflow_conformal.stats.outcomes import Groups
 from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
 from mlflow_conformal.training.train_result import TrainResult
 from mlflow_conformal.training.training_rows import as_spelled, column_of
@@ -85,12 +82,11 @@ def _measure(
     if target in kinds:
         raise InputError(f"The target {target!r} cannot also be the sets, the time or a segment.")
     table = rows.read({**kinds, target: "text"}, target)
-    outcomes = score(log.predict(table), table[target])
-    labelled = np.flatnonzero(outcomes.labelled)
-    require_rows(len(labelled), alpha)
-    groups: dict[str, Groups] = read_segments(table, list(columns.segment), Schema((), 0, False), {})
-    outcomes = outcomes.take(labelled)
-    summary = summarise(outcomes, {name: each.take(labelled) for name, each in groups.items()})
+    layout = RowLayout(kinds, target, columns.time, columns.segment)
+    sets = layout.rows(log, table, log.predict(table))
+    sets = sets.take(labelled := np.flatnonzero(~np.isnan(sets.truth)))
+    require_rows(len(sets), alpha)
+    summary = summarise(outcomes := sets.outcomes(), sets.segments)
     check_labels_match(summary, log.reference)
     days = day_numbers(table, columns.time)
     reference = with_days(

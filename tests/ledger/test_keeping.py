@@ -15,6 +15,7 @@ from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder, merging
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.ledger.keys import keys_of
+from mlflow_conformal.series.read_plan import plan_read
 from tests.support.in_memory import REF, Monitor
 from tests.support.monitored import day, rows
 
@@ -110,3 +111,21 @@ def test_a_ledger_of_an_earlier_release_goes_on_hashing_ids_as_they_are_written(
     assert job(monitor, day(9), rows(0), table).windows[0].metrics["rows/labelled"] == 200
     with pytest.raises(InputError, match="knows its rows by one column"):
         job(monitor, day(9), table, id=["id", "region"])
+
+
+def test_a_settled_day_is_read_again_when_it_gains_labels_or_their_own_time_comes():
+    monitor, table = Monitor(), rows(1)
+    labels = table[["id", "y"]].assign(at=[day(1)] * 150 + [day(8)] * 50)
+
+    def labelled(today, **given):
+        _, kept, policy = monitor.prepare(rows(0).drop(columns="y"), as_of=day(today), **given, **KEPT)
+        return [
+            each.whole.labelled
+            for each in kept.measure(plan_read(monitor.streams["default"], policy)).arrivals.values()
+        ]
+
+    monitor(table.drop(columns="y"), labels=labels[20:], label_time="at", as_of=day(5), **KEPT)
+    assert labelled(9) == [180]
+    job(monitor, day(9), rows(0))
+    assert labelled(10) == []
+    assert labelled(10, labels=labels[:20], label_time="at") == [200]

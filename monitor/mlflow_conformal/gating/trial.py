@@ -10,12 +10,12 @@ from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.gating.groups import figures_by_row
 from mlflow_conformal.gating.levelling import Shortfalls, shifted, shortfalls
-from mlflow_conformal.model.calibrate import day_numbers
 from mlflow_conformal.model.calibration import labelled_hashes, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
-from mlflow_conformal.model.evaluate import check_segment_sizes, read_segments
+from mlflow_conformal.model.evaluate import check_segment_sizes
 from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.model.predictions import score
+from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.stats.arrays import Hashes
 from mlflow_conformal.stats.metrics.comparison import Comparison, compare_rows
@@ -92,14 +92,13 @@ class TrialMeter:
     def __call__(self, chunk: pd.DataFrame) -> Trial:
         if not len(chunk):
             return Trial()
-        weights = read_weights(chunk[self.weight]) if self.weight else None
-        if weights is not None and not weights.all():
+        if self.weight and not (weights := read_weights(chunk[self.weight])).all():
             return replace(self(chunk[weights > 0]), weightless=True)
         spec, source = self.candidate.spec, self._source(self.candidate)
         X, y = chunk[list(source.inputs)], chunk[self.target]
-        ours = replace(score(own := source.predict(X), y), weights=weights)
-        known = spec.reference.summary.by_segment
-        segments = read_segments(chunk[list(self.segments)], self.segments, spec.schema, known)
+        layout = RowLayout(self.columns, self.target, self.time, self.segments, self.weight)
+        rows = layout.rows(source, chunk, own := source.predict(X))
+        ours, segments, days = rows.outcomes(), rows.segments, rows.days
         hashes: Iterable[Hashes]
         if self.log or spec.is_from_log:
             assert own.estimate is not None
@@ -107,13 +106,12 @@ class TrialMeter:
         else:
             hashes = labelled_hashes(spec.schema, X, ours.truth, ours.unknown)
         exact, rounded = (RowSketch.of(each[ours.labelled]) for each in hashes)
-        days = day_numbers(chunk, chunk[self.time]) if self.time else None
-        by_day = Days.of(days, figures_by_row(own, ours, spec, segments, self.by_class), weights)
+        by_day = Days.of(days, figures_by_row(own, ours, spec, segments, self.by_class), rows.weights)
         trial = Trial(summarise(ours, segments), exact, rounded, days=by_day)
         if spec.fitted_hashes is not None and self.log is None:
             trial = replace(trial, fitted=RowSketch.of(spec.fitting_hashes(X, y)[ours.labelled]))
-        if weights is not None:
-            both = hash_columns([next(iter(hashes)), weights], len(weights))
+        if rows.weights is not None:
+            both = hash_columns([next(iter(hashes)), rows.weights], len(rows))
             trial = replace(trial, weighted=int(both.sum()))
         if self.incumbent is None:
             return trial
@@ -125,7 +123,9 @@ class TrialMeter:
             theirs = score(said if self.shift is None else shifted(said, self.shift), y)
         except InputError as error:
             return replace(trial, fault=str(error))
-        short = shortfalls(said, replace(theirs, weights=weights)) if self.shift is None else Shortfalls()
+        short = (
+            shortfalls(said, replace(theirs, weights=rows.weights)) if self.shift is None else Shortfalls()
+        )
         return replace(trial, comparison=compare_rows(ours, theirs, days), shortfalls=short)
 
     def _source(self, model: ConformalModel) -> FromModel | FromSharedLog:

@@ -6,8 +6,9 @@ from datetime import UTC
 import pyarrow as pa
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.ledger.folder import KeyRange, Ledger
-from mlflow_conformal.ledger.kept_rows import read_day
+from mlflow_conformal.ledger.folder import Ledger
+from mlflow_conformal.ledger.kept_labels import read_labels
+from mlflow_conformal.ledger.kept_rows import with_labels
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.rows import KEPT, SEGMENT, TIME, WEIGHT
 from mlflow_conformal.names import UNWEIGHTED
@@ -45,7 +46,8 @@ def read_log(
     listing, tables = ledger.listing(), []
     first, last = (each and str(each.astimezone(UTC).date()) for each in (period.since, period.until))
     for day in (each for each in sorted(listing.rows) if (first or each) <= each <= (last or each)):
-        for table, labels in read_day(ledger, listing, day, KeyRange(), ledger.now):
+        given = read_labels(ledger, listing.labels.get(day, ()), None)
+        for table, labels in with_labels(ledger.read_all(listing.rows[day]), given, ledger.now):
             if (is_labelled := labels.notna().to_numpy()).any():
                 tables.append(
                     table.filter(is_labelled).set_column(0, "label", [labels[is_labelled].to_numpy()])

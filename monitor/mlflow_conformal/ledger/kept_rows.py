@@ -18,11 +18,20 @@ from mlflow_conformal.ledger.listing import File, Listing
 from mlflow_conformal.measure.label_join import MORE_COLUMNS, SharedKeyError
 from mlflow_conformal.measure.reducer import Predicted, WindowReducer, by_number
 from mlflow_conformal.measure.summarising import with_times
-from mlflow_conformal.model.rows import ROW_HASH, SEGMENT, TIME, WEIGHT, FromRows, as_array, as_tick, as_time
+from mlflow_conformal.model.rows import (
+    DAY,
+    ROW_HASH,
+    SEGMENT,
+    TIME,
+    WEIGHT,
+    FromRows,
+    as_array,
+    as_tick,
+    as_time,
+)
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
-_DAY = 86_400 * 10**6
 # Dates and hours fall on these in every time zone.
 _QUARTER_HOUR = 900 * 10**6
 # Two exports of one row differ by rounding, which is less than this share of a column's spread.
@@ -31,7 +40,7 @@ _ROUNDING = 0.02
 
 @dataclass(frozen=True)
 class Kept:
-    """What a job brought: its samples, which need the features, and ``counts`` for its notes."""
+    """Measurements of rows on their way into a ledger or out of it, and ``counts`` of what is not in them."""
 
     measured: Measurements
     counts: Counter[str] = field(default_factory=Counter)
@@ -68,7 +77,7 @@ class Keeper:
         if (no_id := keys == 0).any():
             keys[no_id] = _keys_by_content(rows.hashes[no_id], rows.clock[no_id])
         table, counts = rows.table().add_column(0, "key", [keys]), Counter[str]()
-        for number, part in by_number(rows.clock // _DAY):
+        for number, part in by_number(rows.clock // DAY):
             day, own = str(np.datetime64(number, "D")), RowKeys(keys[part], rows.clock[part])
             counts["changed"] += self._write(
                 day, table[part] if isinstance(part, slice) else table.take(part), own
@@ -145,13 +154,11 @@ def shared_by_rows(key: Key, tick: int) -> SharedKeyError:
     )
 
 
-def read_day(
-    ledger: Ledger, listing: Listing, day: str, keys: KeyRange, as_of: datetime
+def with_labels(
+    tables: Sequence[pa.Table], labels: pd.DataFrame, as_of: datetime
 ) -> Iterator[tuple[pa.Table, pd.Series]]:
     """Yield a day's rows, each once, beside their labels."""
-    tables = _each_once(ledger.read_all(listing.rows[day], keys))
-    labels = read_labels(ledger, listing.labels.get(day, ()), keys)
-    places = counting(labels, RowKeys.of(tables), as_of)
+    places = counting(labels, RowKeys.of(tables := _each_once(tables)), as_of)
     for table in tables:
         own, places = places[: len(table)], places[len(table) :]
         yield table, pd.Series(pd.api.extensions.take(labels["label"].values, own, allow_fill=True))
@@ -169,21 +176,28 @@ def _each_once(tables: Sequence[pa.Table]) -> list[pa.Table]:
 
 @dataclass(frozen=True)
 class DayReducer:
-    """Measures the rows of one day and range of keys that lie in the ``slots``."""
+    """Measures the rows of one day and range of keys that lie in the ``slots``.
+
+    Under the day's name, it counts the labels whose own time is yet to come.
+    """
 
     ledger: Ledger
     listing: Listing
     reducer: WindowReducer
     slots: frozenset[int]
 
-    def __call__(self, task: tuple[str, KeyRange]) -> Measurements:
+    def __call__(self, task: tuple[str, KeyRange]) -> Kept:
         reducer, layout, total = self.reducer, self.reducer.layout, self.reducer.nothing
         assert isinstance(reducer.source, FromRows)
-        for table, labels in read_day(self.ledger, self.listing, *task, reducer.as_of):
+        day, keys = task
+        given = read_labels(self.ledger, self.listing.labels.get(day, ()), keys)
+        for table, labels in with_labels(
+            self.ledger.read_all(self.listing.rows[day], keys), given, reducer.as_of
+        ):
             rows = reducer.source.read(table, labels, layout.segments)
             if layout.weight and rows.weights is None:
                 raise InputError(
-                    f"weight needs the weight of every row, and the ledger's rows of {task[0]} were kept "
+                    f"weight needs the weight of every row, and the ledger's rows of {day} were kept "
                     "without. Give the rows again, with another --ledger."
                 )
             rows = rows if layout.weight else replace(rows, weights=None)
@@ -191,7 +205,7 @@ class DayReducer:
             wanted = np.isin(reducer.slots_of(rows.clock, rows.numbers), list(self.slots))
             if (wanted := wanted & (rows.clock <= as_tick(reducer.as_of))).any():
                 total += reducer.measure(rows if wanted.all() else rows.take(wanted))
-        return total
+        return Kept(total, Counter({day: int((given["time"] > reducer.as_of).sum()) if len(given) else 0}))
 
 
 def _keys_by_content(hashes: Hashes, clock: Ints) -> Hashes:

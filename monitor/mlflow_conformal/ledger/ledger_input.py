@@ -40,7 +40,7 @@ _ATTEMPTS = 8
 # Each holds a task's rows in memory.
 _READERS = 2
 _TICK = timedelta(microseconds=1)
-# A day that has not ended may hold rows that are yet to count. Under this name it is watched but read again.
+# A day may hold rows or labels whose time is yet to come. Under this name it is watched, and read again.
 _SO_FAR = " so far"
 
 
@@ -168,7 +168,14 @@ class LedgerInput(JobInput):
         source = FromRows(reducer.source.reference, reducer.source.calibration, reducer.source.classes)
         # The ledger holds each window whole, so nothing is to be told from what earlier jobs saw.
         whole = replace(reducer, source=source, plan=replace(plan, seen_until={}))
-        found = self._sum(DayReducer(self.ledger, listing, whole, frozenset(slots)), tasks) or reducer.nothing
+        read = self._sum(DayReducer(self.ledger, listing, whole, frozenset(slots)), tasks) or Kept(
+            reducer.nothing
+        )
+        found, unfinished = (
+            read.measured,
+            {*+read.counts, *(day for day in listing.rows if day >= self._today)},
+        )
+        held = {day + _SO_FAR if day in unfinished else day: each for day, each in held.items()}
         if self.labels and brought.arrivals and not found.summary.total.labelled and not self._spark:
             first = next(self.source.chunks(self.key.columns))
             refuse_other_spellings(self.labels, key_index(self.key, first))
@@ -179,15 +186,14 @@ class LedgerInput(JobInput):
 
     def _counted(self, listing: Listing, plan: ReadPlan, read: Sequence[str]) -> dict[str, LedgerDay]:
         """Return what the series must remember of the files, to notice new ones and lost ones."""
-        today = str(self.reducer.as_of.astimezone(UTC).date())
         held = {day: each for day, each in plan.ledger_days.items() if day != INBOX and _SO_FAR not in day}
-        for day in {*read, *(each for each in listing.rows if each >= today)}:
+        for day in {*read, *(each for each in listing.rows if each >= self._today)}:
             # Counted so that no merge can make a later count lower.
             files = sum(
                 count_origins(self.ledger, x) for x in (listing.rows[day], listing.labels.get(day, ()))
             )
             written = max(each.written for each in listing.rows[day])
-            held[day if day < today else day + _SO_FAR] = LedgerDay(files, written)
+            held[day] = LedgerDay(files, written)
         if listing.inbox:
             held[INBOX] = LedgerDay(1, max(each.written for each in listing.inbox))
         return {day: each for day, each in sorted(held.items()) if each.written >= str(self._expired_before)}
@@ -228,6 +234,10 @@ class LedgerInput(JobInput):
     def _days_of(self, slots: Iterable[int], days: Iterable[str]) -> set[str]:
         wanted = set(slots)
         return {day for day in days if not wanted.isdisjoint(_slots_on(day, self._calendar))}
+
+    @property
+    def _today(self) -> str:
+        return str(self.reducer.as_of.astimezone(UTC).date())
 
     @property
     def _calendar(self) -> Calendar:

@@ -16,7 +16,7 @@ from mlflow_conformal.measure.summarising import arrival, served, with_times
 from mlflow_conformal.measure.unpredictable import predict_sound_rows
 from mlflow_conformal.model.adaptation import in_force
 from mlflow_conformal.model.predictions import Predictions, PredictionSource
-from mlflow_conformal.model.rows import RowLayout, Rows, as_tick, as_time
+from mlflow_conformal.model.rows import NO_TICK, RowLayout, Rows, as_tick, as_time
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.series.read_plan import ReadPlan
@@ -26,7 +26,6 @@ from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 NO_SLOT = -1
 _ROWS_TO_CHECK_A_LOG = 2_000
 _ROWS_TO_CHECK_INPUTS = 500
-_NO_TIME = np.iinfo(np.int64).min
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ class WindowReducer:
         clock = self.layout.clock(chunk)
         others, left_out = self._of_other_versions(chunk, clock), LeftOut()
         if clock is not None:
-            untimed, future = clock == _NO_TIME, clock > as_tick(self.as_of)
+            untimed, future = clock == NO_TICK, clock > as_tick(self.as_of)
             others &= ~(untimed | future)
             newest = as_time(clock[others].max()) if others.any() else None
             left_out = LeftOut(int(untimed.sum()), int(future.sum()), newest_of_other_version=newest)

@@ -34,6 +34,7 @@ from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.stats.arrays import Hashes
 from mlflow_conformal.stats.conformal.scores import Band
 
 Log: TypeAlias = FromLog | FromOutputs | FromRows
@@ -47,7 +48,6 @@ class FromSharedLog:
 
     log: Log
     calibration: Calibration
-    alpha: float | None = None
 
     @property
     def classes(self) -> Vocabulary:
@@ -58,17 +58,20 @@ class FromSharedLog:
         groups: dict[str, Kind] = dict.fromkeys(self.calibration.by, "text")
         return {**groups, **self.log.inputs}
 
+    def row_hashes(self, rows: pd.DataFrame) -> Hashes:
+        return self.log.row_hashes(rows)
+
     def predict(self, rows: pd.DataFrame) -> Predictions:
         spec, log = self.calibration, self.log
         if isinstance(log, FromOutputs):
-            return replace(log, model=replace(log.model, spec=spec), alpha=self.alpha).predict(rows)
+            return replace(log, model=replace(log.model, spec=spec)).predict(rows)
         estimate = _estimate(log, rows, spec.method, spec.scorer)
         if not isinstance(estimate, Band):
             if spec.positive_column != _served(log).positive_column:
                 estimate = estimate[:, ::-1]
             if spec.scorer.recalibrator and not _served(log).scorer.recalibrator:
                 estimate = spec.scorer.recalibrator.apply(estimate)
-        cutoffs = spec.thresholds.cutoffs(spec.schema, rows, spec.checked_alpha(self.alpha))
+        cutoffs = spec.thresholds.cutoffs(spec.schema, rows, spec.alpha)
         return replace(Predictions.of(spec, spec.vocabulary, len(rows)), estimate=estimate, cutoffs=cutoffs)
 
 

@@ -92,12 +92,8 @@ class Predictions:
         return _cut(self, None)[0]
 
 
-class PredictionSource(Protocol):
-    """Where predictions come from: a model, a log or stored ``Rows``. It pickles, to go to the rows."""
-
-    @property
-    def reference(self) -> Reference:
-        """The figures at calibration, in the terms that this source can measure."""
+class Predictor(Protocol):
+    """What it takes to turn a chunk into ``Rows``. It pickles, so that it can go to the rows."""
 
     @property
     def calibration(self) -> Calibration | None:
@@ -110,6 +106,19 @@ class PredictionSource(Protocol):
     @property
     def inputs(self) -> Mapping[str, Kind]:
         """The columns to read, with the kind to read each as."""
+
+    def predict(self, rows: pd.DataFrame) -> Predictions: ...
+
+    def row_hashes(self, rows: pd.DataFrame) -> Hashes:
+        """Return a hash of each row that ignores types, spellings and the file's format."""
+
+
+class PredictionSource(Predictor, Protocol):
+    """Where a monitor's predictions come from: a model, a log or stored ``Rows``."""
+
+    @property
+    def reference(self) -> Reference:
+        """The figures at calibration, in the terms that this source can measure."""
 
     @property
     def has_features(self) -> bool:
@@ -127,13 +136,8 @@ class PredictionSource(Protocol):
     def notes(self) -> tuple[str, ...]:
         """What the user should know about how the input was taken."""
 
-    def predict(self, rows: pd.DataFrame) -> Predictions: ...
-
     def require_adaptable(self) -> None:
         """Refuse, unless its predictions can give scores and be cut at other thresholds."""
-
-    def row_hashes(self, rows: pd.DataFrame) -> Hashes:
-        """Return a hash of each row that ignores types, spellings and the file's format."""
 
 
 def adaptable(spec: Calibration | None) -> Calibration:

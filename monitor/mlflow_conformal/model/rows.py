@@ -20,7 +20,7 @@ from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.evaluate import read_segments
-from mlflow_conformal.model.predictions import Predictions, PredictionSource, adaptable, score_truth
+from mlflow_conformal.model.predictions import Predictions, Predictor, adaptable, score_truth
 from mlflow_conformal.model.thresholds import Cutoffs, KernelCutoffs, Mondrian, Weighted
 from mlflow_conformal.stats import arrays
 from mlflow_conformal.stats.arrays import Floats, Hashes, Ints
@@ -42,6 +42,7 @@ _SERVED = {
     "upper": "served_upper",
 }
 _PROBABILITIES, _HAS_CUTOFFS, _FLAG, _SERVED_FLAG = "probabilities", "has_threshold", "is_", "served_is_"
+DAY, NO_TICK = 86_400 * 10**6, np.iinfo(np.int64).min
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -65,6 +66,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.hashes)
+
+    @property
+    def days(self) -> Floats | None:
+        """The number of each row's day in UTC, and NaN where it has no time."""
+        return None if self.clock is None else np.where(self.clock == NO_TICK, np.nan, self.clock // DAY)
 
     def take(self, rows: arrays.Rows) -> "Rows":
         return replace(
@@ -124,7 +130,7 @@ class RowLayout:
     def clock(self, chunk: pd.DataFrame) -> Ints | None:
         return as_clock(chunk[self.time]) if self.time else None
 
-    def rows(self, source: PredictionSource, chunk: pd.DataFrame, predictions: Predictions) -> Rows:
+    def rows(self, source: Predictor, chunk: pd.DataFrame, predictions: Predictions) -> Rows:
         """Return a chunk as ``Rows``, given the predictions that the source has made for it."""
         labels = chunk[self.target] if self.target and self.target in chunk else None
         return Rows(

@@ -65,6 +65,14 @@ def test_a_locked_table_in_mid_job_and_then_a_retry(postgres_server, tmp_path, m
         assert [each.state for each in model.monitor(days(2, bad=())).windows] == ["ok", "ok"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["s3://rows/today.csv", "{}/today.csv"])
+def test_data_that_never_comes(data, store, s3, monkeypatch):
+    with receiving(otherwise=SILENCE) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", server.url)
+        assert data.format(server.url) in stalled("monitor", watched().uri, data.format(server.url))
+
+
 def test_under_run_only_the_monitor_that_stalls_fails(store, capsys):
     days(2, bad=()).to_csv("rows.csv")
     with receiving(otherwise=TRICKLE) as server:
@@ -74,4 +82,4 @@ def test_under_run_only_the_monitor_that_stalls_fails(store, capsys):
         code, out, _ = command(capsys, "run", "monitors.yaml", "--timeout", "3s", "--json")
     first, second = json.loads(out)["monitors"]
     assert (code, first["exit_code"], second["status"]) == (1, 1, "ok")
-    assert first["error"].startswith("No progress for 3 s")
+    assert first["error"].startswith(f"No progress for 3 s while waiting for {server.url}")

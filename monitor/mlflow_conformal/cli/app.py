@@ -75,7 +75,7 @@ def prepare_process() -> None:
             # Whichever logger a library uses, and however MLflow's migrations configure it anew.
             logging.disable(logging.WARNING)
     # Python would search the libraries' million objects for cycles again and again as they load.
-    gc.set_threshold(100_000)
+    gc.set_threshold(20_000)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mlflow_conformal import watchdog
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 from mlflow_conformal.flavor.addresses import pin_version
@@ -30,14 +31,15 @@ def load_model(
     """
     if not isinstance(adapt, bool):
         raise InputError(f"adapt must be True or False, got {adapt!r}.")
-    # An alias could move between fetching the model and fetching its threshold.
-    version = pin_version(os.fspath(model_uri)) if adapt else None
-    conformal, described = _load(version or os.fspath(model_uri), dst_path)
     if not adapt:
-        return conformal
-    conformal.spec.require_adaptable()
-    follower = ThresholdFollower(described, version)
-    follower.start(wait=None)
+        return _load(os.fspath(model_uri), dst_path)[0]
+    with watchdog.waiting_for("MLflow's registry"):
+        # An alias could move between fetching the model and fetching its threshold.
+        version = pin_version(os.fspath(model_uri))
+        conformal, described = _load(version or os.fspath(model_uri), dst_path)
+        conformal.spec.require_adaptable()
+        follower = ThresholdFollower(described, version)
+        follower.start(wait=None)
     if follower.schedule is None and follower.fault:
         follower.stop()
         raise follower.fault

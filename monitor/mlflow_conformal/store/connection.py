@@ -57,7 +57,11 @@ class _Client:
     """MLflow's client. After one unanswered call the job's other calls fail at once, or each would wait."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, name, getattr(MlflowClient(), name))
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            # Making a client can wait for the store too.
+            return getattr(MlflowClient(), name)(*arguments, **keywords)
+
+        return partial(self._call, name, call)
 
     def download_file(self, run_id: str, path: str, into: Path) -> Path:
         # Given only the run's id, MLflow would read the run again for each file.

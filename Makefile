@@ -8,6 +8,7 @@ PYTEST_ARGS ?=
 WORKERS ?= $(shell env -u OMP_NUM_THREADS nproc 2>/dev/null || echo auto)
 
 BIN := $(VENV)/bin
+EVERYTHING := $(addprefix $(VENV)/.installed-,test spark models)
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS) --maxprocesses 8 --dist loadfile --no-loadscope-reorder
 export PATH := $(abspath $(BIN)):$(PATH)
 export MLFLOW_DISABLE_TELEMETRY := true
@@ -37,10 +38,10 @@ quick: $(VENV)/.installed-test
 test: $(VENV)/.installed-test
 	$(PYTEST) -m "not heavy" $(PYTEST_ARGS)
 
-test-heavy: $(VENV)/.installed-test $(VENV)/.installed-spark $(VENV)/.installed-models
+test-heavy: $(EVERYTHING)
 	$(PYTEST) -m heavy $(PYTEST_ARGS)
 
-test-all: test test-heavy
+test-all: $(EVERYTHING) test test-heavy
 
 bench: $(VENV)/.installed-test $(VENV)/.installed-spark
 	$(BIN)/python -m tests.benchmarks

@@ -5,7 +5,7 @@ from functools import partial
 
 from mlflow_conformal import limits, names
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.flavor.published import TAG_LENGTH, Published, newest, read_copies, schedule_of
+from mlflow_conformal.flavor.following import TAG_LENGTH, Published, newest, read_copies, schedule_of
 from mlflow_conformal.model.adaptation import Schedule, in_force
 from mlflow_conformal.store.connection import client, despite_races
 from mlflow_conformal.store.databricks import (

@@ -48,7 +48,7 @@ def listed(cell: object, classes: Vocabulary) -> list[Any] | Mapping[Any, Any]:
     text = _NUMPY_SCALAR.sub(lambda found: found[found.lastindex or 0], text)
     text = made[1] if (made := _CONSTRUCTOR.fullmatch(text)) else text
     inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "{}", "()") else text
-    if _QUOTED.search(inner) and not _QUOTED.sub("", inner).strip(", \n"):
+    if _QUOTED.search(inner) and not _QUOTED.sub("", inner).replace(",", "").strip():
         return [ast.literal_eval(each) for each in _QUOTED.findall(inner)]
     with suppress(*_UNREADABLE):
         if re.search(r"[:(\[{]", inner):

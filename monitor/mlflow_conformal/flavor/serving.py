@@ -58,11 +58,12 @@ class PyfuncAdapter:
         except InputError as error:
             raise RefusedRequestError(str(error), BAD_REQUEST) from None
         # JSON has no infinity, so a bound that does not exist is null.
-        for name, dtype in predictions.dtypes.items():
-            if dtype.kind == "f" and not (finite := np.isfinite(predictions[name].to_numpy())).all():
-                predictions[name] = predictions[name].astype(object).where(finite, None)
-        if (since := predictions.get("threshold_since")) is not None:
+        for name, values in list(predictions.items()):
+            if values.dtype.kind == "f" and not (finite := np.isfinite(values.to_numpy())).all():
+                predictions[name] = values.astype(object).where(finite, None)
+        if "threshold_since" in predictions:
             # JSON has no times either. All rows have the same one.
+            since = predictions["threshold_since"]
             text = since.iloc[0].isoformat() if since.notna().any() else None
             predictions["threshold_since"] = pd.Series([text] * len(since), since.index, dtype=object)
         return predictions

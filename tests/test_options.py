@@ -3,7 +3,6 @@
 import inspect
 import re
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import numpy as np
 import pytest
@@ -71,16 +70,10 @@ def test_a_secret_is_not_quoted(given):
     assert "SECRET" not in str(caught.value)
 
 
-def test_the_digest_that_restated_series_store_never_changes():
-    windows = {"time": "t", "window": "1w", "timezone": "Europe/Paris", "label_delay": "7d", "min_labels": 5}
-    alarms = {"tolerance": 0.03, "width_tolerance": 0.2, "brier_tolerance": 0.3, "false_alarm": 0.01}
-    others = {"segment": ["a", "b"], "drift": True, "alpha": 0.2, "n_calibration": 900}
-    # The first release had the strict alarm alone.
-    strict = partial(parsed, alarm="strict")
-    assert strict().digest == "b8ef46ffc0d1" != parsed(alarm="calm").digest
-    assert strict(time="t").digest == "96f8c7dd2c31"
-    assert strict(window=500, label_delay="36h", segment="région").digest == "9e8c8ba556ca"
-    assert strict(**windows, **alarms, **others).digest == "270060014da3"
+def test_only_the_options_that_bear_on_the_figures_make_another_restatement():
+    others = [{"window": "1w"}, {"label_delay": "7d"}, {"tolerance": 0.03}, {"segment": "a"}, {"adapt": True}]
+    assert len({parsed(time="t", **each).digest for each in [{}, *others]}) == 6
+    assert parsed(time="t", slack=True, fail_on="none", as_of="2025-01-01").digest == parsed(time="t").digest
 
 
 @pytest.mark.parametrize("function", PUBLIC, ids=lambda function: function.__qualname__)

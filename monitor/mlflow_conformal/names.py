@@ -7,6 +7,8 @@ import re
 ADAPT_FROZEN_COVERAGE = "adapt/frozen_coverage"
 ADAPT_THRESHOLD = "adapt/threshold"
 ADAPT_WIDTH_RATIO = "adapt/width_ratio"
+BUDGET_COVERAGE = "budget/coverage"
+BUDGET_LIMIT = "budget/limit"
 BRIER = "calibration/brier"
 ECE = "calibration/ece"
 COVERAGE = "coverage/empirical"

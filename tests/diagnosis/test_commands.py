@@ -174,7 +174,7 @@ def test_a_source_that_lacks_the_rows_or_their_features_is_not_named():
 
 def test_one_window_is_split_after_the_change_in_it():
     frame = rows(1, each=4000).assign(y=lambda each: each.y + 6 * (each.ts.dt.hour >= 12))
-    advice = Monitor()(frame, time="ts", alarm="strict").advice
+    advice = Monitor()(frame, time="ts").advice
     assert advice.cause == "recalibrate"
     make, _ = pasted(advice, DATA="rows.csv")
     times = [pd.Timestamp(make[make.index(flag) + 1]) - day(0) for flag in ("--since", "--until")]
@@ -185,9 +185,9 @@ def test_a_fault_from_noon_is_dated_and_remembered_after_it_is_mended():
     frame = rows(3, each=1000)
     frame.loc[1500:1999, "x"] *= 100
     monitor = Monitor()
-    advice = monitor(frame[:2000], time="ts", alarm="strict").advice
+    advice = monitor(frame[:2000], time="ts").advice
     assert advice.evidence[0].startswith("In the rows from 4 March 2025, 12:00 to 4 March 2025, 23:58, x is")
-    later = monitor(rows(1, first=2, each=1000, noise=1.5), time="ts", alarm="strict").advice
+    later = monitor(rows(1, first=2, each=1000, noise=1.5), time="ts").advice
     assert (advice.cause, later.cause, later.script) == ("fix_pipeline", "fix_pipeline", "")
 
 

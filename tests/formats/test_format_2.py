@@ -35,11 +35,15 @@ def restored(store):
 
 
 def figures(result):
-    return [(each.state, pytest.approx(each.metrics, rel=1e-6, abs=1e-9)) for each in result.windows]
+    return [(state, pytest.approx(metrics, rel=1e-6, abs=1e-9)) for state, metrics in windows(result)]
 
 
 def windows(result):
-    return [(each.state, each.metrics) for each in result.windows]
+    """Windows that had settled before the upgrade count in the budget, but have logged none."""
+    found = [(each.state, dict(each.metrics)) for each in result.windows]
+    for _, metrics in found[:-1]:
+        metrics.pop("budget/coverage", None), metrics.pop("budget/limit", None)
+    return found
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -9,14 +9,8 @@ import pytest
 import mlflow_conformal as mc
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.predictions import score
-from mlflow_conformal.stats.alarms.alarm_state import (
-    AlarmSettings,
-    AlarmState,
-    firing_alarms,
-    watch_labels,
-    watch_width,
-)
 from mlflow_conformal.stats.metrics.summary import summarise
+from tests.support.alarm_streams import follow
 from tests.support.sampled import Risk, sampled
 
 pytestmark = pytest.mark.slow
@@ -31,20 +25,14 @@ YEARS_OF_EACH = 8
 
 
 def alerts_of_a_year(seed, rows_a_day, centre, shift):
-    """Return the rules that fire in a year with a calibration set of its own. Every other one is dated."""
+    """Return the kinds that fire in a year with a calibration set of its own. Every other one is dated."""
     held, rows = sampled(10_000, seed, centre=centre), sampled(365 * rows_a_day, seed + 10**6, centre=centre)
     times = pd.Series(pd.date_range("2025-01-01", "2025-01-31", len(held))) if seed % 2 else None
     model = mc.calibrate(Risk(shift), held[["x"]], held.y, sample_weight=held.w, time=times)
     outcomes = replace(score(FromModel(model).predict(rows), rows.y), weights=rows.w.to_numpy())
     days = [summarise(outcomes.take(day)) for day in np.array_split(np.arange(len(rows)), 365)]
-    reference, fired = model.spec.reference, set()
-    for settings in (AlarmSettings(alarm="calm"), AlarmSettings(alarm="strict")):
-        state = AlarmState()
-        for step, day in enumerate(days):
-            state = watch_width(state, day, reference, settings, step=step, days=1.0)
-            state = watch_labels(state, day, reference, settings, step=step, days=1.0, watch_classes=True)
-            fired |= {(settings.alarm, each.kind) for each in firing_alarms(state, reference, settings)}
-    return fired
+    firing = follow(days, model.spec.reference, watch_classes=True)
+    return {each.kind for now in firing for each in now}
 
 
 def test_at_most_one_healthy_year_in_twenty_alerts():
@@ -53,5 +41,4 @@ def test_at_most_one_healthy_year_in_twenty_alerts():
         for place, stream in enumerate(STREAMS.values())
         for year in range(YEARS_OF_EACH)
     ]
-    for rule in ("calm", "strict"):
-        assert np.mean([any(alarm == rule for alarm, _ in fired) for fired in years]) <= 0.05
+    assert np.mean([bool(fired) for fired in years]) <= 0.05

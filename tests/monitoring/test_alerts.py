@@ -121,9 +121,7 @@ def test_a_drift_page_that_cannot_be_drawn_keeps_no_alert_back(monkeypatch):
         unavailable("the drift extra is not installed")
     monkeypatch.setattr("mlflow_conformal.diagnosis.drift.drift_page", lambda *rows: 1 / 0)
     notices = []
-    result = mc.monitor(
-        register(), rows(1, noise=3), drift_pages=True, alarm="strict", on_alert=notices.append
-    )
+    result = mc.monitor(register(), rows(1, noise=3), drift_pages=True, on_alert=notices.append)
     assert (result.status, len(notices)) == ("alert", 1)
     assert any("the pages of drift" in note and "ZeroDivisionError" in note for note in result.notes)
 

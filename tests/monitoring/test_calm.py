@@ -18,14 +18,14 @@ ALARMS = Document(schema.AlarmState)
 def test_bad_days_are_a_shortfall_and_a_lasting_fall_is_one_critical_alert():
     monitor = Monitor(swinging())
     short = monitor(rows(2, first=40, noise=1.3), time="ts")
-    assert (short.status, short.exit_code, short.alerts, monitor.heard) == ("ok", 0, (), [])
+    assert (short.status, short.exit_code, short.alerts, monitor.heard) == ("below_target", 0, (), [])
     pooled = sum(each.metrics["coverage/empirical"] for each in short.windows) / 2
     assert (short.shortfall.coverage, short.shortfall.rows) == (pytest.approx(pooled), 400)
     assert f"{pooled:.1%}" in short.message and "healthy" not in short.message
 
     fallen = monitor(rows(25, first=42, noise=1.6), time="ts")
     assert (fallen.shortfall, [each.severity for each in monitor.heard]) == (None, ["critical"])
-    mended = monitor(rows(20, first=67), time="ts")
+    mended = monitor(rows(30, first=67), time="ts")
     assert (mended.shortfall, mended.status) == (None, "ok") and "healthy" in mended.message
 
 
@@ -36,6 +36,19 @@ def test_a_shortfall_shows_in_status_and_on_the_pages(store, capsys):
     assert code == 0 and "Below target" in out and figure in out
     [line] = json.loads(command(capsys, "status", "--json")[1])["monitors"]
     assert line["shortfall"] == result.to_dict()["shortfall"] and line["shortfall"]["first_step"] == 0
+    version, model = (
+        mlflow.MlflowClient().get_model_version("m", "1"),
+        mlflow.MlflowClient().get_registered_model("m"),
+    )
+    run = mlflow.get_run(result.run_id).data
+    assert {each.tags["conformal.status"] for each in (version, model, run)} == {
+        line["status"],
+        "below_target",
+    }
+    assert (
+        'status="below_target",stream="default",version="1"} 1.0'
+        in command(capsys, "status", "--prometheus")[1]
+    )
     description = mlflow.MlflowClient().get_model_version("m", "1").description.replace("\\", "")
     report = mlflow.artifacts.load_text(f"runs:/{result.run_id}/report.html")
     for page in (description, report[report.index('id="verdict"') :].split("</section>")[0]):
@@ -45,16 +58,6 @@ def test_a_shortfall_shows_in_status_and_on_the_pages(store, capsys):
 def test_another_alert_does_not_hide_a_shortfall():
     result = Monitor(swinging())(rows(2, first=40, noise=1.3), time="ts", max_silence="1d")
     assert firing(result) == ["stale_data"] and f"{result.shortfall.coverage:.1%}" in result.message
-
-
-@pytest.mark.parametrize("order", [("strict", "calm", "strict"), ("calm", "strict", "calm")])
-def test_an_alert_keeps_its_id_when_the_rule_changes(order):
-    monitor = Monitor()
-    for job, alarm in enumerate(order):
-        assert firing(monitor(rows(3, first=3 * job, noise=2), time="ts", alarm=alarm)) == ["coverage_under"]
-    monitor(rows(8, first=9), time="ts", alarm=order[-1])
-    assert [each.state for each in monitor.heard] == ["firing", "resolved"]
-    assert monitor.heard[0].id == monitor.heard[1].id
 
 
 @pytest.mark.parametrize("window", ["6h", 100])
@@ -68,15 +71,3 @@ def test_daily_jobs_through_the_stored_form_agree_with_one_backfill(window):
         assert ALARMS.read(ALARMS.write(state), "The alarms") == state
     assert firing(backfill(pd.concat(days), **given))
     assert backfill.streams["default"].state.alarm_state == state
-
-
-def test_the_stated_sensitivity_is_that_of_the_alarm_in_use():
-    calm, strict = (
-        Monitor(swinging())(rows(3), time="ts", alarm=each).sensitivity for each in ("calm", "strict")
-    )
-    assert strict.fall < calm.fall == calm.critical_fall < strict.critical_fall
-
-
-def test_an_unknown_rule_is_refused():
-    with pytest.raises(mc.InputError, match=r"alarm.*calm.*strict"):
-        Monitor()(rows(1), time="ts", alarm="quiet")

@@ -19,8 +19,8 @@ def test_a_job_that_loses_its_commit_starts_over_from_the_winners(store, monkeyp
 
     monkeypatch.setattr(CommitLog, "commit", after_a_rival)
     result = mc.monitor(uri, pd.concat([rows(1, first=1), rows(1, first=2)]), time="ts")
-    assert result.windows[0] == rivals[0].windows[0]
-    assert [value for *_, value in points(result.run_id)["rows/total"]] == [200, 150, 200]
+    assert [each.windows[0].metrics["rows/total"] for each in (*rivals, result)] == [150, 350]
+    assert [value for *_, value in points(result.run_id)["rows/total"]] == [200, 150, 350, 200]
 
 
 @pytest.mark.parametrize(

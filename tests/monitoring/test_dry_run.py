@@ -31,7 +31,7 @@ def everything():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"alarm": "strict", "label_delay": "2d"}, {"adapt": True, "exclude": "2025-03-14"}],
+    [{}, {"label_delay": "2d"}, {"adapt": True, "exclude": "2025-03-14"}],
     ids=str,
 )
 def test_the_timeline_is_what_daily_jobs_would_have_sent(options):
@@ -96,9 +96,7 @@ def test_the_command_and_a_file_of_monitors_print_when_alerts_would_have_fired(s
         "exclude: [2025-03-07..2025-03-09]}]"
     )
     before = everything()
-    code, out, _ = command(
-        capsys, "monitor", uri, "rows.csv", "--time", "ts", "--alarm", "strict", "--dry-run"
-    )
+    code, out, _ = command(capsys, "monitor", uri, "rows.csv", "--time", "ts", "--dry-run")
     assert (code, "1 alert would have fired:" in out, "Report:" in out) == (0, True, False)
     assert "2025-03-08 00:00 fires coverage_under critical all rows 2025-03-07 00:00" in " ".join(out.split())
     assert "No alert would have fired." in command(capsys, "run", "all.yaml")[1]

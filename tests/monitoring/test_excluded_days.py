@@ -15,7 +15,7 @@ ODD = "2025-03-06..2025-03-07"
 
 def test_restating_takes_settled_days_back_and_keeps_the_exclusion_until_it_is_forgotten():
     uri, heard = register(), []
-    options = {"time": "ts", "alarm": "strict", "on_alert": heard.append}
+    options = {"time": "ts", "on_alert": heard.append}
     assert mc.monitor(uri, DATA, **options).status == "alert"
     # This input lacks the odd days, which come over from the old series.
     result = mc.monitor(uri, rows(3), **options, exclude=f"{ODD}=<i>Load test", restate=True)

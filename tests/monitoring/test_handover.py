@@ -26,7 +26,7 @@ def monitor(log, **options):
 
 def test_rows_between_the_last_job_and_a_promotion_are_the_old_versions():
     promote()
-    log = pd.concat([served(4, TODAY - 3, noise=3), served(3, TODAY + 1, noise=1)])
+    log = pd.concat([served(4, TODAY - 3, noise=3), served(3, TODAY + 1, noise=0.95)])
     assert monitor(log, as_of=day(TODAY - 1)).status == "alert"
     promote()
     result = monitor(log, as_of=day(TODAY + 4))

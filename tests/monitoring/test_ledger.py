@@ -144,12 +144,12 @@ def test_equal_rows_without_an_id_each_count_once():
     assert result.windows[0].metrics["rows/total"] == 200
 
 
-def test_a_correction_after_settling_is_named_and_restates_its_window_alone():
+def test_a_correction_after_settling_revises_its_window_and_can_restate_it_alone():
     uri, data = register(), rows(3)
     wrong = data.assign(y=data["y"].where(data["ts"] < day(2), 99.0))
     assert job(uri, 8, data, wrong).status == "alert"
     result = job(uri, 9, labels=data[400:])
-    assert (result.status, result.rows["relabelled"]) == ("alert", 200)
+    assert (result.status, result.rows["relabelled"]) == ("ok", 0)
     result = job(uri, 9, restate=True, since=day(2))
     assert (result.status, figures(result)[-1]) == ("ok", in_one_job(uri, data)[-1])
     logged = mlflow.MlflowClient().get_metric_history(result.run_id, "rows/total")

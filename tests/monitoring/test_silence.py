@@ -30,7 +30,7 @@ def test_the_status_stays_true_and_what_still_fires_is_sent_once_when_the_time_i
     assert "Holiday" in report(result.run_id)
     assert "Holiday" in version().description
     for _ in range(2):
-        result = model.job(as_of=datetime.now(UTC) + timedelta(hours=3))
+        result = model.job(as_of=datetime.now(UTC) + timedelta(hours=3), max_silence="9000d")
     assert (model.heard, result.silences) == ([FIRES], ())
     assert "Holiday" not in report(result.run_id) + version().description
 
@@ -40,7 +40,7 @@ def test_a_silence_that_ran_out_between_two_jobs_leaves_the_pages():
     run_id = model.job(noise=1).run_id
     mc.silence("m", until="2h", reason="Deploy")
     assert "Deploy" in version().description
-    model.job(as_of=datetime.now(UTC) + timedelta(hours=3))
+    model.job(as_of=datetime.now(UTC) + timedelta(hours=3), max_silence="9000d")
     assert "Deploy" not in report(run_id) + version().description
 
 

@@ -21,9 +21,7 @@ def test_an_alias_joins_its_holders_whether_they_came_by_hand_or_by_the_gate(sto
     client = mlflow.MlflowClient()
     for number in (1, 2):
         client.set_registered_model_alias("m", "champion", register()[-1])
-        mc.monitor(
-            CHAMPION, rows(2, first=2 * number, noise=3 if number == 1 else 1), time="ts", alarm="strict"
-        )
+        mc.monitor(CHAMPION, rows(2, first=2 * number, noise=3 if number == 1 else 1), time="ts")
     assert mc.gate(register(), rows(10, seed=7), compare=False).promoted
     last = mc.monitor(CHAMPION, rows(2, first=6), time="ts", as_of=day(7.5), exclude="2025-03-09")
     mc.monitor(register(), rows(2), time="ts")

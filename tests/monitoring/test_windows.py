@@ -29,6 +29,8 @@ def test_a_window_is_logged_with_the_figures_of_its_own_rows(task):
     assert (result.status, states(result), result.exit_code) == ("ok", ["ok"] * 3, 0)
     second, history = data[200:400], points(result.run_id)
     expected = mc.evaluate(model, second[FEATURES], second["y"]).metrics
+    both = mc.evaluate(model, data[FEATURES][:400], data["y"][:400]).metrics["coverage/empirical"]
+    expected |= {"budget/coverage": both, "budget/limit": 0.2}
     assert result.windows[1].metrics == pytest.approx(expected)
     assert {name: each[1][2] for name, each in history.items()} == pytest.approx(expected)
     assert [each[:2] for each in history["coverage/empirical"]] == [
@@ -60,17 +62,19 @@ def test_the_same_and_overlapping_inputs_record_nothing_twice():
     assert logged(later) == [200] * 6
 
 
-def test_late_rows_and_corrections_are_reported_and_restating_takes_them_in():
+def test_late_rows_and_corrections_revise_their_windows_and_restating_starts_a_new_run():
     uri, data = register(), rows(3)
     first = mc.monitor(uri, data.drop(index=range(10, 15)), time="ts")
-    before = points(first.run_id)
     data.loc[[300, 301], "y"] = 99.0
 
     late = mc.monitor(uri, data, time="ts")
-    assert (late.rows["late"], late.rows["relabelled"]) == (5, 2)
-    assert "--restate" in late.notes[0]
-    assert (points(first.run_id), late.windows) == (before, first.windows)
-    assert mc.monitor(uri, data[10:15], time="ts").rows["late"] == 5
+    assert "2 windows were revised" in late.notes[0] and logged(late) == [195, 200, 200, 200]
+    assert mc.history(uri)["rows/total"].tolist() == [200] * 3
+    before = points(first.run_id)
+    assert mc.monitor(uri, data[10:15], time="ts").windows[0] == late.windows[0]
+    assert points(first.run_id) == before
+    with pytest.raises(mc.InputError, match=r"lacks 50% of the 200 from 2025-03-03 00:00.*--ledger"):
+        mc.monitor(uri, data[::2], time="ts", restate=True)
 
     restated, retried = (mc.monitor(uri, data, time="ts", restate=True) for _ in range(2))
     assert first.run_id != restated.run_id == retried.run_id == mc.monitor(uri, data, time="ts").run_id

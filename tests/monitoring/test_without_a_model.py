@@ -13,7 +13,7 @@ from tests.support.candidates import conformal, draw, fit
 from tests.support.monitored import command
 
 JUNE = pd.Timestamp("2025-06-01")
-WEEKLY = {"time": "ts", "window": "1w", "alarm": "strict"}
+DAILY = {"time": "ts"}
 
 
 def traffic(task, days, start=0, noise=1.0):
@@ -50,8 +50,8 @@ def test_outputs_are_gated_watched_by_segment_and_refreshed(store, task):
     assert mc.gate(register(task).model, outputs(task, 15, 15)).promoted
     calm, wild = outputs(task, 21, 36), outputs(task, 21, 36, noise=3)
     log = pd.concat([calm[calm.region == "US"], wild[wild.region == "EU"]])
-    result = mc.monitor("models:/v@champion", log, segment=["region"], **WEEKLY)
-    assert ("coverage_under", ("region", "EU")) in firing(result)
+    result = mc.monitor("models:/v@champion", log, segment=["region"], **DAILY)
+    assert ("coverage_under", None) in firing(result) and result.verdict.worst.segment == ("region", "EU")
     assert ("coverage_under", ("region", "US")) not in firing(result)
     assert task == "regression" or ("calibration_drift", None) in firing(result)
     assert result.advice.cause in ("retrain", "recalibrate") and len(result.advice.evidence) > 1
@@ -74,12 +74,12 @@ def test_outputs_correct_their_threshold(store, task):
 
 def test_outputs_raise_the_other_alarms(store):
     uri, log = register("binary").model, outputs("binary", 28, 15)
-    timid = log.assign(probability=0.5 + 0.5 * (log.probability - 0.5))
+    timid = log.assign(probability=0.5 + 0.3 * (log.probability - 0.5))
     assert {("coverage_over", None), ("calibration_drift", None)} <= firing(
-        found := mc.monitor(uri, timid, **WEEKLY)
+        found := mc.monitor(uri, timid, **DAILY)
     )
     assert (found.advice.cause, "calibrate models:/v/1" in found.advice.command) == ("recalibrate", True)
-    late = mc.monitor(uri, log.assign(y=np.nan), stream="late", label_delay="1d", max_silence="2d", **WEEKLY)
+    late = mc.monitor(uri, log.assign(y=np.nan), stream="late", label_delay="1d", max_silence="2d", **DAILY)
     assert {("labels_overdue", None), ("stale_data", None)} <= firing(late)
 
 
@@ -89,9 +89,7 @@ def test_bounds_raise_the_alarm_on_width(store):
         return log.assign(lower=log.prediction - reach, upper=log.prediction + reach)
 
     uri = mc.recalibrate(None, bounds(outputs("regression", 15), 1.6), name="v", target="y").model
-    assert ("width_drift", None) in firing(
-        mc.monitor(uri, bounds(outputs("regression", 28, 15), 4), **WEEKLY)
-    )
+    assert ("width_drift", None) in firing(mc.monitor(uri, bounds(outputs("regression", 28, 15), 4), **DAILY))
 
 
 def their_sets(*period, alpha=0.1, **keywords):
@@ -109,18 +107,18 @@ def test_sets_alone_are_registered_once_and_watched(store, capsys):
     assert "Registered models:/v/1" in out, err
     assert "already made models:/v/1" in command(capsys, *line.split())[1]
 
-    healthy = mc.monitor("models:/v/1", their_sets(21, 15), segment=["region"], **WEEKLY)
+    healthy = mc.monitor("models:/v/1", their_sets(21, 15), segment=["region"], **DAILY)
     assert healthy.status == "ok"
     assert "Only coverage and set size are watched, since v v1 is known by its sets alone." in healthy.notes
-    worse = mc.monitor("models:/v/1", their_sets(21, 15, noise=3), stream="worse", **WEEKLY)
+    worse = mc.monitor("models:/v/1", their_sets(21, 15, noise=3), stream="worse", **DAILY)
     assert ("coverage_under", None) in firing(worse)
-    wider = mc.monitor("models:/v/1", their_sets(21, 15, alpha=0.01), stream="wider", **WEEKLY)
+    wider = mc.monitor("models:/v/1", their_sets(21, 15, alpha=0.01), stream="wider", **DAILY)
     assert ("width_drift", None) in firing(wider)
     for refused in (mc.gate, mc.recalibrate):
         with pytest.raises(InputError, match="can only be monitored"):
             refused("models:/v/1", "log.csv")
     with pytest.raises(InputError, match="adapt needs"):
-        mc.monitor("models:/v/1", "log.csv", adapt=True, **WEEKLY)
+        mc.monitor("models:/v/1", "log.csv", adapt=True, **DAILY)
     with pytest.raises(InputError, match=r"the version's own, 0\.1"):
         mc.monitor("models:/v/1", "log.csv", alpha=0.2)
 
@@ -134,8 +132,8 @@ def test_a_version_without_files_is_watched_for_coverage(store, tmp_path, source
         lower=lambda log: log.prediction - 1, upper=lambda log: log.prediction + 1
     )
     with pytest.raises(InputError, match="--alpha and --n-calibration"):
-        mc.monitor("models:/v/1", log, target="y", **WEEKLY)
-    result = mc.monitor("models:/v/1", log, target="y", alpha=0.1, n_calibration=1000, **WEEKLY)
+        mc.monitor("models:/v/1", log, target="y", **DAILY)
+    result = mc.monitor("models:/v/1", log, target="y", alpha=0.1, n_calibration=1000, **DAILY)
     assert firing(result) == {("coverage_under", None)}
     assert any(note.startswith("Only coverage is watched") for note in result.notes)
     assert registry.get_model_version("v", "1").tags["conformal.status"] == "alert"
@@ -159,7 +157,7 @@ def test_a_ledger_takes_the_late_labels_of_sets(store, tmp_path):
     keywords = {"column": {"set": "answer"}, "classes": ["x", "y", "z"], "alpha": 0.1, "n_calibration": 2000}
     uri = mc.recalibrate(None, their_sets(5), name="v", target="y", **keywords).model
     log = their_sets(7, 8, noise=3).rename_axis("id").reset_index()
-    kept = {"ledger": str(tmp_path / "ledger"), "id": "id", **WEEKLY}
+    kept = {"ledger": str(tmp_path / "ledger"), "id": "id", **DAILY}
     mc.monitor(uri, log.drop(columns="y"), **kept)
     assert ("coverage_under", None) in firing(mc.monitor(uri, None, labels=log[["id", "y"]], **kept))
 
@@ -168,11 +166,11 @@ def test_a_log_by_another_route_has_no_changed_rows(store):
     uri = register("regression").model
     outputs("regression", 3, 15).to_csv("log.csv", index=False)
     for stream, flags in (("outputs", {}), ("log", {"predictions": True})):
-        mc.monitor(uri, "log.csv", time="ts", stream=stream, **flags)
-        assert mc.monitor(uri, pd.read_csv("log.csv"), time="ts", stream=stream, **flags).rows["late"] == 0
+        notes = mc.monitor(uri, "log.csv", time="ts", stream=stream, **flags).notes
+        assert mc.monitor(uri, pd.read_csv("log.csv"), time="ts", stream=stream, **flags).notes == notes
     changed = pd.read_csv("log.csv")
     changed.loc[0, "prediction"] += 1e-4
-    assert mc.monitor(uri, changed, time="ts", stream="outputs").rows["late"] > 0
+    assert "1 window was revised" in mc.monitor(uri, changed, time="ts", stream="outputs").notes[0]
 
 
 @pytest.mark.parametrize(("count", "alerts"), [(1, False), (600, True)])

@@ -13,9 +13,9 @@ def heard(monitor):
 
 
 def test_a_backfill_sends_only_what_is_true_now():
-    spells = [rows(3, noise=2), rows(8, first=3), rows(3, first=11, noise=2), rows(8, first=14)]
+    spells = [rows(3, noise=2), rows(30, first=3), rows(3, first=33, noise=2), rows(30, first=36)]
     monitor = Monitor()
-    data = pd.concat([*spells, rows(3, first=22, noise=2)])
+    data = pd.concat([*spells, rows(3, first=66, noise=2)])
     result = monitor(data, time="ts")
     assert [alert.state for alert in result.alerts] == ["firing", "resolved", "resolved"]
     assert len({alert.id for alert in result.alerts}) == 3
@@ -52,15 +52,15 @@ def test_a_fall_in_one_segment_is_named():
     assert "segment region/EU" in result.windows[0].metrics
 
 
-def test_a_bad_day_is_a_warning_and_a_lasting_fall_is_critical():
+def test_a_month_past_the_budget_is_a_warning_and_a_lasting_fall_is_critical():
     model = swinging()
     everyone, on_call = Monitor(model), Monitor(model, min_severity="critical")
 
     def feed(data):
         for monitor in (everyone, on_call):
-            monitor(data, time="ts", alarm="strict")
+            monitor(data, time="ts")
 
-    feed(rows(2, first=40, noise=1.6))
+    feed(pd.concat([rows(1, first=14 + n, noise=(0.95, 1.6)[n % 2]) for n in range(28)]))
     assert ([each.severity for each in everyone.heard], on_call.heard) == (["warning"], [])
     feed(rows(25, first=42, noise=1.6))
     assert [each.severity for each in everyone.heard] == ["warning", "critical"]
@@ -83,7 +83,7 @@ def test_silence_fires_once_and_only_new_rows_end_it():
 @pytest.mark.parametrize(("past", "present", "status"), [(1, 2, "alert"), (2, 1, "ok")])
 def test_a_backfill_behind_the_present_neither_raises_nor_resolves(past, present, status):
     monitor = Monitor()
-    live = rows(4, first=20, noise=present)
+    live = rows(4, first=40, noise=present)
     monitor(live, time="ts")
     told = len(monitor.heard)
     result = monitor(pd.concat([rows(5, noise=past), live]), time="ts")

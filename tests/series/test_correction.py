@@ -96,7 +96,7 @@ def test_daily_jobs_with_late_labels_publish_the_thresholds_of_one_backfill(hour
         once
     )
     for name in once.points():
-        assert daily.logged(name) == pytest.approx(once.logged(name)), name
+        assert daily.latest(name) == pytest.approx(once.logged(name)), name
     assert [values[0] for values in published[2:15]] == column(whole, "adapt/threshold")[3:].tolist()
     assert any("13 windows had ended before" in note for note in whole.notes)
 

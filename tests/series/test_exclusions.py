@@ -22,7 +22,7 @@ def state(monitor):
 
 @pytest.mark.parametrize(
     "options",
-    [{"alarm": "strict"}, {"adapt": True}, {"segment": "region"}],
+    [{"window": "1d"}, {"adapt": True}, {"segment": "region"}],
     ids=lambda each: next(iter(each)),
 )
 def test_a_series_learns_as_if_the_excluded_days_had_no_rows(options):
@@ -74,7 +74,7 @@ def test_days_that_are_long_past_leave_the_top_of_the_pages_for_the_notes():
 
 
 def test_none_takes_back_what_has_not_settled():
-    monitor, options = Monitor(), {"time": "ts", "alarm": "strict", "label_delay": "9d"}
+    monitor, options = Monitor(), {"time": "ts", "label_delay": "9d"}
     waiting = pd.concat([BEFORE, ODD.assign(y=None)])
     assert monitor(waiting, as_of=day(8), exclude=HOLIDAY, **options).windows[-1].excluded
     result = monitor(pd.concat([BEFORE, ODD]), as_of=day(8), exclude="none", **options)
@@ -83,7 +83,7 @@ def test_none_takes_back_what_has_not_settled():
 
 
 def test_a_window_that_waits_for_labels_can_still_be_excluded_by_a_job_that_lacks_its_rows():
-    monitor, options = Monitor(), {"time": "ts", "label_delay": "9d", "alarm": "strict"}
+    monitor, options = Monitor(), {"time": "ts", "label_delay": "9d"}
     monitor(pd.concat([BEFORE, ODD.assign(y=None)]), as_of=day(8), **options)
     monitor(AFTER, as_of=day(12), exclude=HOLIDAY, **options)
     result = monitor(ALL, as_of=day(12), **options)
@@ -149,7 +149,7 @@ def test_excluding_a_day_is_no_sign_of_life():
     monitor, options = Monitor(), {"time": "ts", "label_delay": "30d"}
     data = pd.concat([BEFORE, ODD.assign(y=None)])
     assert monitor(data, as_of=day(8), **options).status == "ok"
-    assert monitor(data, as_of=day(20), exclude=HOLIDAY, **options).status == "insufficient"
+    assert monitor(data, as_of=day(14), exclude=HOLIDAY, **options).status == "insufficient"
 
 
 def test_an_odd_day_that_lacks_a_class_settles():

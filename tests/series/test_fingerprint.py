@@ -34,10 +34,10 @@ def test_small_windows_are_compared_exactly(now, expected):
     assert compare(of(0, 500), of(*now)) == expected
 
 
-def test_changed_and_new_labels_count_but_absent_ones_do_not():
+def test_changed_and_new_labels_are_counted_apart_from_absent_ones():
     before, now = LABELS.copy(), LABELS.copy()
     before[:3], now[3:5], now[5:50] = 0, 1, 0
-    assert compare(of(0, 500, before), of(0, 500, now)) == Difference(relabelled=5)
+    assert compare(of(0, 500, before), of(0, 500, now)) == Difference(relabelled=5, unlabelled=45)
 
 
 def test_a_repeat_of_a_known_row_is_new_and_not_a_correction():

@@ -41,7 +41,8 @@ def test_daily_exports_fill_a_weekly_window_once(days_in_file):
         export = data[(data["ts"] >= day(today - days_in_file)) & (data["ts"] < day(today))]
         monitor(export, time="ts", window="1w", as_of=day(today) - pd.Timedelta(seconds=1))
     whole = mc.evaluate(conformal(), data[FEATURES][:350], data["y"][:350]).metrics
-    assert {name: each[0][2] for name, each in monitor.points().items()} == pytest.approx(whole)
+    logged = {name: each[0][2] for name, each in monitor.points().items() if not name.startswith("budget/")}
+    assert logged == pytest.approx(whole)
 
 
 def test_shards_of_an_open_window_add_and_a_rewritten_export_does_not():
@@ -82,7 +83,7 @@ def test_a_whole_input_takes_its_labels_later():
     assert monitor(data.drop(columns="y")).status == "pending"
     assert monitor(data.assign(y=data["y"].mask(data.index < 10))).status == "ok"
     result = monitor(data)
-    assert (monitor.logged("rows/labelled"), result.rows["relabelled"]) == ([190], 10)
+    assert (monitor.logged("rows/labelled"), result.rows["relabelled"]) == ([190, 200], 0)
 
 
 def test_rows_without_a_time_are_counted():

@@ -31,14 +31,14 @@ def test_width_is_logged_at_closing_and_coverage_at_settling():
     assert (late.status, late.windows[0].metrics["rows/labelled"]) == ("ok", 200)
 
 
-def test_rows_that_come_between_closing_and_settling_are_counted_apart():
+def test_rows_that_come_between_closing_and_settling_are_counted_and_called_late():
     monitor, data = Monitor(), rows(1)
     monitor(data[:150].drop(columns="y"), time="ts")
     monitor(data, time="ts")
     counts = [
         [value for *_, value in monitor.points()[f"rows/{name}"]] for name in ("total", "late", "labelled")
     ]
-    assert counts == [[150], [50], [200]]
+    assert counts == [[150, 200], [50], [200]]
 
 
 def test_labels_that_come_early_for_one_class_raise_nothing():
@@ -106,9 +106,11 @@ def test_labels_seen_earlier_are_not_lost_to_an_input_that_lacks_them():
     monitor, data = Monitor(), rows(1)
     features, labels = apart(data, 0)
     monitor(features, time="ts", labels=labels[:150], id="id")
-    result = monitor(features, time="ts", labels=labels[150:], id="id")
-    assert result.windows[0].metrics["rows/labelled"] == 150
-    assert any("all the labels so far" in note for note in result.notes)
+    assert (
+        monitor(features, time="ts", labels=labels[:100], id="id").windows[0].metrics["rows/labelled"] == 150
+    )
+    with pytest.raises(mc.InputError, match=r"3 March 2025 they saw 200 rows with 150 labels.*--ledger"):
+        monitor(features, time="ts", labels=labels[150:], id="id")
 
 
 def test_a_repeated_label_counts_once_and_a_conflict_names_its_id():
@@ -183,7 +185,8 @@ def test_an_outage_of_one_classs_labels_is_overdue_and_no_fall_in_coverage():
 def test_labels_for_old_rows_do_not_keep_a_dead_feed_green():
     monitor, (features, labels) = Monitor(), apart(rows(8), 8)
     job = partial(monitor, features, time="ts", labels=labels, id="id", label_time="given", label_delay="9d")
-    assert [job(as_of=day(today)).status for today in (8, 10, 12, 14)] == [
+    job(as_of=day(7))
+    assert [job(as_of=day(today)).status for today in (8, 10, 11, 12)] == [
         "pending",
         "ok",
         "ok",

@@ -37,14 +37,22 @@ def test_a_low_figure_on_few_rows_is_not_healthy():
     data = rows(1, each=30, noise=0.1)
     data.loc[:4, "y"] += 100
     result = Monitor()(data, time="ts")
-    assert (result.status, result.shortfall, result.verdict.word) == ("ok", None, "Too little evidence")
+    assert (result.status, result.shortfall, result.verdict.word) == (
+        "insufficient",
+        None,
+        "Too little evidence",
+    )
     assert "83.3%" in result.message and "healthy" not in result.message
 
 
 def test_a_shortfall_is_given_from_where_it_began():
     bad = rows(2, first=45, noise=1.3)
     result = Monitor(swinging())(pd.concat([rows(5, first=40, noise=0.95), bad]), time="ts")
-    assert (result.status, result.verdict.word, result.verdict.steps) == ("ok", "Below target", (5, 6))
+    assert (result.status, result.verdict.word, result.verdict.steps) == (
+        "below_target",
+        "Below target",
+        (5, 6),
+    )
     assert result.verdict.coverage.coverage == pytest.approx(covered(bad, swinging()))
 
 
@@ -61,7 +69,12 @@ def test_pending_windows_that_look_bad_take_the_place_of_healthy_ones(noise, wor
     data = pd.concat([rows(8), late.assign(y=late["y"].mask(late["id"] % 20 == 0))])
     result = Monitor()(data, time="ts", as_of=day(14), label_delay="7d")
     verdict = result.verdict
-    assert (result.status, verdict.word, verdict.tone, verdict.provisional) == ("ok", word, tone, noise > 1)
+    assert (result.status, verdict.word, verdict.tone, verdict.provisional) == (
+        "pending" if noise > 1 else "ok",
+        word,
+        tone,
+        noise > 1,
+    )
     if verdict.provisional:
         assert verdict.coverage.coverage == pytest.approx(covered(late[late["id"] % 20 > 0]))
         assert "Provisional coverage is" in verdict.sentence and verdict.period == "11 to 16 March 2025"
@@ -128,7 +141,7 @@ def test_a_warning_about_the_correction_does_not_hide_that_it_falls_short():
     data = pd.concat([rows(40, noise=1.6), rows(4, first=40, noise=2.1)])
     result = Monitor(swinging())(data, time="ts", adapt=True)
     verdict = result.verdict
-    assert firing(result) == ["model_drift"] and verdict.coverage.high < 0.9
+    assert firing(result) == ["model_drift"] and verdict.coverage.coverage < 0.88
     assert f"Even corrected, it is only {verdict.coverage.coverage:.1%}" in verdict.sentence
     assert verdict.sentence.count(f"{verdict.uncorrected:.1%}") == 1
 
@@ -152,5 +165,5 @@ def test_the_terminal_marks_each_window_and_ends_with_the_verdict(capsys):
     first, header, _, bad, *_, verdict, link = capsys.readouterr().out.splitlines()
     cells = dict(zip(header.replace("95% ", "").split(), bad.split(), strict=True))
     assert (result.windows[-1].state, cells["step"], cells["mark"]) == ("ok", "1", "low")
-    assert first.endswith("Status: ok, but below target.")
+    assert first.endswith("Status: below_target.")
     assert verdict == result.verdict.sentence and link.startswith("Report: ")

@@ -30,21 +30,20 @@ def test_a_window_has_the_figures_of_evaluate(how):
     assert {name: result.windows[0].metrics[name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("alarm", ["calm", "strict"])
-def test_a_healthy_sample_is_quiet_only_with_its_weights_and_a_fall_alerts(alarm):
+def test_a_healthy_sample_is_quiet_only_with_its_weights_and_a_fall_alerts():
     healthy, weighted, plain = dated(sampled(60_000, 1), 20), Monitor(MODEL), Monitor(MODEL)
-    weighted(healthy, alarm=alarm, **WEIGHTED)
-    plain(healthy, time="ts", weight="none", alarm=alarm)
+    weighted(healthy, **WEIGHTED)
+    plain(healthy, time="ts", weight="none")
     assert not weighted.heard
     assert "coverage_under" in {each.kind for each in plain.heard}
 
-    weighted(dated(sampled(30_000, 2, noise=0.1), 10, first=20), alarm=alarm, **WEIGHTED)
+    weighted(dated(sampled(30_000, 2, noise=0.1), 10, first=20), **WEIGHTED)
     assert "coverage_under" in {each.kind for each in weighted.heard}
 
 
 def test_windows_of_two_rows_do_not_lean_towards_the_light_ones():
     monitor = Monitor(MODEL)
-    monitor(dated(sampled(4_000, 1), 400), alarm="strict", segment=["shop", "y"], **WEIGHTED)
+    monitor(dated(sampled(4_000, 1), 400), segment=["shop", "y"], **WEIGHTED)
     assert np.mean(monitor.logged(names.COVERAGE)) < 0.8
     assert not monitor.heard
 
@@ -69,7 +68,9 @@ def test_a_retry_adds_nothing_and_corrected_weights_are_noticed():
     points = monitor.points()
     assert not any("--restate" in note for note in monitor(rows, **WEIGHTED).notes)
     assert monitor.points() == points
-    assert any("--restate" in note for note in monitor(rows.assign(w=rows.w**2), **WEIGHTED).notes)
+    assert any(
+        "3 windows were revised" in note for note in monitor(rows.assign(w=rows.w**2), **WEIGHTED).notes
+    )
     with pytest.raises(mc.InputError, match="recorded with weight given"):
         monitor(rows, time="ts", weight="none")
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mlflow_conformal.stats.alarms.clustering import day_correlation, window_effect
-from tests.support.alarm_streams import promise, shocked
+from mlflow_conformal.stats.alarms.clustering import day_correlation
+from tests.support.alarm_streams import shocked
 
 
 @pytest.mark.parametrize("correlation", [0.01, 0.06])
@@ -32,20 +32,3 @@ def test_days_that_miss_as_one_have_a_correlation_of_one():
 @pytest.mark.parametrize(("days", "rows", "missed"), [(0, 0, 0), (6, 100, 60), (300, 1, 30), (20, 100, 0)])
 def test_too_little_to_go_on_gives_none(days, rows, missed):
     assert day_correlation(np.arange(days * rows) < missed, np.repeat(np.arange(days), rows)) is None
-
-
-@pytest.mark.parametrize(
-    ("rows", "days", "effect"),
-    [
-        (2400, 1.0, 24.99),
-        (100, 1 / 24, 24.99),
-        (16_800, 7.0, 24.99),
-        (3, 7.0, 1.0),
-        (2400, None, 1.99),
-        (10, 0.0, 1.99),
-        (2400, 0.0, 24.99),
-    ],
-)
-def test_a_window_is_discounted_by_the_volume_of_its_days(rows, days, effect):
-    reference = promise(day_correlation=0.01, rows_per_day=100.0)
-    assert window_effect(reference, rows, rows, days) == pytest.approx(effect)

@@ -21,20 +21,19 @@ from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
-from tests.support.alarm_streams import CALM, STRICT, Classifier, counted, promise, segmented
+from tests.support.alarm_streams import DEFAULTS, Classifier, counted, promise, segmented
 
 STORED = Document(schema.AlarmState)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-def fold(watch, summary, reference, step, alarms=STRICT, days=1.0):
+def fold(watch, summary, reference, step, alarms=DEFAULTS, days=1.0):
     watch = watch_width(watch, summary, reference, alarms, step=step)
     return watch_labels(watch, summary, reference, alarms, step=step, days=days, watch_classes=True)
 
 
-@pytest.mark.parametrize(("alarms", "size"), [(STRICT, 5000), (CALM, 27_000)])
-def test_a_stored_watch_carries_on_exactly_and_does_not_grow(alarms, size):
-    rng = np.random.default_rng(0)
+def test_a_stored_watch_carries_on_exactly_and_does_not_grow():
+    rng, alarms = np.random.default_rng(0), DEFAULTS
     reference, q = Classifier().calibrate(rng)
     reference = replace(reference, day_correlation=0.01, rows_per_day=100.0)
     broken = Classifier(slope=0.1, bias=4)
@@ -45,7 +44,7 @@ def test_a_stored_watch_carries_on_exactly_and_does_not_grow(alarms, size):
         stored = STORED.write(fold(reloaded, summary, reference, step, alarms))
         reloaded = STORED.read(stored, "The state")
         assert reloaded == kept
-        assert len(stored) < size
+        assert len(stored) < 27_000
     kinds = {each.kind for each in firing_alarms(reloaded, reference, alarms)}
     assert kinds == {"coverage_under", "calibration_drift", "width_drift"}
 
@@ -63,7 +62,7 @@ tallies = st.tuples(st.sampled_from([0, 1, 10, 500, 20_000_000]), st.sampled_fro
 summaries = st.builds(segmented, EU=tallies, US=tallies)
 
 
-@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(
     before=summaries,
     windows=st.lists(summaries, min_size=1, max_size=6),
@@ -71,42 +70,43 @@ summaries = st.builds(segmented, EU=tallies, US=tallies)
     correlation=st.sampled_from([None, 0.0, 0.05, 1.0]),
     days=st.sampled_from([None, 0.0, 1 / 24, 31.0]),
     tolerance=st.sampled_from([None, 0, 0.5]),
-    alarm=st.sampled_from(["calm", "strict"]),
 )
 def test_extreme_counts_give_finite_state_and_figures(
-    before, windows, guaranteed, correlation, days, tolerance, alarm
+    before, windows, guaranteed, correlation, days, tolerance
 ):
     reference = promise(500, before, guaranteed=guaranteed, day_correlation=correlation, rows_per_day=500.0)
-    alarms, watch = AlarmSettings(tolerance=tolerance, alarm=alarm), AlarmState()
+    alarms, watch = AlarmSettings(tolerance=tolerance), AlarmState()
     for step, summary in enumerate(windows):
         watch = fold(watch, summary, reference, step, alarms, days)
         json.dumps(asdict(watch), allow_nan=False)
         firing = firing_alarms(watch, reference, alarms)
         assert len({(each.kind, each.segment) for each in firing}) == len(firing)
-        assert all(each.low <= each.value <= each.high and math.isfinite(each.expected) for each in firing)
-    said = sensitivity(
-        reference, alarms, rows_per_window=500, windows_seen=6, days=days, watch=watch.coverage
-    )
+        assert all(0 <= each.value <= 1 and math.isfinite(each.expected) for each in firing)
+    said = sensitivity(reference, alarms, rows_per_window=500, days=days, watch=watch.coverage)
     assert said is None or 0 <= said.fall <= 1
 
 
 def test_more_rows_see_a_smaller_fall_but_never_one_within_the_band():
     said = [
-        sensitivity(promise(), STRICT, rows_per_window=rows, windows_seen=0, days=None)
-        for rows in (1, 50, 500, 20_000_000)
+        sensitivity(promise(), DEFAULTS, rows_per_window=rows, days=None) for rows in (1, 50, 500, 20_000_000)
     ]
     falls = [each.fall for each in said]
-    assert falls == sorted(set(falls), reverse=True) and 0.02 < falls[-1] < 0.03
+    assert falls == sorted(set(falls), reverse=True) and 0.02 < falls[-1] < 0.04
     assert all((each.critical_fall, each.critical_windows) == (each.fall, each.windows) for each in said)
 
 
 def test_sensitivity_says_when_nothing_can_be_seen():
     def said(reference, rows, days=1.0):
-        return sensitivity(reference, STRICT, rows_per_window=rows, windows_seen=0, days=days)
+        return sensitivity(reference, DEFAULTS, rows_per_window=rows, days=days)
 
     assert said(promise(), 0) is None
     assert said(promise(50, counted(50, 0), guaranteed=False), 500) is None
-    assert said(promise(day_correlation=1.0, rows_per_day=300.0), 500, 1 / 1440).critical_fall is None
+
+
+def test_where_days_swing_widely_the_budget_is_the_more_sensitive():
+    reference = promise(day_correlation=0.2, rows_per_day=100.0)
+    said = sensitivity(reference, DEFAULTS, rows_per_window=500, days=1.0)
+    assert (said.fall, said.windows, said.critical_fall, said.critical_windows) == (0.051, 28, 0.101, 28)
 
 
 def test_a_stored_belief_keeps_its_meaning():

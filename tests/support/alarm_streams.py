@@ -16,7 +16,6 @@ from mlflow_conformal.stats.alarms.alarm_state import (
     watch_labels,
     watch_width,
 )
-from mlflow_conformal.stats.alarms.clustering import day_correlation
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
@@ -25,19 +24,20 @@ from mlflow_conformal.stats.reference import Reference
 
 ALPHA = 0.1
 YEAR = 365
-STRICT = AlarmSettings(alarm="strict")
-CALM = AlarmSettings(alarm="calm")
+DEFAULTS = AlarmSettings()
 Firing = tuple[FiringAlarm, ...]
 
 
 def follow(
-    windows: Iterable[Summary], reference: Reference, settings=STRICT, *, days=1.0, **keywords
+    windows: Iterable[Summary], reference: Reference, settings=DEFAULTS, *, days=1.0, **keywords
 ) -> Iterator[Firing]:
     """Yield what is firing after each window."""
     watch = AlarmState()
     for step, summary in enumerate(windows):
         watch = watch_width(watch, summary, reference, settings, step=step, days=days)
-        watch = watch_labels(watch, summary, reference, settings, step=step, days=days, **keywords)
+        watch = watch_labels(
+            watch, summary, reference, settings, step=step, days=days, length=days or 1.0, **keywords
+        )
         yield firing_alarms(watch, reference, settings)
 
 
@@ -46,8 +46,10 @@ def delay(flags: Iterable[object], after: int = 0) -> float:
     return next((step - after + 1 for step, flag in enumerate(flags) if step >= after and flag), np.inf)
 
 
-def critical(firing: Firing) -> bool:
-    return any(each.severity == "critical" for each in firing)
+def spells(firing: Iterable[Firing]) -> list[tuple]:
+    """Return the kind and the segment of each alert, in the order in which they began."""
+    keys = [[(each.kind, each.segment) for each in now] for now in firing]
+    return [key for before, now in pairwise([[], *keys]) for key in now if key not in before]
 
 
 def counted(rows: int, covered: float) -> Summary:
@@ -85,7 +87,7 @@ def fall_delay(rng, coverage: float, *, rows=500, healthy=200, idle_limit=30) ->
 
 
 def resolve_delay(rng) -> float:
-    states = count_states(rng, healthy=20, then=[0.83] * 20 + [None] * 20)
+    states = count_states(rng, healthy=20, then=[0.83] * 20 + [None] * 40)
     return delay((state == "ok" for state in states), 40) if states[39] == "under" else np.inf
 
 
@@ -98,26 +100,6 @@ def shocked(rng, coverage: float, correlation: float, days: int) -> np.ndarray:
     """Return the coverage of each day, such that the rows of one day have the given correlation."""
     size = 1 / correlation - 1
     return rng.beta(coverage * size, (1 - coverage) * size, days)
-
-
-def shocked_stream(
-    rng, *, correlation=0.01, rows_per_day=500, days=1.0, healthy=YEAR, fallen=0, fall=0.1
-) -> Iterator[Firing]:
-    """Follow ``healthy`` and then ``fallen`` days, after calibrating on 20 days of 100 rows."""
-    day = np.repeat(np.arange(20), 100)
-    # A day's scores are uniform on either side of 0.9, and its shock moves rows across that point.
-    within = rng.random(len(day)) < shocked(rng, 0.9, correlation, 20)[day]
-    scores = np.where(within, 0.9 * rng.random(len(day)), 0.9 + 0.1 * rng.random(len(day)))
-    q = threshold(scores)
-    bound, volume = day_correlation(scores > q, day)
-    daily = np.r_[shocked(rng, 0.9, correlation, healthy), shocked(rng, 0.9 - fall, correlation, fallen)]
-    daily = daily * q / 0.9 if q < 0.9 else daily + (1 - daily) * (q - 0.9) / 0.1
-    parts, joined = max(round(1 / days), 1), max(round(days), 1)
-    rows = rows_per_day // parts
-    covered = rng.binomial(rows, np.repeat(daily, parts))
-    covered = covered[: len(covered) // joined * joined].reshape(-1, joined).sum(axis=1)
-    reference = promise(len(day), day_correlation=bound, rows_per_day=volume)
-    return follow((counted(rows * joined, each) for each in covered.tolist()), reference, days=days)
 
 
 def segment_stream(rng, *, values=20, healthy=YEAR, fallen=0, fall=0.15, affected=1) -> Iterator[Firing]:

@@ -79,6 +79,10 @@ class Monitor:
     def logged(self, name="rows/total"):
         return [value for *_, value in self.points().get(name, [])]
 
+    def latest(self, name):
+        """The value that MLflow would take as each step's latest."""
+        return list({step: value for step, _, value in self.points()[name]}.values())
+
     @property
     def heard(self):
         return self.streams["default"].heard

@@ -17,7 +17,7 @@ class Paged:
         self.days += days if noise else 0
         if noise:
             self.rows = rows(days, first=self.days - days, noise=noise)
-        usual = {"time": "ts", "alarm": "strict", "as_of": day(self.days), "on_alert": self.notices.append}
+        usual = {"time": "ts", "as_of": day(self.days), "on_alert": self.notices.append}
         return mc.monitor(self.uri, self.rows, **usual | keywords)
 
     @property

@@ -8,17 +8,17 @@ from scipy.special import betaincinv, ndtr
 
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, watch_labels
 from mlflow_conformal.stats.alarms.belief import Scale
-from mlflow_conformal.stats.alarms.calm import advance_calmly
+from mlflow_conformal.stats.alarms.budget import Budget, watch_budget
+from mlflow_conformal.stats.alarms.calm import Detector, advance_calmly
 from mlflow_conformal.stats.alarms.coverage import coverage_rule
 from mlflow_conformal.stats.alarms.daily import daily_figures
-from mlflow_conformal.stats.alarms.detector import Detector
 from mlflow_conformal.stats.alarms.sensitivity import sensitivity
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.outcomes import Groups
 from mlflow_conformal.stats.reference import DailyFigures, Reference
-from tests.support.alarm_streams import CALM, Classifier, binary_outcomes, counted, delay, follow
+from tests.support.alarm_streams import DEFAULTS, Classifier, binary_outcomes, counted, delay, follow
 
 DAYS, ROWS_A_DAY = 20, 100
 N = DAYS * ROWS_A_DAY
@@ -59,34 +59,44 @@ class World:
         daily = DailyFigures((ROWS_A_DAY,) * DAYS, tuple(covered))
         return Reference("regression", self.alpha, N, Summary(), by_day=daily)
 
-    def states(self, before: np.ndarray, covered: np.ndarray, settings=CALM) -> Iterator[np.ndarray]:
+    def states(self, before: np.ndarray, covered: np.ndarray, *, budget: bool = True) -> Iterator[np.ndarray]:
         """Yield each window's states of the coverage alarm in all streams: 1 under, -1 over, else 0."""
         rules, streams = (
-            [coverage_rule(self.reference(each), settings) for each in before.tolist()],
+            [coverage_rule(self.reference(each), DEFAULTS) for each in before.tolist()],
             len(before),
         )
         one = rules[0].scale
         scale = Scale(one.grid, *(np.repeat(each, streams) for each in (one.low, one.centre, one.high)))
         rule = replace(rules[0], scale=scale, swings=np.array([each.swings for each in rules]))
         states, pairs = [None] * streams, [(Detector(), Detector())] * streams
-        days = self.days_a_window
+        days, budgets, promise = self.days_a_window, [Budget()] * streams, self.reference(before[0].tolist())
         for step in range(covered.shape[1] // days):
             hits, rows = covered[:, step * days : (step + 1) * days].sum(axis=1), self.rows * days
             counts = np.column_stack([rows - hits, np.full(streams, rows)]).astype(float)
             unseen = [(Moments(), Moments())] * streams
             verdicts = advance_calmly(rule, states, pairs, counts, unseen, step=step, days=float(days))
             states, pairs = [each.state for each in verdicts], [(each.low, each.high) for each in verdicts]
-            yield np.array([each.high.firing - each.low.firing for each in verdicts])
+            if budget:
+                budgets = [
+                    watch_budget(each, (step, rows, hit), promise, DEFAULTS, days)
+                    for each, hit in zip(budgets, hits.tolist(), strict=True)
+                ]
+            calm = [each.high.firing - each.low.firing for each in verdicts]
+            yield np.where([bool(each.severity) for each in budgets], 1, calm)
 
-    def alerting_share(self, rng, streams: int, days: int = 365, fall: float = 0.0, settings=CALM) -> float:
+    def alerting_share(self, rng, streams: int, days: int = 365, fall: float = 0.0, **rule) -> float:
         return float(
-            np.any(list(self.states(*self.counts(rng, [fall] * days, streams), settings)), axis=0).mean()
+            np.any(list(self.states(*self.counts(rng, [fall] * days, streams), **rule)), axis=0).mean()
         )
 
-    def median_delay(self, rng, fall: float, streams: int, *, healthy: int = 200, limit: int = 165) -> float:
+    def median_delay(
+        self, rng, fall: float, streams: int, *, healthy: int = 200, limit: int = 165, **rule
+    ) -> float:
         """Return the windows that half the streams need to fire. One that fired too soon counts as never."""
         fired, early = np.zeros(streams, bool), np.zeros(streams, bool)
-        for step, now in enumerate(self.states(*self.counts(rng, [0.0] * healthy + [fall] * limit, streams))):
+        for step, now in enumerate(
+            self.states(*self.counts(rng, [0.0] * healthy + [fall] * limit, streams), **rule)
+        ):
             early |= (now == 1) & (step == healthy - 1)
             fired |= (now == 1) & (step >= healthy) & ~early
             if fired.mean() >= 0.5:
@@ -100,22 +110,22 @@ class World:
 
         def under(step: int, hits: int) -> bool:
             nonlocal watch
-            watch = watch_labels(watch, counted(self.rows, hits), reference, CALM, step=step, days=1.0)
-            return watch.coverage.under.firing
+            watch = watch_labels(watch, counted(self.rows, hits), reference, DEFAULTS, step=step, days=1.0)
+            return watch.coverage.direction == "under"
 
         for step, hits in enumerate(covered.tolist()):
             under(step, hits)
-        said = sensitivity(
-            reference, CALM, rows_per_window=self.rows, windows_seen=healthy, days=1.0, watch=watch.coverage
-        )
+        said = sensitivity(reference, DEFAULTS, rows_per_window=self.rows, days=1.0, watch=watch.coverage)
         fallen = rng.binomial(self.rows, 1 - self.miss_rates(rng, [self.alpha + said.fall] * 100)[0])
         return said.fall, said.windows, delay(under(*each) for each in enumerate(fallen.tolist(), healthy))
 
-    def alerts(self, rng, days: int = 365, settings=CALM, **shape) -> set[str]:
+    def alerts(self, rng, days: int = 365, settings=DEFAULTS, **shape) -> set[str]:
         """Return what ever alerts on a healthy classifier with 20 segments."""
         reference, windows = self.classifier(rng, days, **shape)
         firing = (each for now in follow(windows, reference, settings) for each in now)
-        return {"segment" if each.segment else each.measure for each in firing}
+        return {
+            "segment" if each.segment else "budget" if each.only_budget else each.measure for each in firing
+        }
 
     def classifier(
         self, rng, days: int = 365, *, segments: int = 20, apart: bool = False

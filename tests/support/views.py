@@ -13,7 +13,7 @@ from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.slices import Slice
 from mlflow_conformal.report.view import SeriesView
-from mlflow_conformal.series.figures import figure_of
+from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.state import Window
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.evaluation import Report
@@ -124,6 +124,12 @@ def empty_view(task="binary", constant_width=False):
 
 def saying(view, **changes):
     return replace(view, verdict=replace(view.verdict, **changes))
+
+
+def figure_of(tally, expected, segment=None):
+    return (
+        Figure(tally.coverage, *tally.interval, tally.labelled, expected, segment) if tally.labelled else None
+    )
 
 
 def _with_windows(view, states, summaries):

@@ -67,7 +67,7 @@ def _print_overview(overview: "Overview") -> None:
     current = [each for each in overview.monitors if each.status != "replaced"]
     for each in current:
         # The table cannot explain a shortfall that has no alert, nor name a segment.
-        is_short = each.shortfall or (each.verdict and each.verdict.tone == "warning" and not each.alerts)
+        is_short = each.verdict and each.verdict.tone == "warning" and not each.alerts
         if each.verdict and (is_short or (each.alerts and each.alerts[0].segment)):
             say(each.verdict.sentence)
     for name, silences in {each.name: each.silences for each in current}.items():

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from mlflow_conformal.series.state import Window
 
 _ALERTS_SHOWN = 5
-_USUAL_WORD = {"ok": "Healthy", "pending": "Waiting for labels", "insufficient": "Too little evidence"}
 _COLUMNS = {
     "rows": (names.ROWS, "{:,.0f}"),
     "labelled": (names.ROWS_LABELLED, "{:,.0f}"),
@@ -87,11 +86,9 @@ def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
     """Print the latest ``shown`` windows and the notes, and last the verdict and where to read more."""
     from mlflow_conformal.series.messages import sensitivity_sentence
 
-    word = result.verdict.word
-    but = f", but {word.lower()}" if word != _USUAL_WORD.get(result.status, word) else ""
     say(
         f"{result.model}: {counted(len(result.windows), 'window')}, {result.new_windows:,} new. "
-        f"Status: {result.status}{but}."
+        f"Status: {result.status}."
     )
     if (windows := result.windows[-shown:]) and result.band:
         if len(result.windows) > shown:

@@ -85,7 +85,7 @@ def run_monitor(
                 ref,
                 policy,
                 (*notes, *other_exclusions(recorded.update.state)),
-                redraw=is_outdated or bool(recorded.update.untaken.late),
+                redraw=is_outdated or bool(recorded.update.late),
                 replaced=replaced,
             )
             if is_outdated:

@@ -49,7 +49,6 @@ def monitor(
     alpha: float | None = None,
     n_calibration: int | None = None,
     classes: Sequence[Any] | None = None,
-    alarm: str = "calm",
     tolerance: float | None = None,
     width_tolerance: float = 0.1,
     brier_tolerance: float = 0.1,
@@ -104,7 +103,8 @@ def monitor(
         ledger_retention: How long the ledger keeps a row.
         min_labels: A window with fewer labels is insufficient.
         min_label_share: Labels are overdue below this share, after the delay.
-        max_silence: Alert when the newest row is older than this.
+        max_silence: Raise a critical alert when the newest row is older than this. By default, a running
+            series gets a warning after 10 days without a new row.
         segment: Columns by whose values coverage is tracked and alerted on.
         drift: Measure feature drift with Evidently.
         drift_pages: Also keep Evidently's page for every window.
@@ -112,12 +112,10 @@ def monitor(
         column: A log's own names for the outputs, as in ``{"lower": "y_lo"}``.
         alpha, n_calibration: The alpha and the calibration size of another library's intervals.
         classes: The classes of another library's sets, the positive last.
-        alarm: ``calm`` learns how far the stream's days swing, and fires on a lasting change. ``strict``
-            takes rows to be independent, and has a proven bound on false alarms.
         tolerance: The change in coverage that matters; by default ``alpha / 5``.
         width_tolerance: The relative change in width that matters.
         brier_tolerance: The relative rise in Brier score that matters.
-        false_alarm: The chance that a healthy stream alarms: in a year if ``calm``, ever if ``strict``.
+        false_alarm: The chance that a healthy year sets off the calm alarm.
         fail_on: The alerts that set ``exit_code`` to 3: ``all``, ``none``, ``critical``, or kinds of alert.
         adapt: Move the threshold after each settled window, and publish it beside the version.
         reset_threshold: Return to calibration's threshold at the end of this job.

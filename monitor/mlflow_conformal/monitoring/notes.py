@@ -11,8 +11,8 @@ from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS
 from mlflow_conformal.monitoring.exclusion_notes import exclusion_notes
 from mlflow_conformal.series.correction import held_by
 from mlflow_conformal.series.measurements import LeftOut, Measurements
-from mlflow_conformal.series.state import Untaken, Update
-from mlflow_conformal.series.window_policy import NEARLY_ALL, WindowPolicy, idle_for, is_idle
+from mlflow_conformal.series.state import Update
+from mlflow_conformal.series.window_policy import NEARLY_ALL, WindowPolicy
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, copies_per_row
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -35,7 +35,7 @@ def job_notes(
     source = rows.reducer.source
     unmeasured = f"Drift is measured for the latest {DRIFT_WINDOWS} windows only."
     return (
-        *_untaken(update.untaken),
+        *_late(update),
         *_left_out(measured, update, policy),
         *exclusion_notes(update, policy),
         *_waiting(rows, measured.summary.total, update, policy),
@@ -54,30 +54,22 @@ def job_notes(
     )
 
 
-def _untaken(untaken: Untaken) -> Iterator[str]:
-    if unchecked := sum(each.unchecked for each in untaken.late.values()):
+def _late(update: Update) -> Iterator[str]:
+    if revised := len(update.revised):
+        yield f"{counted(revised, 'window was', 'windows were')} revised by late rows or labels."
+    if unchecked := sum(each.unchecked for each in update.late.values()):
         yield (
             f"{counted(unchecked, 'row belongs', 'rows belong')} to windows that are already final, and "
             "went uncounted. If such rows are new, run again on all the rows with --restate."
         )
-    if late := [each for each in untaken.late.values() if each.new or each.relabelled]:
+    if late := [each for each in update.late.values() if each.new or each.relabelled]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
         found = ((rows, "late or changed row"), (labels, "late or corrected label"))
         listed = " and ".join(about + counted(count, noun) for count, noun in found if count)
         yield (
             f"The figures leave out {listed}, since {counted(len(late), 'window was', 'windows were')} "
-            "already final. To count them, run again with --restate."
-        )
-    if rows := untaken.rows:
-        yield (
-            f"{counted(rows, 'row is', 'rows are')} not counted, because the input repeats only part of "
-            "what earlier jobs saw in some pending windows. Give all the rows of those windows."
-        )
-    if labels := untaken.labels:
-        yield (
-            f"The input lacks {counted(labels, 'label')} that an earlier job saw, so those windows keep "
-            "their earlier figures. Give all the labels so far, not only the new ones."
+            "already final. To count them, run again on all the rows with --restate."
         )
 
 
@@ -109,13 +101,10 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
         yield f"Rows before {when(measured.plan.read_from, zone)} were not read. --since all would read them."
     if not (measured.arrivals or measured.ledger_days):
         yield "The input has no rows to judge."
-    elif is_idle(update.state, policy):
-        yield f"No new row has arrived for {describe_duration(idle_for(update.state, policy))} or more."
+    elif (idle := policy.idle_for(update.state)) > policy.idle_limit:
+        yield f"No new row has arrived for {describe_duration(idle)} or more."
     elif (latest := update.state.newest_row) and policy.as_of - latest > policy.idle_limit:
-        yield (
-            f"The newest row is {describe_duration(policy.as_of - latest)} old. To be alerted when rows stop "
-            "coming, set --max-silence."
-        )
+        yield f"The newest row is {describe_duration(policy.as_of - latest)} old."
 
 
 def _unusable(left_out: LeftOut) -> Iterator[str]:
@@ -150,7 +139,7 @@ def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy)
             f"{NEARLY_ALL:.0%} of its rows have one and no class is missing. To settle it after a fixed time "
             "instead, set --label-delay."
         )
-    elif skewed := [step for step in pending if step in update.untaken.skewed]:
+    elif skewed := [step for step in pending if step in update.skewed]:
         yield (
             f"{counted(len(skewed), 'window waits', 'windows wait')} for the labels of a class that has far "
             "fewer than usual. Check that each class's labels are being written."

@@ -14,7 +14,8 @@ from mlflow_conformal.report.page import render_page
 from mlflow_conformal.report.png import coverage_png, reliability_png
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series import messages
-from mlflow_conformal.series.stores import latest_records, summed
+from mlflow_conformal.series.period import Period
+from mlflow_conformal.series.stores import latest_records
 from mlflow_conformal.series.verdict import series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import healthy_band
@@ -99,8 +100,9 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
     state, total = commits.state, commits.counts.windows
     assert state is not None
     windows, findings = [each.window for each in latest_records(commits, _WINDOWS_SHOWN)], state.findings
-    sensitivity = policy.sensitivity(state, windows, total)
+    sensitivity = policy.sensitivity(state, windows)
     verdict = series_verdict(state, commits, policy)
+    period = Period.of(verdict.steps, commits.records(verdict.steps), commits.summary)
     return SeriesView(
         title=ref.title,
         model=ref.uri if ref.version else ref.name,
@@ -115,7 +117,8 @@ def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequen
         windows=windows,
         total_windows=total,
         alerts=state.alerts,
-        recent=summed(commits, verdict.steps),
+        recent=period.served,
+        days=period.days if policy.definition.timed else (),
         advice=findings.advice,
         worst_slice=findings.worst_slice,
         broken=findings.broken,

@@ -96,7 +96,7 @@ def job_result(
     latest = [record.window for _, record in sorted(update.records.items())]
     windows = tuple(update.records[step].window for step in update.steps.values())
     failing = any({alert.kind, alert.severity} & fail_on for alert in state.firing)
-    known, late = set(update.before.alerts if update.before else ()), update.untaken.late.values()
+    known, late = set(update.before.alerts if update.before else ()), update.late.values()
     resolved = [
         alert
         for alert in state.alerts
@@ -117,7 +117,7 @@ def job_result(
         alerts=(*state.firing, *resolved),
         shortfall=state.shortfall,
         advice=state.findings.advice,
-        sensitivity=policy.sensitivity(state, latest, commits.counts.windows),
+        sensitivity=policy.sensitivity(state, latest),
         coverage_by=coverage_tables(measured.summary),
         rows={
             "late": sum(each.new for each in late),

@@ -32,7 +32,9 @@ class WindowOptions:
     version_column: str | None = option(None, "COL", "The column that says which version served each row.")
     weight: str | None = weight_option()
     restate: bool = option(False, None, "Replace the windows that this input holds, in a new run.")
-    max_silence: timedelta | None = option(None, "SPAN", "Alert when the newest row is older than this.")
+    max_silence: timedelta | None = option(
+        None, "SPAN", "Alert when the newest row is older. Default: 10d without a new row."
+    )
     exclude: tuple[Any, ...] = option(
         (), "DAYS", "Log but do not judge DAY or DAY..DAY, with an optional =REASON; or none. Repeatable."
     )
@@ -63,9 +65,6 @@ class WindowOptions:
 class AlarmOptions:
     """How large a change must be to raise an alert, and which alerts set the exit code."""
 
-    alarm: Literal["calm", "strict"] = option(
-        "calm", "RULE", "calm fires on a lasting change; strict on any, as if rows were independent."
-    )
     tolerance: float | None = option(
         None,
         "SHARE",
@@ -76,7 +75,7 @@ class AlarmOptions:
     )
     width_tolerance: float = option(0.1, "SHARE", "The relative change in width that matters.", ge=0)
     brier_tolerance: float = option(0.1, "SHARE", "The relative rise in Brier score that matters.", ge=0)
-    false_alarm: float = option(0.05, "SHARE", "The chance that a healthy stream alarms.", gt=0, lt=1)
+    false_alarm: float = option(0.05, "SHARE", "The chance of a false alarm in a year.", gt=0, lt=1)
     fail_on: tuple[str, ...] = option(
         ("all",), "KIND", f"Exit 3 on: all (default), none, critical, {', '.join(KINDS)}."
     )
@@ -183,28 +182,15 @@ class MonitorOptions:
 
     @property
     def digest(self) -> str:
-        """Return a hash of the options that bear on what is recorded.
-
-        Restated series store it, so this text must not change. Append a new option only where it is in use.
-        """
-        windows, labels, alarms, log = self.windows, self.labels, self.alarms, self.log
-        size = repr(windows.window)
-        if calendar := windows.calendar:
-            size = f"Calendar(count={calendar.count}, unit={calendar.unit!a}, zone={calendar.zone!a})"
-        text = (
-            f"(({size}, {self.reading.zone!a}, {labels.label_delay!a}, {labels.min_labels}, "
-            f"AlarmSettings(tolerance={alarms.tolerance}, width_tolerance={alarms.width_tolerance}, "
-            f"brier_tolerance={alarms.brier_tolerance}, false_alarm={alarms.false_alarm}), "
-            f"{self.diagnosis.segment!a}, {self.diagnosis.drift}), {log.alpha}, {log.n_calibration})"
+        """Return a hash of the options that bear on what is recorded, by which a retry is known."""
+        windows, labels = self.windows, self.labels
+        recorded = (
+            (windows.window, self.reading.zone, windows.weight, sorted(windows.exclude)),
+            (labels.label_delay, labels.min_labels, self.log.alpha, self.log.n_calibration),
+            (replace(self.alarms, fail_on=()), self.diagnosis.segment, self.diagnosis.drift),
+            self.correction.adapt,
         )
-        text += "calm" if alarms.alarm == "calm" else ""
-        if self.correction.adapt:
-            text += " adapt"
-        if windows.weighted:
-            text += f" weight {windows.weight!a}"
-        if windows.exclude:
-            text += f" exclude {sorted(windows.exclude)!a}"
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+        return hashlib.sha256(ascii(recorded).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)

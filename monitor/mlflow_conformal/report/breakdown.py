@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.stats.metrics.histogram import Histogram
+from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.metrics.widths import coverage_by_width, tally_of_steps
 
@@ -20,6 +22,7 @@ class Group:
 
     name: str
     tally: Tally
+    interval: tuple[float, float]
     before: Tally
     expected: float | None
     firing: bool
@@ -71,7 +74,14 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
             then = earlier.get(name, Tally())
             firing = kind != "size" and (column, name) in alerted
             named = kind != "size" and (column, name) == worst
-            groups.append(Group(name, tally, then, target if owed else then.coverage, firing, named))
+            interval = (
+                view.interval(partial(_tally, column, kind, name))
+                if kind != "size" and tally.labelled
+                else view.shared_interval(*tally.evidence)
+            )
+            groups.append(
+                Group(name, tally, interval, then, target if owed else then.coverage, firing, named)
+            )
         blank = now.total.labelled - sum(each.labelled for each in tallies.values())
         return Breakdown(
             column,
@@ -94,6 +104,10 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
     elif len(quarters := coverage_by_width(now.widths)) > 1:
         tables.append(table("Width", "size", quarters, _same_widths(quarters, now.widths, before.widths)))
     return tables
+
+
+def _tally(column: str, kind: str, name: str, summary: Summary) -> Tally:
+    return (summary.by_class if kind == "class" else summary.by_segment.get(column, {})).get(name, Tally())
 
 
 def _rank(group: Group, target: float) -> tuple[bool, bool, bool, float, str]:

@@ -53,8 +53,17 @@ def coverage_chart(timeline: Timeline) -> Chart:
         (np.where(scaled, values, np.nan), colour, label) for values, colour, label in _other_lines(timeline)
     ]
     target = 1 - view.reference.alpha
-    levels = [*view.band, target, *(each for values, *_ in others for each in values[~np.isnan(values)])]
+    limit = timeline.values(names.BUDGET_LIMIT)
+    # In a series' first days the limit is far down, and would flatten the scale.
+    near = limit[limit > target - 4 * (target - view.band[0])].tolist()
+    levels = [
+        *view.band,
+        target,
+        *near,
+        *(each for values, *_ in others for each in values[~np.isnan(values)]),
+    ]
     y = _axis(levels, coverage[scaled], low[scaled], high[scaled])
+    floor = y.low
     plotted = (coverage >= y.low) & (coverage <= y.high)
     whiskers = plotted & ~np.isnan(low + high)
     bars = strokes(centres[whiskers], centres[whiskers]), strokes(low[whiskers], high[whiskers]).clip(*y.span)
@@ -82,6 +91,7 @@ def coverage_chart(timeline: Timeline) -> Chart:
         layers.append(Marks(centres[marks == mark], coverage[marks == mark], colour, label, shape, size))
     if len(centres) > _CROWDED:
         layers += [Line(np.array(x.span), np.array([edge, edge]), style.INK, width=0.8) for edge in view.band]
+    layers += _budget(timeline, floor)
     description = "Coverage of each window, with its 95% interval, against the healthy band"
     return Chart(description, x, y, layers, timeline.steps if timeline.timed else (), "Step")
 
@@ -96,6 +106,20 @@ def with_hints(chart: Chart, timeline: Timeline) -> Chart:
         name = window_name(window, view.timezone) + (f" (step {window.step})" if window.start else "")
         hints.append((centre, f"{name}: {figure}{rows}. {_MARKS[window_mark(window, view.band)][0]}."))
     return replace(chart, hints=hints)
+
+
+def _budget(timeline: Timeline, floor: float) -> list[Layer]:
+    """Return the coverage of the 28 days up to each window, and its limit, where they are on the scale."""
+    span = "28 days" if timeline.timed else "28 windows"
+    lines = (
+        (names.BUDGET_LIMIT, style.RED, f"Limit for {span}", 1.2, (2.0, 2.0)),
+        (names.BUDGET_COVERAGE, style.INK, f"Last {span}", 1.8, None),
+    )
+    return [
+        Line(*timeline.joined(np.where(values >= floor, values, np.nan)), colour, label, width, dash)
+        for metric, colour, label, width, dash in lines
+        if np.count_nonzero((values := timeline.values(metric)) >= floor) > 1
+    ]
 
 
 def _other_lines(timeline: Timeline) -> list[tuple[Floats, str, str]]:

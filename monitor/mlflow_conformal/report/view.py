@@ -1,14 +1,17 @@
 """All that the pages of one series show, and what they call its states and windows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from mlflow_conformal.alerts import Alert, AlertKind, gravity
 from mlflow_conformal.series.state import Status, Window
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.swings import rate_effect, swinging_interval
+from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import time_span
 
@@ -36,9 +39,9 @@ class SeriesView:
 
     ``title`` is as in ``churn v3``, and ``model`` is its URI. ``band`` is the healthy range of coverage.
     ``windows`` are the latest of ``total_windows``, in time order. ``alerts`` are both firing and past.
-    ``recent`` is the sum of the verdict's windows. Times are shown in ``timezone``. ``drift_page`` is
-    the path of the newest of Evidently's pages. ``served_from`` is when the gate first gave the version an
-    alias.
+    ``recent`` is the sum of the verdict's windows, and ``days`` holds its rows by day if they have times.
+    Times are shown in ``timezone``. ``drift_page`` is the path of the newest of Evidently's pages.
+    ``served_from`` is when the gate first gave the version an alias.
     """
 
     title: str
@@ -55,6 +58,7 @@ class SeriesView:
     total_windows: int = 0
     alerts: Sequence[Alert] = ()
     recent: Summary = field(default_factory=Summary)
+    days: Sequence[Summary] = ()
     advice: "Advice | None" = None
     worst_slice: "Slice | None" = None
     broken: "Sequence[BrokenInput]" = ()
@@ -70,6 +74,21 @@ class SeriesView:
     def firing(self) -> list[Alert]:
         """The alerts that are firing, the gravest first."""
         return sorted((alert for alert in self.alerts if alert.state == "firing"), key=gravity)
+
+    def interval(self, tally_of: Callable[[Summary], Tally]) -> tuple[float, float]:
+        """Return the 95% interval of some of the ``recent`` rows, allowing for days that swing."""
+        if not self.days:
+            return tally_of(self.recent).interval
+        return swinging_interval(map(tally_of, self.days), self.reference)
+
+    def shared_interval(self, hits: float, trials: float) -> tuple[float, float]:
+        """Return the same for rows that are not known by day, and are taken to swing as all rows do."""
+        effect = 1 + (self._effect - 1) * min(trials / (self.recent.total.size or 1), 1.0)
+        return rate_interval(hits / effect, trials / effect)
+
+    @cached_property
+    def _effect(self) -> float:
+        return rate_effect((each.total for each in self.days), self.reference)
 
     @property
     def alerted_group(self) -> tuple[str, str] | None:

@@ -75,10 +75,8 @@ class Diagnoser:
             dates=None if ordered.clock is None else dates,
         )
 
-    def surely_broken(self, sample: Sample | None) -> tuple[BrokenInput, ...] | None:
+    def surely_broken(self, sample: Sample) -> tuple[BrokenInput, ...]:
         """Return the inputs that no growth explains, and whose rows must not move the threshold."""
-        if sample is None:
-            return None
         if sample not in self._checked:
             self._checked[sample] = self.broken_inputs(sample, beyond_growth=True)
         return self._checked[sample]

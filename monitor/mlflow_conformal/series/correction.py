@@ -15,7 +15,6 @@ from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import Scores, WindowSummary
 from mlflow_conformal.stats.alarms.firing import FiringAlarm
 from mlflow_conformal.stats.alarms.model_drift import watch_model_drift
-from mlflow_conformal.stats.metrics.tally import rate_interval
 
 # A fault is easily missed in a small window, so it is taken to last this many more.
 _WINDOWS_IN_DOUBT = 2
@@ -99,7 +98,8 @@ def settled(
     correction: Correction, record: WindowRecord, scores: Scores, days: float | None, policy: WindowPolicy
 ) -> Correction:
     """Put a window that has settled in line, and judge the model by its misses at calibration's threshold."""
-    window, frozen, reference = record.window, scores.frozen.total, policy.reference
+    window, reference = record.window, policy.reference
+    frozen = scores.frozen.total.counted(reference.summary.total.clumping)
     model_drift = watch_model_drift(
         correction.model_drift,
         frozen.labelled - frozen.covered,
@@ -116,21 +116,8 @@ def settled(
 def firing_model_drift(correction: Correction | None, alpha: float) -> list[FiringAlarm]:
     if correction is None or (drift := correction.model_drift).fired_step is None:
         return []
-    low, high = rate_interval(drift.rows - drift.missed, drift.rows)
-    steps, figures = (drift.fired_step, drift.onset_step or 0), (drift.frozen_coverage, low, high)
-    return [
-        FiringAlarm(
-            "model_drift",
-            "warning",
-            drift.direction,
-            None,
-            "frozen_coverage",
-            *steps,
-            *figures,
-            1 - alpha,
-            drift.rows,
-        )
-    ]
+    facts = drift.fired_step, drift.onset_step or 0, drift.frozen_coverage, 1 - alpha, drift.rows
+    return [FiringAlarm("model_drift", "warning", drift.direction, None, "frozen_coverage", *facts)]
 
 
 def closing_metrics(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) -> dict[str, float]:

@@ -1,13 +1,15 @@
 """Coverage in a period: of all its rows, of the group where it is worst, and of each window."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from mlflow_conformal import names
+from mlflow_conformal.series.period import Period
 from mlflow_conformal.series.state import Window
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.swings import swinging_interval
 from mlflow_conformal.stats.metrics.tally import Tally
 
 Segment: TypeAlias = tuple[str, str]
@@ -33,10 +35,15 @@ class Figure:
     segment: Segment | None = None
 
 
-def figure_of(tally: Tally, expected: float, segment: Segment | None = None) -> Figure | None:
-    if tally.coverage is None:
+def figure_of(
+    days: Sequence[Summary], expected: float, segment: Segment | None, policy: WindowPolicy
+) -> Figure | None:
+    """Return the figure of some ``days``. Where rows have times, its interval allows for days that swing."""
+    tallies = [tally_of(each, segment, policy) for each in days]
+    if (total := sum(tallies, Tally())).coverage is None:
         return None
-    return Figure(tally.coverage, *tally.interval, tally.labelled, expected, segment)
+    interval = swinging_interval(tallies, policy.reference) if policy.definition.timed else total.interval
+    return Figure(total.coverage, *interval, total.labelled, expected, segment)
 
 
 def window_mark(window: Window, band: tuple[float, float]) -> Mark:
@@ -61,31 +68,30 @@ def tally_of(summary: Summary, segment: Segment | None, policy: WindowPolicy) ->
     return tallies.get(value, Tally())
 
 
-def worst_group(summary: Summary, alerted: Mapping[Segment, float], policy: WindowPolicy) -> Figure | None:
+def worst_group(period: Period, alerted: Mapping[Segment, float], policy: WindowPolicy) -> Figure | None:
     """Return the group that fell furthest: of those ``alerted``, else of those surely worse than the whole.
 
     ``alerted`` gives the coverage that each is held to. A class is named only if no segment is.
     """
-    firing = [figure_of(tally_of(summary, key, policy), held, key) for key, held in alerted.items()]
-    if any(firing):
-        return max(filter(None, firing), key=_fall)
+    summary = period.served
     overall = max(1 - policy.reference.alpha - (summary.total.coverage or 0.0), 0.0)
-    for columns in (summary.by_segment, {policy.target: summary.by_class}):
-        groups = (
-            figure_of(tally, _expected((column, value), policy), (column, value))
+
+    def surely_worse(columns: Mapping[str, Mapping[str, Tally]]) -> dict[Segment, float]:
+        return {
+            (column, value): expected
             for column, tallies in columns.items()
             for value, tally in tallies.items()
             if tally.labelled >= _LABELS_TO_NAME_A_GROUP
-        )
-        if sure := [
-            each for each in groups if each and each.expected - each.high > overall + _GAP_TO_NAME_A_GROUP
-        ]:
-            return max(sure, key=_fall)
-    return None
+            if (expected := _expected((column, value), policy)) - tally.interval[1]
+            > overall + _GAP_TO_NAME_A_GROUP
+        }
 
-
-def _fall(figure: Figure) -> float:
-    return figure.expected - figure.coverage
+    held = {key: expected for key, expected in alerted.items() if tally_of(summary, key, policy).labelled}
+    held = held or surely_worse(summary.by_segment) or surely_worse({policy.target: summary.by_class})
+    worst = max(
+        held, key=lambda key: held[key] - (tally_of(summary, key, policy).coverage or 0), default=None
+    )
+    return worst and figure_of(period.days, held[worst], worst, policy)
 
 
 def _expected(segment: Segment, policy: WindowPolicy) -> float:

@@ -1,32 +1,96 @@
-"""Looking into the latest windows: where coverage is worst, what drifted, and what to do."""
+"""Looking into samples of an input's rows: where coverage is worst, what drifted, and what to do."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
 from operator import add
 
+from mlflow_conformal import names
+from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.series.advising import Diagnoser, Trouble, advice_on
-from mlflow_conformal.series.alert_records import AlertRecords
+from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.period import alarming, dates, recent_steps
-from mlflow_conformal.series.state import Absence, Findings, WindowRecord
+from mlflow_conformal.series.placement import Placement
+from mlflow_conformal.series.state import Findings, Point, Update
+from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.verdict import explained
+from mlflow_conformal.series.window_figures import holds
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 
 _ROWS_FOR_DRIFT = 1_000
 
 
-def investigate(
-    records: Mapping[int, WindowRecord],
+def faulty_inputs(
+    past: SeriesStore, measured: Measurements, placed: Placement, diagnoser: Diagnoser
+) -> dict[int, tuple[BrokenInput, ...]]:
+    """Check the inputs of each step that gains rows or labels, since broken ones must move no threshold."""
+    samples, known = {**measured.samples, **measured.input_checks}, past.records(placed.steps.values())
+    return {
+        step: diagnoser.surely_broken(samples[slot])
+        for slot, step in placed.steps.items()
+        if slot in samples
+        if not (
+            (record := known.get(step))
+            and (record.window.settled or holds(record, measured.arrivals[slot].whole))
+        )
+    }
+
+
+def diagnose(
+    update: Update,
+    past: SeriesStore,
+    measured: Measurements,
+    placed: Placement,
+    policy: WindowPolicy,
+    diagnoser: Diagnoser,
+) -> Update:
+    """Return an update with its windows' drift, and with what its latest windows show of where and why."""
+    samples = {placed.steps[slot]: sample for slot, sample in measured.samples.items()}
+    update = _with_drift(update, samples, placed, diagnoser)
+    if not update.has_news:
+        return update
+
+    def summary_of(step: int) -> WindowSummary:
+        return update.summaries.get(step) or past.summary(step)
+
+    given = {step: measured.arrivals[slot].whole for slot, step in placed.steps.items()}
+    findings = _investigate(update, summary_of, samples, given, policy, diagnoser)
+    state = replace(update.state, findings=findings)
+    alerts = explained(state, update.records, summary_of, policy)
+    return replace(update, state=replace(state, alert_records=alerts))
+
+
+def _with_drift(
+    update: Update, samples: Mapping[int, Sample], placed: Placement, diagnoser: Diagnoser
+) -> Update:
+    records, points = dict(update.records), list(update.points)
+    for step in update.closed:
+        record, window = records[step], records[step].window
+        # Drift is measured on rows, so a window that is restated without them keeps what it had.
+        before = placed.restated[step].window.metrics if step in placed.restated else {}
+        kept = {name: value for name, value in before.items() if name.startswith(names.DRIFT_PREFIXES)}
+        if drift := diagnoser.metrics(samples.get(step)) or kept:
+            points.append(Point(step, window.at, drift))
+            logged = () if window.settled else (*record.logged, *drift)
+            records[step] = replace(
+                record, window=replace(window, metrics=window.metrics | drift), logged=logged
+            )
+    return replace(update, records=records, points=tuple(points))
+
+
+def _investigate(
+    update: Update,
     summary_of: Callable[[int], WindowSummary],
     samples: Mapping[int, Sample],
     given: Mapping[int, WindowSummary],
-    alerts: AlertRecords,
     policy: WindowPolicy,
     diagnoser: Diagnoser,
-    absences: Sequence[Absence],
 ) -> Findings:
-    """Return what the latest windows show. ``given`` holds the rows of each step in this job's input."""
+    """``given`` holds the rows of each step in this job's input."""
+    records, alerts, absences = update.records, update.state.alert_records, update.state.absences
 
     def sample_of(steps: list[int]) -> Sample | None:
         found = [samples[step] for step in steps if step in samples]
@@ -35,7 +99,7 @@ def investigate(
     firing = alarming(alerts)
     closed = [step for step, each in sorted(records.items()) if each.closed and not each.excluded_from_alarms]
     latest = recent_steps(closed, alerts, policy)
-    judged = recent_steps([step for step in closed if records[step].window.settled], alerts, policy)
+    judged = list(update.state.findings.steps)
     sample = sample_of(judged)
     broken = diagnoser.broken_inputs(sample if latest == judged else sample_of(latest))
     if firing and not broken and latest != judged:

@@ -51,6 +51,7 @@ class Difference:
     """Rows that are ``new``, ``absent`` and ``relabelled``: exact up to ``KEPT`` rows, else estimated.
 
     ``unchecked`` rows are so few beside a large window that its sample cannot tell whether it holds them.
+    ``unlabelled`` rows had a label before, and have none now.
     """
 
     new: int = 0
@@ -58,6 +59,7 @@ class Difference:
     relabelled: int = 0
     unchecked: int = 0
     exact: bool = True
+    unlabelled: int = 0
 
 
 def compare(before: Fingerprint, now: Fingerprint) -> Difference:
@@ -83,7 +85,16 @@ def compare(before: Fingerprint, now: Fingerprint) -> Difference:
         new = growth or int(not same_rows)
     else:
         new = max(round(_surplus(fresh[0], old[0]) * scale), growth)
-    return Difference(new, new - growth, relabelled, exact=not ceilings)
+    had_label = old[0][(old[1] != 0) & np.isin(old[0], fresh[0])]
+    unlabelled = min(_surplus(had_label, fresh[0][labelled]), int((fresh[1] == 0).sum()))
+    return Difference(new, new - growth, relabelled, exact=not ceilings, unlabelled=round(unlabelled * scale))
+
+
+def share_absent(before: Fingerprint, now: Fingerprint) -> float:
+    """Return the share of the distinct rows seen earlier that an input lacks."""
+    ceiling = now.rows[-1] if now.count > len(now.rows) else None
+    known = np.unique(_below(before, ceiling)[0])
+    return float(np.mean(~np.isin(known, now.rows))) if len(known) else 0.0
 
 
 def _pairs(rows: Hashes, labels: Hashes) -> Hashes:

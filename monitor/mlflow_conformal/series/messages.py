@@ -1,6 +1,7 @@
 """What alerts say: the size of the effect, since when, and what to do."""
 
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
@@ -10,7 +11,9 @@ from mlflow_conformal.series.measurements import LeftOut
 from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
+from mlflow_conformal.stats.alarms.budget import Budget
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
+from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.text import (
     abridge,
     counted,
@@ -51,32 +54,51 @@ def _held_to(expected: float, policy: WindowPolicy) -> str:
 
 def alarm_message(
     alarm: FiringAlarm,
-    segment: tuple[str, str] | None,
-    since: str,
+    alert: Alert,
     policy: WindowPolicy,
+    figure: Figure | None = None,
     *,
     from_the_start: bool = True,
 ) -> str:
-    """``from_the_start`` says that the alarm's figure is over all the rows since its trouble began."""
-    found, lasted = with_interval(alarm.value, (alarm.low, alarm.high)), ""
-    if not from_the_start:
-        lasted = f"and has been too {'low' if alarm.direction == 'under' else 'high'} "
-    if alarm.measure == "coverage":
-        effect = f"coverage{_where(segment)} is {found} against {_held_to(alarm.expected, policy)}"
-    elif alarm.measure == "frozen_coverage":
+    """A ``figure`` replaces the alarm's own, and need not be of all the rows ``from_the_start``."""
+    since = when(alert.since, policy.timezone)
+    found = with_interval(figure.coverage, (figure.low, figure.high)) if figure else percent(alarm.value)
+    if alarm.budget and alarm.only_budget:
+        spent = budget_sentence(alarm.budget, policy)
+        return f"{policy.title}: coverage has been too low since {since}. {spent}"
+    if alarm.measure == "frozen_coverage":
         return (
-            f"{policy.title}: the threshold has needed a large correction since "
-            f"{when(since, policy.timezone)}. Without it, coverage would be {found} against a target of "
-            f"{exact_percent(alarm.expected)}."
+            f"{policy.title}: the threshold has needed a large correction since {since}. Without it, "
+            f"coverage would be {found} against a target of {exact_percent(alarm.expected)}."
         )
+    if alarm.measure == "coverage":
+        effect = f"coverage{_where(alert.segment)} is {found} against {_held_to(alarm.expected, policy)}"
     else:
         change = f", {alarm.value / alarm.expected - 1:+.0%}" if alarm.expected > 0 else ""
         effect = (
-            f"{_MEASURES[alarm.measure]} is {alarm.value:.4g} ({alarm.low:.4g}-"
-            f"{alarm.high:.4g}) against {alarm.expected:.4g} at calibration"
-            + (change if alarm.measure != "miscalibration" else "")
+            f"{_MEASURES[alarm.measure]} is {alarm.value:.4g} against {alarm.expected:.4g} at calibration"
         )
-    return f"{policy.title}: {effect}, {lasted}since {when(since, policy.timezone)}."
+        effect += change if alarm.measure != "miscalibration" else ""
+    lasted = "" if from_the_start else f"and has been too {'low' if alarm.direction == 'under' else 'high'} "
+    return f"{policy.title}: {effect}, {lasted}since {since}."
+
+
+def budget_sentence(budget: Budget, policy: WindowPolicy) -> str:
+    """Say what a person can check. Windows that are not whole days, or parts of one, are counted as such."""
+    days = round(budget.steps * policy.step_days, 6)
+    count, unit = (days, "day") if policy.calendar and days.is_integer() else (budget.steps, "window")
+    span = unit if count == 1 else counted(count, unit)
+    sentence = (
+        f"The last {span} covered {percent(budget.coverage)}, and the limit is {percent(budget.limit)}."
+    )
+    if budget.coverage >= budget.limit:
+        sentence += f" The alert ends at {percent(budget.recovery)}."
+    return sentence
+
+
+def width_crossed(alarm: FiringAlarm) -> str:
+    was, now = ("small", "large") if alarm.direction == "over" else ("large", "small")
+    return f"width has gone from too {was} to too {now}, which is a new alert"
 
 
 def source_sentence(rows: int, dates: str) -> str:
@@ -89,6 +111,22 @@ def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
         f"It is worst where {_group(worst.segment)}: {percent(worst.coverage)} against "
         f"{_held_to(worst.expected, policy)}."
     )
+
+
+def waiting_sentence(later: Sequence[WindowRecord]) -> str:
+    """Say what has come since the windows that a verdict rests on."""
+    rows, waiting = sum(each.rows for each in later), sum(each.rows - each.labelled for each in later)
+    if waiting:
+        return f"Of the {counted(rows, 'row')} since, {counted(waiting, 'waits', 'wait')} for labels."
+    return f"{counted(rows, 'later row is', 'later rows are')} not judged yet." if rows else ""
+
+
+def unlabelled_sentence(total: Tally, policy: WindowPolicy) -> str:
+    """Rows without a label may be the very misses, so a share that could hide a shortfall is stated."""
+    share = 1 - total.labelled_weight / total.weight if total.rows else 0.0
+    if share <= policy.alarms.coverage_tolerance(policy.reference.alpha):
+        return ""
+    return f"That leaves out the {percent(share)} of those rows that have no label."
 
 
 def coverage_sentence(figure: Figure, dates: str, *, provisional: bool) -> str:
@@ -135,20 +173,21 @@ def unrecovered(
     return None
 
 
-def stale_message(since: str, policy: WindowPolicy) -> str:
-    assert policy.max_silence is not None
+def stale_message(since: str, limit: timedelta, policy: WindowPolicy) -> str:
     return (
         f"{policy.title}: no rows since {when(since, policy.timezone)}, which is more than "
-        f"{describe_duration(policy.max_silence)}. Check the job that writes them."
+        f"{describe_duration(limit)}. Check the job that writes them."
     )
 
 
 def overdue_message(record: WindowRecord, policy: WindowPolicy) -> str:
-    assert policy.label_delay is not None
+    waited = describe_duration(policy.longest_pause if policy.label_delay is None else policy.label_delay)
     return (
         f"{policy.title}: {label_share(record):.0%} of {counted(record.rows, 'row')} up to "
-        f"{_end(record.window.at, policy.timezone)} have a label, {describe_duration(policy.label_delay)} "
-        "later. Check the source of labels, and that the input still holds those rows."
+        f"{end_of(record.window.at, policy.timezone)} have a label, {waited} later. Check the source of "
+        "labels, and that the input still holds those rows."
+        + " If labels take this long, set --label-delay."
+        * (policy.label_delay is None)
     )
 
 
@@ -172,7 +211,9 @@ def sensitivity_sentence(sensitivity: Sensitivity | None) -> str:
     return f"{seen}, and would call critical {fall(sensitivity.critical_fall, sensitivity.critical_windows)}."
 
 
-def _end(time: datetime, zone: str) -> str:
+def end_of(time: datetime, zone: str) -> str:
     """Return when a window ends. A bare date would be taken to include that day."""
     local = in_zone(time, zone)
-    return when(time, zone) if local.hour or local.minute else f"the start of {when(time, zone)}"
+    if local.hour or local.minute:
+        return when(time, zone)
+    return f"the end of {when(time - timedelta(hours=12), zone).partition(',')[0]}"

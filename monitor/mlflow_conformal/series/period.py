@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import cached_property
 from math import ceil
 
@@ -53,6 +53,22 @@ class Period:
     @cached_property
     def served(self) -> Summary:
         return sum((each.summary for each in self.parts), Summary())
+
+    @cached_property
+    def days(self) -> list[Summary]:
+        """The served rows of each day, or of each window if that is longer."""
+        return self._by_day(each.summary for each in self.parts)
+
+    @cached_property
+    def uncorrected_days(self) -> list[Summary]:
+        return self._by_day(each.frozen for each in self.parts) if self.uncorrected else []
+
+    def _by_day(self, summaries: Iterable[Summary]) -> list[Summary]:
+        days: dict[date, Summary] = {}
+        for window, summary in zip(self.windows, summaries, strict=True):
+            day = (window.start or window.at).date()
+            days[day] = days[day] + summary if day in days else summary
+        return list(days.values())
 
     @cached_property
     def uncorrected(self) -> Summary | None:

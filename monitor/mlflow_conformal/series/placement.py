@@ -1,12 +1,13 @@
 """Which step of a series each window of an input is."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.cuts import NO_ENDING, Cutting
-from mlflow_conformal.series.fingerprint import compare
+from mlflow_conformal.series.fingerprint import compare, share_absent
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.read_plan import LOOK_BACK, open_records
 from mlflow_conformal.series.state import State, WindowRecord
@@ -17,6 +18,7 @@ from mlflow_conformal.series.window_summary import Arrival, WindowSummary
 _INPUTS_KEPT = 64
 # An input that differs from a recorded one in a smaller share of its rows is that one, corrected.
 _CORRECTED_SHARE = 0.05
+_MOST_LOST = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Placement:
     """The step of each slot, in time order. The ``excluded`` steps, if new, are kept from the alarms.
 
     ``origin``, ``keys`` and ``inputs`` are as the series must remember them. In a restatement,
-    ``restated`` has the old series' record of each step, and the ``kept`` steps come from there alone.
+    ``restated`` has the old series' record of each step, and the ``kept`` steps come from there alone. New
+    steps that are ``behind`` are seen only by the alarm on coverage, which can go back in time.
     """
 
     steps: Mapping[int, int]
@@ -33,11 +36,12 @@ class Placement:
     keys: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     restated: Mapping[int, WindowRecord] = field(default_factory=dict)
-    kept: Collection[int] = ()
+    kept: Mapping[int, Arrival] = field(default_factory=dict)
+    behind: Collection[int] = ()
 
 
-def restate(superseded: SeriesStore, measured: Measurements) -> tuple[Placement, dict[int, Arrival]]:
-    """Place an input among the windows of the series that it restates, and return those that it lacks too."""
+def _restated(superseded: SeriesStore, measured: Measurements) -> Placement:
+    """Place an input among the windows of the series that it restates."""
     old = superseded.state
     assert old is not None and old.origin is not None
     records = {
@@ -50,21 +54,47 @@ def restate(superseded: SeriesStore, measured: Measurements) -> tuple[Placement,
         for slot in records
         if slot not in measured.arrivals
     }
+    if measured.plan.read_from is None:
+        for slot in sorted(records.keys() & measured.arrivals.keys()):
+            _require_whole(
+                superseded.summary(slot - old.origin), measured.arrivals[slot].whole, records[slot]
+            )
     restated = {steps[slot]: each for slot, each in records.items()}
     own = {slot: steps[slot] for slot in sorted(measured.arrivals)}
-    return Placement(own, (), slots[0], restated=restated, kept=set(kept)), kept
+    return Placement(own, (), slots[0], restated=restated, kept=kept)
 
 
-def place(store: SeriesStore, state: State, measured: Measurements, policy: WindowPolicy) -> Placement:
+def _require_whole(stored: WindowSummary, given: WindowSummary, record: WindowRecord) -> None:
+    """A restatement corrects a window. One export among several would pass for all of it."""
+    if (stored.rows, stored.first, stored.last) == (given.rows, given.first, given.last):
+        return
+    if (lost := share_absent(stored.fingerprint, given.fingerprint)) >= _MOST_LOST:
+        start = record.window.start or record.window.at
+        raise InputError(
+            f"restate needs all the rows of each window that it replaces, and this input lacks {lost:.0%} of "
+            f"the {stored.rows:,} from {start:%Y-%m-%d %H:%M}. Give them all, or keep them with --ledger. To "
+            f"drop them on purpose, add --since {start:%Y-%m-%d}."
+        )
+
+
+def place(
+    store: SeriesStore, measured: Measurements, policy: WindowPolicy, superseded: SeriesStore | None = None
+) -> Placement:
+    """``superseded`` is the series that a new one restates."""
+    old = superseded and superseded.state
+    if superseded and old and old.origin is not None and old.definition == policy.definition:
+        return _restated(superseded, measured)
+    state = store.state or State(policy.definition, policy.as_of, policy.as_of)
     if measured.cutting:
         return _by_content(store, state, measured, measured.cutting)
     origin = min(measured.arrivals, default=None) if state.origin is None else state.origin
     steps = {slot: slot - (origin or 0) for slot in sorted(measured.arrivals)}
     known = open_records(store, policy)
     judged = [step for step, record in known.items() if record.window.state in ("ok", "under", "over")]
-    return Placement(
-        steps, {step for step in steps.values() if judged and step < judged[-1] - LOOK_BACK}, origin
-    )
+    newest = judged[-1] if judged else -math.inf
+    final = {step for step in steps.values() if step < newest - policy.revisable_steps}
+    behind = {step for step in steps.values() if step < newest - LOOK_BACK and step not in known}
+    return Placement(steps, final, origin, behind=behind)
 
 
 def _by_content(store: SeriesStore, state: State, measured: Measurements, cutting: Cutting) -> Placement:

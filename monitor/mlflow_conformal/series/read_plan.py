@@ -15,7 +15,7 @@ from mlflow_conformal.series.window_policy import WindowPolicy
 
 Since: TypeAlias = datetime | Literal["open", "all"]
 
-# Settled windows that are read again, to notice late rows. A new window behind them is a backfill.
+# Settled windows that are read again, to notice late rows.
 LOOK_BACK = 2
 # Records that every job opens: enough to judge the status and find the latest evidence.
 _LATEST = 64
@@ -25,8 +25,8 @@ _LATEST = 64
 class ReadPlan:
     """Rows outside ``read_from`` to ``until`` are passed over. Those in ``absences`` are another version's.
 
-    On a calendar, ``seen_until`` has the time of the last row that earlier jobs saw in each unsettled
-    window, by its number. Otherwise ``keys`` are those of the recorded windows, to be found again.
+    On a calendar, ``seen_until`` has the time of the last row that earlier jobs saw in each recent or
+    pending window, by its number. Otherwise ``keys`` are those of the recorded windows, to be found again.
     Under correction, ``served`` holds the thresholds as far as they are known before the job.
     """
 
@@ -48,11 +48,7 @@ def plan_read(
         state.definition.require_same(policy.definition, policy.stream)
     absences = find_absences(state, handovers, policy) if handovers else state.absences if state else ()
     records, correction = open_records(store, policy), state.correction if state else None
-    is_corrected = (
-        policy.adapt
-        or correction
-        or any(each.thresholds and not each.window.settled for each in records.values())
-    )
+    is_corrected = policy.adapt or correction or any(each.thresholds for each in records.values())
     served = served_schedule(correction, records) if is_corrected else None
     if calendar is None:
         return ReadPlan(absences, keys=state.keys if state else (), served=served)
@@ -60,7 +56,7 @@ def plan_read(
     seen_until = {
         origin + step: record.last_row
         for step, record in records.items()
-        if record.last_row and not record.window.settled
+        if record.last_row and not (policy.waits_out_delay and record.window.settled)
     }
     read_from = None
     if isinstance(since, datetime):
@@ -68,7 +64,10 @@ def plan_read(
     elif since == "open" and records:
         pending = store.counts.first_pending
         first_open = calendar.number(pending) if pending else origin + max(records) + 1
-        read_from = calendar.start(first_open - LOOK_BACK)
+        first = first_open - LOOK_BACK
+        if state and state.first_unlabelled is not None and policy.label_delay is None:
+            first = min(first, origin + state.first_unlabelled)
+        read_from = calendar.start(first)
     until = state.newest_row if state and policy.only_settles else None
     return ReadPlan(absences, read_from, seen_until, (), served, until, state.ledger_days if state else {})
 

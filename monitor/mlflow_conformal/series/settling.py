@@ -1,46 +1,35 @@
-"""The life of windows: they grow, close and settle, and the alarms take them in."""
+"""The life of windows: they grow, close, settle and are revised, and the alarms take them in."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
-from mlflow_conformal import names
 from mlflow_conformal.diagnosis.inputs import BrokenInput
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.series import correction
 from mlflow_conformal.series.alert_records import AlertRecords, follow_alarms
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.fingerprint import Difference, compare
+from mlflow_conformal.series.period import dates
 from mlflow_conformal.series.placement import Placement
-from mlflow_conformal.series.state import (
-    AlertChange,
-    Correction,
-    Point,
-    Untaken,
-    Window,
-    WindowRecord,
-    WindowState,
-    changes,
-)
+from mlflow_conformal.series.state import AlertChange, Correction, Point, Window, WindowRecord, changes
 from mlflow_conformal.series.stores import SeriesStore
-from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy
+from mlflow_conformal.series.window_figures import closing_figures, holds, judged, observed
+from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import Arrival, WindowSummary, extend
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
-from mlflow_conformal.stats.metrics.evaluation import (
-    Report,
-    label_free_metrics,
-    label_metrics,
-    with_worst_classes,
-)
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch
+from mlflow_conformal.stats.alarms.revisions import RecentCoverage
 
 
 @dataclass
 class Settling:
-    """One pass of ``update_series`` over the windows, in the order of their steps.
+    """One pass over the windows, in the order of their steps.
 
-    It starts from the past's ``records``, ``alarm_state``, ``alerts`` and ``correction``, and renews them.
-    Backfilled windows get their state from alarms of their own, which are not kept. ``marked`` are the
-    pending windows that a change of the excluded days has reached.
+    It starts from the past's ``records``, ``alarm_state``, ``recent``, ``alerts`` and ``correction``, and
+    renews them. The alarm on coverage has yet to judge again the steps from ``outdated`` on. Backfilled
+    windows get their state from alarms of their own, which are not kept.
     """
 
     past: SeriesStore
@@ -48,66 +37,55 @@ class Settling:
     placed: Placement
     records: dict[int, WindowRecord]
     alarm_state: AlarmState
+    recent: RecentCoverage
     alerts: AlertRecords
     correction: Correction | None
+    outdated: int | None = None
     changed: dict[int, WindowSummary] = field(default_factory=dict)
-    marked: set[int] = field(default_factory=set)
     alarm_changes: list[AlertChange] = field(default_factory=list)
     points: list[Point] = field(default_factory=list)
+    closed: list[int] = field(default_factory=list)
     settled: list[int] = field(default_factory=list)
-    _excluded_alarm_state: AlarmState = field(default_factory=AlarmState)
-    _late: dict[int, Difference] = field(default_factory=dict)
-    _unmerged: Counter[str] = field(default_factory=Counter)
-    _skewed: list[int] = field(default_factory=list)
+    revised: list[int] = field(default_factory=list)
+    skewed: list[int] = field(default_factory=list)
+    late: dict[int, Difference] = field(default_factory=dict)
+    _backfill_alarms: AlarmState = field(default_factory=AlarmState)
 
-    def take_in(
-        self,
-        arrivals: Mapping[int, Arrival],
-        more_metrics: Callable[[int], Mapping[str, float]],
-        broken_inputs: Callable[[int], tuple[BrokenInput, ...] | None],
-    ) -> None:
-        """Take in each step's rows. ``more_metrics`` gives a step further label-free figures as it closes."""
-        policy = self.policy
+    def take_in(self, arrivals: Mapping[int, Arrival], broken: Mapping[int, tuple[BrokenInput, ...]]) -> None:
+        """Take in each step's rows. ``broken`` has the faulty inputs of the steps that were checked."""
+        policy, newest = self.policy, max(self.records, default=0)
         for step, known in self.records.items():
-            if not known.window.settled and (marked := self._with_mark(known)) is not known:
-                self.records[step] = marked
-                self.marked.add(step)
+            if not known.window.settled:
+                self.records[step] = self._with_mark(known)
         waiting = (step for step, record in self.records.items() if policy.changes_unseen(record))
         for step in sorted({*arrivals, *waiting}):
             before, arrival = self.records.get(step), arrivals.get(step)
             if before and before.window.settled:
-                self._note_late(before, arrivals[step].whole)
+                self._revise(before, arrivals[step], is_final=step < newest - policy.revisable_steps)
                 continue
-            rows = self._extended(step, arrival)
+            rows = self._extended(before, arrival) if before else arrivals[step].whole
             record = before or self._with_mark(self._new_record(step, rows))
-            if not _holds(record, rows):
-                broken = broken_inputs(step)
-                record = replace(
-                    _observed(record, rows, policy), broken=record.broken if broken is None else broken
-                )
+            if not (self.correction or record.thresholds):
+                rows = replace(rows, scores=None)
+            if not holds(record, rows):
+                record = replace(observed(record, rows, policy), broken=broken.get(step, record.broken))
+                record = self._logged_anew(before, record) if before else record
             if not record.closed and policy.has_closed(record.window):
-                record = self._close(record, rows, more_metrics(step))
-            ready = policy.settles(
-                record.window,
-                rows.rows,
-                rows.labelled,
-                in_input=bool(arrival) and step not in self.placed.kept,
-            )
-            # An odd day may well lack a class.
-            may_wait = record.closed and ready and not record.window.excluded
-            if may_wait and policy.awaits_a_class(record.window, rows.summary):
-                self._skewed.append(step)
-            elif record.closed and ready:
-                record = self._settle(record, rows)
+                record = self._close(record, rows)
+            in_input = bool(arrival) and step not in self.placed.kept
+            if record.closed and policy.settles(record.window, rows.rows, rows.labelled, in_input=in_input):
+                # An odd day may well lack a class.
+                if not record.window.excluded and policy.awaits_a_class(record.window, rows.summary):
+                    self.skewed.append(step)
+                else:
+                    record = self._settle(record, rows)
             if record != before:
                 self.records[step], self.changed[step] = record, rows
+        self._judge_again()
         self._correct()
 
     def summary(self, step: int) -> WindowSummary:
         return self.changed.get(step) or self.past.summary(step)
-
-    def untaken(self) -> Untaken:
-        return Untaken(self._late, self._unmerged["rows"], self._unmerged["labels"], tuple(self._skewed))
 
     def _with_mark(self, record: WindowRecord) -> WindowRecord:
         window = record.window
@@ -115,20 +93,83 @@ class Settling:
             return record
         return replace(record, window=replace(window, excluded=excluded), excluded_from_alarms=excluded)
 
-    def _note_late(self, record: WindowRecord, rows: WindowSummary) -> None:
-        if not _holds(record, rows) and not rows.agrees_with(seen := self.past.summary(record.window.step)):
-            difference = compare(seen.fingerprint, rows.fingerprint)
-            if difference.new or difference.relabelled or difference.unchecked:
-                self._late[record.window.step] = difference
-
-    def _extended(self, step: int, arrival: Arrival | None) -> WindowSummary:
-        if arrival is None:
-            return self.past.summary(step)
-        if (before := self.records.get(step)) is None or _holds(before, arrival.whole):
+    def _extended(self, record: WindowRecord, arrival: Arrival | None) -> WindowSummary:
+        if arrival and holds(record, arrival.whole):
             return arrival.whole
-        extension = extend(self.past.summary(step), arrival)
-        self._unmerged.update(rows=extension.unmerged_rows, labels=extension.withdrawn_labels)
-        return extension.rows
+        stored = self.past.summary(record.window.step)
+        if arrival is None:
+            return stored
+        if self.policy.waits_out_delay and arrival.whole.rows >= stored.rows:
+            return arrival.whole if arrival.whole.labelled >= stored.labelled else stored
+        if rows := extend(stored, arrival):
+            return rows
+        raise InputError(
+            f"An input must hold all that earlier jobs saw of a window, or none of it. For "
+            f"{dates([record.window], self.policy)} they saw {stored.rows:,} rows with {stored.labelled:,} "
+            f"labels, and this one has {arrival.whole.rows:,} with {arrival.whole.labelled:,}, of which some "
+            "are new. Give all of that window's rows and labels, or keep them with --ledger, so that each "
+            "need come only once. If this input is the whole truth, add --restate."
+        )
+
+    def _revise(self, before: WindowRecord, arrival: Arrival, *, is_final: bool) -> None:
+        """Take late rows and labels into a window that has settled, or only count them if it is final."""
+        step, state = before.window.step, self.past.state
+        if holds(before, arrival.whole) or arrival.whole.agrees_with(stored := self.past.summary(step)):
+            return
+        # A job that replays an earlier time would undo the corrections since.
+        if is_final or (
+            state and self.policy.as_of < state.changed_at and arrival.whole.labelled <= stored.labelled
+        ):
+            difference = compare(stored.fingerprint, arrival.whole.fingerprint)
+            if is_final and (difference.new or difference.relabelled or difference.unchecked):
+                self.late[step] = difference
+            return
+        if holds(before, rows := self._extended(before, arrival)):
+            return
+        record = observed(before, rows, self.policy)
+        self.records[step], self.changed[step] = self._logged_anew(before, record), rows
+        self.revised.append(step)
+        if not record.excluded_from_alarms:
+            self._count_late(step, stored, rows)
+
+    def _logged_anew(self, before: WindowRecord, record: WindowRecord) -> WindowRecord:
+        """MLflow cannot replace a point, so a changed figure is logged again, a millisecond later."""
+        window = record.window
+        changed = {
+            name: value
+            for name, value in window.metrics.items()
+            if window.settled or name in before.logged
+            if not math.isclose(value, before.window.metrics.get(name, math.nan), rel_tol=1e-9)
+        }
+        if not changed:
+            return record
+        revisions = before.revisions + 1
+        self.points.append(Point(window.step, window.at + timedelta(milliseconds=revisions), changed))
+        return replace(record, revisions=revisions)
+
+    def _count_late(self, step: int, before: WindowSummary, now: WindowSummary) -> None:
+        clumping = self.policy.reference.summary.total.clumping
+        old, new = (each.summary.total.counted(clumping) for each in (before, now))
+        change = step, new.labelled - old.labelled, new.covered - old.covered
+        self.recent = self.policy.coverage_judge.corrected(self.recent, change)
+        self.outdated = step if self.outdated is None else min(self.outdated, step)
+
+    def _judge_again(self) -> None:
+        """Give the alarm on coverage, and the windows since a change, what one job would have given them."""
+        if self.outdated is None:
+            return
+        first, self.outdated = self.outdated, None
+        watches = dict(self.policy.coverage_judge.replay(self.recent))
+        self.records = dict(
+            sorted((self.past.records(each for each in watches if each >= first) | self.records).items())
+        )
+        for step, watch in watches.items():
+            if step >= first:
+                before = self.records[step]
+                self.records[step] = self._logged_anew(before, judged(before, watch, self.policy))
+        if watches:
+            alarm_state = replace(self.alarm_state, coverage=watches[max(watches)])
+            self._follow(alarm_state, self.records[max(watches)], self.policy.as_of)
 
     def _new_record(self, step: int, rows: WindowSummary) -> WindowRecord:
         calendar, zone = self.policy.calendar, self.policy.timezone
@@ -179,18 +220,18 @@ class Settling:
         waiting = tuple(step for step in self.correction.waiting if step not in ready)
         self.correction = replace(self.correction, waiting=waiting)
 
-    def _close(self, record: WindowRecord, rows: WindowSummary, more: Mapping[str, float]) -> WindowRecord:
-        window, reference = record.window, self.policy.reference
-        logged = {**_label_free_metrics(record, rows, self.policy), **more}
+    def _close(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
+        window, policy = record.window, self.policy
+        logged = closing_figures(record, rows, policy)
         self.points.append(Point(window.step, window.at, logged))
-        window = replace(window, metrics={**window.metrics, **logged})
-        record = replace(record, window=window, closed=True, logged=tuple(logged))
-        if not record.excluded_from_alarms:
+        self.closed.append(window.step)
+        record = replace(record, closed=True, logged=tuple(logged))
+        if not (record.excluded_from_alarms or window.step in self.placed.behind):
             after = watch_width(
                 self.alarm_state,
                 rows.frozen,
-                reference,
-                self.policy.alarms,
+                policy.reference,
+                policy.alarms,
                 step=window.step,
                 days=self._days(window),
             )
@@ -199,28 +240,50 @@ class Settling:
 
     def _settle(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
         window, policy = record.window, self.policy
-        logged = {name: value for name, value in window.metrics.items() if name not in record.logged}
-        self.points.append(Point(window.step, window.at, logged))
-        self.settled.append(window.step)
         if window.excluded:
-            return replace(record, window=replace(window, state="excluded"), logged=())
-        days = self._days(window)
-        after = watch_labels(
-            self._excluded_alarm_state if record.excluded_from_alarms else self.alarm_state,
+            record = replace(record, window=replace(window, state="excluded"))
+        elif record.excluded_from_alarms:
+            self._backfill_alarms = self._watched(self._backfill_alarms, window, rows)
+            record = judged(record, self._backfill_alarms.coverage, policy)
+        else:
+            record = self._judged(record, rows)
+        figures = {name: value for name, value in record.window.metrics.items() if name not in record.logged}
+        self.points.append(Point(window.step, window.at, figures))
+        self.settled.append(window.step)
+        return replace(record, logged=())
+
+    def _judged(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
+        window, policy = record.window, self.policy
+        is_newest = self.recent.newest is None or window.step > self.recent.newest
+        if is_newest:
+            self._judge_again()
+        before, after = self.alarm_state, self._watched(self.alarm_state, window, rows)
+        if not is_newest:
+            # The alarm on coverage takes windows in the order of time, whenever they settle.
+            after = before if window.step in self.placed.behind else replace(after, coverage=before.coverage)
+            self._count_late(window.step, WindowSummary(), rows)
+        elif after.coverage is not before.coverage:
+            self.recent = policy.coverage_judge.after(self.recent, after.coverage.budget.windows[-1])
+        is_held = window.step in self.placed.behind or correction.held_by(record, self.records)
+        if self.correction and rows.scores and not is_held:
+            days = self._days(window)
+            self.correction = correction.settled(self.correction, record, rows.scores, days, policy)
+        self._follow(after, record, window.at + (policy.label_delay or timedelta()))
+        # One that is not the newest gets its budget when the alarm judges again.
+        return judged(record, after.coverage if is_newest else CoverageWatch(), policy)
+
+    def _watched(self, alarms: AlarmState, window: Window, rows: WindowSummary) -> AlarmState:
+        policy = self.policy
+        return watch_labels(
+            alarms,
             rows.summary,
             policy.reference,
             policy.alarms,
             step=window.step,
-            days=days,
+            days=self._days(window),
+            length=policy.step_days,
             watch_classes=policy.watch_classes,
         )
-        if record.excluded_from_alarms:
-            self._excluded_alarm_state = after
-        else:
-            if self.correction and rows.scores and not correction.held_by(record, self.records):
-                self.correction = correction.settled(self.correction, record, rows.scores, days, policy)
-            self._follow(after, record, window.at + (policy.label_delay or timedelta()))
-        return replace(record, window=replace(window, state=_state_of(after, rows, policy)), logged=())
 
     def _days(self, window: Window) -> float | None:
         previous = self.records.get(window.step - 1)
@@ -238,39 +301,3 @@ class Settling:
             follow_alarms(self.alerts, firing, record, self.records, self.policy),
         )
         self.alarm_changes += changes(before, self.alerts, min(due, self.policy.as_of))
-
-
-def _holds(record: WindowRecord, rows: WindowSummary) -> bool:
-    return (rows.rows, rows.fingerprint.digest) == (record.rows, record.digest)
-
-
-def _label_free_metrics(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) -> dict[str, float]:
-    return label_free_metrics(rows.summary, policy.reference) | correction.closing_metrics(
-        record, rows, policy
-    )
-
-
-def _observed(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) -> WindowRecord:
-    """Bring an unsettled window's provisional figures up to date."""
-    metrics = _label_free_metrics(record, rows, policy)
-    if record.closed:
-        # These were logged at closing and cannot be taken back, so rows since then are counted apart.
-        metrics = {name: value for name, value in record.window.metrics.items() if name in record.logged}
-        if (late := rows.rows - metrics[names.ROWS]) > 0:
-            metrics[names.ROWS_LATE] = late
-    labelled = label_metrics(rows.summary, policy.reference)
-    metrics |= with_worst_classes(labelled, rows.summary, policy.reference) | correction.settling_metrics(
-        rows
-    )
-    verdict = Report(rows.summary, policy.reference).verdict if rows.labelled else None
-    window = replace(record.window, metrics=metrics, verdict=verdict)
-    return replace(record, window=window, digest=rows.fingerprint.digest, rows=rows.rows, last_row=rows.last)
-
-
-def _state_of(alarm_state: AlarmState, rows: WindowSummary, policy: WindowPolicy) -> WindowState:
-    for alarm in firing_alarms(alarm_state, policy.reference, policy.alarms) if rows.labelled else ():
-        if alarm.measure == "coverage" and alarm.segment is None:
-            return alarm.direction
-    unusable = rows.summary.counts.get("unpredictable", 0)
-    is_whole = unusable <= max(MOST_UNUSABLE * (rows.rows + unusable), 1)
-    return "ok" if is_whole and rows.labelled >= policy.min_labels else "insufficient"

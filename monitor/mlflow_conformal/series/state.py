@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, TypeAlias
 
+from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert, gravity
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.diagnosis.drift import Drift
@@ -20,6 +21,7 @@ from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, AlarmState, Shortfall, shortfall
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift
+from mlflow_conformal.stats.alarms.revisions import RecentCoverage
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
 
 BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
@@ -28,7 +30,7 @@ _LATELY = timedelta(days=7)
 
 Absence: TypeAlias = tuple[datetime, datetime]
 WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
-Status: TypeAlias = Literal["ok", "alert", "pending", "insufficient"]
+Status: TypeAlias = Literal["ok", "below_target", "alert", "pending", "insufficient"]
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,8 @@ class WindowRecord:
     closing, until the window settles. A backfill, or a near copy of another window, is no news of the
     present: like an excluded window it is logged, but ``excluded_from_alarms``. Under correction,
     ``thresholds`` are those in force at its start (none for calibration's), and ``broken`` are inputs that
-    keep it from moving them. It is ``replayed`` if it had ended before they were worked out.
+    keep it from moving them. It is ``replayed`` if it had ended before they were worked out. ``revisions``
+    counts how often logged figures were logged anew.
     """
 
     key: str
@@ -113,6 +116,11 @@ class WindowRecord:
     thresholds: tuple[float, ...] = ()
     replayed: bool = False
     broken: tuple[BrokenInput, ...] = ()
+    revisions: int = 0
+
+    @property
+    def labelled(self) -> int:
+        return int(self.window.metrics[names.ROWS_LABELLED])
 
 
 @dataclass(frozen=True)
@@ -186,13 +194,15 @@ class LedgerDay:
 
 @dataclass(frozen=True)
 class State:
-    """A series after some job. Only ``update_series`` makes one. But for ``keys``, it does not grow.
+    """A series after some job. Only ``advance`` makes one. But for ``keys``, it does not grow.
 
     On a calendar, a window's step is its number less ``origin``; otherwise it is its key's place in
     ``keys``. ``newest_row`` is the latest row's time, or without times, when it was first seen.
-    ``changed_at`` is the ``as_of`` of the last job that changed a window, and ``only_labels_since`` that of
-    the first to do so after the last new row. A log's rows in the spans ``[start, end)`` of ``absences``
-    were served by another version. ``inputs`` are digests of the latest inputs that were cut by count.
+    ``changed_at`` is the ``as_of`` of the last job that changed a window, ``rows_came_at`` of the last that
+    brought a newer row, and ``labels_came_at`` of the last that brought labels enough for a window. A log's
+    rows in the spans ``[start, end)`` of ``absences`` were served by another version. ``inputs`` are digests
+    of the latest inputs that were cut by count. ``first_unlabelled`` is the first step that has settled
+    without all its labels, and can still be revised.
     ``silences`` are those that the pages show, so that a job draws them again when one begins or ends.
     """
 
@@ -210,13 +220,20 @@ class State:
     alert_records: tuple[AlertRecord, ...] = ()
     findings: Findings = field(default_factory=Findings)
     absences: tuple[Absence, ...] = ()
-    only_labels_since: datetime | None = None
+    rows_came_at: datetime | None = None
+    labels_came_at: datetime | None = None
+    recent_coverage: RecentCoverage | None = None
+    first_unlabelled: int | None = None
     correction: Correction | None = None
     ledger_days: Mapping[str, LedgerDay] = field(default_factory=dict)
     label_delay_seconds: float = 0.0
     exclusions: tuple[Exclusion, ...] = ()
     silences: tuple[Control, ...] = ()
     reading: Reading | None = None
+
+    @property
+    def came_on_several_days(self) -> bool:
+        return (self.rows_came_at or self.started_at) - self.started_at >= timedelta(days=1)
 
     @property
     def alerts(self) -> tuple[Alert, ...]:
@@ -245,28 +262,15 @@ class State:
 
 
 @dataclass(frozen=True)
-class Untaken:
-    """What an input held that the windows could not take in.
-
-    ``late`` says how it differs from settled windows, which stay as they are. ``rows`` and ``labels`` count
-    what could not be merged into unsettled ones. ``skewed`` are the steps that only a class's missing labels
-    keep from settling.
-    """
-
-    late: Mapping[int, Difference]
-    rows: int
-    labels: int
-    skewed: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Update:
     """What one job makes of a series: all that is to be committed, and what to tell the job's caller.
 
     ``records`` holds every window that the job looked at, and ``summaries`` only those that changed.
     ``steps`` gives the step of each of the input's windows, by its slot and in time order; ``new`` are the
     steps that the series did not have. ``before`` is the state that the job began with. ``alarm_changes``
-    are those that the windows made, one after another, to the alerts.
+    are those that the windows made, one after another, to the alerts. The ``revised`` steps had settled, and
+    have taken in more. ``late`` says how the input differs from windows that are final, and ``skewed`` are
+    the steps that only a class's missing labels keep from settling.
     """
 
     state: State
@@ -274,16 +278,24 @@ class Update:
     records: Mapping[int, WindowRecord]
     summaries: Mapping[int, WindowSummary]
     points: tuple[Point, ...]
+    closed: tuple[int, ...]
     settled: tuple[int, ...]
     before: State | None
     steps: Mapping[int, int]
     new: frozenset[int]
-    untaken: Untaken
+    late: Mapping[int, Difference]
+    revised: tuple[int, ...]
+    skewed: tuple[int, ...]
     alarm_changes: tuple[AlertChange, ...] = ()
 
     @property
     def changes_nothing(self) -> bool:
         return not self.summaries and self.state == self.before
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it logs anything of a window that the alarms see."""
+        return not all(self.records[point.step].excluded_from_alarms for point in self.points)
 
     @property
     def new_alerts(self) -> list[AlertRecord]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert, AlertKind
 from mlflow_conformal.series import messages
 from mlflow_conformal.series.alert_records import AlertRecords, segment_of
@@ -12,13 +11,12 @@ from mlflow_conformal.series.correction import firing_model_drift
 from mlflow_conformal.series.figures import (
     Figure,
     Segment,
-    expected_of_mix,
     figure_of,
-    tally_of,
     worst_group,
 )
-from mlflow_conformal.series.period import RECENT_WINDOWS, Period, alarming, dates
-from mlflow_conformal.series.state import AlertRecord, State, WindowRecord
+from mlflow_conformal.series.period import Period, alarming, dates
+from mlflow_conformal.series.state import AlertRecord, State, Status, WindowRecord
+from mlflow_conformal.series.status import is_low, judged_period
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
@@ -27,6 +25,14 @@ from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, firing_alarms
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]
 _Alarms: TypeAlias = Mapping[tuple[AlertKind, Segment | None], FiringAlarm]
 
+# The word for each status, and its tone.
+STANDINGS: dict[Status, tuple[str, Tone]] = {
+    "alert": ("Alert", "critical"),
+    "below_target": ("Below target", "warning"),
+    "insufficient": ("Too little evidence", "waiting"),
+    "pending": ("Waiting for labels", "waiting"),
+    "ok": ("Healthy", "ok"),
+}
 _WINDOWS_SEARCHED = 64
 
 
@@ -77,22 +83,27 @@ class Verdict:
 def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Verdict:
     """Return the verdict on a ``state``, whose windows are in ``store``. It does not depend on the clock."""
     records = store.records(state.findings.steps, latest=_WINDOWS_SEARCHED)
-    period = _period(state, records, store.summary, policy)
+    period = judged_period(state, records, store.summary, policy)
     figures = _figures(period, state, policy)
-    word, tone = _standing(figures, period, state, policy)
-    sentence = _sentence(word, tone, figures, policy)
+    is_short = is_low(period, state, policy, surely=True) or bool(state.shortfall and not figures.provisional)
     if not state.firing:
-        worst = figures.worst if tone == "warning" and word != "Above target" else None
+        word, tone = _standing(period, state, policy)
+        figures = replace(figures, word=word, tone="warning" if is_short else tone)
+        if state.status == "ok":
+            records = store.records(range(period.windows[-1].step, max(records) + 1))
+        worst = figures.worst if is_short else None
         where = messages.worst_sentence(worst, policy) if worst else ""
-        return replace(figures, word=word, tone=tone, sentence=_joined(sentence, where), worst=worst)
+        return replace(
+            figures, sentence=_joined(_sentence(figures, period, records, policy), where), worst=worst
+        )
     alert, advice = state.firing[0], state.findings.advice if alarming(state.alert_records) else None
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
     # An alert about something else must not hide low coverage.
     also = ""
-    if tone == "warning" and figures.coverage and alert.kind == "model_drift":
+    if is_short and figures.coverage and alert.kind == "model_drift":
         also = messages.short_despite_correction(figures.coverage)
-    elif tone == "warning" and alert.kind not in ("coverage_under", "coverage_over"):
-        also = _measured(figures, policy)
+    elif is_short and alert.kind not in ("coverage_under", "coverage_over"):
+        also = _measured(figures, period, policy)
     return replace(
         figures,
         word=f"Alert ({alert.severity})",
@@ -118,35 +129,35 @@ def explained(
 
     def reworded(record: AlertRecord) -> AlertRecord:
         alert = record.alert
-        told = _told(alert, alarms.get((alert.kind, alert.segment)), period, state, policy)
+        told = _told(record, alarms.get((alert.kind, alert.segment)), period, state, policy)
         return replace(record, alert=replace(alert, message=_joined(told, advice.sentence if advice else "")))
 
     return tuple(reworded(each) if each in firing else each for each in state.alert_records)
 
 
-def _told(alert: Alert, alarm: FiringAlarm | None, period: Period, state: State, policy: WindowPolicy) -> str:
+def _told(
+    record: AlertRecord, alarm: FiringAlarm | None, period: Period, state: State, policy: WindowPolicy
+) -> str:
+    alert = record.alert
     if alarm is None:
         return alert.message
-    rows = {"coverage": period.served, "frozen_coverage": period.uncorrected}.get(alarm.measure)
-    figure = rows and figure_of(tally_of(rows, alert.segment, policy), alarm.expected)
-    if not figure:
-        return messages.alarm_message(alarm, alert.segment, alert.since, policy)
-    first = period.windows[0]
-    worst = _worst(period, state, policy) if (alert.kind, alert.segment) == ("coverage_under", None) else None
-    tolerance = state.alarm_settings.coverage_tolerance(policy.reference.alpha)
-    is_back = alarm.measure == "coverage" and abs(figure.coverage - figure.expected) < tolerance
-    return _joined(
-        messages.alarm_message(
-            replace(alarm, value=figure.coverage, low=figure.low, high=figure.high),
-            alert.segment,
-            alert.since,
-            policy,
-            from_the_start=first.step == alarm.onset_step,
-        ),
-        messages.source_sentence(figure.rows, dates(period.windows, policy)),
-        messages.RECOVERING if is_back else "",
-        messages.worst_sentence(worst, policy) if worst else "",
-    )
+    days = {"coverage": period.days, "frozen_coverage": period.uncorrected_days}.get(alarm.measure, [])
+    if not (figure := figure_of(days, alarm.expected, alert.segment, policy)):
+        return messages.alarm_message(alarm, alert, policy)
+    spelled, from_the_start = dates(period.windows, policy), period.windows[0].step == record.onset_step
+    sentences = [messages.alarm_message(alarm, alert, policy, figure, from_the_start=from_the_start)]
+    if alarm.only_budget:
+        sentences.append(messages.coverage_sentence(figure, spelled, provisional=False))
+    else:
+        sentences.append(messages.source_sentence(figure.rows, spelled))
+        tolerance = state.alarm_settings.coverage_tolerance(policy.reference.alpha)
+        if alarm.budget:
+            sentences.append(messages.budget_sentence(alarm.budget, policy))
+        elif alarm.measure == "coverage" and abs(figure.coverage - figure.expected) < tolerance:
+            sentences.append(messages.RECOVERING)
+    if (alert.kind, alert.segment) == ("coverage_under", None) and (worst := _worst(period, state, policy)):
+        sentences.append(messages.worst_sentence(worst, policy))
+    return _joined(*sentences)
 
 
 def _alarms(state: State, policy: WindowPolicy) -> _Alarms:
@@ -155,47 +166,6 @@ def _alarms(state: State, policy: WindowPolicy) -> _Alarms:
         *firing_model_drift(state.correction, policy.reference.alpha),
     )
     return {(each.kind, segment_of(each, policy)): each for each in firing}
-
-
-def _period(
-    state: State,
-    records: Mapping[int, WindowRecord],
-    summary_of: Callable[[int], WindowSummary],
-    policy: WindowPolicy,
-) -> Period:
-    """Return the latest settled windows, unless pending ones are all there is, or show a fall."""
-    steps = list(state.findings.steps)
-    kinds = {each.alert.kind for each in alarming(state.alert_records)}
-    if kinds & {"coverage_under", "coverage_over", "model_drift"}:
-        return Period.of(steps, records, summary_of)
-    ended = (step + 1 for step in steps if records[step].window.state in ("under", "over"))
-    first = state.shortfall.first_step if state.shortfall else max(ended, default=None)
-    steps = [step for step in steps if first is None or step >= first] or steps[-1:]
-    settled = Period.of(steps, records, summary_of)
-    if _is_low(settled, state, policy, surely=True):
-        return settled
-    labels = {
-        step: each.window.metrics.get(names.ROWS_LABELLED, 0)
-        for step, each in sorted(records.items())
-        if each.closed
-        and not (each.window.settled or each.excluded_from_alarms)
-        and step > min(steps or [step - 1])
-    }
-    waiting = [step for step, count in labels.items() if count >= policy.min_labels]
-    waiting = waiting or [step for step, count in labels.items() if count]
-    pending = Period.of(waiting[-RECENT_WINDOWS:], records, summary_of)
-    is_news = state.status == "pending" or not settled.served.total.labelled
-    return pending if waiting and (is_news or _is_low(pending, state, policy, surely=True)) else settled
-
-
-def _is_low(period: Period, state: State, policy: WindowPolicy, *, surely: bool) -> bool:
-    """Whether coverage is short by more than the tolerance; if ``surely``, by more than chance as well."""
-    total, alpha = period.served.total, policy.reference.alpha
-    if total.coverage is None:
-        return False
-    expected = 1 - alpha if period.windows[0].settled else expected_of_mix(period.served, policy)
-    floor = round(expected - state.alarm_settings.coverage_tolerance(alpha), 12)
-    return total.coverage < floor and (not surely or total.interval[1] < expected)
 
 
 def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
@@ -213,7 +183,7 @@ def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
         end=last.end.isoformat() if last.end else None,
         steps=tuple(each.step for each in period.windows),
         provisional=not first.settled,
-        coverage=figure_of(served.total, round(1 - policy.reference.alpha, 12)),
+        coverage=figure_of(period.days, round(1 - policy.reference.alpha, 12), None, policy),
         worst=_worst(period, state, policy),
         uncorrected=frozen.total.coverage if frozen else None,
         width_ratio=served.width.mean / frozen.width.mean if frozen and comparable else None,
@@ -223,49 +193,47 @@ def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
 def _worst(period: Period, state: State, policy: WindowPolicy) -> Figure | None:
     alerted = {key: each.expected for (_, key), each in _alarms(state, policy).items() if key}
     if state.firing and (leading := state.firing[0].segment) in alerted:
-        return figure_of(tally_of(period.served, leading, policy), alerted[leading], leading)
-    return worst_group(period.served, alerted, policy)
+        return figure_of(period.days, alerted[leading], leading, policy)
+    return worst_group(period, alerted, policy)
 
 
-def _standing(figures: Verdict, period: Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
-    """Return what the figures alone say. They must bear out "Healthy", and not merely fail to refute it."""
-    is_short = _is_low(period, state, policy, surely=True)
-    if figures.provisional:
-        return "Waiting for labels", "warning" if is_short else "waiting"
-    if is_short or state.shortfall:
-        return "Below target", "warning"
-    if state.status == "pending":
-        return "Waiting for labels", "waiting"
-    if state.status == "insufficient" or not figures.coverage or _is_low(period, state, policy, surely=False):
-        return "Too little evidence", "waiting"
-    if figures.coverage.low > healthy_band(policy.reference, state.alarm_settings)[1]:
+def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
+    top = healthy_band(policy.reference, state.alarm_settings)[1]
+    if state.status == "ok" and period.served.total.interval[0] > top:
         return "Above target", "waiting"
-    return "Healthy", "ok"
+    return STANDINGS[state.status]
 
 
-def _sentence(word: str, tone: Tone, figures: Verdict, policy: WindowPolicy) -> str:
+def _sentence(
+    figures: Verdict, period: Period, records: Mapping[int, WindowRecord], policy: WindowPolicy
+) -> str:
     opening, closing = {
         "Healthy": ("is healthy", ""),
-        "Below target": (
-            "is below its target",
-            "No alert fires until the alarm is sure that this will last.",
-        ),
+        "Below target": ("is below its target", "An alert fires if this lasts."),
         "Above target": ("is above its target", "Its predictions are wider than they need to be."),
         "Waiting for labels": ("is waiting for labels, or for a window to end", ""),
         "Too little evidence": ("has too few recent labelled rows to judge", ""),
-    }[word]
-    if figures.provisional:
-        opening = "is waiting for labels" + ", and so far its coverage is too low" * (tone == "warning")
+    }[figures.word]
+    if figures.word in ("Healthy", "Above target"):
+        last = period.windows[-1]
+        opening += f" up to {messages.end_of(last.at, policy.timezone)}" if last.end else ""
+        later = [each for step, each in records.items() if step > last.step and not each.excluded_from_alarms]
+        closing = _joined(closing, messages.waiting_sentence(later))
+    elif figures.provisional:
+        if figures.word == "Waiting for labels":
+            opening = "is waiting for labels"
+        opening += ", and so far its coverage is too low" * (figures.tone == "warning")
         closing = "No alert can fire on these windows until they settle."
     unknown = "Its latest settled windows have no labels." if figures.steps else "No window has settled yet."
-    return _joined(f"{policy.title} {opening}.", _measured(figures, policy) or unknown, closing)
+    return _joined(f"{policy.title} {opening}.", _measured(figures, period, policy) or unknown, closing)
 
 
-def _measured(figures: Verdict, policy: WindowPolicy) -> str:
+def _measured(figures: Verdict, period: Period, policy: WindowPolicy) -> str:
     if not (figures.coverage and figures.period):
         return ""
     return _joined(
         messages.coverage_sentence(figures.coverage, figures.period, provisional=figures.provisional),
+        "" if figures.provisional else messages.unlabelled_sentence(period.served.total, policy),
         messages.correction_sentence(figures.uncorrected, figures.width_ratio, policy),
     )
 

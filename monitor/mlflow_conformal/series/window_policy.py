@@ -1,7 +1,6 @@
-"""When a window closes and settles, and what a series' status is."""
+"""When a window closes and settles, and for how long it can be revised."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
@@ -13,10 +12,13 @@ from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.exclusions import Exclusion
-from mlflow_conformal.series.state import SeriesDefinition, State, Status, Window, WindowRecord
+from mlflow_conformal.series.state import SeriesDefinition, State, Window, WindowRecord
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import DAYS, steps_in
+from mlflow_conformal.stats.alarms.revisions import CoverageJudge
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity, sensitivity
 from mlflow_conformal.stats.conformal.adaptive import Adapter
+from mlflow_conformal.stats.metrics.labelling import MIN_LABEL_SHARE, scarce_classes, unlabelled_classes
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
@@ -26,6 +28,8 @@ NEARLY_ALL = 0.9
 # Past this share of rows that cannot be used, the rest may no longer speak for all.
 MOST_UNUSABLE = 0.05
 _IDLE_WINDOWS = 3
+# Longer than a holiday, or than the wait for a weekly export.
+_LONGEST_PAUSE = timedelta(days=10)
 _IDLE_WITHOUT_CALENDAR = timedelta(days=7)
 
 
@@ -49,7 +53,7 @@ class WindowPolicy:
     label_delay: timedelta | None = None
     max_silence: timedelta | None = None
     min_labels: int = 20
-    min_label_share: float = 0.5
+    min_label_share: float = MIN_LABEL_SHARE
     watch_classes: bool = False
     alarms: AlarmSettings = field(default_factory=AlarmSettings)
     calibration: Calibration | None = None
@@ -65,6 +69,23 @@ class WindowPolicy:
     @property
     def timezone(self) -> str:
         return self.definition.timezone
+
+    @property
+    def step_days(self) -> float:
+        """The usual days from one step to the next. Off the calendar, a window counts as a day."""
+        return self.calendar.length / timedelta(days=1) if self.calendar else 1.0
+
+    @property
+    def revisable_steps(self) -> int:
+        """How far behind the newest window one can still take in rows and labels after it has settled."""
+        delay = self.label_delay / timedelta(days=1) if self.label_delay and self.calendar else 0
+        return steps_in(max(DAYS, delay), self.step_days)
+
+    @property
+    def coverage_judge(self) -> CoverageJudge:
+        return CoverageJudge(
+            self.reference, self.alarms, self.step_days, self.calendar is not None, self.revisable_steps
+        )
 
     @property
     def adapter(self) -> Adapter:
@@ -118,32 +139,25 @@ class WindowPolicy:
         window = record.window
         if window.settled or not record.closed:
             return not window.settled and self.has_closed(window)
-        return self.settles(window, record.rows, int(window.metrics[names.ROWS_LABELLED]), in_input=False)
+        return self.settles(window, record.rows, record.labelled, in_input=False)
 
     def awaits_a_class(self, window: Window, summary: Summary) -> bool:
         """Whether a window that could settle seems to lack the labels of one class, and so would mislead."""
         before, total = self.reference.summary, summary.total
-        for name, tally in before.by_class.items():
-            share = tally.labelled / before.total.labelled
-            found = summary.by_class.get(name, Tally()).labelled
-            if self.label_delay is None:
-                # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
-                waits = _is_missing(found, share, total)
-            elif not self.is_due(window):
-                # Where rows appear only once they are labelled, a window is complete at every stage.
-                still_growing = names.ROWS_LATE in window.metrics
-                waits = _is_short(found, share, total.labelled, 0.05 if still_growing else 0.5)
-            else:
-                # Labels that were sampled at random keep their mix. An outage of one class's does not.
-                grave = not found or total.labelled < self.min_label_share * total.rows
-                skewed = _is_short(found, share, total.labelled, 0.5)
-                waits = grave and skewed and _is_missing(found, share, total)
-            if waits:
-                return True
-        return False
+        if self.label_delay is None:
+            # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
+            return bool(unlabelled_classes(before, summary))
+        if not self.is_due(window):
+            # Where rows appear only once they are labelled, a window is complete at every stage.
+            return bool(scarce_classes(before, summary, 0.05 if names.ROWS_LATE in window.metrics else 0.5))
+        # Labels that were sampled at random keep their mix. An outage of one class's does not.
+        lacking = unlabelled_classes(before, summary) & scarce_classes(before, summary, 0.5)
+        if total.labelled < self.min_label_share * total.rows:
+            return bool(lacking)
+        return any(not summary.by_class.get(name, Tally()).labelled for name in lacking)
 
-    def sensitivity(self, state: State, latest: Sequence[Window], total: int) -> Sensitivity | None:
-        """Return the smallest fall that ``total`` windows like the ``latest`` can expect to see."""
+    def sensitivity(self, state: State, latest: Sequence[Window]) -> Sensitivity | None:
+        """Return the smallest fall that windows like the ``latest`` can expect to see."""
         settled = [window for window in latest if window.settled and not window.excluded][-30:]
         counts = [
             each.metrics.get(names.ROWS_EFFECTIVE, each.metrics[names.ROWS_LABELLED]) for each in settled
@@ -155,8 +169,8 @@ class WindowPolicy:
             self.reference,
             state.alarm_settings,
             rows_per_window=median(counts),
-            windows_seen=total,
             days=days,
+            length=self.step_days,
             watch=state.alarm_state.coverage,
         )
 
@@ -166,56 +180,23 @@ class WindowPolicy:
         usual = _IDLE_WINDOWS * self.calendar.length if self.calendar else _IDLE_WITHOUT_CALENDAR
         return usual if self.max_silence is None else max(self.max_silence, usual)
 
+    @property
+    def longest_pause(self) -> timedelta:
+        """How long a running series may go without new rows or labels, where no option says."""
+        return max(_LONGEST_PAUSE, _IDLE_WINDOWS * self.calendar.length if self.calendar else timedelta())
 
-def _is_short(found: int, share: float, rows: int, by: float) -> bool:
-    """Whether a class falls short of its ``share`` of some rows by a part ``by``, and by more than chance."""
-    expected = share * rows
-    return expected - found > max(by * expected, 3 * math.sqrt(expected * (1 - share)))
+    def is_running(self, state: State) -> bool:
+        """Whether a series follows a feed: its rows were fresh when they came, or came on several days."""
+        if self.only_settles or state.rows_came_at is None or state.newest_row is None:
+            return False
+        were_fresh = state.definition.timed and state.rows_came_at - state.newest_row <= self.idle_limit
+        return were_fresh or state.came_on_several_days
 
-
-def _is_missing(found: int, share: float, total: Tally) -> bool:
-    """Whether a class is far short, and the rows without a label could make up for much of that."""
-    lacking = share * total.rows - found
-    return _is_short(found, share, total.rows, 0.5) and total.rows - total.labelled > lacking / 2
+    def idle_for(self, state: State) -> timedelta:
+        """Return how long jobs have found no new row. Labels go on arriving after a feed has died."""
+        came = state.rows_came_at if state.came_on_several_days else None
+        return self.as_of - (came or state.changed_at)
 
 
 def label_share(record: WindowRecord) -> float:
-    return record.window.metrics[names.ROWS_LABELLED] / record.rows
-
-
-def idle_for(state: State, policy: WindowPolicy) -> timedelta:
-    """Return how long jobs have found no new row. Labels go on arriving after a feed has died."""
-    return policy.as_of - (state.only_labels_since or state.changed_at)
-
-
-def is_idle(state: State, policy: WindowPolicy) -> bool:
-    return idle_for(state, policy) > policy.idle_limit
-
-
-def judge_status(
-    state: State, records: Iterable[WindowRecord], policy: WindowPolicy, *, had_rows: bool
-) -> Status:
-    """Return ``ok`` only while the latest window that could be judged was healthy, and news keeps coming."""
-    if state.firing:
-        return "alert"
-    if not had_rows:
-        return "insufficient"
-    closed = (
-        each.window
-        for each in records
-        if each.closed and (each.window.excluded or not each.excluded_from_alarms)
-    )
-    newest_excluded = None
-    for window in sorted(closed, key=lambda each: each.step, reverse=True):
-        if window.state == "excluded" and window.metrics[names.ROWS_LABELLED] >= policy.min_labels:
-            # Its rows and labels came, so the window before may speak for it, though not for long.
-            newest_excluded = newest_excluded or window.at
-        elif window.settled:
-            is_current = (newest_excluded or window.at) - window.at <= policy.idle_limit
-            return (
-                "ok" if window.state == "ok" and is_current and not is_idle(state, policy) else "insufficient"
-            )
-        # Within a declared delay, pending is the normal state of the newest windows.
-        elif policy.label_delay is None or policy.is_due(window):
-            return "pending"
-    return "insufficient" if newest_excluded else "pending"
+    return record.labelled / record.rows

@@ -134,35 +134,24 @@ class Arrival:
         return self if earlier.last and later.first and earlier.last <= time < later.first else None
 
 
-@dataclass(frozen=True)
-class Extension:
-    """An unsettled window after an input, with the rows and labels that could not be taken in."""
+def extend(stored: WindowSummary, arrival: Arrival) -> WindowSummary | None:
+    """Return a window with an input in it, each row and label once; None if no summary could hold both.
 
-    rows: WindowSummary
-    unmerged_rows: int = 0
-    withdrawn_labels: int = 0
-
-
-def extend(stored: WindowSummary, arrival: Arrival) -> Extension:
-    """Take an input into an unsettled window, counting each row once.
-
-    The input may repeat all that was seen, part of it or none of it. Only summaries are kept, so where it
-    repeats some rows and adds others in the same span of time, the larger of the two stands.
+    Only summaries are kept, so of the rows up to the last one seen, the input must hold all that was seen,
+    nothing that was not, or nothing that was.
     """
     earlier, later = arrival.earlier, arrival.later
-    if not earlier.rows:
-        return Extension(stored + later)
+    if not earlier.rows or earlier.agrees_with(stored):
+        return stored + later
     difference = compare(stored.fingerprint, earlier.fingerprint)
-    if not difference.absent or _rewritten(stored, earlier):
-        withdrawn = max(stored.labelled - earlier.labelled, 0)
-        # Without labels to go by, a rewrite is only the likelier reading.
-        doubtful = 0 if stored.labelled else difference.absent
-        return Extension((stored if withdrawn else earlier) + later, doubtful, withdrawn)
+    lacks_labels = difference.unlabelled or earlier.labelled < stored.labelled
+    if difference.absent and _rewritten(stored, earlier):
+        return (stored if lacks_labels else earlier) + later
+    if not (difference.absent or lacks_labels):
+        return earlier + later
     if difference.new >= earlier.rows:
-        return Extension(stored + earlier + later)
-    if earlier.rows >= stored.rows:
-        return Extension(earlier + later, unmerged_rows=difference.absent)
-    return Extension(stored + later, unmerged_rows=difference.new + difference.unchecked)
+        return stored + earlier + later
+    return None if difference.new or difference.relabelled else stored + later
 
 
 def _rewritten(stored: WindowSummary, again: WindowSummary) -> bool:

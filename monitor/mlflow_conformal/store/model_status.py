@@ -25,6 +25,7 @@ WORDS = {
     "alert": "Alert",
     "missing": "History missing",
     "stopped": "Monitor stopped",
+    "below_target": "Below target",
     "unmonitored": "Not monitored",
     "insufficient": "Too little evidence",
     "pending": "Waiting for labels",

@@ -19,12 +19,13 @@ from mlflow_conformal.series import controls, exclusions, fingerprint, outbox, s
 from mlflow_conformal.stats.alarms import (
     alarm_state,
     baselines,
+    budget,
     calm,
     coverage,
-    detector,
     model_drift,
     pooling,
     probabilities,
+    revisions,
     segments,
     settings,
     width,
@@ -37,17 +38,14 @@ from mlflow_conformal.stored import Document, Stored, field
 # The alarms.
 
 
-class AlarmSettings(Stored, of=settings.AlarmSettings):
+class AlarmSettings(Stored, of=settings.AlarmSettings, dropped=("alarm",)):
     tolerance: float | None
     width_tolerance: float
     brier_tolerance: float
     false_alarm: float
-    alarm: Literal["calm", "strict"] = field(version=2, absent="strict")
 
 
-class Detector(Stored, of=detector.Detector):
-    age: int
-    wealth: tuple[float, ...]
+class Detector(Stored, of=calm.Detector, dropped=("age", "wealth")):
     run: float
     onset_step: int
     fired_step: int | None
@@ -64,13 +62,26 @@ class CalmState(Stored, of=calm.CalmState):
     recovered: float
 
 
-class CoverageAlarm(Stored, of=coverage.CoverageWatch):
+class Budget(Stored, of=budget.Budget):
+    windows: tuple[budget.Counts, ...]
+    steps: int
+    limit: float
+    recovery: float
+    severity: alerts.Severity | None
+
+
+class CoverageAlarm(Stored, of=coverage.CoverageWatch, dropped=("lasting",)):
     under: Detector
     over: Detector
-    lasting: Detector
     critical: bool
     calm: CalmState | None = field(version=2)
     short: Detector | None = field(version=2)
+    budget: Budget = field(version=3, absent=budget.Budget())
+
+
+class RecentCoverage(Stored, of=revisions.RecentCoverage):
+    before: CoverageAlarm
+    windows: tuple[budget.Counts, ...]
 
 
 class WidthAlarm(Stored, of=width.WidthWatch):
@@ -91,20 +102,18 @@ class ProbabilityAlarm(Stored, of=probabilities.ProbabilityWatch):
     pattern: tuple[float, ...] = field(version=2, absent=())
 
 
-class Baseline(Stored, of=baselines.Baseline):
+class Baseline(Stored, of=baselines.Baseline, dropped=("worth",)):
     rows: int
     covered: int
-    worth: float
     expected: float
     ready: bool
 
 
-class Segment(Stored, of=segments.Segment):
+class Segment(Stored, of=segments.Segment, dropped=("lasting",)):
     key: tuple[str, str]
     share: float
     baseline: Baseline
     under: Detector
-    lasting: Detector
     critical: bool
     absence: float
     calm: CalmState | None = field(version=2)
@@ -310,7 +319,7 @@ class State(Stored, of=entries.Snapshot):
     shape: Definition = field("definition")
     started_at: datetime
     changed_at: datetime
-    status: Literal["ok", "alert", "pending", "insufficient"]
+    status: Literal["ok", "below_target", "alert", "pending", "insufficient"]
     newest_row: datetime | None
     held_back: int
     inputs: tuple[str, ...]
@@ -325,7 +334,10 @@ class State(Stored, of=entries.Snapshot):
     lease: Lease | None
     tenure: int
     absences: tuple[tuple[datetime, datetime], ...]
-    only_labels_since: datetime | None
+    rows_came_at: datetime | None = field(version=3)
+    labels_came_at: datetime | None = field(version=3)
+    recent_coverage: RecentCoverage | None = field(version=3)
+    first_unlabelled: int | None = field(version=3)
     correction: Correction | None = field(version=2)
     ledger_days: dict[str, LedgerDay] = field(version=2, absent={})
     label_delay_seconds: float = field(version=2, absent=0.0)
@@ -390,6 +402,7 @@ class WindowRecord(Stored, of=state.WindowRecord):
     thresholds: tuple[float, ...] = field(version=2, absent=())
     replayed: bool = field(version=2, absent=False)
     broken: tuple[BrokenInput, ...] = field(version=2, absent=())
+    revisions: int = field(version=3, absent=0)
 
 
 class Page(Stored, of=entries.Page):

@@ -9,19 +9,22 @@ from mlflow_conformal import InputError
 from mlflow_conformal.stats import coverage_alarm
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, shortfall, watch_labels
 from mlflow_conformal.stats.alarms.belief import FINE, log_likelihood, scale_of
-from mlflow_conformal.stats.alarms.coverage import coverage_rule
+from mlflow_conformal.stats.alarms.calm import Detector
+from mlflow_conformal.stats.alarms.clustering import day_correlation
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule
 from mlflow_conformal.stats.alarms.daily import daily_figures
+from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.stats.reference import DailyFigures
 from tests.support import alarm_streams as sim
 from tests.support.alarm_streams import (
-    CALM,
-    STRICT,
+    DEFAULTS,
     Classifier,
     counted,
     delay,
     promise,
     segmented,
+    spells,
     width_summary,
 )
 
@@ -36,7 +39,7 @@ def rng():
 
 
 def follow(windows, reference, **keywords):
-    return list(sim.follow(windows, reference, CALM, **keywords))
+    return list(sim.follow(windows, reference, DEFAULTS, **keywords))
 
 
 def windows_of(covered, rows=500):
@@ -44,18 +47,14 @@ def windows_of(covered, rows=500):
 
 
 def states(covered, rows=500, **keywords):
-    given = {"alpha": 0.1, "n_calibration": 2000, "alarm": "calm", **keywords}
+    given = {"alpha": 0.1, "n_calibration": 2000, **keywords}
     return coverage_alarm(covered, np.broadcast_to(rows, len(covered)), **given)
 
 
-def spells(firing):
-    return list(dict.fromkeys((each.kind, each.segment, each.fired_step) for now in firing for each in now))
-
-
-def watches(covered, reference, alarms):
+def watches(covered, reference):
     watch = AlarmState()
-    for step, (summary, settings) in enumerate(zip(windows_of(covered), alarms, strict=False)):
-        yield (watch := watch_labels(watch, summary, reference, settings, step=step, days=1.0))
+    for step, summary in enumerate(windows_of(covered)):
+        yield (watch := watch_labels(watch, summary, reference, DEFAULTS, step=step, days=1.0))
 
 
 def test_the_likelihood_is_a_mixture_of_beta_binomials():
@@ -93,11 +92,11 @@ def test_a_bad_day_alerts_only_where_days_are_steady():
 
 def test_a_model_of_an_earlier_release_knows_its_swings_by_their_bound():
     def swing(reference):
-        return float((coverage_rule(reference, CALM).swings * np.log(FINE.correlation)).sum())
+        return float((coverage_rule(reference, DEFAULTS).swings * np.log(FINE.correlation)).sum())
 
     for daily in (STEADY, SWINGING):
         missed = np.arange(100) >= np.array(daily.by_day.covered)[:, None]
-        bound, volume = sim.day_correlation(missed.ravel(), np.repeat(np.arange(20), 100))
+        bound, volume = day_correlation(missed.ravel(), np.repeat(np.arange(20), 100))
         earlier = promise(day_correlation=bound, rows_per_day=volume)
         assert swing(earlier) == pytest.approx(swing(daily), abs=0.5)
         assert bool(follow(windows_of([375]), earlier)[0]) == (daily is STEADY)
@@ -105,12 +104,11 @@ def test_a_model_of_an_earlier_release_knows_its_swings_by_their_bound():
 
 def test_swings_that_calibration_did_not_show_are_learnt():
     assert not any(follow(windows_of(ROUGH_DAYS * 20), promise()))
-    assert len(spells(sim.follow(windows_of(ROUGH_DAYS * 20), promise()))) > 5
 
 
 def test_a_lasting_fall_among_swings_is_one_alert_from_its_onset_to_its_end():
     fallen = [each - 75 for each in ROUGH_DAYS]
-    firing = follow(windows_of(ROUGH_DAYS * 5 + fallen * 10 + ROUGH_DAYS * 4), SWINGING)
+    firing = follow(windows_of(ROUGH_DAYS * 5 + fallen * 10 + ROUGH_DAYS * 5), SWINGING)
     [alarm] = firing[119]
     assert len(spells(firing)) == 1 and 40 < alarm.fired_step < 60 and not firing[-1]
     assert (alarm.severity, alarm.onset_step) == ("critical", pytest.approx(40, abs=2))
@@ -163,7 +161,7 @@ def test_a_fall_is_seen_on_about_the_same_day_whatever_the_window(days):
 
 @pytest.mark.parametrize("days", [1 / 24, 1.0, 7.0, 31.0, None])
 def test_an_alert_lasts_as_long_as_its_fall_whatever_the_window(days):
-    firing = follow(windows_of([250, 200, 300] * 20 + [450] * 200), STEADY, days=days)
+    firing = follow(windows_of([250, 200, 300] * 20 + [450] * 700), STEADY, days=days)
     assert len(spells(firing)) == 1 and all(firing[20:60]) and not firing[-1]
 
 
@@ -181,49 +179,39 @@ def test_windows_of_one_row_add_up():
     assert 1 < states([0] * 20, 1).index("under") < 8
 
 
-@pytest.mark.parametrize("order", [(STRICT, CALM), (CALM, STRICT)])
-@pytest.mark.parametrize("switch", [5, 21, 30, 40])
-def test_switching_the_rule_neither_loses_nor_repeats_an_alert(order, switch):
-    alarms = [order[0]] * switch + [order[1]] * 60
-    folded = watches([450] * 20 + [400] * 20 + [450] * 10, STEADY, alarms)
-    firing = [firing_alarms(each, STEADY, CALM) for each in folded]
-    assert len(spells(firing)) == 1 and all(firing[21:40]) and not firing[-1]
-
-
-def test_a_strict_warning_stays_one_until_the_calm_rule_is_sure_or_it_ends():
-    reference = replace(SWINGING, day_correlation=0.06, rows_per_day=100.0)
-
+def test_a_warning_that_was_stored_without_a_belief_stays_one_until_the_rule_is_sure_or_it_ends():
     def severities(covered):
-        folded = watches([375, *covered], reference, [STRICT] + [CALM] * 99)
-        firing = (firing_alarms(each, reference, CALM) for each in folded)
-        return [name for name, _ in groupby(now[0].severity if now else None for now in firing)]
+        watch = AlarmState(CoverageWatch(Detector(fired_step=0, seen=Moments(500, 0.75))))
+        for step, summary in enumerate(windows_of(covered), 1):
+            watch = watch_labels(watch, summary, SWINGING, DEFAULTS, step=step, days=1.0)
+            yield next((each.severity for each in firing_alarms(watch, SWINGING, DEFAULTS)), None)
 
-    assert severities(ROUGH_DAYS * 4) == ["warning", None]
-    assert severities([each - 75 for each in ROUGH_DAYS] * 4) == ["warning", "critical"]
+    assert [name for name, _ in groupby(severities(ROUGH_DAYS * 4))] == ["warning", None]
+    fallen = [each - 75 for each in ROUGH_DAYS] * 4
+    assert [name for name, _ in groupby(severities(fallen))] == ["warning", "critical"]
 
 
 def test_a_shortfall_shows_until_an_alert_takes_over():
     fallen = [each - 60 for each in ROUGH_DAYS]
-    folded = list(watches([460] * 3 + fallen[1:] + fallen * 10, SWINGING, [CALM] * 99))
-    fired = delay(each.coverage.under.firing for each in folded) - 1
-    found = [shortfall(each, 0.1, CALM) for each in folded]
+    folded = list(watches([460] * 3 + fallen[1:] + fallen * 10, SWINGING))
+    fired = delay(each.coverage.direction for each in folded) - 1
+    found = [shortfall(each, 0.1, DEFAULTS) for each in folded]
     assert fired > 6 and all(found[3:fired]) and not any(found[:3] + found[fired:])
     assert (found[4].coverage, found[4].rows, found[4].first_step, found[4].target) == (0.755, 1000, 3, 0.9)
     assert (found[4].low, found[4].high) == pytest.approx((0.7271, 0.7814), abs=1e-4)
 
 
-@pytest.mark.parametrize("alarms", [CALM, STRICT])
 @pytest.mark.parametrize(
     ("covered", "short"), [([430], True), ([437], False), ([442] * 50, False), ([430, 460], False)]
 )
-def test_a_shortfall_is_beyond_both_the_tolerance_and_chance(alarms, covered, short):
-    *_, watch = watches(covered, STEADY, [alarms] * 50)
-    assert bool(shortfall(watch, 0.1, alarms)) == short
+def test_a_shortfall_is_beyond_both_the_tolerance_and_chance(covered, short):
+    *_, watch = watches(covered, STEADY)
+    assert bool(shortfall(watch, 0.1, DEFAULTS)) == short
 
 
 def test_a_shortfall_ends_soon_after_a_long_one():
-    folded = watches([each - 25 for each in ROUGH_DAYS] * 4 + [455] * 12, SWINGING, [CALM] * 99)
-    found = [shortfall(each, 0.1, CALM) for each in folded]
+    folded = watches([each - 20 for each in ROUGH_DAYS] * 4 + [455] * 12, SWINGING)
+    found = [shortfall(each, 0.1, DEFAULTS) for each in folded]
     assert found[31].rows > 10_000 and not found[-1]
 
 
@@ -248,8 +236,8 @@ def test_segments_that_only_share_a_fall_stay_silent(scale):
     healthy, fallen = (
         segmented(EU=(100 * scale, hit * scale), US=(900 * scale, 9 * hit * scale)) for hit in (90, 70)
     )
-    firing = follow([healthy] * 20 + [fallen] * 40 + [healthy] * 20, REGIONS)
-    assert [segment for _, segment, _ in spells(firing)] == [None]
+    firing = follow([healthy] * 20 + [fallen] * 40 + [healthy] * 30, REGIONS)
+    assert [segment for _, segment in spells(firing)] == [None]
 
 
 def test_the_segment_behind_an_overall_fall_is_named():
@@ -278,7 +266,6 @@ def test_wide_weekends_are_no_drift_once_calibration_has_seen_them():
     daily = DailyFigures((500,) * 21, (450,) * 21, width=tuple(each.width.mean for each in windows))
     reference = promise(10_500, sum(windows[1:], windows[0]), by_day=daily)
     assert not any(follow(windows * 5, reference))
-    assert len(spells(sim.follow(windows * 5, reference))) > 5
 
 
 @pytest.mark.parametrize("rows", [1, 50, 500])
@@ -328,7 +315,6 @@ def test_daily_figures_are_those_of_each_days_rows(rng):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"alarm": "quiet"}, "alarm must be 'calm' or 'strict', got 'quiet'"),
         ({"calibration_counts": [90, 91, 92]}, "calibration_counts must be a pair"),
         ({"calibration_counts": 5}, "calibration_counts must be a pair"),
         ({"calibration_counts": ([100], [90])}, "calibration_counts .* 100 of 90"),

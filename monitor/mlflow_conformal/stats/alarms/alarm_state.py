@@ -78,9 +78,10 @@ def watch_labels(
     *,
     step: int,
     days: float | None,
+    length: float = 1.0,
     watch_classes: bool = False,
 ) -> AlarmState:
-    """Take in a window that has settled, whose rows span ``days`` (1/24 for an hour; None if unknown)."""
+    """Take in a window that has settled, whose rows span ``days``. A step is ``length`` days long."""
     if not summary.total.labelled:
         return watch
     tallies = segment_tallies(summary, classes=watch_classes or reference.owed_by_class)
@@ -95,7 +96,7 @@ def watch_labels(
         tallies = {
             key: each.counted(calibrated_tally(key, reference).clumping) for key, each in tallies.items()
         }
-    coverage = watch_coverage(watch.coverage, total, reference, settings, step=step, days=days)
+    coverage = watch_coverage(watch.coverage, total, reference, settings, step=step, days=days, length=length)
     window = SegmentWindow(tallies, total, coverage.under.firing, step, days, weighted=pool is not None)
     return AlarmState(
         coverage,

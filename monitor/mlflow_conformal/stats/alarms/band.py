@@ -4,7 +4,6 @@ from functools import lru_cache
 
 from scipy.special import betaincinv
 
-from mlflow_conformal.stats.alarms.clustering import calibration_effect
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
 from mlflow_conformal.stats.reference import Reference
@@ -16,22 +15,13 @@ def expected_coverage(reference: Reference) -> float:
     return round(1 - reference.alpha, 12) if reference.guaranteed or measured is None else measured
 
 
+@lru_cache(maxsize=64)
 def healthy_band(reference: Reference, settings: AlarmSettings) -> tuple[float, float]:
     """Return the wider of the tolerance and the range that the luck of the calibration set allows.
 
     Given its calibration set, a model's coverage is Beta(k, n + 1 - k). It lies outside the band with
     probability ``false_alarm / 2`` at most. Ties at the threshold raise the top by their share.
     """
-    return _band(reference, settings, 1.0)
-
-
-def swing_band(reference: Reference, settings: AlarmSettings) -> tuple[float, float]:
-    """Return the healthy band, given that calibration rows of one day moved together."""
-    return _band(reference, settings, calibration_effect(reference, 1.0))
-
-
-@lru_cache(maxsize=64)
-def _band(reference: Reference, settings: AlarmSettings, effect: float) -> tuple[float, float]:
     centre, tolerance = expected_coverage(reference), settings.coverage_tolerance(reference.alpha)
     tail, total = settings.false_alarm / 4, reference.summary.total
     if reference.guaranteed or not total.labelled:
@@ -46,7 +36,7 @@ def _band(reference: Reference, settings: AlarmSettings, effect: float) -> tuple
         missed = total.labelled - total.covered
         lowest, highest = (total.covered, missed + 1), (total.covered + 1, missed)
         ties = 0.0  # They are part of the measured coverage.
-    low = float(betaincinv(lowest[0] / effect, lowest[1] / effect, tail)) if all(lowest) else 0.0
-    high = float(betaincinv(highest[0] / effect, highest[1] / effect, 1 - tail)) if all(highest) else 1.0
+    low = float(betaincinv(*lowest, tail)) if all(lowest) else 0.0
+    high = float(betaincinv(*highest, 1 - tail)) if all(highest) else 1.0
     low, high = min(low, centre - tolerance), max(high, centre + tolerance) + ties
     return round(max(low, 0.0), 12), round(min(high, 1.0), 12)

@@ -1,17 +1,11 @@
-"""What each segment is compared with, and its share of the false-alarm budget."""
+"""What each segment is compared with, and its share of the chance of a false alarm."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-from scipy.special import betaincinv
-
 from mlflow_conformal import limits
-from mlflow_conformal.stats.alarms.clustering import calibration_effect
-from mlflow_conformal.stats.alarms.detector import stake
-from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
@@ -23,19 +17,15 @@ CLASS_COLUMN = ""
 _LEAST_CALIBRATION_ROWS = 50
 _ROWS_TO_LEARN = 200
 _FOUNDERS_SHARE = 0.8
+_PATIENCE = 30
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """A segment's healthy coverage is Beta(covered, rows + 1 - covered) or better.
-
-    ``worth`` is the number of independent rows that they amount to. Until it is ``ready``, a baseline is
-    still being learnt.
-    """
+    """A segment's ``expected`` coverage, and the rows behind it. It is learnt until it is ``ready``."""
 
     rows: int
     covered: int
-    worth: float
     expected: float
     ready: bool
 
@@ -59,39 +49,25 @@ def calibrated_tally(key: Key, reference: Reference) -> Tally:
 
 def first_baseline(key: Key, reference: Reference) -> Baseline:
     """Return what calibration says of a segment."""
-    before, column, tally = reference.summary, key[0], calibrated_tally(key, reference)
-    share, coverage = tally.labelled / max(before.total.labelled, 1), tally.coverage
-    tally = tally.counted(tally.clumping)
+    column, tally = key[0], calibrated_tally(key, reference)
+    coverage, tally = tally.coverage, tally.counted(tally.clumping)
     rows = tally.labelled
-    worth = rows / calibration_effect(reference, share)
     owed = reference.owed_by_class if column == CLASS_COLUMN else column == reference.owed_by_column
     if owed and (rank := conformal_rank(rows, reference.alpha)) <= rows:
-        return Baseline(rows, rank, worth, round(1 - reference.alpha, 12), True)
-    return Baseline(rows, tally.covered, worth, coverage or 0.0, rows >= _LEAST_CALIBRATION_ROWS)
+        return Baseline(rows, rank, round(1 - reference.alpha, 12), True)
+    return Baseline(rows, tally.covered, coverage or 0.0, rows >= _LEAST_CALIBRATION_ROWS)
 
 
-def learn(baseline: Baseline, tally: Tally, effect: float) -> Baseline:
+def learn(baseline: Baseline, tally: Tally) -> Baseline:
     """Return a baseline with one more window's rows in it."""
     rows, covered = baseline.rows + tally.labelled, baseline.covered + tally.covered
-    worth = baseline.worth + tally.labelled / effect
-    return Baseline(rows, covered, worth, covered / rows, rows >= _ROWS_TO_LEARN)
+    return Baseline(rows, covered, covered / rows, rows >= _ROWS_TO_LEARN)
 
 
-def lower_edges(baselines: Sequence[Baseline], tails: Floats, tolerance: float) -> Floats:
-    """Return (2, k): each segment's lowest healthy coverage, without and with day-to-day swings."""
-    rows, covered, worth, expected = np.array(
-        [(each.rows, each.covered, each.worth, each.expected) for each in baselines]
-    ).T
-    scale = np.array([np.ones_like(rows), worth / rows])
-    sampled = betaincinv(np.maximum(covered * scale, 1e-9), (rows - covered) * scale + 1, tails)
-    edges: Floats = np.maximum(np.minimum(sampled, expected - tolerance), 0.0)
-    return edges
-
-
-def budget_shares(
+def false_alarm_shares(
     known: Mapping[Key, object], present: Iterable[Key], reference: Reference, *, latecomers: int
 ) -> dict[Key, float]:
-    """Return a share of the budget for each segment not yet ``known``. All shares ever sum to under 1.
+    """Return a share for each segment not yet ``known``. All the shares ever given sum to under 1.
 
     The values of the first window, and of its columns at calibration, split most of it evenly. Each
     later one gets the next term of a series that sums to the rest.
@@ -101,11 +77,16 @@ def budget_shares(
         return {}
     if known:
         admitted = enumerate(_admit(sorted(new), known), latecomers)
-        return {key: (1 - _FOUNDERS_SHARE) * stake(order) for order, key in admitted}
+        return {key: (1 - _FOUNDERS_SHARE) * _term(order) for order, key in admitted}
     columns = {column for column, _ in new}
     calibrated = {key for key in segment_tallies(reference.summary, classes=True) if key[0] in columns}
     founders = _admit([*sorted(calibrated), *sorted(new - calibrated)], ())
     return dict.fromkeys(founders, _FOUNDERS_SHARE / len(founders))
+
+
+def _term(order: int) -> float:
+    """Return a term, from 0 on, of a series that sums to 1 and falls slowly."""
+    return _PATIENCE / ((order + _PATIENCE) * (order + _PATIENCE + 1))
 
 
 def _admit(keys: Iterable[Key], known: Iterable[Key]) -> list[Key]:

@@ -1,7 +1,7 @@
 """The calm rule: fire when a rate's lasting level has very probably left its healthy range."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,9 +16,26 @@ from mlflow_conformal.stats.alarms.belief import (
     log_likelihood,
     update,
 )
-from mlflow_conformal.stats.alarms.detector import Detector, exclusive
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.metrics.moments import Moments
+
+
+@dataclass(frozen=True)
+class Detector:
+    """One side of a figure's healthy range. ``seen`` holds the rows since the ``onset_step``.
+
+    While it is quiet, ``run`` is a CUSUM of the excess, whose last zero is that onset.
+    """
+
+    run: float = 0.0
+    onset_step: int = 0
+    fired_step: int | None = None
+    seen: Moments = field(default_factory=Moments)
+
+    @property
+    def firing(self) -> bool:
+        return self.fired_step is not None
+
 
 # The detectors of a rate that is too low, and of one that is too high.
 Pair: TypeAlias = tuple[Detector, Detector]
@@ -29,7 +46,7 @@ UNWATCHED = Detector()
 _MOVED_IF_FIRING = 0.75
 _DOUBT_TO_RESOLVE, _DAYS_TO_RESOLVE = 0.1, 3.0
 _CHANCE_TO_LEARN = 0.7
-# Puts a run of excess events in the units of the strict rule's, which may take it over.
+# The units in which a run of excess events is stored.
 _RUN_PER_EVENT = 0.45
 _LONGEST_RUN = 7.0
 
@@ -89,7 +106,7 @@ class _Signs(NamedTuple):
 
 
 def starting_belief(rule: CalmRule, firing: Sequence[Sequence[bool]]) -> Floats:
-    """An alarm that the strict rule left firing starts as probably right, so it ends only on evidence."""
+    """An alarm that is stored as firing, with no belief, starts as probably right and ends on evidence."""
     moved = np.where(firing, _MOVED_IF_FIRING, rule.moved)
     return first_belief(rule.scale, rule.swings, rows=rule.rows, days=rule.days, moved=moved)
 
@@ -170,17 +187,18 @@ def _decide(
             recovered = before.recovered + days if signs.back[side] else 0.0
             resolves = signs.back[side] and recovered + days / 2 > _DAYS_TO_RESOLVE
             state = replace(state, usual=before.usual, recovered=-1.0 if resolves else recovered)
-            going_on = Detector(
-                0, (), 0.0, detector.onset_step, detector.fired_step, detector.seen + seen[side]
-            )
+            going_on = replace(detector, run=0.0, seen=detector.seen + seen[side])
             sides.append(Detector() if resolves else going_on)
             continue
         detector = extend_run(detector, signs.excess[side], signs.limit, seen[side], state.step)
         fires = signs.sure[side] and before.recovered >= 0
         sides.append(replace(detector, run=0.0, fired_step=state.step) if fires else detector)
-    if sides[0].firing and sides[1].firing:
+    low, high = sides
+    if low.firing and high.firing:
+        # The spell on one side ends when the other side fires.
         state = replace(state, recovered=0.0)
-    return Verdict(state, *exclusive(sides[0], sides[1], state.step), signs.sure[1])
+        low, high = (low, Detector()) if low.fired_step == state.step else (Detector(), high)
+    return Verdict(state, low, high, signs.sure[1])
 
 
 def _started(

@@ -1,7 +1,5 @@
 """Rows of one day share its shocks, and so hold less evidence than their number suggests."""
 
-from typing import TypeVar
-
 import numpy as np
 from scipy.special import chdtri, logsumexp, softmax
 
@@ -17,8 +15,6 @@ _DAYS_IF_UNDATED = 20.0
 _UNDATED_DOUBT = 0.001
 # Calibration's days may have been unlike those to come.
 _DATED_DOUBT = 0.002
-
-Counts = TypeVar("Counts", float, Floats)
 
 
 def day_correlation(misses: Bools, days: Ints, weights: Floats | None = None) -> tuple[float, float] | None:
@@ -46,29 +42,6 @@ def day_correlation(misses: Bools, days: Ints, weights: Floats | None = None) ->
 def effective_rows(weights: Floats | None, rows: int) -> Floats:
     """Return each row's part of the effective size of all."""
     return np.ones(rows) if weights is None else weights * float(weights.sum() / (weights @ weights))
-
-
-def calibration_effect(reference: Reference, share: Counts) -> Counts:
-    """Return the design effect of a ``share`` of the calibration rows: how many are worth one."""
-    return _design_effect(reference, share * (reference.rows_per_day or 1.0))
-
-
-def window_effect(reference: Reference, rows: Counts, total: float, days: float | None) -> Counts:
-    """Return the design effect of ``rows`` among a window's ``total``, spread over ``days``.
-
-    A part of a day is charged at the whole day's volume, so that 24 hourly windows are together worth
-    one daily window. Where the span is unknown, the daily volume is taken to be calibration's.
-    """
-    if days is None:
-        return calibration_effect(reference, rows / total)
-    # Rows with one and the same timestamp may be the whole of their day, or a part of it.
-    daily = total / days if days > 0 else max(total, reference.rows_per_day or 1.0)
-    return _design_effect(reference, rows / total * daily)
-
-
-def _design_effect(reference: Reference, rows_per_day: Counts) -> Counts:
-    others = (rows_per_day - 1) * (rows_per_day > 1)
-    return 1 + others * (reference.day_correlation or 0.0)
 
 
 def window_span(reference: Reference, rows: float, days: float | None) -> float:

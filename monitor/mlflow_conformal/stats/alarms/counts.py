@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, watch_coverage
-from mlflow_conformal.stats.alarms.settings import Alarm, AlarmSettings, checked_number
+from mlflow_conformal.stats.alarms.settings import AlarmSettings, checked_number
 from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
@@ -27,36 +27,33 @@ def coverage_alarm(
     tolerance: float | None = None,
     false_alarm: float = 0.05,
     tie_share: float = 0.0,
-    alarm: Alarm = "strict",
     calibration_counts: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> list[Literal["ok", "under", "over"]]:
     """Return the alarm's state after each window, from its counts of covered and of labelled rows.
 
-    With ``alarm="strict"``, if rows are independent and exchangeable with the calibration rows, the chance of
-    ever leaving "ok" is at most ``false_alarm``. With ``alarm="calm"``, rows of one window may share its
-    shocks, and ``false_alarm`` is a simulated rate for 365 windows.
+    These are the states that ``monitor`` gives to daily windows: ``under`` while the calm alarm fires or
+    the last 28 windows are past the coverage budget, and ``over`` while coverage has risen for good.
 
     Args:
         covered, labelled: Each window's counts. One without labels keeps the state before it.
         alpha: The target is ``1 - alpha``.
         n_calibration: The number of calibration rows.
         tolerance: A departure within this is let pass; by default ``alpha / 5``.
-        false_alarm: The chance allowed to a false alarm.
+        false_alarm: The chance that a healthy year sets off the calm alarm.
         tie_share: The share of calibration rows covered only because they tie at the threshold.
-        alarm: ``strict``, or ``calm``, which learns how far windows swing.
         calibration_counts: Where the calm alarm starts from: the covered and the labelled calibration rows,
             in time order, for periods as long as the windows.
 
-    >>> coverage_alarm([451, 448, 390, 395, 462], [500] * 5, alpha=0.1, n_calibration=2000)
-    ['ok', 'ok', 'under', 'under', 'ok']
+    >>> coverage_alarm([451, 448, 390, 395], [500] * 4, alpha=0.1, n_calibration=2000)
+    ['ok', 'ok', 'under', 'under']
     """
-    settings = AlarmSettings(tolerance=tolerance, false_alarm=false_alarm, alarm=alarm)
+    settings = AlarmSettings(tolerance=tolerance, false_alarm=false_alarm)
     reference = replace(_promise(alpha, n_calibration, tie_share), by_day=_by_day(calibration_counts))
     watch = CoverageWatch()
     states: list[Literal["ok", "under", "over"]] = []
     for step, tally in enumerate(_tallies(covered, labelled)):
         watch = watch_coverage(watch, tally, reference, settings, step=step, days=1.0)
-        states.append("under" if watch.under.firing else "over" if watch.over.firing else "ok")
+        states.append(watch.direction or "ok")
     return states
 
 

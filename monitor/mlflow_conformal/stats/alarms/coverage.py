@@ -1,23 +1,21 @@
-"""The alarm on overall coverage."""
+"""The alarm on overall coverage: the calm rule and the budget, which raise one alert."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
 
-from mlflow_conformal.stats.alarms.band import expected_coverage, healthy_band, swing_band
+from mlflow_conformal.stats.alarms.band import expected_coverage, healthy_band
 from mlflow_conformal.stats.alarms.belief import FINE, scale_of
-from mlflow_conformal.stats.alarms.bets import rate_evidence
-from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, advance_calmly, extend_run
+from mlflow_conformal.stats.alarms.budget import Budget, watch_budget
+from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, Detector, advance_calmly, extend_run
 from mlflow_conformal.stats.alarms.clustering import (
     bounded_swings,
     calibration_days,
     measured_swings,
-    window_effect,
     window_span,
 )
-from mlflow_conformal.stats.alarms.detector import Detector, advance, exclusive
-from mlflow_conformal.stats.alarms.firing import FiringAlarm, describe_firing
+from mlflow_conformal.stats.alarms.firing import Direction, FiringAlarm, describe_firing
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
@@ -29,17 +27,22 @@ _UNDER_SHARE = 0.7
 
 @dataclass(frozen=True)
 class CoverageWatch:
-    """``lasting`` is ``under`` with rows discounted for their day's shock. It only sets the severity.
+    """The calm rule's two sides and what it has learnt, and the ``budget``.
 
-    The calm rule has no use for it, and keeps ``calm`` and ``short``, the run of windows below the tolerance.
+    ``short`` is the latest run of windows below the tolerance.
     """
 
     under: Detector = field(default_factory=Detector)
     over: Detector = field(default_factory=Detector)
-    lasting: Detector = field(default_factory=Detector)
     critical: bool = False
     calm: CalmState | None = None
     short: Detector | None = None
+    budget: Budget = field(default_factory=Budget)
+
+    @property
+    def direction(self) -> Direction | None:
+        """Which alert fires. A few days of too much coverage do not make up for a month of too little."""
+        return "under" if self.under.firing or self.budget.severity else "over" if self.over.firing else None
 
 
 @dataclass(frozen=True)
@@ -58,24 +61,6 @@ class Shortfall:
     first_step: int
 
 
-def side_level(settings: AlarmSettings) -> float:
-    """Half of ``false_alarm`` is spent on the band, and a quarter on the bets at each of its edges."""
-    return settings.false_alarm / 4
-
-
-def grade(
-    was_critical: bool, under: Detector, lasting: Detector, reference: Reference
-) -> tuple[Detector, bool]:
-    """Return the discounted detector to keep, and whether the fall is critical.
-
-    It is, once it is beyond the day-to-day swings of calibration, or if nothing is known of those.
-    """
-    if not under.firing:
-        # The next bad day must earn its own page.
-        return Detector() if was_critical else lasting, False
-    return lasting, was_critical or lasting.firing or reference.day_correlation is None
-
-
 def watch_coverage(
     watch: CoverageWatch,
     tally: Tally,
@@ -84,26 +69,29 @@ def watch_coverage(
     *,
     step: int,
     days: float | None,
+    length: float = 1.0,
 ) -> CoverageWatch:
-    """Return the state after one more window."""
-    rows, missed = tally.labelled, tally.labelled - tally.covered
-    if not rows:
+    """Return the state after one more window, whose rows span ``days``. A step is ``length`` days long."""
+    if not (rows := tally.labelled):
         return watch
-    if settings.alarm == "calm":
-        return _watch_calmly(watch, tally, reference, settings, step, window_span(reference, rows, days))
-    low, high = healthy_band(reference, settings)
-    effect = window_effect(reference, float(rows), rows, days)
-    evidence = rate_evidence(
-        np.array([missed, tally.covered, missed / effect]),
-        np.array([rows, rows, rows / effect]),
-        np.array([1 - low, high, 1 - swing_band(reference, settings)[0]]),
+    budget = watch_budget(watch.budget, (step, rows, tally.covered), reference, settings, length)
+    seen = Moments(rows, tally.covered / rows)
+    [now] = advance_calmly(
+        coverage_rule(reference, settings),
+        [watch.calm],
+        [(watch.over, watch.under)],
+        np.array([[rows - tally.covered, rows]], float),
+        [(seen, seen)],
+        step=step,
+        days=window_span(reference, rows, days),
     )
-    seen = [Moments(rows, tally.covered / rows)] * 3
-    under, over, lasting = advance(
-        [watch.under, watch.over, watch.lasting], evidence, seen, level=side_level(settings), step=step
-    )
-    under, over = exclusive(under, over, step)
-    return CoverageWatch(under, over, *grade(watch.critical, under, lasting, reference))
+    if now.high.firing:
+        return CoverageWatch(now.high, now.low, watch.critical or now.sure, now.state, budget=budget)
+    lacking = rows * _floor(reference.alpha, settings) - tally.covered
+    limit = 2 * reference.alpha * max(rows, now.state.last[1])
+    run = watch.short or (Detector() if watch.under.firing else watch.under)
+    short = extend_run(run, lacking, limit, seen, step)
+    return CoverageWatch(now.high, now.low, False, now.state, short, budget)
 
 
 @lru_cache(maxsize=64)
@@ -121,30 +109,13 @@ def coverage_rule(reference: Reference, settings: AlarmSettings) -> CalmRule:
     return CalmRule(scale, doubt, swings, np.array([reference.size]), calibration_days(reference))
 
 
-def _watch_calmly(
-    watch: CoverageWatch, tally: Tally, reference: Reference, settings: AlarmSettings, step: int, days: float
-) -> CoverageWatch:
-    rows, seen = tally.labelled, Moments(tally.labelled, tally.covered / tally.labelled)
-    rule, misses = coverage_rule(reference, settings), np.array([[rows - tally.covered, rows]], float)
-    [now] = advance_calmly(
-        rule, [watch.calm], [(watch.over, watch.under)], misses, [(seen, seen)], step=step, days=days
-    )
-    if now.high.firing:
-        return CoverageWatch(now.high, now.low, critical=watch.critical or now.sure, calm=now.state)
-    lacking = rows * _floor(reference.alpha, settings) - tally.covered
-    limit = 2 * reference.alpha * max(rows, now.state.last[1])
-    run = watch.short or (Detector() if watch.under.firing else watch.under)
-    short = extend_run(run, lacking, limit, seen, step)
-    return CoverageWatch(now.high, now.low, calm=now.state, short=short)
-
-
 def _floor(alpha: float, settings: AlarmSettings) -> float:
     return round(1 - alpha - settings.coverage_tolerance(alpha), 12)
 
 
 def coverage_shortfall(watch: CoverageWatch, alpha: float, settings: AlarmSettings) -> Shortfall | None:
     run = watch.short or watch.under
-    if watch.under.firing or watch.over.firing or run.run <= 0:
+    if watch.direction or run.run <= 0:
         return None
     rows, target = run.seen.count, round(1 - alpha, 12)
     covered = round(run.seen.mean * rows)
@@ -155,7 +126,15 @@ def coverage_shortfall(watch: CoverageWatch, alpha: float, settings: AlarmSettin
 
 
 def firing_coverage(watch: CoverageWatch, reference: Reference) -> list[FiringAlarm]:
-    expected = expected_coverage(reference)
-    if watch.under.firing:
-        return [describe_firing(watch.under, "under", expected, critical=watch.critical)]
-    return [describe_firing(watch.over, "over", expected)] if watch.over.firing else []
+    expected, budget = expected_coverage(reference), watch.budget
+    if watch.direction != "under":
+        return [describe_firing(watch.over, "over", expected)] if watch.direction else []
+    under = watch.under
+    if not under.firing:
+        under = Detector(
+            0.0, budget.onset(expected), budget.windows[-1][0], Moments(budget.rows, budget.coverage)
+        )
+    alarm = describe_firing(
+        under, "under", expected, critical=watch.critical or budget.severity == "critical"
+    )
+    return [replace(alarm, budget=budget if budget.severity else None, only_budget=not watch.under.firing)]

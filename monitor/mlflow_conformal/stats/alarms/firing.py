@@ -4,22 +4,20 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from mlflow_conformal.alerts import AlertKind, Severity
-from mlflow_conformal.stats.alarms.detector import Detector
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.tally import rate_interval
+from mlflow_conformal.stats.alarms.budget import Budget
+from mlflow_conformal.stats.alarms.calm import Detector
 
 Direction: TypeAlias = Literal["under", "over"]
 Measure: TypeAlias = Literal["coverage", "width", "brier", "miscalibration", "frozen_coverage"]
-Z_95 = 1.96
 
 
 @dataclass(frozen=True)
 class FiringAlarm:
     """A figure that has left its healthy range.
 
-    ``segment`` is ``(column, value)``, with the column "" for a class. ``fired_step`` is constant through
-    one spell, and ``onset_step`` is its estimated start. ``value`` and its 95% interval are over the
-    ``rows`` since then.
+    ``segment`` is ``(column, value)``, with the column "" for a class. ``onset_step`` is the trouble's
+    estimated start. ``value`` is over some ``rows`` since then. ``budget`` is set
+    while coverage is past it, and ``only_budget`` while the calm rule is quiet.
     """
 
     kind: AlertKind
@@ -30,10 +28,10 @@ class FiringAlarm:
     fired_step: int
     onset_step: int
     value: float
-    low: float
-    high: float
     expected: float
     rows: int
+    budget: Budget | None = None
+    only_budget: bool = False
 
 
 def describe_firing(
@@ -57,13 +55,6 @@ def describe_firing(
         detector.fired_step,
         detector.onset_step,
         covered / rows,
-        *rate_interval(covered, rows),
         expected,
         rows,
     )
-
-
-def mean_figures(seen: Moments) -> tuple[float, float, float]:
-    """Return a positive mean and the ends of its 95% interval."""
-    margin = Z_95 * seen.standard_error if seen.count > 1 else seen.mean
-    return seen.mean, max(seen.mean - margin, 0.0), seen.mean + margin

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import gammaincinv
 
 from mlflow_conformal.stats.alarms.belief import FINE, scale_of
 from mlflow_conformal.stats.alarms.calm import CalmRule
@@ -33,6 +34,17 @@ class HealthyMean:
         variance = self.values.variance / count + (self.cap / (_WILDEST_ROW * count)) ** 2
         trials = _HEALTHY_RATE * (1 - _HEALTHY_RATE) / (variance * unit**2)
         return np.column_stack([np.minimum(np.multiply(means, unit), 1.0) * trials, trials])
+
+    def limits(self, tolerance: float, tail: float) -> tuple[float, float]:
+        """Return the healthy range: the wider of the tolerance and the sampling error at calibration.
+
+        The error is that of a gamma variable, which allows for skew where a few rows make up the mean.
+        """
+        mean = self.values.mean
+        shape = self.values.count * mean**2 / max(self.values.variance, (1e-4 * mean) ** 2)
+        low = min(1 - tolerance, float(gammaincinv(shape, tail)) / shape)
+        high = max(1 + tolerance, float(gammaincinv(shape + 1, 1 - tail)) / shape)
+        return mean * low, mean * high
 
     def rule(
         self,

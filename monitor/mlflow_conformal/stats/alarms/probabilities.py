@@ -9,16 +9,20 @@ import numpy as np
 from scipy.special import ndtri
 
 from mlflow_conformal.stats.alarms.belief import FINE, scale_of
-from mlflow_conformal.stats.alarms.bets import Edge, mean_edges, mean_evidence, normal_evidence
-from mlflow_conformal.stats.alarms.calm import UNWATCHED, CalmRule, CalmState, Verdict, advance_calmly
+from mlflow_conformal.stats.alarms.calm import (
+    UNWATCHED,
+    CalmRule,
+    CalmState,
+    Detector,
+    Verdict,
+    advance_calmly,
+)
 from mlflow_conformal.stats.alarms.clustering import (
     calibration_days,
     unmeasured_swings,
-    window_effect,
     window_span,
 )
-from mlflow_conformal.stats.alarms.detector import Detector, advance
-from mlflow_conformal.stats.alarms.firing import Z_95, FiringAlarm, Measure, mean_figures
+from mlflow_conformal.stats.alarms.firing import FiringAlarm, Measure
 from mlflow_conformal.stats.alarms.means import HealthyMean
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.arrays import Floats
@@ -44,7 +48,7 @@ class ProbabilityWatch:
     """Two detectors that raise one alert, whose ``spell`` (fired and onset step) lasts while either fires.
 
     ``batch`` holds the binned rows that are still too few to judge, and ``classes`` the recent label counts.
-    The rest is the calm rule's. ``pattern`` is a running mean of the gap in each bin.
+    ``pattern`` is a running mean of the gap in each bin.
     """
 
     brier: Detector = field(default_factory=Detector)
@@ -60,7 +64,7 @@ class ProbabilityWatch:
 @dataclass(frozen=True)
 class _Baseline:
     scores: HealthyMean
-    brier: Edge
+    brier_edge: float
     uncertainty: float
     miscalibration: float
     miscalibration_edge: float
@@ -83,34 +87,13 @@ def watch_probabilities(
         bins += np.reshape(watch.batch, bins.shape)
     full = bins[0].sum() >= _BATCH_ROWS
     batch, classes = () if full else tuple(bins.ravel().tolist()), _recent_classes(watch.classes, summary)
-    judge = _judge_calmly if settings.alarm == "calm" else _judge_strictly
     watch = replace(watch, batch=batch, classes=classes)
-    watch = judge(watch, summary.brier, bins if full else None, reference, settings, step=step, days=days)
+    watch = _judge(watch, summary.brier, bins if full else None, reference, settings, step=step, days=days)
     onsets = [each.onset_step for each in (watch.brier, watch.miscalibration) if each.firing]
     return replace(watch, spell=(watch.spell or (step, min(onsets))) if onsets else None)
 
 
-def _judge_strictly(
-    watch: ProbabilityWatch,
-    scores: Moments,
-    bins: Floats | None,
-    reference: Reference,
-    settings: AlarmSettings,
-    *,
-    step: int,
-    days: float | None,
-) -> ProbabilityWatch:
-    baseline, level = _baseline(reference, settings), settings.drift_tail
-    evidence = mean_evidence(scores, _brier_edge(baseline, watch.classes))
-    [brier] = advance([watch.brier], evidence, [scores], level=level, step=step)
-    miscalibration = watch.miscalibration
-    if bins is not None:
-        effect = window_effect(reference, float(scores.count), scores.count, days)
-        miscalibration = _judge_batch(miscalibration, bins, baseline, effect=effect, level=level, step=step)
-    return ProbabilityWatch(brier, miscalibration, watch.spell, watch.batch, watch.classes)
-
-
-def _judge_calmly(
+def _judge(
     watch: ProbabilityWatch,
     scores: Moments,
     bins: Floats | None,
@@ -154,8 +137,8 @@ def _judge_calmly(
 def _calm_rules(reference: Reference, settings: AlarmSettings) -> tuple[CalmRule, CalmRule]:
     """Return the rules for the Brier score, and for the root of miscalibration as a rate around a half."""
     baseline, doubt = _baseline(reference, settings), [0.0, settings.calm_doubt]
-    edge, daily = baseline.brier, reference.by_day.brier if reference.by_day else ()
-    limits = baseline.scores.values.mean**2 / edge.value, edge.value
+    edge, daily = baseline.brier_edge, reference.by_day.brier if reference.by_day else ()
+    limits = baseline.scores.values.mean**2 / edge, edge
     gap = math.sqrt(baseline.miscalibration_edge) - math.sqrt(baseline.miscalibration)
     return baseline.scores.rule(limits, doubt, daily, reference), CalmRule(
         scale_of(FINE, 0.5 - gap, 0.5, 0.5 + gap),
@@ -174,13 +157,10 @@ def firing_probabilities(
     measure: Measure
     if watch.brier.firing:
         measure, seen, expected = "brier", watch.brier.seen, reference.summary.brier.mean
-        figures = mean_figures(seen)
     else:
         measure, seen = "miscalibration", watch.miscalibration.seen
         expected = _baseline(reference, settings).miscalibration
-        gap, margin = math.sqrt(seen.mean), Z_95 * _DEVIATION / math.sqrt(seen.count)
-        figures = seen.mean, max(gap - margin, 0.0) ** 2, (gap + margin) ** 2
-    facts = *watch.spell, *figures, expected, seen.count
+    facts = *watch.spell, seen.mean, expected, seen.count
     return [FiringAlarm("calibration_drift", "warning", "over", None, measure, *facts)]
 
 
@@ -189,8 +169,8 @@ def _baseline(reference: Reference, settings: AlarmSettings) -> _Baseline:
     before = reference.summary
     # One imagined blunder stands for those too rare to have shown at calibration.
     blunder = 1.0 if reference.task == "binary" else 2.0
-    brier = before.brier + Moments(1, blunder)
-    _, edge = mean_edges(brier, tolerance=settings.brier_tolerance, tail=settings.drift_tail)
+    brier = HealthyMean(before.brier + Moments(1, blunder), blunder)
+    _, edge = brier.limits(settings.brier_tolerance, settings.drift_tail)
     rows, squared_gap, noise = _squared_gap(_binned(before.confidence))
     miscalibration = max(squared_gap - noise, 0.0)
     error = -float(ndtri(settings.drift_tail)) * _DEVIATION / math.sqrt(rows)
@@ -198,9 +178,7 @@ def _baseline(reference: Reference, settings: AlarmSettings) -> _Baseline:
     score = before.brier.mean / (1 if reference.task == "binary" else 2)
     matters = _MISCALIBRATION_SHARE * settings.brier_tolerance * score
     limit = max(miscalibration + matters, (math.sqrt(max(squared_gap, noise)) + error) ** 2 - noise)
-    return _Baseline(
-        HealthyMean(brier, blunder), edge, _uncertainty(_recent_classes({}, before)), miscalibration, limit
-    )
+    return _Baseline(brier, edge, _uncertainty(_recent_classes({}, before)), miscalibration, limit)
 
 
 def _recent_classes(earlier: Mapping[str, float], summary: Summary) -> dict[str, float]:
@@ -225,11 +203,6 @@ def _harder(baseline: _Baseline, classes: Mapping[str, float]) -> float:
     return max(_uncertainty(classes) / baseline.uncertainty, 1.0) if baseline.uncertainty > 0 else 1.0
 
 
-def _brier_edge(baseline: _Baseline, classes: Mapping[str, float]) -> Edge:
-    edge, harder = baseline.brier, _harder(baseline, classes)
-    return replace(edge, value=edge.value * harder, variance=edge.variance * harder)
-
-
 def _binned(confidence: Histogram) -> Floats:
     """Return (3, bins): rows, summed probability and events."""
     count, stated, events = confidence.sums.T[:3]
@@ -249,17 +222,3 @@ def _squared_gap(bins: Floats) -> tuple[int, float, float]:
     stated, observed, rows = stated / count, events / count, float(count.sum())
     variance = np.maximum(stated * (1 - stated), observed * (1 - observed))
     return round(rows), float(count @ (observed - stated) ** 2) / rows, float(variance.sum()) / rows
-
-
-def _judge_batch(
-    detector: Detector, bins: Floats, baseline: _Baseline, *, effect: float, level: float, step: int
-) -> Detector:
-    # The root of the squared gap is a distance, whose error is near normal and does not grow with the bins.
-    rows, squared_gap, noise = _squared_gap(bins)
-    edge = math.sqrt(baseline.miscalibration_edge + noise)
-    gap = edge - math.sqrt(baseline.miscalibration + noise)
-    evidence = normal_evidence(math.sqrt(squared_gap) - edge, rows, deviation=_DEVIATION, gap=gap)
-    # A day's shock moves the rate of events, which looks like miscalibration for that day only.
-    evidence = replace(evidence, gains=evidence.gains / effect)
-    seen = Moments(rows, max(squared_gap - noise, 0.0))
-    return advance([detector], evidence, [seen], level=level, step=step)[0]

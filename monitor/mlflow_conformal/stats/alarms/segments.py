@@ -9,22 +9,17 @@ from mlflow_conformal.stats.alarms.band import expected_coverage
 from mlflow_conformal.stats.alarms.baselines import (
     Baseline,
     Key,
-    budget_shares,
+    false_alarm_shares,
     first_baseline,
     learn,
-    lower_edges,
 )
 from mlflow_conformal.stats.alarms.belief import COARSE, scale_of
-from mlflow_conformal.stats.alarms.bets import rate_evidence
-from mlflow_conformal.stats.alarms.calm import UNWATCHED, CalmRule, CalmState, advance_calmly
+from mlflow_conformal.stats.alarms.calm import UNWATCHED, CalmRule, CalmState, Detector, advance_calmly
 from mlflow_conformal.stats.alarms.clustering import (
     calibration_days,
     unmeasured_swings,
-    window_effect,
     window_span,
 )
-from mlflow_conformal.stats.alarms.coverage import grade
-from mlflow_conformal.stats.alarms.detector import Detector, advance
 from mlflow_conformal.stats.alarms.firing import FiringAlarm, describe_firing
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.arrays import Floats
@@ -33,8 +28,8 @@ from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
 
 _ABSENCE_THAT_ENDS_A_SPELL = 30
-# The part of ``false_alarm`` that the segments share under the calm rule, set by simulation.
-_CALM_DOUBT = 0.25
+# The part of ``false_alarm`` that the segments share, set by simulation.
+_DOUBT = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,6 @@ class Segment:
     share: float
     baseline: Baseline
     under: Detector = field(default_factory=Detector)
-    lasting: Detector = field(default_factory=Detector)
     critical: bool = False
     absence: float = 0.0
     calm: CalmState | None = None
@@ -77,14 +71,13 @@ def watch_segments(
 ) -> SegmentWatch:
     """Return the state after one more window."""
     segments = {each.key: each for each in watch.segments}
-    shares = budget_shares(segments, window.tallies, reference, latecomers=watch.latecomers)
+    shares = false_alarm_shares(segments, window.tallies, reference, latecomers=watch.latecomers)
     latecomers = watch.latecomers + (len(shares) if segments else 0)
     segments |= {key: Segment(key, share, first_baseline(key, reference)) for key, share in shares.items()}
     judged = [each for key, each in segments.items() if each.baseline.ready and key in window.tallies]
-    judge = _judge_calmly if settings.alarm == "calm" else _judge_strictly
-    updated = {each.key: each for each in judge(judged, window, reference, settings)} if judged else {}
+    updated = {each.key: each for each in _judge(judged, window, reference, settings)} if judged else {}
     return SegmentWatch(
-        tuple(updated.get(key) or _unjudged(each, window, reference) for key, each in segments.items()),
+        tuple(updated.get(key) or _unjudged(each, window) for key, each in segments.items()),
         latecomers,
     )
 
@@ -97,12 +90,11 @@ def firing_segments(watch: SegmentWatch) -> list[FiringAlarm]:
     ]
 
 
-def _unjudged(segment: Segment, window: SegmentWindow, reference: Reference) -> Segment:
+def _unjudged(segment: Segment, window: SegmentWindow) -> Segment:
     if tally := window.tallies.get(segment.key):
         if window.overall_under:  # A baseline learnt during a fall would excuse the next one.
             return segment
-        effect = window_effect(reference, float(tally.labelled), window.total.labelled, window.days)
-        return replace(segment, baseline=learn(segment.baseline, tally, effect))
+        return replace(segment, baseline=learn(segment.baseline, tally))
     if not segment.under.firing:
         return segment
     absence = segment.absence + min(window.days or 1.0, 1.0)
@@ -111,32 +103,7 @@ def _unjudged(segment: Segment, window: SegmentWindow, reference: Reference) -> 
     return replace(segment, absence=absence)
 
 
-def _judge_strictly(
-    segments: Sequence[Segment], window: SegmentWindow, reference: Reference, settings: AlarmSettings
-) -> list[Segment]:
-    tallies = [window.tallies[each.key] for each in segments]
-    seen = [Moments(each.labelled, each.covered / each.labelled) for each in tallies]
-    rows, missed = np.array([(each.labelled, each.labelled - each.covered) for each in tallies], float).T
-    # Half of a segment's share is spent on the luck of its baseline, and half on the bets.
-    levels = np.array([each.share for each in segments]) * settings.false_alarm / 2
-    tolerance = settings.coverage_tolerance(reference.alpha)
-    edges = 1 - lower_edges([each.baseline for each in segments], levels, tolerance)
-    if window.overall_under:
-        edges = _beyond_overall(edges, 1 - window.total.covered / window.total.labelled, reference)
-    evidence = rate_evidence(missed, rows, edges[0])
-    unders = advance([each.under for each in segments], evidence, seen, level=levels, step=window.step)
-    lastings = [each.lasting for each in segments]
-    if reference.day_correlation is not None:
-        effects = window_effect(reference, rows, window.total.labelled, window.days)
-        evidence = rate_evidence(missed / effects, rows / effects, edges[1])
-        lastings = advance(lastings, evidence, seen, level=levels, step=window.step)
-    return [
-        Segment(each.key, each.share, each.baseline, under, *grade(each.critical, under, lasting, reference))
-        for each, under, lasting in zip(segments, unders, lastings, strict=True)
-    ]
-
-
-def _judge_calmly(
+def _judge(
     segments: Sequence[Segment], window: SegmentWindow, reference: Reference, settings: AlarmSettings
 ) -> list[Segment]:
     tallies, total = [window.tallies[each.key] for each in segments], window.total
@@ -147,7 +114,7 @@ def _judge_calmly(
     ).T
     centre = np.clip(1 - expected, 0.5 / known, 1 - 0.5 / known)
     tolerance = settings.coverage_tolerance(reference.alpha)
-    doubt = _CALM_DOUBT * settings.false_alarm * shares * (centre + tolerance < 1)
+    doubt = _DOUBT * settings.false_alarm * shares * (centre + tolerance < 1)
     rule = CalmRule(
         scale_of(COARSE, centre - tolerance, centre, centre + tolerance),
         np.column_stack([np.zeros_like(doubt), doubt]),

@@ -4,22 +4,21 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 
-from mlflow_conformal.stats.alarms.band import expected_coverage, healthy_band, swing_band
+from mlflow_conformal.stats.alarms.band import expected_coverage
 from mlflow_conformal.stats.alarms.belief import MOVED, decode, log_likelihood, swing_over, update
-from mlflow_conformal.stats.alarms.bets import rate_evidence
+from mlflow_conformal.stats.alarms.budget import CRITICAL, DAYS, WARNING, allowed_shortfall, steps_in
 from mlflow_conformal.stats.alarms.calm import CalmRule, departures, starting_belief
-from mlflow_conformal.stats.alarms.clustering import window_effect, window_span
-from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule, side_level
-from mlflow_conformal.stats.alarms.detector import has_won, stake
+from mlflow_conformal.stats.alarms.clustering import window_span
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.reference import Reference
 
-_HORIZONS = (30, 365)
+_HORIZON = 30
 _STEPS = 1000
 
 
@@ -27,7 +26,7 @@ _STEPS = 1000
 class Sensitivity:
     """A lasting ``fall`` below the expected coverage fires in about ``windows``, half the time or more.
 
-    The critical figures equal these where every such alert is critical, and are None where no fall is.
+    The critical figures say the same of a critical alert, and are None where no fall would raise one.
     """
 
     fall: float
@@ -41,51 +40,40 @@ def sensitivity(
     settings: AlarmSettings,
     *,
     rows_per_window: float,
-    windows_seen: int,
     days: float | None,
+    length: float = 1.0,
     watch: CoverageWatch | None = None,
 ) -> Sensitivity | None:
-    """Return the smallest fall seen within 30 windows, or failing that 365; None if there is none.
+    """Return the smallest fall that the calm alarm sees in 30 days or windows, or the budget in 28 days.
 
-    It follows the alarm in use along the path on which every window brings its expected evidence. The calm
-    alarm starts from what ``watch`` has learnt, and counts in days where windows are shorter.
+    The calm alarm starts from what ``watch`` has learnt, and is followed along the path on which every
+    window brings its expected evidence. None means that no fall would be seen.
     """
     if rows_per_window <= 0:
         return None
-    expected, level, rows = expected_coverage(reference), side_level(settings), float(rows_per_window)
-    if settings.alarm == "calm":
-        learnt = (watch.calm.belief, watch.calm.usual) if watch and watch.calm else None
-        firing = bool(watch and (watch.under.firing or watch.over.firing))
-        return _calm_sensitivity(
-            reference, settings, learnt, firing, rows, window_span(reference, rows, days)
+    rows, steps = float(rows_per_window), steps_in(DAYS, length)
+    learnt = (watch.calm.belief, watch.calm.usual) if watch and watch.calm else None
+    firing = bool(watch and (watch.under.firing or watch.over.firing))
+    calm = _calm_sensitivity(reference, settings, learnt, firing, rows, window_span(reference, rows, days))
+
+    def smallest(least: float) -> tuple[float, int] | None:
+        fall = (
+            math.floor(_STEPS * allowed_shortfall(least, rows * steps, reference, settings) + 1.001) / _STEPS
         )
-    edge = healthy_band(reference, settings)[0]
-    seen = _smallest_fall(expected, partial(_delay, edge, rows, windows_seen, level))
-    if seen is None:
-        return None
-    worth, edge = rows / window_effect(reference, rows, rows, days), swing_band(reference, settings)[0]
-    critical = _smallest_fall(expected, partial(_delay, edge, worth, windows_seen, level))
-    return Sensitivity(*seen, *(critical or (None, None)))
+        by_budget = (fall, steps) if fall < expected_coverage(reference) else None
+        return min(filter(None, [calm, by_budget]), default=None)
+
+    seen = smallest(WARNING)
+    return seen and Sensitivity(*seen, *(smallest(CRITICAL) or (None, None)))
 
 
-def _smallest_fall(expected: float, delay_at: Callable[[float, int], int | None]) -> tuple[float, int] | None:
-    def delay(steps: int, horizon: int) -> int | None:
-        return delay_at(expected - steps / _STEPS, horizon)
+def _smallest_fall(expected: float, delay_at: Callable[[float], int | None]) -> tuple[float, int] | None:
+    def delay(steps: int) -> int | None:
+        return delay_at(expected - steps / _STEPS)
 
     falls = range(int(expected * _STEPS) + 1)
-    horizon = next((each for each in _HORIZONS if delay(falls[-1], each)), None)
-    if horizon is None:
-        return None
-    steps = bisect_left(falls, True, key=lambda each: delay(each, horizon) is not None)
-    return steps / _STEPS, delay(steps, horizon) or horizon
-
-
-def _delay(edge: float, rows: float, age: int, level: float, coverage: float, horizon: int) -> int | None:
-    gains = rate_evidence(np.array([rows * (1 - coverage)]), np.array([rows]), np.array([1 - edge])).gains
-    elapsed = np.arange(float(horizon))[:, None]
-    staked = np.logaddexp.accumulate(np.log(stake(age + elapsed)) - elapsed * gains, axis=0)
-    won = has_won(staked + (elapsed + 1) * gains, level)
-    return won.index(True) + 1 if True in won else None
+    steps = bisect_left(falls, True, key=lambda each: delay(each) is not None)
+    return (steps / _STEPS, windows) if steps in falls and (windows := delay(steps)) else None
 
 
 # A job asks twice: for its pages, and for its result.
@@ -97,7 +85,7 @@ def _calm_sensitivity(
     firing: bool,
     rows: float,
     days: float,
-) -> Sensitivity | None:
+) -> tuple[float, int] | None:
     """``learnt`` is the alarm's belief and its usual level."""
     rule = coverage_rule(reference, settings)
     grid, per_day = rule.scale.grid, max(round(1 / days), 1) if days else 1
@@ -110,16 +98,15 @@ def _calm_sensitivity(
     swing = float(np.exp((swings * np.log(correlation)).sum())), float((swings * carry).sum())
     too_high = departures(rule.scale, np.array([learnt[1]]) if learnt else rule.scale.centre)[0, 1]
 
-    def delay(coverage: float, horizon: int) -> int | None:
+    def delay(coverage: float) -> int | None:
         now, fit = belief, _expected_fit(rule, 1 - coverage, rows * per_day, days, *swing)
-        for day in range(horizon):
+        for day in range(_HORIZON):
             now = update(grid, now, fit, too_high[None, None], days)
             if 1 - now[0, MOVED].sum(axis=0) @ too_high < rule.doubt[0, 1]:
                 return (day + 1) * per_day
         return None
 
-    seen = _smallest_fall(expected_coverage(reference), delay) if rule.doubt[0, 1] else None
-    return Sensitivity(*seen, *seen) if seen else None
+    return _smallest_fall(expected_coverage(reference), delay) if rule.doubt[0, 1] else None
 
 
 def _expected_fit(

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 from numbers import Real
-from typing import Literal, TypeAlias, get_args
 
 from mlflow_conformal.errors import InputError
 
-Alarm: TypeAlias = Literal["calm", "strict"]
 _WIDEST_TOLERANCE = 0.5
 
 
@@ -28,11 +26,8 @@ class AlarmSettings:
     width_tolerance: float = 0.1
     brier_tolerance: float = 0.1
     false_alarm: float = 0.05
-    alarm: Alarm = "strict"
 
     def __post_init__(self) -> None:
-        if self.alarm not in get_args(Alarm):
-            raise InputError(f"alarm must be 'calm' or 'strict', got {self.alarm!r}. Try 'calm'.")
         if self.tolerance is not None:
             tolerance = checked_number("tolerance", self.tolerance, below=1, zero=True, example=0.02)
             # Taken for a floor, such a value would leave the alarm unable to fire.

@@ -5,11 +5,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from mlflow_conformal.stats.alarms.bets import Edge, mean_edges, mean_evidence
-from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, advance_calmly
+from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, Detector, advance_calmly
 from mlflow_conformal.stats.alarms.clustering import window_span
-from mlflow_conformal.stats.alarms.detector import Detector, advance, exclusive
-from mlflow_conformal.stats.alarms.firing import Direction, FiringAlarm, mean_figures
+from mlflow_conformal.stats.alarms.firing import Direction, FiringAlarm
 from mlflow_conformal.stats.alarms.means import HealthyMean
 from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.metrics.moments import Moments
@@ -23,7 +21,7 @@ _BATCH_ROWS = 50
 
 @dataclass(frozen=True)
 class WidthWatch:
-    """Under the calm rule, ``batch`` holds the capped widths that are still too few to judge."""
+    """``batch`` holds the capped widths that are still too few to judge."""
 
     narrower: Detector = field(default_factory=Detector)
     wider: Detector = field(default_factory=Detector)
@@ -33,13 +31,11 @@ class WidthWatch:
 
 @dataclass(frozen=True)
 class _Baseline:
-    """Widths count as ``cap`` at most, so that neither a heavy tail nor infinity swamps their mean."""
+    """Widths are capped, so that neither a heavy tail nor infinity swamps their mean."""
 
-    cap: float
-    capped: Moments
+    capped: HealthyMean
     heavy_tailed: bool
-    low: Edge
-    high: Edge
+    rule: CalmRule
 
 
 def watch_widths(
@@ -53,30 +49,23 @@ def watch_widths(
 ) -> WidthWatch:
     """Return the state after one more window."""
     baseline = _baseline(reference, settings)
-    if baseline is None or not (capped := _capped(summary, baseline.cap)).count:
+    if baseline is None or not (capped := _capped(summary, baseline.capped.cap)).count:
         return watch
     # Where it can be set against calibration's, the mean to report is the plain one that the charts show.
-    shown = capped if baseline.heavy_tailed else summary.width + _unbounded(summary, baseline.cap)
-    if settings.alarm == "calm":
-        batch = capped + (watch.batch or Moments())
-        if batch.count < _BATCH_ROWS:
-            return replace(watch, batch=batch)
-        [now] = advance_calmly(
-            _rule(baseline, reference, settings),
-            [watch.calm],
-            [(watch.narrower, watch.wider)],
-            HealthyMean(baseline.capped, baseline.cap).counts(batch.mean, batch.count),
-            [(batch, shown + (watch.batch or Moments()))],
-            step=step,
-            days=window_span(reference, capped.count, days),
-        )
-        return WidthWatch(now.low, now.high, now.state)
-    level = settings.drift_tail
-    [narrower] = advance(
-        [watch.narrower], mean_evidence(capped, baseline.low), [capped], level=level, step=step
+    shown = capped if baseline.heavy_tailed else summary.width + _unbounded(summary, baseline.capped.cap)
+    batch = capped + (watch.batch or Moments())
+    if batch.count < _BATCH_ROWS:
+        return replace(watch, batch=batch)
+    [now] = advance_calmly(
+        baseline.rule,
+        [watch.calm],
+        [(watch.narrower, watch.wider)],
+        baseline.capped.counts(batch.mean, batch.count),
+        [(batch, shown + (watch.batch or Moments()))],
+        step=step,
+        days=window_span(reference, capped.count, days),
     )
-    [wider] = advance([watch.wider], mean_evidence(capped, baseline.high), [shown], level=level, step=step)
-    return WidthWatch(*exclusive(narrower, wider, step))
+    return WidthWatch(now.low, now.high, now.state)
 
 
 def firing_width(watch: WidthWatch, reference: Reference, settings: AlarmSettings) -> list[FiringAlarm]:
@@ -85,17 +74,8 @@ def firing_width(watch: WidthWatch, reference: Reference, settings: AlarmSetting
     baseline = _baseline(reference, settings)
     if detector.fired_step is None or baseline is None:
         return []
-    value, low, high = mean_figures(detector.seen)
-    facts = (
-        detector.fired_step,
-        detector.onset_step,
-        value,
-        low,
-        high,
-        baseline.capped.mean,
-        detector.seen.count,
-    )
-    return [FiringAlarm("width_drift", "warning", direction, None, "width", *facts)]
+    facts = detector.fired_step, detector.onset_step, detector.seen.mean, baseline.capped.values.mean
+    return [FiringAlarm("width_drift", "warning", direction, None, "width", *facts, detector.seen.count)]
 
 
 @lru_cache(maxsize=64)
@@ -104,18 +84,9 @@ def _baseline(reference: Reference, settings: AlarmSettings) -> _Baseline | None
     if reference.constant_width or not len(before.widths):
         return None
     cap, largest = width_cap(before), width_quantile(before.widths, 1.0)
-    capped = _capped(before, cap)
-    edges = mean_edges(capped, tolerance=settings.width_tolerance, tail=settings.drift_tail)
-    return _Baseline(cap, capped, largest > cap, *edges)
-
-
-@lru_cache(maxsize=64)
-def _rule(baseline: _Baseline, reference: Reference, settings: AlarmSettings) -> CalmRule:
-    daily = reference.by_day.width if reference.by_day else ()
-    limits = baseline.low.value, baseline.high.value
-    return HealthyMean(baseline.capped, baseline.cap).rule(
-        limits, [settings.calm_doubt] * 2, daily, reference
-    )
+    capped, daily = HealthyMean(_capped(before, cap), cap), reference.by_day.width if reference.by_day else ()
+    limits = capped.limits(settings.width_tolerance, settings.drift_tail)
+    return _Baseline(capped, largest > cap, capped.rule(limits, [settings.calm_doubt] * 2, daily, reference))
 
 
 def width_cap(before: Summary) -> float:

@@ -10,3 +10,8 @@ def upgrade_commit(commit: dict[str, Any]) -> None:
     # A state could give its one absence by its end alone.
     if end := state.pop("served_from", None):
         state["absences"] = [[BEGINNING.isoformat(), end], *state.get("absences", ())]
+    # When rows and labels last came was not kept, and it was no later than these times.
+    if "only_labels_since" in state:
+        state["rows_came_at"] = state.pop("only_labels_since") or state["changed_at"]
+        if state["watch"]["coverage"]["under"]["seen"]["count"] or state["watch"]["coverage"].get("calm"):
+            state["labels_came_at"] = state["changed_at"]

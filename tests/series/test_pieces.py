@@ -1,0 +1,107 @@
+"""Without a ledger, rows and labels in pieces give what one job gives, or a refusal that names the ledger."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mlflow_conformal as mc
+from mlflow_conformal.series.read_plan import plan_read
+from tests.support.in_memory import Monitor
+from tests.support.monitored import day, firing, rows
+
+
+def errors(data):
+    return (data["y"] - data["x"] + data["z"]).abs()
+
+
+def history(monitor):
+    records = monitor.streams["default"].records().values()
+    return [(each.window.state, pytest.approx(figures(each.window))) for each in records]
+
+
+def figures(window):
+    return {name: value for name, value in window.metrics.items() if name != "rows/late"}
+
+
+def one_job(data, **options):
+    result = (monitor := Monitor())(data, time="ts", **options)
+    return result, [(each.state, figures(each)) for each in result.windows], monitor
+
+
+@pytest.mark.parametrize("window", ["1d", "6h"])
+def test_the_largest_errors_labelled_a_day_late_give_the_figures_and_the_alert_of_one_job(window):
+    data, monitor = rows(12, each=400, noise=1.25), Monitor()
+    is_slow = errors(data).groupby(data["ts"].dt.floor("6h")).rank(pct=True) > 0.91
+    labels = data[["id", "y"]].assign(given=data["ts"].dt.floor("D") + pd.to_timedelta(1 + is_slow, "D"))
+    given = {"time": "ts", "window": window, "labels": labels, "id": "id", "label_time": "given"}
+    for today in range(1, 14):
+        result = monitor(data.drop(columns="y"), as_of=day(today), **given)
+    whole, windows, once = one_job(data, window=window, as_of=day(13))
+    assert windows == history(monitor) and firing(result) == firing(whole) == ["coverage_under"]
+    assert all(monitor.latest(name) == pytest.approx(once.logged(name)) for name in once.points())
+    assert [each.state for each in monitor.heard] == ["firing"]
+
+
+def test_corrected_labels_end_an_alert_and_bad_ones_again_raise_another():
+    monitor, data = Monitor(), rows(6)
+    bad = data.assign(y=data["y"] + 3 * (data["ts"] >= day(4)))
+    assert [monitor(each, time="ts").status for each in (bad, data, bad)] == ["alert", "ok", "alert"]
+    assert len({each.id for each in monitor.heard}) == 2
+
+
+def test_a_job_that_replays_an_earlier_time_undoes_no_correction():
+    monitor, data = Monitor(), rows(3)
+    monitor(data, time="ts", as_of=day(5))
+    before = monitor.points()
+    monitor(data.assign(y=data["y"] + 3), time="ts", as_of=day(4))
+    assert monitor.points() == before
+
+
+@pytest.mark.parametrize(("delay", "oldest"), [(None, 11), ("35d", 4)])
+def test_a_window_is_final_after_28_days_or_the_label_delay(delay, oldest):
+    monitor, data = Monitor(), rows(40, each=40)
+    monitor(data.assign(y=data["y"].mask(data["id"] % 40 == 0)), time="ts", label_delay=delay)
+    result = monitor(data, time="ts", label_delay=delay)
+    assert [each.metrics["rows/labelled"] for each in result.windows] == [39] * oldest + [40] * (40 - oldest)
+    assert result.rows["relabelled"] == oldest and any("--restate" in note for note in result.notes)
+
+
+def test_the_default_read_covers_the_windows_that_still_lack_labels():
+    monitor, data = Monitor(), rows(40, each=40)
+
+    def read_from(lacking):
+        monitor(data.assign(y=data["y"].mask(data["id"].isin(lacking))), time="ts")
+        return plan_read(monitor.streams["default"], monitor.prepare(data, time="ts")[2], "open").read_from
+
+    assert [read_from(each) for each in ([0, 800, 1200], [0, 1200], [0])] == [day(20), day(30), day(38)]
+
+
+def test_a_second_export_of_a_day_adds_up_and_cannot_restate_it():
+    data, monitor = rows(1, each=900), Monitor()
+    monitor(data[::2], time="ts")
+    assert monitor(data[1::2], time="ts").windows[0].metrics["rows/total"] == 900
+    assert one_job(data)[1] == history(monitor)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_split_into_jobs_gives_what_one_job_gives_or_is_refused(seed):
+    rng = np.random.default_rng(seed)
+    data, monitor, weight = rows(4, each=150, noise=rng.choice([1, 1.8]), seed=seed), Monitor(), None
+    if seed % 3 == 0:
+        data, weight = data.assign(w=rng.integers(1, 4, len(data))), "w"
+    turn = [data.index // 200, rng.integers(3, size=len(data))][seed % 2]
+    is_slow = errors(data) > errors(data).quantile(rng.choice([0.5, 0.93, 1]))
+    first_try = data.assign(y=data["y"].mask(is_slow) + 5 * (rng.random(len(data)) < 0.1 * (seed % 5 == 0)))
+    exports = [first_try[turn <= each if seed % 4 < 2 else turn == each] for each in rng.permutation(3)]
+    mended = [data] if seed % 8 < 5 else [data[turn == each] for each in range(3)]
+    try:
+        for piece in (*exports, exports[0], *mended, mended[0]):
+            monitor(piece, time="ts", weight=weight)
+    except mc.InputError as error:
+        refusal = str(error)
+    else:
+        refusal = None
+    if refusal:
+        assert "--ledger" in refusal and len(mended) > 1
+        return
+    assert one_job(data, weight=weight)[1] == history(monitor)

@@ -109,23 +109,23 @@ def sensitivities(streams):
 
 
 def real(_):
-    """Needs CONFORMAL_TEST_DATA, and a store for the demo's model."""
+    """Needs CONFORMAL_TEST_DATA, and a store for the demo's model. The limit is worked out by hand."""
     for name, stream in STREAMS.items():
         held, days = stream()
         threshold = conformal_quantile(held, alpha=0.1)
         daily = pd.DataFrame(
             [((day <= threshold).sum(), len(day)) for day in days], columns=["covered", "rows"]
         )
-        under = (
-            np.array(coverage_alarm(daily["covered"], daily["rows"], alpha=0.1, n_calibration=len(held)))
-            == "under"
+        states = np.array(
+            coverage_alarm(daily["covered"], daily["rows"], alpha=0.1, n_calibration=len(held))
         )
-        month = daily.rolling(28).sum()
-        short = (month["covered"] / month["rows"] < 0.85) & (daily["rows"] > 0)
-        starts = np.flatnonzero(np.diff(under, prepend=False) & under).tolist()
+        month, under = daily.rolling(28).sum(), states == "under"
+        limit = 0.9 - 0.3 * np.maximum(1 / 6, 2.5 * np.sqrt(1 / month["rows"] + 1 / len(held)))
+        past = month["covered"] / month["rows"] < limit
+        starts = (np.flatnonzero(np.diff(under, prepend=False) & under) + 1).tolist()
         print(
             f"{name}: {len(daily)} days, {under.sum()} under, alerts on days {starts}; "
-            f"{short.sum()} days over 5 points short, {(short & ~under).sum()} of them silent",
+            f"{past.sum()} days past the limit, {(past & (states == 'ok')).sum()} of them ok",
             flush=True,
         )
 

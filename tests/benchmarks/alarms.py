@@ -116,9 +116,7 @@ def real(_):
         daily = pd.DataFrame(
             [((day <= threshold).sum(), len(day)) for day in days], columns=["covered", "rows"]
         )
-        states = np.array(
-            coverage_alarm(daily["covered"], daily["rows"], alpha=0.1, n_calibration=len(held))
-        )
+        states = np.array(coverage_alarm(daily["covered"], daily["rows"], alpha=0.1, n_calibration=len(held)))
         month, under = daily.rolling(28).sum(), states == "under"
         limit = 0.9 - 0.3 * np.maximum(1 / 6, 2.5 * np.sqrt(1 / month["rows"] + 1 / len(held)))
         past = month["covered"] / month["rows"] < limit

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,10 @@ from pathlib import Path
 import mlflow
 import pandas as pd
 import pytest
+import typer
 
+from mlflow_conformal.cli.app import app
+from mlflow_conformal.cli.flags import COMMON_FLAGS
 from tests.support.components import real_data
 from tests.support.monitored import command, register, rows
 from tests.support.receiver import receiving
@@ -75,6 +79,17 @@ def test_help_imports_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--label-delay" in loaded
     assert not {"mlflow", "numpy", "pandas"} & set(loaded.split())
+
+
+@pytest.mark.parametrize("name", COMMON_FLAGS)
+def test_help_leads_with_the_common_flags_and_still_lists_every_flag_once(capsys, name):
+    common, others = (
+        re.findall(r"^  (?:-h, )?(--[\w-]+)", part, re.MULTILINE)
+        for part in command(capsys, name, "--help")[1].partition("Common options:")[2].split("Other options:")
+    )
+    flags = {each.name: max(each.opts, key=len) for each in typer.main.get_command(app).commands[name].params}
+    assert common == [flags[each] for each in COMMON_FLAGS[name] if each in flags]
+    assert sorted(common + others) == sorted(["--help", *(each for each in flags.values() if each[0] == "-")])
 
 
 def train_then_monitor(capsys, early, late, training, monitoring):

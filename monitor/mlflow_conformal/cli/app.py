@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from mlflow_conformal.cli import controls, demo, fleet_status, gating, monitoring, scheduling, training, ui
-from mlflow_conformal.cli.flags import with_timeout
+from mlflow_conformal.cli.flags import CommonFlagsFirst, with_timeout
 from mlflow_conformal.cli.output import print_error, say
 from mlflow_conformal.errors import InputError, JobError
 
@@ -45,7 +45,7 @@ for command in (
     controls.retire,
     ui.ui,
 ):
-    app.command()(with_timeout(command))
+    app.command(cls=CommonFlagsFirst)(with_timeout(command))
 app.command("test-alert")(with_timeout(monitoring.send_test_alert))
 
 

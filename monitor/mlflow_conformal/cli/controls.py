@@ -1,22 +1,14 @@
-"""The commands ``silence``, ``retire`` and ``history``, and a dry run's result as text."""
+"""The commands ``silence``, ``retire`` and ``history``."""
 
-import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from mlflow_conformal import names
-from mlflow_conformal.cli.flags import Json, with_flags
-from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, say
+from mlflow_conformal.cli.flags import Json, ModelUri, Name, Output, with_flags
+from mlflow_conformal.cli.output import complain, print_json, print_notes, print_rows, say
 from mlflow_conformal.options.monitoring import RetireOptions, SilenceOptions
-from mlflow_conformal.text import counted
-
-if TYPE_CHECKING:
-    from mlflow_conformal.monitoring.result import MonitorResult
-
-Name = Annotated[str, Argument(help="The registered model's name.")]
 
 
 @with_flags(SilenceOptions)
@@ -59,49 +51,15 @@ def retire(name: Name, *, json: Json = False, **flags: Any) -> None:
 
 
 def history(
-    model_uri: Annotated[str, Argument(help="Such as models:/churn@champion or models:/churn/3.")],
+    model_uri: ModelUri,
     stream: Annotated[
         str, Option(help="The stream that the jobs were given.", metavar="NAME")
     ] = names.DEFAULT_STREAM,
-    output: Annotated[
-        Path | None, Option(help="A .csv, .tsv, .jsonl or .parquet file. Default: print CSV.", metavar="FILE")
-    ] = None,
+    output: Output = None,
     json: Json = False,
 ) -> None:
     """Write the windows of a version, or of all that have held an alias, with every metric."""
     from mlflow_conformal.monitoring.window_history import history as read_history
-    from mlflow_conformal.sources import write_csv, write_table
 
     frame = read_history(model_uri, stream=stream)
-    about = {"model": model_uri, "stream": stream, "rows": len(frame)}
-    if output is not None:
-        write_table([frame], output)
-    if json and output is not None:
-        print_json({**about, "output": str(output)})
-    elif json:
-        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
-        times = (
-            {name: each[name] and each[name].isoformat() for name in ("start", "end")} for each in records
-        )
-        print_json({**about, "windows": [each | own for each, own in zip(records, times, strict=True)]})
-    elif output is not None:
-        say(f"Wrote {counted(len(frame), 'window')} to {output}.")
-    else:
-        write_csv([frame], sys.stdout)
-
-
-def print_timeline(result: "MonitorResult") -> None:
-    fired = len({each.alert.id for each in result.timeline})
-    if not fired:
-        say("No alert would have fired.")
-        return
-    say(f"{counted(fired, 'alert')} would have fired:")
-    seen, rows = set[str](), []
-    for each in result.timeline:
-        alert = each.alert
-        event = "ends" if alert.state == "resolved" else "changes" if alert.id in seen else "fires"
-        where = "=".join(alert.segment) if alert.segment else "all rows"
-        since = alert.since[:16].replace("T", " ")
-        rows.append([f"{each.at:%Y-%m-%d %H:%M}", event, alert.kind, alert.severity, where, since])
-        seen.add(alert.id)
-    print_table(["when", "alert", "kind", "severity", "of", "trouble began"], rows)
+    print_rows([frame], "window", output, {"model": model_uri, "stream": stream}, json=json)

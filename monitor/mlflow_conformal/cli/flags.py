@@ -1,13 +1,15 @@
-"""A command's flags, made from groups of options, and ``--timeout``."""
+"""A command's flags, made from groups of options; their order in its help; and ``--timeout``."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import Field
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
-from typer import Option
+from typer import Argument, Option
+from typer.core import TyperCommand
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.cli.output import give_up
@@ -16,9 +18,40 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.declaring import declared, is_required
 
 Command = Callable[..., None]
+Name = Annotated[str, Argument(help="The registered model's name.")]
+ModelUri = Annotated[str, Argument(help="A model, such as models:/churn@champion or models:/churn/3.")]
+Output = Annotated[
+    Path | None, Option(help="A .csv, .tsv, .jsonl or .parquet file. Default: print CSV.", metavar="FILE")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document and nothing else.")]
 Timeout = Annotated[str, Option(help="Give up after this long without progress.", metavar="SPAN")]
 TIMEOUT = "10min"
+# What most people need of each command that has many flags.
+COMMON_FLAGS = {
+    "train": ("target", "name", "time", "alpha", "promise", "positive", "drop"),
+    "calibrate": ("target", "name", "time", "since", "alpha", "promise", "positive"),
+    "monitor": ("time", "window", "labels", "id", "segment", "slack", "webhook", "repair", "dry_run"),
+    "gate": ("alias", "target", "time", "policy", "dry_run", "override"),
+    "predict": ("output", "keep", "alpha"),
+}
+
+
+class CommonFlagsFirst(TyperCommand):
+    """A command whose help leads with its ``COMMON_FLAGS``."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        given = self.get_params(ctx)
+        flags = {each.name: each for each in given if each.param_type_name == "option"}
+        common = [flags.pop(name) for name in COMMON_FLAGS.get(self.name or "", ()) if name in flags]
+        sections = {
+            "Arguments": [each for each in given if each.param_type_name == "argument"],
+            "Common options": common,
+            "Other options" if common else "Options": list(flags.values()),
+        }
+        for title, parameters in sections.items():
+            if records := [record for each in parameters if (record := each.get_help_record(ctx))]:
+                with formatter.section(title):
+                    formatter.write_dl(records)
 
 
 def with_timeout(command: Command) -> Command:
@@ -50,7 +83,7 @@ def with_flags(*groups: type, unfilled: type | None = None) -> Callable[[Command
     """
     options = {each.name: each for group in groups for each in declared(group)}
 
-    def decorate(command: Command) -> Command:
+    def with_these(command: Command) -> Command:
         @functools.wraps(command)
         def run(**values: Any) -> None:
             flags = {name: values.pop(name) for name in options}
@@ -62,7 +95,7 @@ def with_flags(*groups: type, unfilled: type | None = None) -> Callable[[Command
         made = [_parameter(each, group is not unfilled) for group in groups for each in declared(group)]
         return _taking(run, [*own[:first], *made, *own[first:]])
 
-    return decorate
+    return with_these
 
 
 def _taking(command: Command, parameters: list[inspect.Parameter]) -> Command:

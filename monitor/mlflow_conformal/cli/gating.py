@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from mlflow_conformal.cli.flags import Json, with_flags
+from mlflow_conformal.cli.flags import Json, Name, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.gating import EvidenceOptions, GateOptions, Policy
@@ -61,7 +61,7 @@ def print_decision(decision: "Decision") -> None:
 
 
 def rollback(
-    name: Annotated[str, Argument(help="The registered model's name.")],
+    name: Name,
     alias: Annotated[str, Option(help="The alias to move.", metavar="NAME")] = "champion",
     reason: Annotated[str | None, Option(help="Why, for the record.", metavar="TEXT")] = None,
     to: Annotated[

@@ -7,8 +7,7 @@ import typer
 from typer import Argument
 
 from mlflow_conformal import names
-from mlflow_conformal.cli.controls import print_timeline
-from mlflow_conformal.cli.flags import Json, with_flags
+from mlflow_conformal.cli.flags import Json, ModelUri, with_flags
 from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.monitoring import ChannelOptions, MonitorOptions
@@ -35,7 +34,7 @@ _COLUMNS = {
 
 @with_flags(MonitorOptions)
 def monitor(
-    model_uri: Annotated[str, Argument(help="Such as models:/churn@champion.")],
+    model_uri: ModelUri,
     data: Annotated[
         str | None,
         Argument(
@@ -107,7 +106,7 @@ def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
 
 def print_alerts(result: "MonitorResult") -> None:
     if result.dry_run:
-        print_timeline(result)
+        _print_timeline(result)
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
     if len(resolved) > _ALERTS_SHOWN:
         say(f"The report also has {counted(len(resolved) - _ALERTS_SHOWN, 'earlier resolved alert')}.")
@@ -127,6 +126,23 @@ def print_alerts(result: "MonitorResult") -> None:
         say(f"Sent {line}.")
 
 
+def _print_timeline(result: "MonitorResult") -> None:
+    fired = len({each.alert.id for each in result.timeline})
+    if not fired:
+        say("No alert would have fired.")
+        return
+    say(f"{counted(fired, 'alert')} would have fired:")
+    seen, rows = set[str](), []
+    for each in result.timeline:
+        alert = each.alert
+        event = "ends" if alert.state == "resolved" else "changes" if alert.id in seen else "fires"
+        where = "=".join(alert.segment) if alert.segment else "all rows"
+        since = alert.since[:16].replace("T", " ")
+        rows.append([f"{each.at:%Y-%m-%d %H:%M}", event, alert.kind, alert.severity, where, since])
+        seen.add(alert.id)
+    print_table(["when", "alert", "kind", "severity", "of", "trouble began"], rows)
+
+
 def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
     from mlflow_conformal.series.figures import window_mark
 
@@ -139,14 +155,14 @@ def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
         "window": _name(window),
         "step": str(window.step),
         **counts,
-        "95% interval": interval(window.metrics),
+        "95% interval": _interval(window.metrics),
         **cells,
         "mark": window_mark(window, band),
         "alert": window.state if window.state in ("under", "over") else "-",
     }
 
 
-def interval(metrics: Mapping[str, float]) -> str:
+def _interval(metrics: Mapping[str, float]) -> str:
     if names.COVERAGE not in metrics:
         return "-"
     return between((metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH]))

@@ -8,10 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from mlflow_conformal import watchdog
+from mlflow_conformal.text import counted
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _NUMBER = re.compile(r"[-+]?[\d.,]+[%x]?|-?")
@@ -78,6 +85,32 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
                 cell = typer.style(cell, fg=_COLOURS.get(cell), bold=number == 0)
             cells.append(gap + cell if right else cell + gap)
         typer.echo("  ".join(cells).rstrip())
+
+
+def print_rows(
+    frames: Iterable["pd.DataFrame"], noun: str, output: Path | None, about: Mapping[str, str], *, json: bool
+) -> None:
+    """Write rows to ``output``, or else print them: as CSV, or in one JSON document with ``about``."""
+    from mlflow_conformal.sources import write_csv, write_table
+
+    if output is not None:
+        rows = write_table(frames, output)
+        if json:
+            print_json({**about, "rows": rows, "output": str(output)})
+        else:
+            say(f"Wrote {counted(rows, noun)} to {output}.")
+    elif json:
+        records = [record for frame in frames for record in _records(frame)]
+        print_json({**about, "rows": len(records), f"{noun}s": records})
+    else:
+        write_csv(frames, sys.stdout)
+
+
+def _records(frame: "pd.DataFrame") -> Any:
+    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    text = json.dumps(records, default=lambda cell: cell.isoformat() if isinstance(cell, date) else str(cell))
+    # JSON has no infinity, so a bound that does not exist is null.
+    return json.loads(text, parse_constant=lambda name: None)
 
 
 @contextmanager

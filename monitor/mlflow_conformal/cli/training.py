@@ -1,16 +1,20 @@
 """The commands that make a model version, and the one that predicts with it."""
 
-import sys
-from collections.abc import Iterable, Iterator
-from json import dumps, loads
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from mlflow_conformal import names
-from mlflow_conformal.cli.flags import Json, with_flags
-from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
+from mlflow_conformal.cli.flags import Json, ModelUri, Output, with_flags
+from mlflow_conformal.cli.output import (
+    complain,
+    print_json,
+    print_notes,
+    print_rows,
+    print_table,
+    progress,
+    say,
+)
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.calibration import CalibrationOptions, RuleOptions
 from mlflow_conformal.options.rows import ReadOptions
@@ -18,8 +22,6 @@ from mlflow_conformal.options.training import PredictOptions, RecalibrateOptions
 from mlflow_conformal.text import exact_percent
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from mlflow_conformal.training.train_result import TrainResult
 
 _SHOWN_CLASSES = 20
@@ -31,11 +33,7 @@ _FIGURES = {
     names.RMSE: "RMSE",
 }
 
-ModelUri = Annotated[str, Argument(help="A model, such as models:/churn/3 or models:/churn@champion.")]
 Data = Annotated[str, Argument(help="A file, folder, glob, object-store URL or database URL.")]
-_OUTPUT = Option(
-    help="A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.", metavar="FILE"
-)
 
 
 @with_flags(TrainOptions)
@@ -81,33 +79,15 @@ def predict(
     model_uri: ModelUri,
     data: Data,
     *,
-    output: Annotated[Path | None, _OUTPUT] = None,
+    output: Output = None,
     json: Json = False,
     **flags: Any,
 ) -> None:
     """Write a prediction, with its interval or set, for every row."""
-    from mlflow_conformal.sources import write_csv, write_table
     from mlflow_conformal.training.predict import predict_rows
 
     frames = predict_rows(model_uri, data, flags, lambda text: complain(f"Note: {text}"))
-    if output is not None:
-        rows = write_table(frames, output)
-        if json:
-            print_json({"model": model_uri, "rows": rows, "output": str(output)})
-        else:
-            say(f"Wrote {rows:,} predictions to {output}.")
-    elif json:
-        records = list(_json_records(frames))
-        print_json({"model": model_uri, "rows": len(records), "predictions": records})
-    else:
-        write_csv(frames, sys.stdout)
-
-
-def _json_records(frames: Iterable["pd.DataFrame"]) -> Iterator[Any]:
-    for frame in frames:
-        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
-        # JSON has no infinity, so a bound that does not exist is null.
-        yield from loads(dumps(records, default=str), parse_constant=lambda name: None)
+    print_rows(frames, "prediction", output, {"model": model_uri}, json=json)
 
 
 def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:

@@ -5,6 +5,7 @@ import pytest
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify import DeliveryError, open_channels, send_test
+from mlflow_conformal.notify.mail import _mail_server
 from tests.support.mailbox import HANG_UP, SILENCE, running_mailbox
 from tests.support.notices import ALERT, RUN_URL, naming, notice
 
@@ -170,7 +171,8 @@ def test_a_wrong_password_is_reported_and_not_shown(configure, tls, monkeypatch,
     [({}, 587, "starttls"), ({"port": 465}, 465, "ssl"), ({"security": "SSL"}, 465, "ssl")],
 )
 def test_port_and_security_imply_each_other(configure, settings, port, security):
-    server = configure(**settings).server
+    configure(**settings)
+    server = _mail_server()
     assert (server.port, server.security) == (port, security)
 
 

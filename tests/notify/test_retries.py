@@ -9,8 +9,7 @@ from email.utils import formatdate
 import pytest
 
 from mlflow_conformal import watchdog
-from mlflow_conformal.notify import DeliveryError, open_channels, web
-from mlflow_conformal.notify.channel import deliver
+from mlflow_conformal.notify import Channel, DeliveryError, open_channels, web
 from tests.support.notices import notice
 from tests.support.receiver import HANG_UP, SILENCE, TRICKLE, receiving
 
@@ -150,8 +149,8 @@ def test_https_is_verified(tls, monkeypatch):
 
 
 def test_an_unforeseen_error_is_a_failed_delivery_without_its_text():
-    def attempt():
+    def attempt(notice):
         raise ValueError(SECRET)
 
     with pytest.raises(DeliveryError, match=r"^Could not deliver to Slack: sending raised ValueError\.$"):
-        deliver("Slack", attempt)
+        Channel("slack-0", "Slack", attempt).send(notice())

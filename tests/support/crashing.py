@@ -23,7 +23,7 @@ import sqlalchemy
 from mlflow_conformal import flavor
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.monitoring import publishing
-from mlflow_conformal.notify.web import Webhook
+from mlflow_conformal.notify import Channel
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE
 from tests.support.histories import Watched, calibrated, days
 
@@ -43,7 +43,7 @@ WRITES = (
     "set_registered_model_tag",
     "update_registered_model",
 )
-_OTHER_WRITES = ((Webhook, "send"), (Ledger, "put"), (Ledger, "delete"))
+_OTHER_WRITES = ((Channel, "send"), (Ledger, "put"), (Ledger, "delete"))
 _ENGINES = set()
 
 

@@ -1,11 +1,10 @@
-"""What every channel offers, and what they share: secrets, retries and the lines of a message."""
+"""A channel, and what all kinds share: retries, secrets and the lines of a message."""
 
 import hashlib
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.alerts import Notice, Severity
@@ -22,25 +21,6 @@ class DeliveryError(JobError):
     """A notice was not accepted. The text holds no secret, so it may be printed and stored."""
 
 
-class Channel(Protocol):
-    """One destination for notices."""
-
-    @property
-    def key(self) -> str:
-        """Identifies the destination from one job to the next, and is safe to store."""
-
-    @property
-    def name(self) -> str:
-        """Names the destination for people, without any secret."""
-
-    @property
-    def min_severity(self) -> Severity:
-        """The least severity that this destination wants. The caller applies it; ``send`` does not."""
-
-    def send(self, notice: Notice) -> None:
-        """Deliver the notice, or raise DeliveryError."""
-
-
 @dataclass(frozen=True)
 class Failure:
     """Why one attempt failed, in our own words: libraries and servers quote URLs and keys in theirs."""
@@ -48,30 +28,49 @@ class Failure:
     reason: str
     temporary: bool
     retry_after: float = 0.0
+    cause: Exception | None = None
 
 
 TIMED_OUT = Failure("it did not answer in time", temporary=True)
 
 
-def deliver(destination: str, attempt: Callable[[], Failure | None]) -> None:
-    """Call ``attempt`` until it returns no failure. Raise DeliveryError when tries or time run out."""
-    deadline, pauses, attempts = time.monotonic() + RETRY_SECONDS, iter(PAUSES), 1
-    with watchdog.waiting_for(destination):
-        while failure := _tried(attempt):
-            # Being told when to come back uses up no try, so workers that share a destination take turns.
-            pause = max(failure.retry_after, PAUSES[0]) if failure.retry_after else next(pauses, None)
-            if not failure.temporary or pause is None or time.monotonic() + pause >= deadline:
-                tries = f" in {attempts} attempts" if attempts > 1 else ""
-                raise DeliveryError(f"Could not deliver to {destination}{tries}: {failure.reason}.")
-            time.sleep(pause)
-            attempts += 1
+@dataclass(frozen=True)
+class Channel:
+    """One destination for notices, and how to make one ``attempt`` at it.
+
+    ``key`` identifies it from one job to the next and is stored, and ``name`` is for people; neither holds a
+    secret. The caller applies ``min_severity``; ``send`` does not.
+    """
+
+    key: str
+    name: str
+    attempt: Callable[[Notice], Failure | None] = field(repr=False)
+    min_severity: Severity = "warning"
+
+    def send(self, notice: Notice) -> None:
+        """Deliver the notice, or raise DeliveryError when tries or time run out."""
+        deadline, pauses, attempts = time.monotonic() + RETRY_SECONDS, iter(PAUSES), 1
+        with watchdog.waiting_for(self.name):
+            while failure := self._tried(notice):
+                # Being told when to come back uses up no try, so workers that share a destination take turns.
+                pause = max(failure.retry_after, PAUSES[0]) if failure.retry_after else next(pauses, None)
+                if not failure.temporary or pause is None or time.monotonic() + pause >= deadline:
+                    tries = f" in {attempts} attempts" if attempts > 1 else ""
+                    message = f"Could not deliver to {self.name}{tries}: {failure.reason}."
+                    raise DeliveryError(message) from failure.cause
+                time.sleep(pause)
+                attempts += 1
+
+    def _tried(self, notice: Notice) -> Failure | None:
+        try:
+            return self.attempt(notice)
+        except Exception as error:
+            return Failure(f"sending raised {type(error).__name__}", temporary=False)
 
 
-def _tried(attempt: Callable[[], Failure | None]) -> Failure | None:
-    try:
-        return attempt()
-    except Exception as error:
-        return Failure(f"sending raised {type(error).__name__}", temporary=False)
+def kind_of(key: str) -> str:
+    """Return the setting that opens the channel with this key, such as ``slack``."""
+    return key.partition("-")[0]
 
 
 def variable(name: str) -> str:

@@ -7,30 +7,15 @@ import inspect
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
-from mlflow_conformal import watchdog
 from mlflow_conformal.alerts import SEVERITIES, Alert, Notice, Severity
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError, variable
+from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError, Failure, kind_of, variable
 from mlflow_conformal.notify.mail import open_email
-from mlflow_conformal.notify.web import (
-    PAGERDUTY_KEY,
-    SLACK_URL,
-    PagerDuty,
-    open_pagerduty,
-    open_slack,
-    open_webhook,
-)
+from mlflow_conformal.notify.web import PAGERDUTY_KEY, SLACK_URL, open_pagerduty, open_slack, open_webhook
 
-DEFAULT_SEVERITY: Mapping[str, Severity] = {
-    "webhook": "warning",
-    "slack": "warning",
-    "pagerduty": "critical",
-    "email": "warning",
-    "on_alert": "warning",
-}
 _HOW_TO_GIVE = {
     "webhook": "a webhook. Give the same --webhook as its jobs.",
     "slack": f"Slack. Set {SLACK_URL} as for its jobs.",
@@ -38,34 +23,6 @@ _HOW_TO_GIVE = {
     "email": "an email address. Give the same --email as its jobs.",
     "on_alert": "an on_alert function. Call retire in Python with that function.",
 }
-
-
-@dataclass(frozen=True)
-class Callback:
-    """Called once for each notice: only its author knows whether a second call is safe."""
-
-    name: str
-    min_severity: Severity
-    function: Callable[[Notice], object] = field(repr=False)
-
-    @property
-    def key(self) -> str:
-        # A series has one such channel. Renaming the function must not announce its alerts again.
-        return "on_alert"
-
-    def send(self, notice: Notice) -> None:
-        try:
-            with watchdog.waiting_for(self.name):
-                result = self.function(notice)
-                if inspect.iscoroutine(result):
-                    # This thread may be running an event loop already, as a notebook's does.
-                    with ThreadPoolExecutor(1) as pool:
-                        pool.submit(asyncio.run, result).result()
-        except Exception as error:
-            # The error's own text may quote a secret, and ours is stored.
-            raise DeliveryError(
-                f"Could not deliver to {self.name}: it raised {type(error).__name__}."
-            ) from error
 
 
 def open_channels(
@@ -79,20 +36,20 @@ def open_channels(
 ) -> list[Channel]:
     """Check the settings and read the secrets; nothing is sent. A repeated destination counts once."""
     least = _severities(min_severity or {})
-    channels: list[Channel] = [open_webhook(url, least["webhook"]) for url in webhook]
-    if slack:
-        channels.append(open_slack(least["slack"]))
-    if pagerduty:
-        channels.append(open_pagerduty(least["pagerduty"]))
-    channels += [open_email(address, least["email"]) for address in email]
-    if on_alert is not None:
-        channels.append(_open_callback(on_alert, least["on_alert"]))
-    return list({channel.key: channel for channel in channels}.values())
+    channels = [
+        *map(open_webhook, webhook),
+        *([open_slack()] if slack else []),
+        *([open_pagerduty()] if pagerduty else []),
+        *map(open_email, email),
+        *([] if on_alert is None else [_open_callback(on_alert)]),
+    ]
+    distinct = {channel.key: channel for channel in channels}
+    return [replace(x, min_severity=least.get(kind_of(key), x.min_severity)) for key, x in distinct.items()]
 
 
 def from_environment(keys: Collection[str]) -> list[Channel]:
     """Open those of the channels with these keys that the environment alone can name."""
-    kinds = {key.partition("-")[0] for key in keys}
+    kinds = set(map(kind_of, keys))
     found = open_channels(
         slack="slack" in kinds and bool(variable(SLACK_URL)),
         pagerduty="pagerduty" in kinds and bool(variable(PAGERDUTY_KEY)),
@@ -102,25 +59,39 @@ def from_environment(keys: Collection[str]) -> list[Channel]:
 
 def how_to_give(key: str) -> str:
     """Name a channel of which only the key is known, and say how to open it."""
-    return _HOW_TO_GIVE[key.partition("-")[0]]
+    return _HOW_TO_GIVE[kind_of(key)]
 
 
 def _severities(chosen: Mapping[str, str]) -> dict[str, Severity]:
-    least = dict(DEFAULT_SEVERITY)
+    least: dict[str, Severity] = {}
     for kind, severity in chosen.items():
-        if kind not in least:
-            raise InputError(f"min_severity is set by channel ({', '.join(least)}), got {kind!r}.")
+        if kind not in _HOW_TO_GIVE:
+            raise InputError(f"min_severity is set by channel ({', '.join(_HOW_TO_GIVE)}), got {kind!r}.")
         if severity not in SEVERITIES:
             raise InputError(f"min_severity of {kind} must be warning or critical, got {severity!r}.")
         least[kind] = severity
     return least
 
 
-def _open_callback(function: Callable[[Notice], object], min_severity: Severity) -> Callback:
+def _open_callback(function: Callable[[Notice], object]) -> Channel:
+    """It is called once for each notice: only its author knows whether a second call is safe."""
     if not callable(function):
         raise InputError(f"on_alert must be a function of one notice, got a {type(function).__name__}.")
+
+    def attempt(notice: Notice) -> Failure | None:
+        try:
+            if inspect.iscoroutine(result := function(notice)):
+                # This thread may be running an event loop already, as a notebook's does.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(asyncio.run, result).result()
+        except Exception as error:
+            # The error's own text may quote a secret, and ours is stored.
+            return Failure(f"it raised {type(error).__name__}", temporary=False, cause=error)
+        return None
+
     named = function.func if isinstance(function, functools.partial) else function
-    return Callback(f"on_alert {getattr(named, '__name__', type(named).__name__)}", min_severity, function)
+    # A series has one such channel. Renaming the function must not announce its alerts again.
+    return Channel("on_alert", f"on_alert {getattr(named, '__name__', type(named).__name__)}", attempt)
 
 
 def send_test(channel: Channel) -> None:
@@ -131,7 +102,7 @@ def send_test(channel: Channel) -> None:
     fresh = TEST_PREFIX + uuid.uuid4().hex[:12]
     alert = Alert(fresh, "coverage_under", channel.min_severity, "firing", text, now)
     notice = Notice(alert, model="test", stream="test", url="")
-    if not isinstance(channel, PagerDuty):
+    if kind_of(channel.key) != "pagerduty":
         channel.send(notice)
         return
     resolved = replace(notice, alert=replace(alert, state="resolved", until=now))

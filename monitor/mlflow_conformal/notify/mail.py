@@ -10,12 +10,12 @@ from email.message import EmailMessage
 from email.policy import SMTP
 from email.utils import formatdate
 
-from mlflow_conformal.alerts import Notice, Severity
+from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify.channel import (
     TIMED_OUT,
+    Channel,
     Failure,
-    deliver,
     digest,
     facts,
     headline,
@@ -73,48 +73,27 @@ class MailServer:
         return smtplib.SMTP(self.host, self.port, timeout=GREETING_SECONDS)
 
 
-@dataclass(frozen=True)
-class Email:
-    min_severity: Severity
-    recipient: str
-    sender: str
-    server: MailServer
+def open_email(address: str) -> Channel:
+    recipient, server = _checked_address(address.strip(), "email"), _mail_server()
+    sender = _checked_address(required_variable(SMTP_FROM, "the address that alerts come from"), SMTP_FROM)
+    key, domain = f"email-{digest(recipient.lower())}", sender.rpartition("@")[2]
 
-    @property
-    def key(self) -> str:
-        return f"email-{digest(self.recipient.lower())}"
-
-    @property
-    def name(self) -> str:
-        return f"email {self.recipient}"
-
-    def send(self, notice: Notice) -> None:
-        deliver(self.name, lambda: self.server.submit(self._compose(notice)))
-
-    def _compose(self, notice: Notice) -> EmailMessage:
+    def attempt(notice: Notice) -> Failure | None:
         lines = [one_line(notice.alert.message), "", one_line(notice.url), ""]
         lines += [f"{label}: {value}" for label, value in facts(notice).items()]
         message = EmailMessage(SMTP.clone(cte_type="7bit", refold_source="none"))
         message.set_content("\n".join(lines))
-        message["From"] = self.sender
-        message["To"] = self.recipient
+        message["From"] = sender
+        message["To"] = recipient
         message["Date"] = formatdate(usegmt=True)
         message["Auto-Submitted"] = "auto-generated"
         # Raw, or EmailMessage would decode a name shaped like =?...?=, and encode a long identifier.
         message.set_raw("Subject", _subject(notice))
-        message.set_raw("Message-ID", self._identifier(notice.key))
-        message.set_raw("References", self._identifier(notice.alert.id))
-        return message
+        message.set_raw("Message-ID", f"<{digest(notice.key)}.{key}@{domain}>")
+        message.set_raw("References", f"<{digest(notice.alert.id)}.{key}@{domain}>")
+        return server.submit(message)
 
-    def _identifier(self, text: str) -> str:
-        return f"<{digest(text)}.{self.key}@{self.sender.rpartition('@')[2]}>"
-
-
-def open_email(recipient: str, min_severity: Severity) -> Email:
-    recipient = _checked_address(recipient.strip(), "email")
-    server = _mail_server()
-    sender = required_variable(SMTP_FROM, "the address that alerts come from")
-    return Email(min_severity, recipient, _checked_address(sender, SMTP_FROM), server)
+    return Channel(key, f"email {recipient}", attempt)
 
 
 def _checked_address(address: str, setting: str) -> str:

@@ -9,16 +9,15 @@ import re
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from mlflow_conformal.alerts import Notice, Severity
+from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify.channel import (
     TIMED_OUT,
+    Channel,
     Failure,
-    deliver,
     digest,
     facts,
     headline,
@@ -42,46 +41,33 @@ _HEADERS = {"Content-Type": "application/json", "User-Agent": "mlflow-conformal"
 _is_posting = ContextVar("is_posting", default=False)
 
 
-@dataclass(frozen=True)
-class Webhook:
-    """Signed by the Standard Webhooks scheme, so that receivers can use its libraries."""
+def open_webhook(given: str) -> Channel:
+    """``given`` is a URL, or ``env:NAME`` for the URL in that variable.
 
-    name: str
-    min_severity: Severity
-    url: str = field(repr=False)
-    secret: bytes = field(repr=False)
+    Notices are signed by the Standard Webhooks scheme, so that receivers can use its libraries.
+    """
+    if given.startswith("env:"):
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", setting := given.removeprefix("env:")):
+            raise InputError("In a webhook, env: must be followed by a variable's name, as in env:ALERT_URL.")
+        url, name = _checked_url(required_variable(setting, "the webhook's URL"), setting), given
+    else:
+        url = _checked_url(given.strip(), "webhook")
+        name = f"at {_host_of(url)}"
+    secret = _signing_secret()
 
-    @property
-    def key(self) -> str:
-        return f"webhook-{digest(_without_login(self.url))}"
+    def attempt(notice: Notice) -> Failure | None:
+        body, timestamp = json.dumps(notice.to_dict()), str(int(time.time()))
+        headers = {"Idempotency-Key": notice.key, "Webhook-Id": notice.key, "Webhook-Timestamp": timestamp}
+        if secret:
+            headers["Webhook-Signature"] = signature(secret, notice.key, timestamp, body.encode())
+        return _post(url, body, headers)
 
-    def send(self, notice: Notice) -> None:
-        body = json.dumps(notice.to_dict()).encode()
-        deliver(self.name, lambda: _post(self.url, body, self._headers(notice.key, body)))
-
-    def _headers(self, key: str, body: bytes) -> dict[str, str]:
-        timestamp = str(int(time.time()))
-        headers = {"Idempotency-Key": key, "Webhook-Id": key, "Webhook-Timestamp": timestamp}
-        if self.secret:
-            headers["Webhook-Signature"] = signature(self.secret, key, timestamp, body)
-        return headers
+    return Channel(f"webhook-{_url_digest(url)}", f"webhook {name}", attempt)
 
 
 def signature(secret: bytes, key: str, timestamp: str, body: bytes) -> str:
     code = hmac.digest(secret, f"{key}.{timestamp}.".encode() + body, "sha256")
     return f"v1,{base64.b64encode(code).decode()}"
-
-
-def open_webhook(value: str, min_severity: Severity) -> Webhook:
-    """``value`` is a URL, or ``env:NAME`` for the URL in that variable."""
-    if not value.startswith("env:"):
-        url = _checked_url(value.strip(), "webhook")
-        return Webhook(f"webhook at {_host_of(url)}", min_severity, url, _signing_secret())
-    variable = value.removeprefix("env:")
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
-        raise InputError("In a webhook, env: must be followed by a variable's name, as in env:ALERT_URL.")
-    url = _checked_url(required_variable(variable, "the webhook's URL"), variable)
-    return Webhook(f"webhook {value}", min_severity, url, _signing_secret())
 
 
 def _signing_secret() -> bytes:
@@ -98,29 +84,12 @@ def _signing_secret() -> bytes:
     return decoded
 
 
-@dataclass(frozen=True)
-class Slack:
-    """An incoming webhook."""
-
-    min_severity: Severity
-    url: str = field(repr=False)
-    name: str = "Slack"
-
-    @property
-    def key(self) -> str:
-        return f"slack-{digest(_without_login(self.url))}"
-
-    def send(self, notice: Notice) -> None:
-        body = json.dumps(_slack_message(notice)).encode()
-        deliver(self.name, lambda: _post(self.url, body))
+def open_slack() -> Channel:
+    url = _checked_url(required_variable(SLACK_URL, "the URL of a Slack incoming webhook"), SLACK_URL)
+    return Channel(f"slack-{_url_digest(url)}", "Slack", lambda notice: _post(url, _slack_message(notice)))
 
 
-def open_slack(min_severity: Severity) -> Slack:
-    url = required_variable(SLACK_URL, "the URL of a Slack incoming webhook")
-    return Slack(min_severity, _checked_url(url, SLACK_URL))
-
-
-def _slack_message(notice: Notice) -> dict[str, Any]:
+def _slack_message(notice: Notice) -> str:
     title, message = headline(notice), one_line(notice.alert.message)
     details = " · ".join(f"{label}: {value}" for label, value in facts(notice).items())
     blocks = [
@@ -131,7 +100,7 @@ def _slack_message(notice: Notice) -> dict[str, Any]:
     ]
     # "text" is what a phone's notification shows.
     text = _escaped(f"{title}. {message}", TEXT_SIZE)
-    return {"text": text, "mrkdwn": False, "unfurl_links": False, "blocks": blocks}
+    return json.dumps({"text": text, "mrkdwn": False, "unfurl_links": False, "blocks": blocks})
 
 
 def _link_blocks(notice: Notice) -> list[dict[str, Any]]:
@@ -156,29 +125,16 @@ def _escaped(text: str, size: int) -> str:
     return escaped
 
 
-@dataclass(frozen=True)
-class PagerDuty:
+def open_pagerduty() -> Channel:
     """The Events API v2. One alert of ours is one alert there, from trigger to resolve."""
+    key = required_variable(PAGERDUTY_KEY, "the key of an Events API v2 integration")
+    url = _checked_url(variable(PAGERDUTY_URL) or PAGERDUTY_DEFAULT_URL, PAGERDUTY_URL)
 
-    min_severity: Severity
-    url: str = field(repr=False)
-    routing_key: str = field(repr=False)
-    name: str = "PagerDuty"
-
-    @property
-    def key(self) -> str:
-        return f"pagerduty-{digest(self.routing_key)}"
-
-    def send(self, notice: Notice) -> None:
+    def attempt(notice: Notice) -> Failure | None:
         action = _trigger(notice) if notice.alert.state == "firing" else {"event_action": "resolve"}
-        body = json.dumps({"routing_key": self.routing_key, "dedup_key": notice.alert.id, **action}).encode()
-        deliver(self.name, lambda: _post(self.url, body))
+        return _post(url, json.dumps({"routing_key": key, "dedup_key": notice.alert.id, **action}))
 
-
-def open_pagerduty(min_severity: Severity) -> PagerDuty:
-    routing_key = required_variable(PAGERDUTY_KEY, "the key of an Events API v2 integration")
-    url = variable(PAGERDUTY_URL) or PAGERDUTY_DEFAULT_URL
-    return PagerDuty(min_severity, _checked_url(url, PAGERDUTY_URL), routing_key)
+    return Channel(f"pagerduty-{digest(key)}", "PagerDuty", attempt, "critical")
 
 
 def _trigger(notice: Notice) -> dict[str, Any]:
@@ -223,12 +179,12 @@ def _host_of(url: str) -> str:
     return urlsplit(url).netloc.rpartition("@")[2]
 
 
-def _without_login(url: str) -> str:
+def _url_digest(url: str) -> str:
     """The destination stays the same when its password changes, and a short password is not hashed."""
-    return urlsplit(url)._replace(netloc=_host_of(url)).geturl()
+    return digest(urlsplit(url)._replace(netloc=_host_of(url)).geturl())
 
 
-def _post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Failure | None:
+def _post(url: str, body: str, headers: Mapping[str, str] | None = None) -> Failure | None:
     import requests
 
     for logger in ("urllib3.connectionpool", "urllib3.connection"):
@@ -238,7 +194,7 @@ def _post(url: str, body: bytes, headers: Mapping[str, str] | None = None) -> Fa
         # Only the status and headers matter, so the reply's body is never read.
         with requests.post(
             url,
-            data=body,
+            data=body.encode(),
             headers={**_HEADERS, **(headers or {})},
             timeout=SILENCE_SECONDS,
             allow_redirects=False,

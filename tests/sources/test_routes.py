@@ -59,7 +59,7 @@ def as_people_write(rows, seed):
 
 def calibrated(zone):
     rows = typed_rows(0, zone)
-    return mc.calibrate(Checksum(), rows, pd.Series(Checksum().predict(rows) + 0.001, name="y"))
+    return mc.calibrate(Checksum(), rows, pd.Series(Checksum().predict(rows) + np.arange(ROWS), name="y"))
 
 
 def served(pyfunc, records):
@@ -128,7 +128,7 @@ def test_a_job_passes_on_the_readers_notes_and_joins_text_that_looks_the_same(st
     apart = "Zu\u0308rich"
     rows = typed_rows(0, None)[["count", "plan"]]
     rows["plan"] = rows["plan"].cat.rename_categories({"Zürich": apart})
-    rows["y"] = Checksum().predict(rows)
+    rows["y"] = Checksum().predict(rows) + np.arange(ROWS)
     model = mc.calibrate(Checksum(), rows[["count", "plan"]], rows["y"], segment="plan")
     mc.log_model(model, name="model", registered_model_name="m", allow_pickle=True)
     save(tmp_path / "logs" / "a.csv", rows.to_csv())

@@ -1,7 +1,6 @@
 """The one loop over rows: each chunk is measured, and the measurements are added up."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
@@ -14,6 +13,7 @@ from mlflow_conformal.measure.label_join import LabelSource, RowsOnce, key_index
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources import ReadOptions, Source, open_source
+from mlflow_conformal.sources.parts import in_threads
 from mlflow_conformal.sources.spark import SparkSource, is_spark, open_spark
 
 Progress: TypeAlias = Callable[[str], None]
@@ -40,13 +40,7 @@ class Stages(Generic[T]):
         return self.reduce(self.predict(chunk))
 
     def map(self, chunks: Iterable[pd.DataFrame]) -> Iterator[T]:
-        with ThreadPoolExecutor(1) as thread:
-            running: list[Future[T]] = []
-            for predicted in map(self.predict, chunks):
-                running.append(thread.submit(self.reduce, predicted))
-                if len(running) > 1:
-                    yield running.pop(0).result()
-            yield from (each.result() for each in running)
+        return in_threads(self.reduce, map(self.predict, chunks), 1)
 
 
 def open_data(data: object, options: ReadOptions) -> Source:

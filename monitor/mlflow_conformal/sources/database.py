@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import re
 from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,8 @@ from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.locations import Location, public_name, safe_cause
-from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows
-from mlflow_conformal.spellings import EPOCH_TICKS_PER_SECOND, fold, suggestion
+from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows, early_spans
+from mlflow_conformal.spellings import fold, suggestion
 
 _CONNECT_SECONDS = 10
 _TIMEOUT_DRIVERS = {"psycopg", "psycopg2", "pymysql", "mysqldb"}
@@ -51,13 +51,12 @@ _MYSQL_PASSING = {
     1969,
     3024,
 }
-# Further than any zone is from UTC. The exact cut is made once the times are read.
-_MARGIN = timedelta(days=1)
-# A value of each type that can hold a time.
-_SAMPLES: dict[pa.DataType, Any] = {
-    pa.timestamp("us", "UTC"): datetime.min.replace(tzinfo=UTC),
+# A value of each of Delta's types that can hold a time.
+_SAMPLES = {
+    INSTANT: datetime.min.replace(tzinfo=UTC),
     pa.timestamp("us"): datetime.min,
     pa.date32(): date.min,
+    pa.string(): "",
     pa.int64(): 0,
 }
 
@@ -91,7 +90,7 @@ class DatabasePart:
         size = max(1, chunk_rows(len(columns)) // _FETCHES_PER_CHUNK)
         with self._connection() as connection:
             if since:
-                statement = statement.where(self._may_be_recent(connection, self._column(since[0]), since[1]))
+                statement = statement.where(self._recent(connection, since))
             with connection.execute(statement, execution_options={"stream_results": True}) as result:
                 while rows := result.fetchmany(size):
                     cells = zip(columns.items(), zip(*rows, strict=True), strict=True)
@@ -135,17 +134,26 @@ class DatabasePart:
             query += f"\nLIMIT {2**64 - 1}"
         return sa.text(f"{query}\n").columns().subquery("source_rows")
 
-    def _may_be_recent(
-        self, connection: sa.Connection, time: sa.ColumnClause[Any], start: datetime
-    ) -> Condition:
-        start, form = start.astimezone(UTC), self._options.time_format
-        if self._engine.name == "sqlite" and start.year >= 1900:
-            stored = sa.func.typeof(time)
-            early_number = stored.in_(["integer", "real"]) & _early_epoch(time, start, form)
-            return time.is_(None) | ~(early_number | ((stored == "text") & _early_iso(time, start, form)))
-        sample = connection.scalar(sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1))
-        recent = _may_be_recent(time, sample, start, form)
-        return recent | (time < "1000-01-01") if self._is_mysql and isinstance(sample, date) else recent
+    def _recent(self, connection: sa.Connection, since: Since) -> Condition:
+        time = self._column(since[0])
+
+        def recent(like: object) -> Condition:
+            spans = early_spans(like, since[1], self._options.time_format)
+            if not (spans and isinstance(like, str)):
+                return _outside(time, spans)
+            # A collation may ignore the hyphens, so text must also look like a date.
+            return _outside(time, [(spans[0][0], spans[-1][1])]) | time.not_like("____-__-__%")
+
+        if self._engine.name == "sqlite":
+            # Each cell has a type of its own.
+            return sa.case(
+                {"integer": recent(0), "real": recent(0), "text": recent("")},
+                value=sa.func.typeof(time),
+                else_=sa.true(),
+            )
+        return recent(
+            connection.scalar(sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1))
+        )
 
     def _new_engine(self) -> sa.Engine:
         try:
@@ -220,23 +228,11 @@ class DeltaPart:
                 yield RawRows(len(batch), {name: batch.column(stored[name]) for name in columns})
 
     def _recent(self, since: Since) -> str:
-        field, start = self._schema.field(self.header.find(since[0])), since[1].astimezone(UTC)
-        time = _quoted_column(field.name)
-        condition: Condition
-        if (
-            field.type == pa.string()
-            and start.year > 2000
-            and not (self._time_format or "").startswith("%Y-%d")
-        ):
-            # deltalake skips no file for a LIKE, so ISO text is told by a range for each year.
-            day = (start - timedelta(days=1)).date()
-            early = [(f"{year}-", f"{year}-9") for year in range(2000, day.year)] + [
-                (f"{day.year}-", str(day))
-            ]
-            condition = time.is_(None) | sa.and_(*((time < low) | (time >= high) for low, high in early))
-        else:
-            condition = _may_be_recent(time, _SAMPLES.get(field.type), start, self._time_format)
-        return str(condition.compile(compile_kwargs={"literal_binds": True}))
+        field = self._schema.field(self.header.find(since[0]))
+        spans = early_spans(_SAMPLES.get(field.type), since[1], self._time_format)
+        return str(
+            _outside(_quoted_column(field.name), spans).compile(compile_kwargs={"literal_binds": True})
+        )
 
     @contextlib.contextmanager
     def _faults(self) -> Iterator[None]:
@@ -253,25 +249,8 @@ def _quoted_column(name: str) -> sa.ColumnClause[Any]:
     return sa.column(quoted_name(name, True))
 
 
-def _may_be_recent(time: sa.ColumnClause[Any], sample: Any, start: datetime, form: str | None) -> Condition:
-    """Return a condition that fails only for rows that are certain to lie before `start`.
-
-    `sample` is a value of the column's type.
-    """
-    start = datetime.combine((start := start.astimezone(UTC)).date(), start.timetz())
-    if start.year < 1900:
-        return sa.true()
-    if isinstance(sample, datetime):
-        recent = time >= (start if sample.tzinfo else start.replace(tzinfo=None) - _MARGIN)
-    elif isinstance(sample, date):
-        recent = time >= (start - _MARGIN).date()
-    elif isinstance(sample, str):
-        recent = ~_early_iso(time, start, form)
-    elif type(sample) in (int, float, Decimal):
-        recent = ~_early_epoch(time, start, form)
-    else:
-        return sa.true()
-    return time.is_(None) | recent
+def _outside(time: sa.ColumnClause[Any], spans: list[tuple[Any, Any]]) -> Condition:
+    return time.is_(None) | sa.and_(sa.true(), *((time < low) | (time >= high) for low, high in spans))
 
 
 def _exact(number: Decimal, kind: Kind) -> str | float:
@@ -294,18 +273,3 @@ def _table(connection: sa.Connection, name: str, database: str) -> sa.FromClause
         return sa.table(alike[0], schema=schema)
     hint = suggestion(table, known) if known else "It has no tables."
     raise InputError(f"{database} has no table {name!r}. {hint}")
-
-
-def _early_iso(time: sa.ColumnClause[Any], start: datetime, form: str | None) -> Condition:
-    if form and form.startswith("%Y-%d"):
-        return sa.false()
-    day = (start - _MARGIN).date().isoformat()
-    return time.like("____-__-__%") & (time >= "1000-01-01") & (time < day)
-
-
-def _early_epoch(time: sa.ColumnClause[Any], start: datetime, form: str | None) -> Condition:
-    rates = [rate for unit, rate in EPOCH_TICKS_PER_SECOND.items() if form in (None, unit)]
-    # From 2001 on, no epoch in one unit can be taken for another, or for the digits of a date.
-    last = min(int(start.timestamp()), 7 * 10**9) - 1
-    bounds = [[sa.literal(edge * rate, sa.BigInteger) for edge in (10**9, last)] for rate in rates]
-    return sa.or_(sa.false(), *(time.between(low, high) for low, high in bounds))

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime
 from functools import cached_property
 
 import pyarrow as pa
@@ -26,7 +26,7 @@ from mlflow_conformal.sources.locations import (
     Location,
     data_suffix,
 )
-from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows
+from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows, early_spans
 from mlflow_conformal.sources.streams import ZIP, TextFile
 from mlflow_conformal.sources.workbooks import Sheet, is_workbook
 
@@ -148,14 +148,7 @@ def _early_groups(metadata: pq.FileMetaData, column: str, start: datetime) -> se
 def _ends_before(statistics: pq.Statistics | None, start: datetime) -> bool:
     if statistics is None or not statistics.has_min_max or statistics.null_count != 0:
         return False
-    try:
-        latest = statistics.max
-    except (OverflowError, ValueError):
-        return False
-    if isinstance(latest, datetime) and latest.tzinfo:
-        return latest < start
-    if not isinstance(latest, date):
-        return False
-    # No zone is more than a day from UTC.
-    day = latest.date() if isinstance(latest, datetime) else latest
-    return start.astimezone(UTC).date() - day > timedelta(days=1)
+    with contextlib.suppress(OverflowError, ValueError):
+        if isinstance(latest := statistics.max, date):
+            return any(latest < high for _, high in early_spans(latest, start, None))
+    return False

@@ -3,12 +3,10 @@
 import contextlib
 import json
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,12 +17,11 @@ from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind, single
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.sources.parts import RawRows, Since, written_cells
+from mlflow_conformal.sources.parts import RawRows, Since, in_threads, written_cells
 from mlflow_conformal.sources.streams import TextFile
 from mlflow_conformal.spellings import loose
 
 Records = list[dict[str, Any]]
-T = TypeVar("T")
 
 _MOST_THREADS = 4
 _SAMPLE_ROWS = 500
@@ -81,8 +78,8 @@ class JsonFile:
         if self._is_array:
             yield self._array()
             return
-        seen = 0
-        for block, parsed in _in_parallel(parse, self._file.blocks()):
+        seen, threads = 0, min(pa.cpu_count(), _MOST_THREADS)
+        for block, parsed in in_threads(lambda block: (block, parse(block)), self._file.blocks(), threads):
             # A block before this one may have taught other types since.
             yield (rows := parsed or parse(block) or self._lines(block, seen))
             seen += len(rows)
@@ -151,17 +148,6 @@ class JsonFile:
         limits.enforce(len(examples), limits.COLUMNS, "columns", f"Write fewer keys to {self.name}.")
         self._examples = examples
         return records
-
-
-def _in_parallel(parse: Callable[[bytes], T], blocks: Iterator[bytes]) -> Iterator[tuple[bytes, T]]:
-    """Yield each block with its result, in order. Unlike a pool's `map`, this reads only a few ahead."""
-    with ThreadPoolExecutor(threads := min(pa.cpu_count(), _MOST_THREADS)) as pool:
-        begun = ((block, pool.submit(parse, block)) for block in blocks)
-        held = deque(islice(begun, threads))
-        while held:
-            held.extend(islice(begun, 1))
-            block, parsing = held.popleft()
-            yield block, parsing.result()
 
 
 def _objects(block: bytes) -> int:

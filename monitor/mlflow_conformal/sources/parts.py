@@ -1,20 +1,29 @@
-"""What every kind of source gives the reader: named parts, each a run of raw batches."""
+"""What all kinds of source share: named parts, each a run of raw batches, and which rows can be spared."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
-from typing import Any, Protocol
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from itertools import islice
+from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 import pyarrow as pa
 
 from mlflow_conformal.columns.cells import Kind, as_text, from_objects, from_series, single
 from mlflow_conformal.columns.lookup import Header
+from mlflow_conformal.spellings import EPOCH_TICKS_PER_SECOND
 
 CHUNK_ROWS = 250_000
 CHUNK_CELLS = 8_000_000
 
+# Earlier times are always read, since they may be placeholders, such as MySQL's zero date.
+_OLDEST = datetime(1900, 1, 1)
+
 Since = tuple[str, datetime]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,59 @@ class Part(Protocol):
 def chunk_rows(columns: int) -> int:
     """Return how many rows of this width to hold at once."""
     return max(1, min(CHUNK_ROWS, CHUNK_CELLS // max(columns, 1)))
+
+
+def regrouped(batches: Iterable[pa.RecordBatch], size: int) -> Iterator[list[pa.RecordBatch]]:
+    """Yield the rows in groups of `size`, cutting large batches and gathering small ones."""
+    held: list[pa.RecordBatch] = []
+    room = size
+    for batch in batches:
+        while len(batch) >= room:
+            yield [*held, batch[:room]]
+            held, batch, room = [], batch[room:], size
+        if len(batch):
+            held.append(batch)
+            room -= len(batch)
+    if held:
+        yield held
+
+
+def in_threads(work: Callable[[Any], T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """Yield each item's result, in order. Unlike a pool's `map`, this takes only a few items ahead."""
+    with ThreadPoolExecutor(threads) as pool:
+        begun = (pool.submit(work, item) for item in items)
+        running = deque(islice(begun, threads))
+        while running:
+            running.extend(islice(begun, 1))
+            yield running.popleft().result()
+
+
+def early_spans(like: object, start: datetime, form: str | None) -> list[tuple[Any, Any]]:
+    """Return the spans, from a value to before another, in which a stored time is certain to precede `start`.
+
+    `like` is a value of the column's type, and `form` the time format. The exact cut is made after reading.
+
+    >>> early_spans("", datetime(2001, 3, 10, tzinfo=UTC), None)
+    [('2000-', '2000-9'), ('2001-', '2001-03-09')]
+    """
+    if start.year <= _OLDEST.year:
+        return []
+    # No zone is more than a day from UTC.
+    start = datetime.fromtimestamp(start.timestamp() // 1, UTC)
+    wall = start.replace(tzinfo=None) - timedelta(days=1)
+    if isinstance(like, datetime):
+        return [(_OLDEST.replace(tzinfo=UTC), start) if like.tzinfo else (_OLDEST, wall)]
+    if isinstance(like, date):
+        return [(_OLDEST.date(), wall.date())]
+    if isinstance(like, str) and (not form or "%" not in form or form.startswith("%Y-%m")):
+        return [(f"{year}-", min(f"{year}-9", str(wall.date()))) for year in range(2000, wall.year + 1)]
+    if type(like) not in (int, float, Decimal):
+        return []
+    # From 2001 on, no epoch in one unit can be taken for another, or for the digits of a date.
+    end = min(int(start.timestamp()), 7 * 10**9)
+    return [
+        (10**9 * rate, end * rate) for unit, rate in EPOCH_TICKS_PER_SECOND.items() if form in (None, unit)
+    ]
 
 
 def written_cells(cells: Sequence[Any], kind: Kind) -> pa.Array:

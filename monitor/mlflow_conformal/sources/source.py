@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import (
@@ -29,24 +28,13 @@ from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.inference import Conventions, kind_of, survey
-from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows
+from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows, regrouped
 
 _SHOWN_CHARACTERS = 60
 # Nullable types, so that a blank neither turns integers into floats nor changes a chunk's type.
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.bool_(): pd.BooleanDtype()}
 # pandas tells Arrow of this type on its first use. Until then, Parquet's periods would be bare counts.
 _PERIOD = pa.array(pd.array([], "period[D]")).type.extension_name
-
-
-@dataclass(frozen=True)
-class NumberedRows:
-    """Converted columns, with each row's number in the source."""
-
-    numbers: NDArray[np.int64]
-    columns: dict[str, pa.Array]
-
-    def __getitem__(self, span: slice) -> "NumberedRows":
-        return NumberedRows(self.numbers[span], {name: values[span] for name, values in self.columns.items()})
 
 
 class Source:
@@ -109,43 +97,41 @@ class Source:
         `outputs` is how many values the caller will work out for each row, which makes chunks shorter.
         """
         self._header.places([*columns, *(since[:1] if since else ())])
-        return _regroup(self._rows(columns, since), chunk_rows(len(columns) + outputs))
+        return map(_as_frame, regrouped(self._rows(columns, since), chunk_rows(len(columns) + outputs)))
 
     def read(self, columns: Mapping[str, Kind], *, since: Since | None = None) -> pd.DataFrame:
         """Return all the rows of `chunks` at once."""
         self._header.places(columns)
-        if pieces := list(self._rows(columns, since)):
-            return _join(pieces)
-        empty = {name: self._convert(name, kind, pa.nulls(0), False) for name, kind in columns.items()}
-        return _join([NumberedRows(np.arange(0), empty)])
+        nothing = RawRows(0, dict.fromkeys(columns, pa.nulls(0)))
+        batches = list(self._rows(columns, since))
+        return _as_frame(batches or [self._read_batch(self.name, nothing, 0, 0, columns, None)])
 
     def _scan(self, columns: Mapping[str, Kind]) -> Iterator[RawRows]:
         for part in self._parts:
             if held := {name: kind for name, kind in columns.items() if len(part.header.matches(name)) == 1}:
                 yield from _batches(part, held, None)
 
-    def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[NumberedRows]:
+    def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[pa.RecordBatch]:
         wanted: dict[str, Kind] = {since[0]: "time", **columns} if since else dict(columns)
-        before = 0
+        seen = 0
         for part in self._parts:
-            seen = 0
+            before = seen
             for batch in _batches(part, wanted or dict.fromkeys(self.columns[:1], "text"), since):
                 if batch.columns and batch.rows:
-                    numbers = np.arange(seen + 1, seen + batch.rows + 1)
-                    rows = self._read_batch(part.name, batch, numbers, columns, since)
-                    yield NumberedRows(rows.numbers + before, rows.columns)
+                    yield self._read_batch(part.name, batch, seen, before, columns, since)
                 seen += batch.rows
-            before += seen
 
     def _read_batch(
         self,
         where: str,
         batch: RawRows,
-        numbers: NDArray[np.int64],
+        seen: int,
+        before: int,
         columns: Mapping[str, Kind],
         since: Since | None,
-    ) -> NumberedRows:
-        raw = dict(batch.columns)
+    ) -> pa.RecordBatch:
+        """Return the rows' numbers and converted columns. Of those `seen`, so many lie `before` the part."""
+        raw, numbers = dict(batch.columns), np.arange(seen + 1, seen + batch.rows + 1)
 
         def read(name: str, kind: Kind) -> pa.Array:
             if kind == "text" and name in batch.rounded:
@@ -156,7 +142,7 @@ class Source:
             try:
                 return self._convert(name, kind, raw[name], batch.from_text)
             except BadValueError as error:
-                row, value = numbers[error.position], _shown(raw[name][error.position])
+                row, value = numbers[error.position] - before, _shown(raw[name][error.position])
                 raise InputError(f"{where}, row {row}, column {name!r}: {value} {error}") from None
 
         if since:
@@ -166,11 +152,9 @@ class Source:
             early = mask(pc.less(times, pa.scalar(since[1], INSTANT)))
             if early.any():
                 kept = np.flatnonzero(~early)
-                numbers, raw = (
-                    numbers[kept],
-                    {name: convert(raw[name], "text").take(kept) for name in columns},
-                )
-        return NumberedRows(numbers, {name: read(name, kind) for name, kind in columns.items()})
+                numbers = numbers[kept]
+                raw = {name: convert(raw[name], "text").take(kept) for name in columns}
+        return pa.record_batch([numbers, *map(read, columns, columns.values())], ["", *columns])
 
     def _convert(self, name: str, kind: Kind, values: pa.Array, from_text: bool) -> pa.Array:
         if kind == "text" and from_text:
@@ -211,31 +195,17 @@ def _shown(value: pa.Scalar) -> str:
     return repr(text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}...")
 
 
-def _regroup(pieces: Iterable[NumberedRows], size: int) -> Iterator[pd.DataFrame]:
-    held: list[NumberedRows] = []
-    room = size
-    for piece in pieces:
-        while len(piece.numbers) >= room:
-            yield _join([*held, piece[:room]])
-            held, piece, room = [], piece[room:], size
-        if len(piece.numbers):
-            held.append(piece)
-            room -= len(piece.numbers)
-    if held:
-        yield _join(held)
-
-
-def _join(pieces: Sequence[NumberedRows]) -> pd.DataFrame:
-    index = pd.Index(np.concatenate([piece.numbers for piece in pieces]))
-    columns = {name: _joined([piece.columns[name] for piece in pieces]) for name in pieces[0].columns}
+def _as_frame(batches: Sequence[pa.RecordBatch]) -> pd.DataFrame:
+    numbers, *columns = map(_joined, zip(*(batch.columns for batch in batches), strict=True))
+    index = pd.Index(numbers.to_numpy())
     if not columns:
         return pd.DataFrame(index=index)
-    frame = pa.table(columns).to_pandas(types_mapper=_NULLABLE.get)
+    frame = pa.table(columns, batches[0].schema.names[1:]).to_pandas(types_mapper=_NULLABLE.get)
     frame.index = index
     return frame
 
 
-def _joined(arrays: list[pa.Array]) -> pa.ChunkedArray:
+def _joined(arrays: Sequence[pa.Array]) -> pa.ChunkedArray:
     """Join arrays; as text if the files stored them in different types."""
     filled = [each for each in arrays if each.null_count < len(each)] or arrays[:1]
     if len({each.type for each in filled}) > 1:

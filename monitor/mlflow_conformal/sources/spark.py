@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,18 @@ from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.locations import public_name, safe_cause
-from mlflow_conformal.sources.parts import ArrowPart, RawRows, Since, chunk_rows
+from mlflow_conformal.sources.parts import ArrowPart, RawRows, Since, chunk_rows, early_spans, regrouped
 from mlflow_conformal.sources.source import Source
-from mlflow_conformal.spellings import EPOCH_TICKS_PER_SECOND
 
 WHOLE_TYPES = ("tinyint", "smallint", "int", "bigint")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# A value of each type that can hold a time.
+_SAMPLES = {
+    "timestamp": datetime.min.replace(tzinfo=UTC),
+    "timestamp_ntz": datetime.min,
+    "date": date.min,
+    "string": "",
+    "bigint": 0,
+}
 _PREFIX = "spark:"
 _SUFFIX = re.compile(r"\.(parquet|pq|orc|avro|csv|tsv|json|jsonl|ndjson)(\.gz|\.bz2)?/?$", re.IGNORECASE)
 _FORMATS = {"pq": "parquet", "tsv": "csv", "jsonl": "json", "ndjson": "json"}
@@ -48,16 +54,7 @@ class PartitionReader:
 
     def tables(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         """Join Spark's small batches up to the size of a chunk."""
-        held: list[pa.RecordBatch] = []
-        rows, size = 0, chunk_rows(len(self.columns))
-        for batch in batches:
-            if rows and rows + len(batch) > size:
-                yield pa.Table.from_batches(held)
-                held, rows = [], 0
-            held.append(batch)
-            rows += len(batch)
-        if rows:
-            yield pa.Table.from_batches(held)
+        return map(pa.Table.from_batches, regrouped(batches, chunk_rows(len(self.columns))))
 
     def source(self, table: pa.Table) -> Source:
         part = _held(f"a batch of {self.name}", table, self.columns, self.from_text)
@@ -82,9 +79,7 @@ class SparkSource(Source):
         """Return a Spark DataFrame of the columns, named c0, c1 and so on, and the reader of its rows."""
         frame = self._part.select(columns)
         if since:
-            place = list(columns).index(since[0])
-            early = _early(frame[place], frame.dtypes[place][1], since[1], self._options.time_format)
-            frame = frame if early is None else frame.where(frame[place].isNull() | ~early)
+            frame = _recent(frame, list(columns).index(since[0]), since[1], self._options.time_format)
         return frame, PartitionReader(self.name, columns, self._options, self._part.from_text, since)
 
 
@@ -113,23 +108,15 @@ def _held(name: str, table: pa.Table, columns: Iterable[str], from_text: bool) -
     return ArrowPart(name, pa.table(dict(zip(columns, arrays, strict=False))), from_text=from_text)
 
 
-def _early(column: Any, stored_as: str, start: datetime, time_format: str | None) -> Any:
-    """Return a condition that only rows before ``start`` meet, or None. Workers make the exact cut."""
+def _recent(frame: Any, place: int, start: datetime, time_format: str | None) -> Any:
+    """Leave out the rows that are certain to lie before ``start``. Workers make the exact cut."""
     from pyspark.sql import functions
 
-    if stored_as == "timestamp":
-        return column < functions.timestamp_micros(
-            functions.lit((start - _EPOCH) // timedelta(microseconds=1))
-        )
-    # No zone is more than a day from UTC.
-    day = (start.astimezone(UTC) - timedelta(days=1)).date().isoformat()
-    if stored_as in ("timestamp_ntz", "date"):
-        return column < functions.lit(day).cast(stored_as)
-    if stored_as == "string" and time_format is None:
-        return column.rlike(r"^[1-9]\d{3}-\d\d-\d\d") & (column < day)
-    if stored_as in WHOLE_TYPES and time_format in EPOCH_TICKS_PER_SECOND:
-        return column < (start - _EPOCH) // timedelta(seconds=1) * EPOCH_TICKS_PER_SECOND[time_format]
-    return None
+    time, stored_as = frame[place], re.sub("^int$", "bigint", frame.dtypes[place][1])
+    for span in early_spans(_SAMPLES.get(stored_as), start, time_format):
+        low, high = (functions.lit(str(edge)).cast(stored_as) for edge in span)
+        frame = frame.where(time.isNull() | (time < low) | (time >= high))
+    return frame
 
 
 def is_spark(data: object) -> bool:

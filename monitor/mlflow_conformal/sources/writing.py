@@ -1,13 +1,12 @@
 """Tables out: whole or not at all, and safe to open in a spreadsheet."""
 
-import contextlib
 import math
 import os
 import re
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 import numpy as np
@@ -35,28 +34,29 @@ def write_table(frames: Frames, path: str | os.PathLike[str]) -> int:
         raise InputError(f"The output's name must end in {', '.join(_WRITERS)}; got {target.name!r}.")
     if target.is_dir() or not target.parent.is_dir():
         raise InputError(f"The output must be a file in a folder that exists, got {str(path)!r}.")
-    # Hidden, so that a job that reads this folder meanwhile does not take it for data.
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    sizes: list[int] = []
+
+    def counted() -> Iterator[pd.DataFrame]:
+        for frame in frames:
+            sizes.append(len(frame))
+            yield frame
+
     try:
-        rows = write(frames, draft)
-        draft.replace(target)
+        # Hidden, so that a job that reads this folder meanwhile takes nothing in it for data.
+        with TemporaryDirectory(prefix=".", dir=target.parent) as folder:
+            write(counted(), draft := Path(folder, "draft"))
+            draft.replace(target)
     except OSError as error:
         raise JobError(f"Cannot write {path}: {error.strerror or error}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-    return rows
+    return sum(sizes)
 
 
-def write_csv(frames: Frames, stream: TextIO, *, delimiter: str = ",") -> int:
-    """Write CSV in which lists are JSON and no text is a formula. Return the row count."""
-    rows = 0
+def write_csv(frames: Frames, stream: TextIO, *, delimiter: str = ",") -> None:
+    """Write CSV in which lists are JSON and no text is a formula."""
     for number, frame in enumerate(frames):
         cells = pd.DataFrame({n: _csv_column(frame.iloc[:, n]) for n in range(frame.shape[1])})
         header = [_csv_cell(str(name)) for name in frame.columns] if number == 0 else False
         cells.to_csv(stream, sep=delimiter, header=header, index=False, lineterminator="\n")
-        rows += len(frame)
-    return rows
 
 
 def _csv_column(column: pd.Series) -> pd.Series:
@@ -77,20 +77,17 @@ def _csv_cell(cell: Any) -> Any:
     return cell if "\n" in cell else cell.replace("\r", "\r\n")
 
 
-def _write_delimited(frames: Frames, path: Path, delimiter: str) -> int:
+def _write_delimited(frames: Frames, path: Path, delimiter: str) -> None:
     with path.open("w", encoding="utf-8", newline="") as stream:
-        return write_csv(frames, stream, delimiter=delimiter)
+        write_csv(frames, stream, delimiter=delimiter)
 
 
-def _write_json_lines(frames: Frames, path: Path) -> int:
-    rows = 0
+def _write_json_lines(frames: Frames, path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as stream:
         for frame in frames:
             names = [str(name) for name in frame.columns]
             for cells in frame.itertuples(index=False, name=None):
                 stream.write(as_json(dict(zip(names, map(_json_cell, cells), strict=True))) + "\n")
-            rows += len(frame)
-    return rows
 
 
 def _json_cell(cell: Any) -> Any:
@@ -101,26 +98,21 @@ def _json_cell(cell: Any) -> Any:
     return cell.isoformat() if isinstance(cell, date) else cell
 
 
-def _write_parquet(frames: Frames, path: Path) -> int:
-    """Write one row group to a frame. A column with only blanks or empty sets so far has no type yet."""
-    writer, rows = None, 0
+def _write_parquet(frames: Frames, path: Path) -> None:
+    """The frames are spooled first, since a column with only blanks or empty sets so far has no type yet."""
+    spooled, schema = [], pa.schema([])
     try:
-        for frame in frames:
-            table = _arrow_table(frame)
-            if writer is None:
-                writer = pq.ParquetWriter(path, table.schema)
-            schema = pa.unify_schemas([writer.schema, table.schema], promote_options="permissive")
-            if schema != writer.schema:
-                writer = _rewritten(writer, path, schema)
-            writer.write_table(table.cast(schema))
-            rows += len(frame)
-        writer = writer or pq.ParquetWriter(path, pa.schema([]))
+        for number, table in enumerate(map(_arrow_table, frames)):
+            schema = pa.unify_schemas([schema, table.schema], promote_options="permissive")
+            spooled.append(path.with_name(str(number)))
+            with pa.ipc.new_stream(spooled[-1], table.schema) as spool:
+                spool.write_table(table)
+        with pq.ParquetWriter(path, schema) as writer:
+            for each in spooled:
+                writer.write_table(pa.ipc.open_stream(each.read_bytes()).read_all().cast(schema))
+                each.unlink()
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise InputError(f"Parquet needs one type to a column ({error}). Write CSV instead.") from None
-    finally:
-        if writer is not None:
-            writer.close()
-    return rows
 
 
 def _arrow_table(frame: pd.DataFrame) -> pa.Table:
@@ -131,20 +123,7 @@ def _arrow_table(frame: pd.DataFrame) -> pa.Table:
     return table
 
 
-def _rewritten(writer: pq.ParquetWriter, path: Path, schema: pa.Schema) -> pq.ParquetWriter:
-    writer.close()
-    earlier = path.replace(path.with_suffix(".old"))
-    try:
-        wider = pq.ParquetWriter(path, schema)
-        with pq.ParquetFile(earlier) as reader:
-            for group in range(reader.num_row_groups):
-                wider.write_table(reader.read_row_group(group).cast(schema))
-    finally:
-        earlier.unlink()
-    return wider
-
-
-_WRITERS: dict[str, Callable[[Frames, Path], int]] = {
+_WRITERS: dict[str, Callable[[Frames, Path], None]] = {
     ".csv": lambda frames, path: _write_delimited(frames, path, ","),
     ".tsv": lambda frames, path: _write_delimited(frames, path, "\t"),
     ".jsonl": _write_json_lines,

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import mlflow_conformal as mc
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.served import served_columns
 from mlflow_conformal.sources import parts
 from tests.support.in_memory import Monitor
-from tests.support.monitored import conformal, day, rows
+from tests.support.monitored import conformal, day, register, rows
 
 MORE_COLUMNS = "--id store --id date"
 
@@ -50,6 +51,15 @@ def test_series_by_day_need_their_day_in_the_key(options, order):
     assert joined(table, labels, id=["ts", "store"], **order, **options) == truly(table)
 
 
+def test_one_days_rows_do_not_take_a_later_days_labels_for_corrections(options):
+    table, ordered = panel(), {"id": "store", "label_time": "given", **options}
+    first, labels = table[table["ts"] == day(0)], table[["store", "ts", "y"]].assign(given=table["ts"])
+    with pytest.raises(InputError, match=f"several values of 'ts'.*{MORE_COLUMNS}"):
+        joined(first, labels, **ordered)
+    corrected = pd.concat([labels[:60].assign(y=99.0), labels[:60].assign(given=day(2))])
+    assert joined(first, corrected, **ordered) == truly(first)
+
+
 def test_the_time_alone_may_be_the_key(options):
     table = rows(2)
     assert joined(table, table[["ts", "y"]].astype({"ts": str}), id="ts", **options) == truly(table)
@@ -67,6 +77,9 @@ SPELLINGS = {
     "encoded": [str(each).encode() for each in UUIDS],
     "sixteen bytes": [each.bytes for each in UUIDS],
     "objects": UUIDS,
+    "no hyphens": [each.hex.upper() for each in UUIDS],
+    "in braces": [f"{{{each}}}" for each in UUIDS],
+    "printed bytes": [str(str(each).encode()) for each in UUIDS],
 }
 
 
@@ -89,7 +102,14 @@ def test_labels_of_other_rows_are_no_fault(options):
 
 
 @pytest.mark.parametrize(
-    "ids", [10.0**16 + np.arange(200), (2**24 + np.arange(200)).astype("float32"), ["1.23457E+16"] * 200]
+    "ids",
+    [
+        10.0**16 + np.arange(200),
+        (2**24 + np.arange(200)).astype("float32"),
+        ["1.23457E+16"] * 200,
+        ["-1e+16"] * 200,
+        [str(2.0**53 + 2 * each) for each in range(200)],
+    ],
 )
 def test_ids_that_have_lost_digits_are_refused(options, ids):
     table = rows(1).assign(id=ids)
@@ -177,3 +197,12 @@ def test_too_many_windows_are_refused_before_the_model_runs(monkeypatch, seconds
     monkeypatch.setattr(type(monitor.source), "predict", None)
     with pytest.raises(InputError, match="The limit is 20,000 windows"):
         monitor(table, time="ts", window="1min")
+
+
+def test_a_second_export_of_a_day_cannot_restate_it(store):
+    uri, table = register(), rows(1, each=900)
+    for export in (table[::2], table[1::2]):
+        mc.monitor(uri, export, time="ts")
+    with pytest.raises(InputError, match=r"lacks 50% of the 900 .* keep them with --ledger"):
+        mc.monitor(uri, table[1::2], time="ts", restate=True)
+    assert mc.monitor(uri, table, time="ts", restate=True).windows[0].metrics["rows/total"] == 900

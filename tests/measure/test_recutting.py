@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.measure import recutting
+from mlflow_conformal.measure import reducer
 from mlflow_conformal.measure.chunks import Stages, reduce_chunks
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.served import served_columns
@@ -65,7 +65,7 @@ def test_it_finds_the_same_with_and_without_room(monkeypatch, task, method, opti
     data = data if room < 10**9 else data.sample(frac=1, random_state=0)
     found, predicted = [], []
     for held in (room, 0):
-        monkeypatch.setattr(recutting, "HELD_BYTES", held)
+        monkeypatch.setattr(reducer, "HELD_BYTES", held)
         found.append(outcome(source := Counted(conformal(task, **method)), data, **options))
         predicted.append(sum(source.calls) - (0 if options else 100))
     assert found[0] == found[1]
@@ -77,7 +77,7 @@ def test_a_logs_own_answers_stand(monkeypatch):
     log = conformal().predict(data).join(data[["ts", "region", "y"]])
     source = served_columns(conformal().spec, log.columns, {})
     held = outcome(source, log)
-    monkeypatch.setattr(recutting, "HELD_BYTES", 0)
+    monkeypatch.setattr(reducer, "HELD_BYTES", 0)
     assert held == outcome(source, log) and held[2][-1][2] == 200
 
 

@@ -32,7 +32,13 @@ def text_words(groups: Groups) -> Hashes:
 
 def hash_columns(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
     """Fold columns of numbers or words into one hash for each row."""
-    return _finished(_folded(columns, rows))
+    hashes = np.full(rows, _SEED)
+    for column in columns:
+        for start in range(0, rows, _ROWS_IN_CACHE):
+            part = slice(start, start + _ROWS_IN_CACHE)
+            _stir(hashes[part], _words(column[part]))
+    _stir(hashes, _SEED)
+    return hashes
 
 
 def with_last_column(hashes: Hashes, last: Hashes) -> Hashes:
@@ -41,21 +47,8 @@ def with_last_column(hashes: Hashes, last: Hashes) -> Hashes:
     folded = hashes * np.uint64(pow(int(_MULTIPLIER), -1, 2**64))
     folded ^= folded >> _HALF
     _stir(folded, last ^ _SEED)
-    return _finished(folded)
-
-
-def _folded(columns: Iterable[Floats | Hashes], rows: int) -> Hashes:
-    hashes = np.full(rows, _SEED)
-    for column in columns:
-        for start in range(0, rows, _ROWS_IN_CACHE):
-            part = slice(start, start + _ROWS_IN_CACHE)
-            _stir(hashes[part], _words(column[part]))
-    return hashes
-
-
-def _finished(hashes: Hashes) -> Hashes:
-    _stir(hashes, _SEED)
-    return hashes
+    _stir(folded, _SEED)
+    return folded
 
 
 def with_rounded_fractions(values: NDArray[Any]) -> Floats:

@@ -19,9 +19,10 @@ from mlflow_conformal.stats.outcomes import Groups
 
 _WORDS = pa.array(sorted(spellings.MISSING | {"true", "false"}))
 _BETWEEN_COLUMNS = "\x1f"
-_UUID = r"^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$"
+_UUID = r"^\{?([[:xdigit:]]{8})" + r"-?([[:xdigit:]]{4})" * 3 + r"-?([[:xdigit:]]{12})\}?$"
+_USUAL_UUID, _UUID_DIGITS = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", 32
 _ISO_TIME = r"^(\d{4}-\d\d-\d\d)(?:[T ]00:00:00|[T ](\d\d:\d\d:\d\d))(?:\.0+)?(?:Z|\+00:00)?$"
-_FLOAT_IN_TEXT = r"^\d(\.\d+)?[eE]\+\d\d$"
+_FLOAT_IN_TEXT = r"^-?(\d(\.\d+)?[eE]\+\d\d|(9\d{15}|[1-9]\d{16,})\.0)$"
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,15 @@ def respelled(ids: pd.Series) -> pa.Array:
         texts = id_texts(ids)
     if holds(texts, b":"):
         texts = pc.ascii_rtrim(pc.replace_substring_regex(texts, _ISO_TIME, r"\1 \2"), " ")
-    if holds(texts, b"-") and holds(texts, b"ABCDEF"):
-        texts = pc.if_else(pc.match_substring_regex(texts, _UUID), pc.ascii_lower(texts), texts)
+    if holds(texts, b"'"):
+        # pandas writes bytes to a text file as Python prints them.
+        texts = pc.replace_substring_regex(texts, r"^b'([^'\\]+)'$", r"\1")
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) >= _UUID_DIGITS:
+        odd = pc.and_not(
+            pc.match_substring_regex(texts, _UUID), pc.match_substring_regex(texts, _USUAL_UUID)
+        ).fill_null(False)
+        usual = pc.replace_substring_regex(pc.ascii_lower(texts.filter(odd)), _UUID, r"\1-\2-\3-\4-\5")
+        texts = pc.replace_with_mask(texts, odd, usual)
     return texts
 
 
@@ -119,7 +127,7 @@ def id_texts(ids: pd.Series) -> pa.Array:
     elif pd.api.types.infer_dtype(ids) == "string":
         texts = pc.ascii_trim(single(pa.array(ids, from_pandas=True)).cast(pa.string()), " ")
         odd = mask(pc.or_(pc.invert(pc.ascii_is_printable(texts)), pc.is_in(pc.ascii_lower(texts), _WORDS)))
-        if holds(texts, b"+"):
+        if holds(texts, b"+."):
             _refuse_rounded(mask(pc.match_substring_regex(texts, _FLOAT_IN_TEXT)), ids)
         if holds(texts, b"."):
             texts = pc.replace_substring_regex(texts, r"^(-?(?:0|[1-9][0-9]*))\.0+$", r"\1")

@@ -1,6 +1,6 @@
 """A version's labelled ``Rows`` in a ledger as one table, on which ``calibrate`` and ``gate`` can work."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC
 
 import pyarrow as pa
@@ -63,15 +63,11 @@ def read_log(
             "both. Choose a period of one kind with --since and --until."
         )
     table = pa.concat_tables(tables, promote_options="permissive")
+    target, time = target or spec.target or "label", time or spec.time_column or TIME
+    names = {name: name.removeprefix(SEGMENT) for name in table.column_names if name.startswith(SEGMENT)}
+    names |= {"label": target, TIME: time}
     if weight != UNWEIGHTED and WEIGHT in table.column_names:
-        weight = weight or f"row {WEIGHT}"
-    log = KeptLog(table, target or spec.target or "label", time or spec.time_column or TIME, weight)
-    names = {
-        "label": log.target,
-        TIME: log.time,
-        **({WEIGHT: weight} if weight and weight != UNWEIGHTED else {}),
-    }
-    names |= {name: name.removeprefix(SEGMENT) for name in table.column_names if name.startswith(SEGMENT)}
-    return replace(
-        log, table=table.rename_columns([names.get(name, KEPT + name) for name in table.column_names])
+        names[WEIGHT] = weight = weight or f"row {WEIGHT}"
+    return KeptLog(
+        table.rename_columns([names.get(x, KEPT + x) for x in table.column_names]), target, time, weight
     )

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_conformal.columns.categories import canonical
+from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.labels import finite_numbers
 from mlflow_conformal.ledger.folder import INBOX, LABELS, KeyRange, Ledger
 from mlflow_conformal.ledger.keys import NO_ROW, SEVERAL_ROWS, RowKeys, label_keys
@@ -20,11 +20,11 @@ from mlflow_conformal.measure.label_join import (
     END_OF_TIME,
     NO_TIME,
     LabelRules,
+    as_texts,
     choose,
     meanings,
     one_label_per_key,
 )
-from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
 # In the names of the inbox's files: their labels have been looked for among all rows; or none is left.
@@ -42,12 +42,7 @@ def as_kept(
     keys: Hashes, labels: pd.Series, times: pd.Series | None, kind: Kind, given: datetime
 ) -> pd.DataFrame:
     """Return labels as a ledger holds them. ``given`` orders those without a time of their own."""
-    if kind == "number":
-        values = pd.Series(finite_numbers(labels))
-    else:
-        codes, distinct = pd.factorize(labels)
-        texts = [each if isinstance(each, str) else canonical(each) for each in distinct]
-        values = pd.Series(pd.Categorical(np.array(texts, object)).take(codes, allow_fill=True))
+    values = pd.Series(finite_numbers(labels) if kind == "number" else as_texts(labels))
     time = NO_TIME if times is None else times.fillna(NO_TIME).array
     kept = pd.DataFrame({"key": keys, "label": values, "time": time, "given": given})
     kept = kept.astype(dict.fromkeys(("time", "given"), "datetime64[us, UTC]"))

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import islice
 
 import numpy as np
 
 from mlflow_conformal import limits
+from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.labels import check_labels_match
 from mlflow_conformal.columns.weights import ALL_ZERO
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.measure.chunks import Progress, Stages, T, is_distributed, reduce_chunks
-from mlflow_conformal.measure.label_join import LabelSource
-from mlflow_conformal.measure.recutting import HeldRows
-from mlflow_conformal.measure.reducer import NO_SLOT, WindowReducer
+from mlflow_conformal.measure.label_join import LabelSource, refuse_series
+from mlflow_conformal.measure.reducer import NO_SLOT, HeldRows, WindowReducer
 from mlflow_conformal.measure.summarising import UNMOVED, with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
 from mlflow_conformal.model.reading import Reading
@@ -104,7 +105,8 @@ class JobInput:
             ):
                 return measured, update
             if self._held:
-                measured = self._held.recut(measured, only)
+                reducer = replace(self.reducer, plan=measured.plan, only=only)
+                measured = measured.renewed(reducer.measure_held(self._held, measured.samples))
             if rest := {slot: each for slot, each in only.items() if each != measured.thresholds[slot]}:
                 again = self._reduce(replace(self.reducer, plan=measured.plan, only=rest))
                 if again.thresholds != rest:
@@ -166,11 +168,22 @@ class JobInput:
         if len(slots) and np.diff(slots).max() < _MANY_WINDOWS:
             check_span(int(slots[0]), int(slots[-1]), calendar)
 
+    def _check_key(self, reducer: WindowReducer) -> None:
+        """One day's rows cannot show that their ids come back each day, but the labels' times can."""
+        labels, time, start = self.labels, reducer.layout.time, reducer.plan.read_from
+        if not (labels and time and labels.rules.time and labels.source.find(time)) or labels.rules.key.time:
+            return
+        if not (is_distributed(self.source) or is_distributed(labels.source)):
+            columns: dict[str, Kind] = {**labels.rules.key.columns, time: "time"}
+            for rows in islice(self.source.chunks(columns, since=(time, start) if start else None), 1):
+                refuse_series(labels, rows, time)
+
     def _read(self, reducer: WindowReducer) -> Measurements:
         time, cutting, since = reducer.layout.time, None, reducer.plan.read_from
         if reducer.plan.served is not None:
             reducer.source.require_adaptable()
         self._check_windows(reducer)
+        self._check_key(reducer)
         if reducer.calendar is None:
             cutting, slots = self._cut(reducer)
             reducer = replace(reducer, slots=slots)

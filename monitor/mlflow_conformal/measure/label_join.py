@@ -4,7 +4,7 @@ The join on one machine, the join on Spark and the ledger all leave that choice 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlflow_conformal import spellings
+from mlflow_conformal.columns.categories import canonical
 from mlflow_conformal.columns.cells import Kind
 from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.errors import InputError
@@ -110,6 +111,13 @@ def meanings(labels: pd.Series) -> pd.Series:
     return pd.Series(texts[codes], labels.index, object)
 
 
+def as_texts(labels: pd.Series) -> pd.Categorical:
+    """Return class labels in one type. A class is found by this text as surely as by its value."""
+    codes, distinct = pd.factorize(labels)
+    texts = [each if isinstance(each, str) else canonical(each) for each in distinct]
+    return pd.Categorical(np.array(texts, object)).take(codes, allow_fill=True)
+
+
 def key_index(key: Key, rows: pd.DataFrame) -> pd.Index:
     """Return the rows' keys as an index. It keeps its hash table between searches, which Arrow does not."""
     return pd.Index(key.texts(rows).to_numpy(zero_copy_only=False), dtype=object, copy=False)
@@ -172,6 +180,26 @@ def refuse_other_spellings(where: LabelSource, wanted: pd.Index) -> None:
                 f"{key.shown(wanted[alike[found[0]]])}, and a label {key.shown(theirs[found[0]])}. Write "
                 "the labels' ids as the rows have them."
             )
+
+
+def refuse_series(where: LabelSource, rows: pd.DataFrame, time: str) -> None:
+    """Refuse labels that belong to each id's rows of other times, which would pass for corrections.
+
+    That shows where the labels have the ``time`` of some ``rows`` beside their ids, and mostly others too.
+    """
+    key, whole = where.rules.key, replace(where.rules.key, time=time)
+    ids, own = key_index(key, rows).dropna().unique(), key_index(whole, rows).dropna().unique()
+    has_own, has_other = np.zeros((2, len(ids)), bool)
+    for chunk in where.source.chunks(whole.columns):
+        places, is_own = ids.get_indexer(key_index(key, chunk)), own.get_indexer(key_index(whole, chunk)) >= 0
+        has_own[places[is_own]] = True
+        has_other[places[~is_own & (places >= 0)]] = True
+    if 2 * (has_own & has_other).sum() > len(ids):
+        raise SharedKeyError(
+            f"An id must belong to one row, but the labels of most ids are of several values of "
+            f"{time.strip()!r}, which is the rows' time. {MORE_COLUMNS} If they do correct each other, give "
+            "the labels' column another name."
+        )
 
 
 class RowsOnce:

@@ -17,10 +17,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_conformal import watchdog
-from mlflow_conformal.columns.categories import canonical
 from mlflow_conformal.columns.ids import Key
-from mlflow_conformal.measure.label_join import LabelRules, LabelSource, one_label_per_key, shared_key
+from mlflow_conformal.measure.label_join import (
+    LabelRules,
+    LabelSource,
+    as_texts,
+    one_label_per_key,
+    shared_key,
+)
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.sources.parts import Since, chunk_rows
 from mlflow_conformal.sources.spark import (
@@ -49,7 +53,7 @@ def reduce_on_spark(
     # Unlike pickle, it takes a model whose class is defined in the user's script.
     from pyspark import cloudpickle
 
-    with _on_spark(), _batches_by_rows(source.session, len(columns)):
+    with spark_errors(), _batches_by_rows(source.session, len(columns)):
         rows, reader = source.select(columns, since)
         if labels is not None:
             rows = join_labels(rows, reader, labels)
@@ -58,13 +62,6 @@ def reduce_on_spark(
             partial(_measure_partition, reader, outputs, cloudpickle.dumps(measure)), _SUMS
         )
         return _collected(sums)
-
-
-@contextmanager
-def _on_spark() -> Iterator[None]:
-    """The work is in other processes, so this one's silence shows no stall."""
-    with spark_errors(), watchdog.waiting_for(None):
-        yield
 
 
 @contextmanager
@@ -88,7 +85,7 @@ def reduce_tasks(session: Any, work: Callable[[Any], object], tasks: Sequence[ob
     """Return the sum of ``work`` over some tasks, each run by one of Spark's workers."""
     from pyspark import cloudpickle
 
-    with _on_spark():
+    with spark_errors():
         places = session.range(len(tasks), numPartitions=len(tasks))
         return _collected(places.mapInArrow(partial(_run_tasks, cloudpickle.dumps((work, tasks))), _SUMS))
 
@@ -132,7 +129,7 @@ def _packed_sum(parts: Iterator[Any]) -> Iterator[pa.RecordBatch]:
 
 def check_labels(labels: SparkSource, rules: LabelRules) -> None:
     """Refuse labels that contradict each other."""
-    with _on_spark():
+    with spark_errors():
         _labels_by_key(labels, rules).count()
 
 
@@ -161,7 +158,7 @@ def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
 
 def fetch_labels(labels: SparkSource, rules: LabelRules, ids: pd.Index) -> pd.Series:
     """Return, of the labels that Spark holds, those of some ids on this machine."""
-    with _on_spark():
+    with spark_errors():
         wanted = labels.session.createDataFrame(pa.table({"key": pa.array(ids, pa.string())}), "key string")
         found = _labels_by_key(labels, rules, wanted).toArrow()
     return pd.Series(found["label"].to_numpy(), pd.Index(found["key"].to_numpy(), dtype=object), rules.dtype)
@@ -172,13 +169,7 @@ def _schema(rules: LabelRules) -> str:
 
 
 def _as_arrow(labels: pd.Series) -> pa.Table:
-    if labels.dtype == object:
-        # Spark needs one type, and a class is found by this text as surely as by its value.
-        codes, distinct = pd.factorize(labels)
-        texts = [each if isinstance(each, str) else canonical(each) for each in distinct]
-        values = pa.array(texts, pa.string()).take(codes)
-    else:
-        values = pa.array(labels)
+    values = pa.array(as_texts(labels)).cast(pa.string()) if labels.dtype == object else pa.array(labels)
     return pa.table({"key": pa.array(labels.index, pa.string()), "label": values})
 
 

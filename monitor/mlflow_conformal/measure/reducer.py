@@ -11,7 +11,6 @@ import pandas as pd
 from mlflow_conformal.columns.ids import version_numbers
 from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.diagnosis.sample import Sample
-from mlflow_conformal.measure.recutting import HeldRows
 from mlflow_conformal.measure.summarising import arrival, served, with_times
 from mlflow_conformal.measure.unpredictable import predict_sound_rows
 from mlflow_conformal.model.adaptation import in_force
@@ -24,6 +23,7 @@ from mlflow_conformal.series.window_summary import Arrival
 from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
 NO_SLOT = -1
+HELD_BYTES = 256 * 2**20
 _ROWS_TO_CHECK_A_LOG = 2_000
 _ROWS_TO_CHECK_INPUTS = 500
 
@@ -35,6 +35,27 @@ class Predicted:
     chunk: pd.DataFrame
     predictions: Predictions | None
     left_out: LeftOut
+
+
+@dataclass
+class HeldRows:
+    """Rows by slot, as far as there is room. A slot is held whole or not at all.
+
+    Under ``--adapt`` a window's threshold follows from the windows before it, so it is known only after the
+    rows have been read. Holding their predictions saves running the model again.
+    """
+
+    parts: dict[int, list[Rows]] = field(default_factory=dict)
+    size: int = 0
+
+    def hold(self, slot: int, rows: Rows) -> None:
+        # A log has its own answer beside the estimate.
+        said = max(len(rows.predictions.classes.values), 2) * (2 if rows.predictions.logged else 1)
+        self.size += 8 * len(rows) * (said + 4 + len(rows.segments))
+        if self.size > HELD_BYTES:
+            self.parts.pop(slot, None)
+        else:
+            self.parts.setdefault(slot, []).append(rows)
 
 
 @dataclass(frozen=True)
@@ -122,6 +143,16 @@ class WindowReducer:
             self.nothing, arrivals=arrivals, samples=samples, input_checks=checks, thresholds=thresholds
         )
 
+    def measure_held(self, held: HeldRows, samples: Mapping[int, Sample]) -> Measurements:
+        """Return those of the ``only`` windows that are held, with their ``samples`` judged anew."""
+        total, samples = self.nothing, dict(samples)
+        for slot, thresholds in (self.only or {}).items():
+            for rows in held.parts.get(slot, ()):
+                total += self.measure(rows)
+                if slot in samples:
+                    samples[slot] = _covered_anew(samples[slot], rows, thresholds)
+        return replace(total, samples=samples)
+
     def usable(self, chunk: pd.DataFrame) -> tuple[pd.DataFrame, LeftOut]:
         """Return the rows that belong in a window, and counts of the others."""
         kept = np.ones(len(chunk), bool) if self.slots is None else self.slots[chunk.index] != NO_SLOT
@@ -168,6 +199,12 @@ class WindowReducer:
         if (calendar := self.calendar) is None:
             return in_force(schedule, self.as_of).values
         return next((each.values for each in reversed(schedule) if calendar.number(each.since) <= slot), ())
+
+
+def _covered_anew(sample: Sample, rows: Rows, thresholds: tuple[float, ...]) -> Sample:
+    sampled, covered = sample.rows.index.to_numpy(), served(rows, thresholds).covered
+    places = np.searchsorted(rows.numbers, sampled).clip(max=len(rows) - 1)
+    return replace(sample, covered=np.where(rows.numbers[places] == sampled, covered[places], sample.covered))
 
 
 def _priority(rows: Rows) -> Hashes:

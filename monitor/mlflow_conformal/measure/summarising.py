@@ -1,6 +1,5 @@
 """One window's ``Rows``, reduced to a summary that adds."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 
@@ -25,19 +24,6 @@ def served(rows: Rows, thresholds: tuple[float, ...] | None) -> Outcomes:
     return rows.outcomes(None if thresholds is None else rows.predictions.served_at(thresholds))
 
 
-def served_otherwise(rows: Rows, thresholds: tuple[float, ...]) -> int:
-    differs = rows.predictions.differs_from(thresholds)
-    return 0 if differs is None else int(differs.sum())
-
-
-def parted(rows: Rows, outcomes: Outcomes, time: datetime | None) -> Iterator[tuple[str, Rows, Outcomes]]:
-    """Yield the rows up to a time and those after it, if any, under their names in an ``Arrival``."""
-    later = np.zeros(1, bool) if rows.clock is None or time is None else rows.clock > as_tick(time)
-    for side, marked in (("earlier", ~later), ("later", later)):
-        if marked.any():
-            yield (side, rows, outcomes) if marked.all() else (side, rows.take(marked), outcomes.take(marked))
-
-
 def arrival(
     rows: Rows,
     outcomes: Outcomes,
@@ -46,11 +32,18 @@ def arrival(
     spec: Calibration | None,
 ) -> Arrival:
     """``outcomes`` are those ``served`` at the ``thresholds``, which are None without correction."""
-    parts = parted(rows, outcomes, seen_until)
-    return Arrival(**{side: _summary(part, its, thresholds, spec) for side, part, its in parts})
+    later = (
+        np.zeros(1, bool) if rows.clock is None or seen_until is None else rows.clock > as_tick(seen_until)
+    )
+    sides = {}
+    for side, marked in (("earlier", ~later), ("later", later)):
+        if marked.any():
+            part = (rows, outcomes) if marked.all() else (rows.take(marked), outcomes.take(marked))
+            sides[side] = _window_summary(*part, thresholds, spec)
+    return Arrival(**sides)
 
 
-def _summary(
+def _window_summary(
     rows: Rows, outcomes: Outcomes, thresholds: tuple[float, ...] | None, spec: Calibration | None
 ) -> WindowSummary:
     labels = label_hashes(outcomes)
@@ -59,7 +52,7 @@ def _summary(
         # A corrected weight is noticed as a corrected label is.
         labels = hash_columns([labels, rows.weights], len(rows)) * outcomes.labelled
     return WindowSummary(
-        summary_of(rows, outcomes),
+        _summary(rows, outcomes),
         Fingerprint.of(with_times(rows.hashes, rows.clock), labels),
         None if rows.clock is None else as_time(rows.clock.min()),
         None if rows.clock is None else as_time(rows.clock.max()),
@@ -68,7 +61,7 @@ def _summary(
     )
 
 
-def summary_of(rows: Rows, outcomes: Outcomes) -> Summary:
+def _summary(rows: Rows, outcomes: Outcomes) -> Summary:
     """Where bounds are moved to reach their target, also count the labels that lie within them unmoved."""
     summary, band = summarise(outcomes, rows.segments), rows.predictions.estimate
     if not (isinstance(band, Band) and rows.predictions.score == "cqr" and rows.predictions.logged is None):
@@ -81,10 +74,11 @@ def summary_of(rows: Rows, outcomes: Outcomes) -> Summary:
 def _scores(rows: Rows, thresholds: tuple[float, ...], spec: Calibration) -> Scores:
     frozen = rows.outcomes(rows.predictions.at(()), with_scores=True)
     assert frozen.scores is not None and frozen.score_groups is not None
+    differs = rows.predictions.differs_from(thresholds)
     return Scores(
         spec.adapter.grid.histogram(frozen.scores, frozen.score_groups, frozen.weights),
         summarise(replace(frozen, forecast=replace(frozen.forecast, probabilities=None))),
-        served_otherwise(rows, thresholds),
+        0 if differs is None else int(differs.sum()),
     )
 
 

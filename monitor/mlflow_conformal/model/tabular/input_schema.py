@@ -54,28 +54,19 @@ class Schema:
         return pd.Index(self.names)
 
     def _in_order(self, frame: pd.DataFrame) -> pd.DataFrame:
-        if is_unnamed(frame) and not set(self.names) <= set(map(str, frame.columns)):
-            self._check_width(frame)
-        elif not self._takes_by_position(frame):
+        """Find the inputs by name. An array goes by position, as does any table for an array's model."""
+        absent = set(self.names) - set(map(str, frame.columns))
+        of_array = [column.label for column in self.columns] == list(range(len(self.columns)))
+        by_position = (absent or of_array) if is_unnamed(frame) else of_array and absent == set(self.names)
+        if not by_position:
             positions = find_columns(self.names, frame.columns)
             return frame if positions == list(range(frame.shape[1])) else frame.iloc[:, positions]
-        return frame
-
-    def _takes_by_position(self, frame: pd.DataFrame) -> bool:
-        """Whether the model was calibrated on an array, and this table is as wide and has other names."""
-        if [column.label for column in self.columns] != list(range(len(self.columns))):
-            return False
-        if is_unnamed(frame) or not set(self.names) & set(map(str, frame.columns)):
-            self._check_width(frame)
-            return True
-        return False
-
-    def _check_width(self, frame: pd.DataFrame) -> None:
         if frame.shape[1] != len(self.columns):
             raise InputError(
                 f"Columns without matching names are taken by position, so X must have {len(self.columns)}, "
                 f"got {frame.shape[1]}. The model's are {self.names[:12]}."
             )
+        return frame
 
     def restore(self, X: Any, takes_new: Collection[str] = ()) -> tuple[pd.DataFrame, Bools]:
         """Return the inputs as they were typed at calibration, and mark rows with an unseen category.

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mlflow_conformal.model.conformal import ConformalModel
     from mlflow_conformal.model.evaluate import evaluate
     from mlflow_conformal.model.reliable import reliable
+    from mlflow_conformal.monitoring.fleet import status
     from mlflow_conformal.monitoring.monitor import MonitorResult, monitor
     from mlflow_conformal.monitoring.retiring import retire
     from mlflow_conformal.monitoring.silencing import silence
@@ -49,6 +50,7 @@ __all__ = [
     "save_model",
     "silence",
     "stats",
+    "status",
 ]
 
 # Loaded on first use: MLflow takes seconds to import, and it imports this package to find the evaluator.
@@ -57,6 +59,7 @@ _HOMES = {
     "Decision": "gating.gate",
     "MonitorResult": "monitoring.monitor",
     "Report": "stats.metrics.evaluation",
+    "status": "monitoring.fleet",
     "calibrate": "training.calibrate_model",
     "evaluate": "model.evaluate",
     "gate": "gating.gate",

@@ -95,6 +95,8 @@ TAG_ALIAS = "conformal.alias"
 
 # Artifacts of a series run and of a gate run.
 REPORT_PAGE = "report.html"
+REPORT_FACTS = "report.json"
+EARLIER_REPORT = "earlier_report.html"
 COVERAGE_PICTURE = "coverage.png"
 VERSIONS_PICTURE = "versions.png"
 RELIABILITY_PICTURE = "reliability.png"

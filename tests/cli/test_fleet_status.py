@@ -50,7 +50,7 @@ def test_status_gives_the_verdict_and_the_figures_of_the_report(capsys):
 def test_a_job_that_died_after_its_commit_does_not_leave_the_last_good_status():
     model = lineage()
     model.monitor("/1")
-    with mock.patch.object(job, "beat", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(job, "publish", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         model.monitor("/1", noise=3)
     (line,) = status().monitors
     assert (line.status, line.verdict, line.alerts[0].kind) == ("alert", None, "coverage_under")
@@ -106,13 +106,12 @@ def test_of_the_versions_that_an_alias_has_left_only_the_last_awaits_a_job():
         model.monitor()
     model.move_by_hand(3)
     overview = status()
-    assert [each.status for each in overview.monitors] == ["replaced", "ok"]
+    assert [each.status for each in overview.monitors] == ["replaced", "replaced"]
     assert [each.version for each in overview.unmonitored] == ["3"]
 
 
 def test_fifty_monitors_take_at_most_three_calls_each(monkeypatch):
-    monkeypatch.setattr(publishing, "_show", lambda *_, **__: True)
-    monkeypatch.setattr(job, "refresh_model", lambda name: None)
+    monkeypatch.setattr(publishing, "show_model", lambda *_, **__: True)
     for number in range(50):
         model, uri = lineage(), "@champion" if number % 2 else "/1"
         model.move_by_hand(1)

@@ -12,7 +12,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.monitoring import publishing
+from mlflow_conformal.pages import report
 from mlflow_conformal.store import commit_log as commit_logs
 from mlflow_conformal.store import documents, last_job
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, find_catalog, records_experiment
@@ -199,7 +199,7 @@ def cost_of_next_window(model, rows):
 
 def test_one_new_window_costs_no_more_after_a_longer_history(sqlite, monkeypatch):
     # The report shows a fixed number of the latest windows, here fewer, to keep the histories short.
-    monkeypatch.setattr(publishing, "_WINDOWS_SHOWN", 64)
+    monkeypatch.setattr(report, "_WINDOWS_SHOWN", 64)
     monkeypatch.setattr(last_job, "_WINDOWS_READ", 64)
     monkeypatch.setattr(commit_logs, "_COPIED_WINDOWS", 64)
     model, rows, costs = watched(), days(321, bad=(), rows=25), []

@@ -11,10 +11,9 @@ from mlflow_conformal.measure import reducer
 from mlflow_conformal.measure.chunks import Stages, reduce_chunks
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.served import served_columns
-from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.series.read_plan import plan_read
+from mlflow_conformal.monitoring.observing import observe
 from mlflow_conformal.sources import open_source, parts
-from tests.support.in_memory import REF, Monitor
+from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, rows
 
 
@@ -31,10 +30,9 @@ def outcome(source, data, **options):
     """Return all that a job finds, after one that saw half of the first day."""
     monitor, options = Monitor(source=source), {"time": "ts", "adapt": True, "segment": "region", **options}
     monitor(data[data["ts"] < day(0.5)], as_of=day(0.5), **options)
-    _, given, policy = monitor.prepare(data, as_of=day(9), **options)
-    stream = monitor.streams["default"]
-    plan, diagnoser = plan_read(stream, policy), preparing.diagnoser(REF, given.reducer)
-    measured, update = given.update(stream, plan, policy, diagnoser)
+    job, stream = monitor.job(data, as_of=day(9), **options), monitor.streams["default"]
+    observed = observe(job, stream, job.plan(stream))
+    measured, update = observed.measured, observed.update
     assert len(set(measured.thresholds.values())) > 2
     return (
         # A second reading starts later, and so adds up other chunks.

@@ -10,11 +10,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.durations import parse_duration
-from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.series.read_plan import plan_read
-from mlflow_conformal.series.stores import MemoryStore
-from mlflow_conformal.series.timeline import timeline
-from tests.support.in_memory import REF, Monitor
+from tests.support.in_memory import Monitor
 from tests.support.monitored import command, day, register, rows
 from tests.support.receiver import receiving
 
@@ -46,12 +42,8 @@ def test_the_timeline_is_what_daily_jobs_would_have_sent(options):
             known.assign(y=known["y"].where(known["ts"] < day(number) - delay)), as_of=day(number), **options
         )
         sent += [(day(number), each.kind, each.state, each.severity) for each in daily.heard[len(sent) :]]
-    _, job, policy = Monitor().prepare(data, as_of=day(25), **options)
-    empty = MemoryStore()
-    _, update = job.update(empty, plan_read(empty, policy), policy, preparing.diagnoser(REF, job.reducer))
-    shown = [
-        (each.at, each.alert.kind, each.alert.state, each.alert.severity) for each in timeline(update, policy)
-    ]
+    timeline = Monitor()(data, as_of=day(25), **options).timeline
+    shown = [(each.at, each.alert.kind, each.alert.state, each.alert.severity) for each in timeline]
     assert sorted(shown) == sorted(sent)
     assert {kind for _, kind, *_ in sent} >= {"coverage_under", "stale_data", "labels_overdue"}
 

@@ -10,13 +10,20 @@ import pytest
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import job
 from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.pages import showing
 from mlflow_conformal.store import control_log
 from mlflow_conformal.store.connection import store_errors
+from tests.support.fleet import shifted_clock
 from tests.support.monitored import command, day, register
 from tests.support.paging import Paged, report, version
 
 pytestmark = pytest.mark.usefixtures("store")
 FIRES, ENDS = ("coverage_under", "firing"), ("coverage_under", "resolved")
+
+
+def job_in_three_hours(model):
+    with shifted_clock(showing, timedelta(hours=3)):
+        return model.job(as_of=datetime.now(UTC) + timedelta(hours=3), max_silence="9000d")
 
 
 def test_the_status_stays_true_and_what_still_fires_is_sent_once_when_the_time_is_up():
@@ -30,7 +37,7 @@ def test_the_status_stays_true_and_what_still_fires_is_sent_once_when_the_time_i
     assert "Holiday" in report(result.run_id)
     assert "Holiday" in version().description
     for _ in range(2):
-        result = model.job(as_of=datetime.now(UTC) + timedelta(hours=3), max_silence="9000d")
+        result = job_in_three_hours(model)
     assert (model.heard, result.silences) == ([FIRES], ())
     assert "Holiday" not in report(result.run_id) + version().description
 
@@ -40,7 +47,7 @@ def test_a_silence_that_ran_out_between_two_jobs_leaves_the_pages():
     run_id = model.job(noise=1).run_id
     mc.silence("m", until="2h", reason="Deploy")
     assert "Deploy" in version().description
-    model.job(as_of=datetime.now(UTC) + timedelta(hours=3), max_silence="9000d")
+    job_in_three_hours(model)
     assert "Deploy" not in report(run_id) + version().description
 
 

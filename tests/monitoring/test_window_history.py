@@ -8,10 +8,7 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring.window_history import _was_anothers
-from mlflow_conformal.series.state import Window
-from mlflow_conformal.store import alias_spans
-from mlflow_conformal.store.alias_spans import Span
+from mlflow_conformal.store.alias_timeline import AliasTimeline, Term
 from tests.support.monitored import command, day, points, register, rows
 
 CHAMPION = "models:/m@champion"
@@ -42,18 +39,21 @@ def test_an_alias_leaves_out_the_time_that_a_version_spent_in_the_shadow(store, 
         mc.gate(uri := register(), rows(10, seed=7), compare=False)
         mc.monitor(uri, rows(4), time="ts")
     mc.rollback("m")
-    times = iter([day(0), day(1.5), day(3)])
-    monkeypatch.setattr(alias_spans, "decided_at", lambda run: next(times))
+    times, dated = iter([day(0), day(1.5), day(3)]), {}
+    monkeypatch.setattr(
+        Term, "decided", property(lambda term: dated.get(term) or dated.setdefault(term, next(times)))
+    )
     found = mc.history(CHAMPION)
     served = sorted(zip(found["start"], found["version"], strict=True))
     assert served == [(day(0), 1), (day(1), 1), (day(1), 2), (day(2), 2), (day(3), 1)]
     assert len(mc.history("models:/m/2")) == 4
 
 
-@pytest.mark.parametrize(("gap", "is_anothers"), [(0, True), (0.1, False)])
-def test_a_window_is_left_out_only_if_all_of_it_is_accounted_for(gap, is_anothers):
-    spans = [Span("1", day(0), day(1.5)), Span("2", day(1.5 + gap), day(3))]
-    assert _was_anothers(3, Window(0, day(1), day(2), day(2), "ok", {}), spans) == is_anothers
+@pytest.mark.parametrize(("how", "is_anothers"), [("promote", True), ("hand", False)])
+def test_a_window_is_left_out_only_if_all_of_it_is_accounted_for(how, is_anothers, monkeypatch):
+    monkeypatch.setattr(Term, "decided", property(lambda term: None if term.how == "hand" else term.noticed))
+    terms = [Term("1", "promote", noticed=day(0)), Term("2", how, noticed=day(1.5))]
+    assert AliasTimeline({"a": terms}).was_anothers("a", "3", day(1), day(2), None) == is_anothers
 
 
 def test_the_command_writes_every_format_with_no_formula(store, capsys):

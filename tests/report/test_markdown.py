@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from mlflow_conformal.report.markdown import escape, status_block
+from mlflow_conformal.pages.descriptions import status_block
+from mlflow_conformal.report.markdown import escape
 from tests.support import views
 from tests.support.markup import Parsed
 
 RENDERER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
-LINKS = {"run_id": "r1", "run_link": "#/experiments/1/runs/r1", "report_link": "#/a b/(report).html"}
 MARKUP = (
     "# x",
     "- x",
@@ -27,6 +27,10 @@ MARKUP = (
     "&amp;",
     "x\\",
 )
+
+
+def block_of(view):
+    return status_block(views.health_of(view))
 
 
 def shown(markdown):
@@ -77,18 +81,19 @@ def test_ordinary_sentences_are_left_readable():
 
 def test_the_block_has_the_dated_status_the_alerts_the_picture_and_links():
     view = views.troubled_view()
-    page, text = shown(status_block(view, **LINKS))
+    page, text = shown(block_of(view))
     assert text.startswith("Conformal monitor: Alert (critical) as of 31 May 2025, 06:00 UTC")
     assert text.count(view.verdict.sentence) == 1
     assert "Warning: EU is at 76%." in text and "Coverage was 85.2%" not in text
-    assert page.values("src") == ["get-artifact?path=coverage.png&run_uuid=r1"]
-    assert page.values("href") == ["#/a%20b/%28report%29.html", "#/experiments/1/runs/r1"]
+    assert page.values("src") == [f"get-artifact?path=coverage.png&run_uuid={'f' * 32}"]
+    ends = [each.partition("?")[0].rpartition("/")[2] for each in page.values("href")]
+    assert ends == ["report.html", "model-metrics"]
 
 
 @pytest.mark.parametrize("name", views.AWKWARD_NAMES)
 def test_names_add_no_markup_to_the_block(name):
-    page, text = shown(status_block(views.named_view(name), **LINKS))
-    assert page.tags == shown(status_block(views.named_view("plain"), **LINKS))[0].tags
+    page, text = shown(block_of(views.named_view(name)))
+    assert page.tags == shown(block_of(views.named_view("plain")))[0].tags
     assert f"stream {name}:" in text and f"worst is {name}" in text
 
 
@@ -99,19 +104,11 @@ def test_the_block_stays_short_and_keeps_its_links(filler):
         views.saying(views.troubled_view(), sentence=filler * 3000), alerts=alerts, stream=filler * 500
     )
     view = replace(view, timezone="America/Argentina/ComodRivadavia")
-    run = f"#/experiments/123456789012345678/runs/{'f' * 32}"
-    query = "?workflowType=machine_learning"
-    block = status_block(
-        view,
-        run_id="f" * 32,
-        run_link=f"{run}/model-metrics{query}",
-        report_link=f"{run}/artifacts/report.html{query}",
-        drift_link=f"{run}/artifacts/drift/window_000002.html{query}",
-    )
+    block = block_of(replace(view, drift_page="drift/window_000002.html"))
     assert len(block) < 2_500
     assert "and 396 more" in block and len(shown(block)[0].values("href")) == 3
 
 
 def test_a_series_with_no_windows_is_not_called_healthy():
-    block = status_block(views.empty_view(), **LINKS)
+    block = block_of(views.empty_view())
     assert "Too little evidence" in block and "Healthy" not in block and "![" not in block

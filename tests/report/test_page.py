@@ -132,7 +132,7 @@ def test_alerts_are_listed_firing_first_with_their_dates():
 
 
 def test_a_small_sample_is_marked_too_small_and_not_as_free_of_drift():
-    text = read(replace(views.troubled_view(), drift=Drift(80, True))).text
+    text = read(views.finding(views.troubled_view(), drift=Drift(80, True))).text
     assert "Too small to judge: 80 rows" in text and "drifted" not in text
 
 
@@ -238,5 +238,6 @@ def test_a_slice_that_may_be_chance_is_not_shown():
     view = views.troubled_view()
     assert "tenure < 6" in read(view).text
     assert (
-        "tenure < 6" not in read(replace(view, worst_slice=replace(view.worst_slice, confirmed=False))).text
+        "tenure < 6"
+        not in read(views.finding(view, worst_slice=replace(view.findings.worst_slice, confirmed=False))).text
     )

@@ -1,4 +1,4 @@
-"""``update_series`` is pure, and measurements serve a changed plan only where reading again would agree."""
+"""``observe`` is pure, and measurements serve a changed plan only where reading again would agree."""
 
 import copy
 from dataclasses import replace
@@ -6,12 +6,11 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
+from mlflow_conformal.monitoring.observing import observe
 from mlflow_conformal.series.absences import Handovers, Tenure
-from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.read_plan import ReadPlan, plan_read
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.series.stores import MemoryStore
-from mlflow_conformal.series.update import update_series
 from tests.support.in_memory import Monitor
 from tests.support.monitored import day, rows
 
@@ -19,15 +18,14 @@ from tests.support.monitored import day, rows
 def test_an_update_leaves_the_past_alone_and_comes_out_the_same_again():
     monitor, data = Monitor(), pd.concat([rows(3), rows(4, first=3, noise=2)])
     monitor(data[:500], time="ts", as_of=day(2.5))
-    past, (_, job, policy) = monitor.streams["default"], monitor.prepare(data, time="ts", as_of=day(7))
+    past, job = monitor.streams["default"], monitor.job(data, time="ts", as_of=day(7))
     before = copy.deepcopy((past.state, past.outbox, past.records()))
-    measured = job.measure(plan_read(past, policy))
-    first, second = (update_series(past, measured, policy, Diagnoser("m")) for _ in range(2))
+    first, second = (observe(job, past, job.plan(past)).update for _ in range(2))
     assert (past.state, past.outbox, past.records()) == before
     assert first.state.firing and first.new == {3, 4, 5, 6}
     assert (first.state, first.records, first.points) == (second.state, second.records, second.points)
     past.commit(first)
-    assert update_series(past, job.measure(plan_read(past, policy)), policy, Diagnoser("m")).changes_nothing
+    assert observe(job, past, job.plan(past)).update.changes_nothing
 
 
 @pytest.mark.parametrize("read_at", [None, 0.5])

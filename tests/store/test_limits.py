@@ -7,7 +7,7 @@ from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
 from mlflow_conformal.model.adaptation import CALIBRATED
-from mlflow_conformal.monitoring import publishing
+from mlflow_conformal.pages import report
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.threshold_tags import published_thresholds
 from tests.support.crashing import lightened
@@ -55,7 +55,7 @@ def test_the_longest_names_fit(store, monkeypatch):
 
 def test_a_decoration_that_fails_does_not_hold_back_a_corrected_threshold(store, monkeypatch):
     model = watched()
-    monkeypatch.setattr(publishing, "render_page", lambda view: 1 / 0)
+    monkeypatch.setattr(report, "render_page", lambda view: 1 / 0)
     result = model.monitor(days(2), adapt=True)
     assert any("Could not write the report" in note for note in result.notes)
     assert published_thresholds(resolve(model.uri))[-1] != CALIBRATED
@@ -64,9 +64,9 @@ def test_a_decoration_that_fails_does_not_hold_back_a_corrected_threshold(store,
 @pytest.mark.parametrize(
     ("owner", "name", "what"),
     [
-        (MlflowClient, "update_model_version", "the description of"),
-        (MlflowClient, "set_model_version_tag", "the tags of"),
-        (publishing, "coverage_png", "the report and its pictures"),
+        (MlflowClient, "update_model_version", "the page of"),
+        (MlflowClient, "set_model_version_tag", "the page of"),
+        (report, "coverage_png", "the report of"),
     ],
 )
 def test_a_decoration_that_fails_stops_no_commit_or_notice_and_the_next_job_writes_it(

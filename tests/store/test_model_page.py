@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import mlflow
 import pandas as pd
@@ -10,7 +11,8 @@ from mlflow import MlflowClient
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import publishing
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring.fleet import read_status, status
+from mlflow_conformal.pages import report
 from tests.support.crashing import before_each_write, lightened
 from tests.support.descriptions import without_blocks
 from tests.support.fleet import HOLDOUT, days_ago, lineage
@@ -157,10 +159,10 @@ def test_a_job_that_changes_no_status_writes_nothing_to_the_model():
 def test_status_can_write_that_a_monitor_has_stopped():
     model = lineage()
     model.monitor("/1")
-    with days_ago(3):
+    with days_ago(3), mock.patch.object(publishing, "show_model"):
         model.monitor("/1")
     assert (status().exit_code, model.shown) == (4, HEALTHY)
-    status(update_tags=True)
+    read_status(None, datetime.now(UTC), update_tags=True)
     assert model.shown == ("stopped", "Monitor stopped")
 
 
@@ -173,7 +175,7 @@ def test_a_rollback_stops_no_monitor_whose_job_still_runs():
     model.monitor()
     mc.rollback(model.name)
     assert (status().exit_code, model.shown[0]) == (0, "ok")
-    assert status(now=datetime.now(UTC) + timedelta(days=3)).exit_code == 4
+    assert read_status(None, datetime.now(UTC) + timedelta(days=3)).exit_code == 4
 
 
 def test_a_long_description_is_kept_whole_and_the_tags_are_still_written():
@@ -194,14 +196,17 @@ def test_a_note_in_the_series_runs_description_outlasts_the_next_job():
 
 
 def test_the_report_knows_since_when_the_gate_has_let_a_version_serve(monkeypatch):
-    model, seen, now = lineage(2), [], datetime.now(UTC)
-    monkeypatch.setattr(publishing, "render_page", lambda view: seen.append(view.served_from) or "<body>")
+    model, seen, now = lineage(2), {}, datetime.now(UTC)
+    monkeypatch.setattr(
+        report,
+        "render_page",
+        lambda view: seen.update({(view.model[-1], view.stream): view.served_from}) or "<body>",
+    )
     rows = HOLDOUT.assign(at=pd.Timestamp(now) - pd.Timedelta(days=2))
     model.move_by_hand(1)
     mc.monitor(f"models:/{model.name}/1", rows, target="y", time="at")
     assert model.gate(2).promoted
     mc.monitor(f"models:/{model.name}/2", rows, target="y", time="at")
     model.monitor("/2", stream="replay")
-    assert (seen[0], seen[2]) == (None, None) and now < seen[1] + timedelta(seconds=1) < now + timedelta(
-        hours=1
-    )
+    assert (seen["1", "default"], seen["2", "replay"]) == (None, None)
+    assert now < seen["2", "default"] + timedelta(seconds=1) < now + timedelta(hours=1)

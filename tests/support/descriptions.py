@@ -1,10 +1,8 @@
 """Telling what people wrote in a description from what jobs wrote."""
 
-from mlflow_conformal.store.description import _LEAD, blocks_in, with_block
+from mlflow_conformal.store.description import parted
 
 
 def without_blocks(text):
-    text = _LEAD.sub("", text)
-    for marker in blocks_in(text):
-        text = with_block(text, marker, "")
-    return text
+    before, _, after = parted(text)
+    return "\n\n".join(filter(None, [before, after]))

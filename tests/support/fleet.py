@@ -1,6 +1,5 @@
 """A model with several versions, whose alias is moved and monitored day by day."""
 
-import contextlib
 import uuid
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -13,7 +12,7 @@ import mlflow_conformal as mc
 
 # Imported before any test replaces `load_model`, or the gate would keep the stand-in.
 import mlflow_conformal.gating.gate
-from mlflow_conformal.monitoring import heartbeat, job
+from mlflow_conformal.monitoring import publishing
 from tests.support.candidates import draw
 from tests.support.histories import START, Watched
 
@@ -57,17 +56,18 @@ class Lineage:
         return tuple(self.model.tags.get(key) for key in ("conformal.status", "conformal"))
 
 
-@contextlib.contextmanager
-def days_ago(days):
-    """Have the jobs that run now say that they ran earlier."""
-
-    class Earlier(datetime):
+def shifted_clock(module, shift):
+    class Shifted(datetime):
         @classmethod
         def now(cls, zone):
-            return datetime.now(zone) - timedelta(days=days)
+            return datetime.now(zone) + shift
 
-    with mock.patch.object(heartbeat, "datetime", Earlier), mock.patch.object(job, "refresh_model"):
-        yield
+    return mock.patch.object(module, "datetime", Shifted)
+
+
+def days_ago(days):
+    """Have the jobs that run now say that they ran earlier."""
+    return shifted_clock(publishing, -timedelta(days=days))
 
 
 def lineage(versions=1, name=None):

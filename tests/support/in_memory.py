@@ -5,16 +5,11 @@ from collections import defaultdict
 from mlflow_conformal.measure.chunks import open_data
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.delivery import Delivery
-from mlflow_conformal.monitoring.job_source import job_source
-from mlflow_conformal.monitoring.notes import job_notes
-from mlflow_conformal.monitoring.recording import Recorded
-from mlflow_conformal.monitoring.result import job_result
+from mlflow_conformal.monitoring.dry_run import run_in_memory
 from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.series.outbox import Lease
 from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.stores import MemoryStore
-from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.validation import parse_options
 from tests.support.monitored import conformal
@@ -27,7 +22,6 @@ class Stream(MemoryStore):
 
     def __init__(self):
         super().__init__()
-        self.series = Series("key", 0, REF.uri, "", "1", "run", "history")
         self.points, self.heard = defaultdict(list), []
 
     def commit(self, update):
@@ -46,6 +40,11 @@ class Stream(MemoryStore):
         self.heard += [alert for _, alert in sends]
 
 
+class _WithoutRegistry(preparing.Job):
+    def plan(self, past):
+        return plan_read(past, self.policy, self.rows.since)
+
+
 class Monitor:
     """Called as ``mc.monitor`` is, less the URI. ``source`` replaces the model's own predictions."""
 
@@ -53,25 +52,23 @@ class Monitor:
         self.source, self.min_severity = source or FromModel(model or conformal()), min_severity
         self.streams = defaultdict(Stream)
 
-    def prepare(self, data, **keywords):
+    def job(self, data, **keywords):
         options = parse_options(MonitorOptions, keywords)
         table = open_data(data, options.reading)
         rows = preparing.job_input(REF, table, self.source, options, lambda text: None)
-        return options, rows, preparing.window_policy(REF, rows.reducer, options)
+        job = preparing.job_on(REF.uri, REF, data, rows, options)
+        return _WithoutRegistry(**vars(job))
+
+    def prepare(self, data, **keywords):
+        job = self.job(data, **keywords)
+        return job.options, job.rows, job.policy
 
     def __call__(self, data, **keywords):
-        options, rows, policy = self.prepare(data, **keywords)
-        stream = self.streams[policy.stream]
-        source = job_source(REF.uri, REF, data, rows, options)
-        plan = plan_read(stream, policy, rows.since)
-        diagnoser = preparing.diagnoser(REF, rows.reducer, source=source)
-        measured, update = rows.update(stream, plan, policy, diagnoser)
-        stream.commit(update)
-        stream.deliver(self.min_severity, policy.as_of)
-        notes = job_notes(rows, measured, update, policy, drift=False, is_served=True)
-        return job_result(
-            REF.uri, Recorded(stream, measured, update), policy, notes, Delivery(), options.alarms.failing
-        )
+        job = self.job(data, **keywords)
+        stream = self.streams[job.policy.stream]
+        result = run_in_memory(job, stream)
+        stream.deliver(self.min_severity, job.policy.as_of)
+        return result
 
     def points(self, stream="default"):
         return dict(self.streams[stream].points)

@@ -12,6 +12,7 @@ from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.slices import Slice
+from mlflow_conformal.pages.health import Health
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.state import Window
@@ -21,6 +22,8 @@ from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.store.entries import Series
+from mlflow_conformal.store.last_job import LastJob
 from mlflow_conformal.text import time_span
 
 TASKS = ("binary", "multiclass", "regression")
@@ -112,7 +115,6 @@ def empty_view(task="binary", constant_width=False):
         title="churn v3",
         model="models:/churn/3",
         stream="default",
-        status="insufficient",
         verdict=Verdict("Too little evidence", "waiting", "No window has settled yet."),
         as_of=FIRST_DAY + timedelta(hours=6),
         timezone="UTC",
@@ -124,6 +126,10 @@ def empty_view(task="binary", constant_width=False):
 
 def saying(view, **changes):
     return replace(view, verdict=replace(view.verdict, **changes))
+
+
+def finding(view, **changes):
+    return replace(view, findings=replace(view.findings, **changes))
 
 
 def figure_of(tally, expected, segment=None):
@@ -158,7 +164,6 @@ def healthy_view(task="binary", windows=30, constant_width=False):
     view = _with_windows(empty_view(task, constant_width), ["ok"] * windows, summaries)
     return replace(
         saying(view, word="Healthy", tone="ok", sentence="Coverage is within the healthy band."),
-        status="ok",
         sensitivity="A fall to 85% would be seen in about 5 windows.",
     )
 
@@ -167,7 +172,7 @@ def healthy_view(task="binary", windows=30, constant_width=False):
 def unlabelled_view(task="binary", windows=5):
     summaries = [summary_of(task, 600, seed=10 + step, labelled=0) for step in range(windows)]
     view = _with_windows(empty_view(task), ["pending"] * windows, summaries)
-    return replace(saying(view, word="Waiting for labels"), status="pending")
+    return replace(saying(view, word="Waiting for labels"))
 
 
 @cache
@@ -200,24 +205,30 @@ def troubled_view(task="binary", windows=60):
         saying(
             view, **words, since=since.isoformat(), worst=worst, advice="Ranking is intact, so recalibrate."
         ),
-        status="alert",
         alerts=[
             alert_of(since=past.start, until=past.stop, severity="warning", message="Coverage was 85.2%."),
             alert_of(since=onset + 1, severity="warning", message="EU is at 76%.", segment=("region", "EU")),
             alert_of(since=onset, message=headline),
         ],
-        advice=Advice(
-            "recalibrate",
-            "Ranking is intact, so recalibrate.",
-            ("AUC is 0.85, against 0.86 at calibration.", "Miscalibration rose from 0.002 to 0.011."),
-            "mlflow-conformal calibrate models:/churn/3 RECENT_DATA",
-        ),
-        worst_slice=Slice("region is EU and tenure < 6", Tally(210, 210, 141), Tally(1890, 1890, 1607), True),
-        broken=[
-            BrokenInput("income", "missing", "income is missing in 71% of rows, against 2% at calibration.")
-        ],
-        drift=Drift(
-            4_200, False, (*drifts, ColumnDrift("income", "Jensen-Shannon distance", 0.02, False, 0.69))
+        findings=replace(
+            view.findings,
+            advice=Advice(
+                "recalibrate",
+                "Ranking is intact, so recalibrate.",
+                ("AUC is 0.85, against 0.86 at calibration.", "Miscalibration rose from 0.002 to 0.011."),
+                "mlflow-conformal calibrate models:/churn/3 RECENT_DATA",
+            ),
+            worst_slice=Slice(
+                "region is EU and tenure < 6", Tally(210, 210, 141), Tally(1890, 1890, 1607), True
+            ),
+            broken=[
+                BrokenInput(
+                    "income", "missing", "income is missing in 71% of rows, against 2% at calibration."
+                )
+            ],
+            drift=Drift(
+                4_200, False, (*drifts, ColumnDrift("income", "Jensen-Shannon distance", 0.02, False, 0.69))
+            ),
         ),
         sensitivity="A fall to 85% would be seen in about 5 windows.",
         notes=["12 rows arrived after their window had settled."],
@@ -244,9 +255,12 @@ def crowded_view(task="binary", *, columns=1, name="value {}".format):
         alerts=[
             alert_of(since=i, message=name(i) * 9, segment=(name("column 0"), name(i))) for i in range(400)
         ],
-        broken=[BrokenInput(name(i), "missing", name(i) * 9) for i in range(900)],
-        drift=Drift(
-            5_000, False, tuple(ColumnDrift(name(i), "distance", 0.3, True, 0.1) for i in range(900))
+        findings=replace(
+            view.findings,
+            broken=[BrokenInput(name(i), "missing", name(i) * 9) for i in range(900)],
+            drift=Drift(
+                5_000, False, tuple(ColumnDrift(name(i), "distance", 0.3, True, 0.1) for i in range(900))
+            ),
         ),
     )
 
@@ -277,10 +291,13 @@ def named_view(name):
             view.reference, classes=(name, "mid", "high"), summary=renamed(view.reference.summary)
         ),
         alerts=[alert_of(since=12, message=f"worst is {name}", segment=(name, name)), alert_of(since=12)],
-        advice=Advice("fix_pipeline", f"Mend {name}", (f"evidence {name}",), f"run {name}"),
-        worst_slice=replace(view.worst_slice, description=f"slice {name}"),
-        broken=[BrokenInput(name, "missing", f"broken {name}")],
-        drift=Drift(500, False, (ColumnDrift(name, "distance", 0.3, True, 0.0),)),
+        findings=replace(
+            view.findings,
+            advice=Advice("fix_pipeline", f"Mend {name}", (f"evidence {name}",), f"run {name}"),
+            worst_slice=replace(view.findings.worst_slice, description=f"slice {name}"),
+            broken=[BrokenInput(name, "missing", f"broken {name}")],
+            drift=Drift(500, False, (ColumnDrift(name, "distance", 0.3, True, 0.0),)),
+        ),
         notes=[f"note {name}"],
     )
 
@@ -315,3 +332,17 @@ ODDITIES = {
     ),
     "no band": lambda view: replace(view, band=(0.9, 0.9)),
 }
+
+
+def health_of(view):
+    """Return what the pages of the registry would know of a view's series."""
+    series = Series("key", 0, view.model, view.stream, "1" * 18, "f" * 32, "history")
+    last = LastJob(
+        *(1, "", "ok", 0.9, 0, tuple(view.firing), None, {}, None, ()),
+        verdict=view.verdict,
+        as_of=view.as_of,
+        timezone=view.timezone,
+        drift_page=view.drift_page,
+        has_windows=bool(view.windows),
+    )
+    return Health("3", view.stream, "ok", series=series, last=last)

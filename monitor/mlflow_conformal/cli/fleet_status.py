@@ -32,11 +32,11 @@ def status(
         raise InputError("--json and --prometheus are two forms of the output, got both. Give one.")
     if as_of and update_tags:
         raise InputError("--update-tags writes how things stand now, so it cannot go with --as-of.")
-    from mlflow_conformal.monitoring.fleet import status as read_status
+    from mlflow_conformal.monitoring.fleet import read_status
     from mlflow_conformal.sources import parse_time
 
     now = parse_time(as_of, timezone=None, setting="as_of") if as_of else datetime.now(UTC)
-    overview = read_status(name, now=now, update_tags=update_tags)
+    overview = read_status(name, now, update_tags=update_tags)
     if prometheus:
         from mlflow_conformal.monitoring.prometheus import exposition
 
@@ -82,18 +82,15 @@ def _row(monitor: "MonitorStatus") -> list[str]:
     from mlflow_conformal.series.controls import is_muted
 
     verdict, figures, age = monitor.verdict, monitor.figures, monitor.figures.last_job_age_seconds
-    # What was said of a monitor that no longer runs is not how its model stands.
-    is_current = monitor.status not in ("replaced", "stopped")
     period = verdict and verdict.period
     firing = dict.fromkeys(
         f"{each.kind} ({each.severity}{', silenced' if is_muted(each, monitor.silences) else ''})"
         for each in monitor.alerts
-        if monitor.status != "replaced"
     )
     return [
         titled(monitor.model, monitor.stream),
         monitor.status,
-        verdict.word if verdict and is_current else "-",
+        verdict.word if verdict else "-",
         "-" if figures.coverage is None else percent(figures.coverage),
         "-" if figures.coverage is None else between((figures.coverage_low or 0, figures.coverage_high or 0)),
         f"{period} (provisional)" if figures.provisional else period or "-",

@@ -8,6 +8,7 @@ import pydantic
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.gating.decision import Decision
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.store.aliases import AliasState, claim_move, finish_move
 from mlflow_conformal.store.catalog import Catalog, open_catalog
 from mlflow_conformal.store.decisions import (
@@ -20,14 +21,13 @@ from mlflow_conformal.store.decisions import (
     record_once,
 )
 from mlflow_conformal.store.entries import Move
-from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import ModelRef, name_in, under_name
 
 
 def enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
     """Return the decision as recorded; None if the alias has changed since ``state``, which voids it."""
     if (recorded := _enact(decision, candidate, state, request)) is not None:
-        refresh_model(state.name, afresh=True)
+        show_model(state.name, afresh=True)
     return recorded
 
 

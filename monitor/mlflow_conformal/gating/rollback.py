@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.store.aliases import (
     AliasState,
@@ -27,7 +28,6 @@ from mlflow_conformal.store.decisions import (
     read_record,
 )
 from mlflow_conformal.store.entries import Move
-from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import ModelRef
 
 
@@ -151,7 +151,7 @@ def _finish(state: AliasState, move: Move, *, repeated: bool) -> Rollback:
         url = publish_record(open_catalog(state.name), move.run_id, found)
     stored = read_record(move.run_id) or {}
     finish_move(state)
-    refresh_model(state.name, afresh=True)
+    show_model(state.name, afresh=True)
     return Rollback(
         f"models:/{state.name}/{move.version}",
         state.alias,

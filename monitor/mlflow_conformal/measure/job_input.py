@@ -1,6 +1,6 @@
 """A monitoring job's rows and labels, read as a plan asks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import islice
@@ -19,14 +19,9 @@ from mlflow_conformal.measure.summarising import UNMOVED, with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
 from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.model.rows import as_time
-from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.cuts import NO_ENDING, Cutting, cut_by_count, cut_whole
 from mlflow_conformal.series.measurements import Measurements, check_span
 from mlflow_conformal.series.read_plan import ReadPlan, Since
-from mlflow_conformal.series.state import Update
-from mlflow_conformal.series.stores import SeriesStore
-from mlflow_conformal.series.update import update_series
-from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Ints
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -83,38 +78,21 @@ class JobInput:
         )
         return self._last
 
-    def update(
-        self,
-        past: SeriesStore,
-        plan: ReadPlan,
-        policy: WindowPolicy,
-        diagnoser: Diagnoser,
-        superseded: SeriesStore | None = None,
-    ) -> tuple[Measurements, Update]:
-        """Return the input, and what it makes of a series.
-
-        An update finds its windows' thresholds from their scores, which no threshold changes. Windows that
-        turn out to have been measured at other ones are measured again.
-        """
-        measured = self.measure(plan)
-        while True:
-            update = update_series(past, measured, policy, diagnoser, superseded)
-            served = {slot: update.records[update.steps[slot]].thresholds for slot in measured.thresholds}
-            if not (
-                only := {slot: each for slot, each in served.items() if each != measured.thresholds[slot]}
-            ):
-                return measured, update
-            if self._held:
-                reducer = replace(self.reducer, plan=measured.plan, only=only)
-                measured = measured.renewed(reducer.measure_held(self._held, measured.samples))
-            if rest := {slot: each for slot, each in only.items() if each != measured.thresholds[slot]}:
-                again = self._reduce(replace(self.reducer, plan=measured.plan, only=rest))
-                if again.thresholds != rest:
-                    raise JobError(
-                        f"Rows left {self.source.name} while it was read. It is safe to run the job again."
-                    )
-                measured = measured.renewed(again)
-            self._last = measured
+    def measure_at(self, measured: Measurements, thresholds: Mapping[int, tuple[float, ...]]) -> Measurements:
+        """Return the input with each slot at the ``thresholds`` that served it."""
+        only = {slot: each for slot, each in thresholds.items() if each != measured.thresholds[slot]}
+        if self._held:
+            reducer = replace(self.reducer, plan=measured.plan, only=only)
+            measured = measured.renewed(reducer.measure_held(self._held, measured.samples))
+        if rest := {slot: each for slot, each in only.items() if each != measured.thresholds[slot]}:
+            again = self._reduce(replace(self.reducer, plan=measured.plan, only=rest))
+            if again.thresholds != rest:
+                raise JobError(
+                    f"Rows left {self.source.name} while it was read. It is safe to run the job again."
+                )
+            measured = measured.renewed(again)
+        self._last = measured
+        return measured
 
     def finish(self) -> None:
         """Let go of what is no longer needed, once the job has committed."""

@@ -8,40 +8,28 @@ from tempfile import TemporaryDirectory
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.ledger.scratch_copy import scratch_copy
-from mlflow_conformal.measure.chunks import Progress, is_distributed
+from mlflow_conformal.measure.chunks import is_distributed
 from mlflow_conformal.measure.job_input import JobInput
-from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.delivery import Delivery
-from mlflow_conformal.monitoring.notes import job_notes
-from mlflow_conformal.monitoring.recording import Recorded
+from mlflow_conformal.monitoring.observing import observe
+from mlflow_conformal.monitoring.preparing import Job
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
-from mlflow_conformal.options.monitoring import MonitorOptions
-from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.stores import MemoryStore
 from mlflow_conformal.series.timeline import timeline
-from mlflow_conformal.store.alias_history import AliasHistory
-from mlflow_conformal.store.entries import Series
 
 _NOTE = "This was a dry run, on an empty series. Nothing was written or sent."
 
 
-class _Unrecorded(MemoryStore):
-    series = Series("", 0, "", "", "", "", "")
-
-
-def dry_run(uri: str, data: object, options: MonitorOptions, say: Progress) -> MonitorResult:
-    job, store = preparing.prepare(uri, data, options, say), _Unrecorded()
-    policy = job.policy
+def dry_run(job: Job) -> MonitorResult:
     with _harmless(job.rows) as rows:
-        alias = AliasHistory(uri, job.ref, policy.stream)
-        handovers = alias.handovers(is_new=True) if rows.may_mix_versions else None
-        plan = plan_read(store, policy, rows.since, handovers)
-        measured, update = rows.update(store, plan, policy, job.diagnoser)
-        notes = job_notes(rows, measured, update, policy, drift=job.drift is not None, is_served=True)
-    store.commit(update)
-    recorded = Recorded(store, measured, update)  # type: ignore[arg-type]
-    result = job_result(job.ref.uri, recorded, policy, (*notes, _NOTE), Delivery(), options.alarms.failing)
-    return replace(result, url="", dry_run=True, timeline=timeline(update, policy))
+        result = run_in_memory(replace(job, rows=rows), MemoryStore())
+    return replace(result, notes=(*result.notes, _NOTE), dry_run=True)
+
+
+def run_in_memory(job: Job, store: MemoryStore) -> MonitorResult:
+    """Run a job on a series that is kept nowhere, and say when each alert fired and ended."""
+    observed = observe(job, store, job.plan(store))
+    store.commit(observed.update)
+    return replace(job_result(job, store, observed), timeline=timeline(observed.update, job.policy))
 
 
 @contextmanager

@@ -1,26 +1,26 @@
 """The state of every monitored model, without running anything."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.pages.health import Health, ModelHealth, model_health
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall
 from mlflow_conformal.store.aliases import bypassed_aliases
-from mlflow_conformal.store.catalog import Catalog, MissingHistoryError
+from mlflow_conformal.store.catalog import MissingHistoryError
 from mlflow_conformal.store.connection import store_errors
-from mlflow_conformal.store.control_log import is_retired
-from mlflow_conformal.store.fleet_reading import read_fleet
+from mlflow_conformal.store.control_log import is_retired, require_name
 from mlflow_conformal.store.last_job import LastJob
 from mlflow_conformal.store.lost_history import lost_histories
-from mlflow_conformal.store.model_page import refresh_model
-from mlflow_conformal.store.model_status import ModelStatus, Monitor, Served, model_status
+from mlflow_conformal.store.snapshot import read_fleet, take_snapshot
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,15 @@ class Overview:
         current = [each for each in self.monitors if each.status != "replaced"]
         if any(each.alerts for each in current):
             return 3
-        return 4 if any(each.status in ("stopped", "missing") for each in current) else 0
+        return (
+            4 if any(each.status in ("stopped", "missing") for each in (*current, *self.unmonitored)) else 0
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "monitors": [each.to_dict() for each in self.monitors],
             "unmonitored": [
-                {key: getattr(each, key) for key in ("model", "name", "version", "stream")}
+                {key: getattr(each, key) for key in ("model", "name", "version", "stream", "status")}
                 for each in self.unmonitored
             ],
             "bypassed": list(self.bypassed),
@@ -102,65 +104,71 @@ class Overview:
         }
 
 
-def status(name: str | None = None, *, now: datetime | None = None, update_tags: bool = False) -> Overview:
-    """Return a line for each series of one model or of all, and the aliases moved around the gate."""
-    now = now or datetime.now(UTC)
+def status(name: str | None = None) -> Overview:
+    """Return how each monitored model stands, as the command ``status`` does. Nothing is written.
+
+    The result has a line for each version's stream in ``monitors``, the command's ``exit_code``, and
+    ``to_dict()``.
+
+    Args:
+        name: One registered model; by default all.
+    """
+    if name is not None:
+        require_name(name)
+    return read_status(name, datetime.now(UTC))
+
+
+def read_status(name: str | None, now: datetime, *, update_tags: bool = False) -> Overview:
     lines, unmonitored, bypassed, notes = [], [], [], list[str]()
     with store_errors() as unwritten:
         fleet = read_fleet(name)
         for catalog, versions in fleet:
             try:
-                model = model_status(catalog, now, versions)
+                model = model_health(take_snapshot(catalog, versions), now, checks_history=True)
             except MissingHistoryError as error:
                 if not is_retired(catalog.name):
                     lines.append(_missing(catalog.name, None))
                     notes.append(str(error))
                 continue
-            lines += [_line(each, model, now) for each in model.monitors]
-            notes += [each.fault for each in model.monitors if each.fault]
-            notes += [each.line() for each in model.retired if name]
-            in_use = model.served()
-            notes += _left_behind(model, in_use)
-            for served in (each for each in in_use if each.monitor is None):
-                unmonitored.append(_unmonitored(catalog, served))
-                notes += _unwatched(catalog.name, served)
-            bypassed += bypassed_aliases(catalog.name) if model.model else []
+            lines += [_line(each, catalog.name, now) for each in model.monitors if each.status != "retired"]
+            unmonitored += [_line(each, catalog.name, now) for each in model.unwatched]
+            notes += _notes(model, lists_retired=name is not None)
+            bypassed += bypassed_aliases(catalog.name) if model.snapshot.model else []
         for ref, why in lost_histories(name):
             if not is_retired(ref.name):
                 lines.append(_missing(ref.name, ref.version))
                 notes.append(why)
         for catalog, _ in fleet if update_tags else ():
             if not (catalog.is_deleted and is_retired(catalog.name)):
-                refresh_model(catalog.name, in_full=True)
+                show_model(catalog.name, in_full=True)
     return Overview(
         tuple(lines), tuple(bypassed), tuple(dict.fromkeys([*notes, *unwritten])), tuple(unmonitored)
     )
 
 
-def _line(monitor: Monitor, model: ModelStatus, now: datetime) -> MonitorStatus:
-    series, last, heartbeat = monitor.series, monitor.last, monitor.heartbeat
-    is_replaced = monitor.status == "replaced"
+def _line(health: Health, name: str, now: datetime) -> MonitorStatus:
+    series, last, heartbeat = health.series, health.last, health.heartbeat
     return MonitorStatus(
-        model=series.model,
-        stream=series.stream,
-        status=monitor.status,
-        name=model.catalog.name,
-        version=monitor.version,
+        model=series.model if series else f"models:/{name}/{health.version}",
+        stream=health.stream,
+        status=health.status,
+        name=name,
+        version=health.version,
         last_run=heartbeat.ran_at.isoformat(timespec="seconds") if heartbeat else None,
         evidence_until=last.evidence_until.isoformat() if last and last.evidence_until else None,
         metrics=last.metrics if last else {},
         pending=last.pending if last else 0,
-        alerts=last.alerts if last else (),
-        run_id=series.run_id,
-        url=series.url,
-        shortfall=last.shortfall if last and not is_replaced else None,
-        verdict=last.verdict if last else None,
-        figures=_figures(monitor, now),
-        silences=() if is_replaced else model.controls.silences(now),
+        alerts=health.alerts,
+        run_id=series.run_id if series else "",
+        url=series.url if series else "",
+        shortfall=last.shortfall if last and not health.has_ended else None,
+        verdict=health.verdict if last and (last.verdict or health.why) else None,
+        figures=_figures(health, now),
+        silences=health.silences,
     )
 
 
-def _figures(monitor: Monitor, now: datetime) -> Figures:
+def _figures(monitor: Health, now: datetime) -> Figures:
     def age(time: datetime | None) -> float | None:
         return max(round((now - time).total_seconds()), 0) if time else None
 
@@ -177,7 +185,7 @@ def _figures(monitor: Monitor, now: datetime) -> Figures:
         provisional=bool(last.verdict and last.verdict.provisional),
         width=last.period_metrics.get(names.WIDTH),
         brier_score=last.period_metrics.get(names.BRIER),
-        alerts_firing=0 if monitor.status == "replaced" else len(last.alerts),
+        alerts_firing=len(monitor.alerts),
         last_job_age_seconds=last_job,
         evidence_age_seconds=age(last.evidence_until),
     )
@@ -197,25 +205,20 @@ def _missing(name: str, version: str | None) -> MonitorStatus:
     return MonitorStatus(uri, names.DEFAULT_STREAM, "missing", name, version)
 
 
-def _unmonitored(catalog: Catalog, served: Served) -> MonitorStatus:
-    uri = f"models:/{catalog.name}/{served.version}"
-    return MonitorStatus(uri, served.stream, "unmonitored", catalog.name, served.version)
-
-
-def _left_behind(model: ModelStatus, in_use: Sequence[Served]) -> Iterator[str]:
-    name, served = model.catalog.name, {each.version for each in in_use}
+def _notes(model: ModelHealth, *, lists_retired: bool) -> Iterator[str]:
+    name, served = model.snapshot.catalog.name, {each.version for each in model.served}
     for each in model.monitors:
-        if each.status == "stopped" and not each.left_for and each.version not in served:
+        if each.status == "missing":
+            yield each.why
+        elif each.status == "retired" and lists_retired:
+            yield f"Retired. {each.why}"
+        elif each.status == "stopped" and each.version not in served:
             yield (
                 f"{name} v{each.version} holds no alias, and its monitor has stopped. If it is no longer "
                 f"in use, run `mlflow-conformal retire {shlex.quote(name)} --version {each.version}`."
             )
-
-
-def _unwatched(name: str, served: Served) -> Iterator[str]:
-    stream = "" if served.stream == names.DEFAULT_STREAM else f" in the stream {served.stream}"
-    uris: Sequence[str] = [f"models:/{name}@{alias}" for alias in served.aliases] or [
-        f"models:/{name}/latest"
-    ]
-    for uri in uris:
-        yield f"{uri} now means {name} v{served.version}, which no job has monitored yet{stream}."
+    for each in model.unwatched:
+        stream = "" if each.stream == names.DEFAULT_STREAM else f" in the stream {each.stream}"
+        for uri in [f"models:/{name}@{alias}" for alias in each.aliases] or [f"models:/{name}/latest"]:
+            said = f"{uri} now means {name} v{each.version}, which no job has monitored yet{stream}."
+            yield f"{said} {each.why}".strip()

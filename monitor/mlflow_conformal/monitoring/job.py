@@ -1,32 +1,33 @@
 """A monitoring job from end to end: prepare, record, publish, deliver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
 from mlflow_conformal.alerts import Notice
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.control_pages import describe_silences, shows_other_silences
 from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
 from mlflow_conformal.monitoring.dry_run import dry_run
-from mlflow_conformal.monitoring.earlier_holders import settle_earlier_holders
-from mlflow_conformal.monitoring.exclusion_notes import other_exclusions
-from mlflow_conformal.monitoring.heartbeat import beat
-from mlflow_conformal.monitoring.notes import job_notes
-from mlflow_conformal.monitoring.publishing import publish, publishes_thresholds
+from mlflow_conformal.monitoring.preparing import Job, prepare
+from mlflow_conformal.monitoring.publishing import next_heartbeat, note_deliveries, publish
 from mlflow_conformal.monitoring.recording import record
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
 from mlflow_conformal.monitoring.retiring import retired_job, with_incidents_ended
 from mlflow_conformal.notify import open_channels
 from mlflow_conformal.options.monitoring import MonitorOptions
-from mlflow_conformal.store.alias_history import AliasHistory
+from mlflow_conformal.pages.showing import showing_on_failure
+from mlflow_conformal.store.commit_log import CommitLog, undamaged
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.control_log import known_controls
+from mlflow_conformal.store.documents import DamagedHistoryError
 from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.model_page import refresh_model
 from mlflow_conformal.store.registry import UnknownModelError, name_in, registered_name
+from mlflow_conformal.text import counted
+
+# Beyond the label delay, a replaced version's series that nothing has changed for this long is let go.
+_GRACE = timedelta(days=30)
 
 
 def run_monitor(
@@ -37,73 +38,78 @@ def run_monitor(
     on_alert: Callable[[Notice], object] | None = None,
     every: timedelta | None = None,
     progress: Progress | None = None,
-    replaced: bool = False,
 ) -> MonitorResult:
-    """Run one job. ``every`` is its schedule, if known. A failed delivery is in the result, not raised.
-
-    The job of a ``replaced`` version only settles its windows: it tells nobody, and shows no sign of life.
-    """
-    windows, say = options.windows, progress or (lambda text: None)
+    """Run one job. ``every`` is its schedule, if known. A failed delivery is in the result, not raised."""
+    stream, say = options.windows.stream, progress or (lambda text: None)
     if options.dry_run:
         with store_errors():
-            return dry_run(uri, data, options, say)
+            return dry_run(prepare(uri, data, options, say))
     channels = open_channels(**vars(options.channels), on_alert=on_alert)
-    registered = registered_name(uri)
-    with store_errors(partial(registered_model, registered) if registered else None) as unwritten:
-        controls = known_controls(name := name_in(uri))
-        if controls.retirement(windows.stream):
-            return retired_job(uri, name, windows.stream, controls, channels)
+    first_read = partial(registered_model, registered) if (registered := registered_name(uri)) else None
+    with store_errors(first_read) as unwritten, showing_on_failure(name := name_in(uri)):
+        controls = known_controls(name)
+        if controls.retirement(stream):
+            return retired_job(uri, name, stream, controls, channels)
         try:
-            job = preparing.prepare(uri, data, options, say)
+            job = prepare(uri, data, options, say)
         except UnknownModelError as unknown:
             raise with_incidents_ended(unknown, channels) from None
-        ref, rows, drift, alias = job.ref, job.rows, job.drift, AliasHistory(uri, job.ref, windows.stream)
-        policy = replace(
-            job.policy,
-            only_settles=replaced and not windows.version_column,
-            silences=controls.silences(silence_clock(job.policy.as_of)),
-        )
-
-        restate = options.digest if windows.restate else None
-        recorded = record(
-            alias, rows, policy, job.diagnoser, restate=restate, files=drift.pages if drift else None
-        )
-        notes = job_notes(
-            rows,
-            recorded.measured,
-            recorded.update,
-            policy,
-            drift=drift is not None,
-            is_served=publishes_thresholds(ref, policy.stream),
-        )
-        drawn = before.silences if (before := recorded.update.before) else ()
-        is_outdated = shows_other_silences(recorded.commits.series, drawn, controls, policy.silences)
+        commits, observed = record(job)
         try:
-            say("Publishing")
-            publish(
-                recorded.commits,
-                ref,
-                policy,
-                (*notes, *other_exclusions(recorded.update.state)),
-                redraw=is_outdated or bool(recorded.update.late),
-                replaced=replaced,
-            )
-            if is_outdated:
-                describe_silences(ref, policy.silences)
+            publish(job, commits, observed, next_heartbeat(job, commits.series, every))
         finally:
             # A page that cannot be written must not keep an alert from its people.
-            delivery = deliver_all(alias, recorded.commits, channels, policy.as_of)
-        beat(recorded.commits, ref, policy, None if replaced else uri, every)
-        if not replaced:
-            # A ledger holds the rows of earlier holders, unless the input names its own.
-            theirs = None if options.ledger.ledger and not windows.version_column else data
-            settle = partial(
-                run_monitor, data=theirs, options=options.of_replaced_version, progress=say, replaced=True
-            )
-            notes += tuple(
-                settle_earlier_holders(alias, settle, policy, every_job=bool(windows.version_column))
-            )
-            refresh_model(ref.name)
-            rows.finish()
-    notes += tuple(each.line(policy.timezone) for each in policy.silences)
-    return job_result(ref.uri, recorded, policy, (*notes, *unwritten), delivery, options.alarms.failing)
+            delivery = deliver_all(job.alias, commits, channels, job.policy.as_of)
+        note_deliveries(commits)
+        settled = tuple(_settle_replaced_versions(job, data))
+        job.rows.finish()
+        result = job_result(job, commits, observed)
+    silences = controls.silences(silence_clock(job.policy.as_of))
+    return replace(
+        result,
+        run_id=commits.series.run_id,
+        url=commits.series.url,
+        exit_code=1 if delivery.failed else result.exit_code,
+        notes=(*result.notes, *settled, *(each.line(job.policy.timezone) for each in silences), *unwritten),
+        sent=tuple(delivery.sent),
+        undelivered=tuple(delivery.failed),
+        silences=silences,
+    )
+
+
+def _settle_replaced_versions(job: Job, data: object) -> Iterator[str]:
+    """Give the alias's earlier holders the labels that they wait for, and yield a note on each.
+
+    This tells nobody, and is no sign of life of theirs.
+    """
+    options = job.options.of_replaced_version
+    # An input that names each row's version may have new rows of theirs. Otherwise a ledger has them all.
+    names_versions = bool(options.windows.version_column)
+    data = None if options.ledger.ledger and not names_versions else data
+    for series in job.alias.settling():
+        past = next(iter(undamaged([series])), None)
+        if past and _is_awaited(past, job) and (names_versions or past.counts.pending):
+            try:
+                theirs = prepare(series.model, data, options, job.rows.progress)
+                theirs = replace(theirs, policy=replace(theirs.policy, only_settles=not names_versions))
+                commits, observed = record(theirs)
+                publish(theirs, commits, observed, None)
+            except (InputError, DamagedHistoryError) as error:
+                yield f"{series.model} held the alias before, and its windows could not be settled: {error}"
+                continue
+            result, pending = job_result(theirs, commits, observed), commits.counts.pending
+            if (settled := past.counts.pending + result.new_windows - pending) or pending:
+                yield (
+                    f"{series.model} held the alias before: {counted(settled, 'window')} of it settled, and "
+                    f"{counted(pending, 'waits', 'wait')} for labels. {result.verdict.sentence}"
+                )
+            if pending or result.new_windows:
+                continue
+        job.alias.mark(series, "no")
+
+
+def _is_awaited(past: CommitLog, job: Job) -> bool:
+    """Only windows on the calendar can be told from the new holder's in one input."""
+    if not (job.policy.calendar and past.state):
+        return False
+    return job.policy.as_of - past.state.changed_at <= (job.policy.label_delay or timedelta()) + _GRACE

@@ -42,13 +42,15 @@ from mlflow_conformal.options.rows import LabelOptions, ReadOptions
 from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.period import RECENT_WINDOWS
-from mlflow_conformal.series.read_plan import Since
+from mlflow_conformal.series.read_plan import ReadPlan, Since, plan_read
 from mlflow_conformal.series.state import SeriesDefinition
+from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import NoFilesError, Source
 from mlflow_conformal.spellings import as_known, loose
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.commit_log import undamaged
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
@@ -58,31 +60,50 @@ from mlflow_conformal.store.threshold_tags import require_room
 
 @dataclass(frozen=True)
 class Job:
+    """The work on one version. ``uri`` is what the job was given, and ``ref`` what that means now."""
+
+    uri: str
     ref: ModelRef
+    options: MonitorOptions
     rows: JobInput
     policy: WindowPolicy
     drift: DriftCheck | None
     diagnoser: Diagnoser
 
+    @property
+    def alias(self) -> AliasHistory:
+        return AliasHistory(self.uri, self.ref, self.policy.stream)
+
+    @property
+    def publishes_thresholds(self) -> bool:
+        """A served model can follow one series only."""
+        return self.ref.version is not None and self.policy.stream == names.DEFAULT_STREAM
+
+    def plan(self, past: SeriesStore) -> ReadPlan:
+        """Say which rows are needed, given a series' past and the times at which other versions served."""
+        handovers = self.alias.handovers(is_new=past.state is None) if self.rows.may_mix_versions else None
+        return plan_read(past, self.policy, self.rows.since, handovers)
+
 
 def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:
-    diagnosis = options.diagnosis
-    if diagnosis.wants_drift:
+    if options.diagnosis.wants_drift:
         require_drift()
     ref, rows = open_input(uri, data, options, say)
-    policy, source = (
-        replace(window_policy(ref, rows.reducer, options), reading=rows.reading),
-        rows.reducer.source,
-    )
+    return job_on(uri, ref, data, rows, options)
+
+
+def job_on(uri: str, ref: ModelRef, data: object, rows: JobInput, options: MonitorOptions) -> Job:
+    source, diagnosis = rows.reducer.source, options.diagnosis
+    policy = replace(window_policy(ref, rows.reducer, options), reading=rows.reading)
     if policy.adapt and source.calibration:
         require_room(len(source.calibration.score_groups) - 1)
     drift = (
-        DriftCheck.of(source, ref.title, say, all_pages=diagnosis.drift_pages)
+        DriftCheck.of(source, ref.title, rows.progress, all_pages=diagnosis.drift_pages)
         if diagnosis.wants_drift and source.inputs
         else None
     )
     named = job_source(uri, ref, data, rows, options)
-    return Job(ref, rows, policy, drift, diagnoser(ref, rows.reducer, drift, named))
+    return Job(uri, ref, options, rows, policy, drift, diagnoser(ref, rows.reducer, drift, named))
 
 
 def open_input(

@@ -10,8 +10,8 @@ from datetime import datetime
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from mlflow_conformal.monitoring.fleet import Overview
+from mlflow_conformal.pages.health import STATUSES
 from mlflow_conformal.series.controls import is_muted
-from mlflow_conformal.store.model_status import WORDS
 
 _LABELS = ("model", "version", "stream")
 # By the name that each has among a monitor's figures.
@@ -47,15 +47,13 @@ def exposition(overview: Overview, now: datetime) -> bytes:
         if each.status == "replaced":
             continue
         labels = (each.name, each.version or "", each.stream)
-        for word in WORDS:
+        for word in (word for word in STATUSES if word not in ("replaced", "retired")):
             status.labels(*labels, word).set(word == each.status)
         kinds = Counter((one.kind, one.severity, is_muted(one, each.silences)) for one in each.alerts)
         for (kind, severity, silenced), count in kinds.items():
             alerts.labels(*labels, kind, severity, str(silenced).lower()).set(count)
         # Without a history, not even "no alerts" is known.
-        for name, value in (
-            vars(each.figures).items() if each.status not in ("missing", "unmonitored") else ()
-        ):
+        for name, value in vars(each.figures).items() if each.run_id and each.status != "missing" else ():
             if value is not None:
                 figures[name].labels(*labels).set(value)
     return generate_latest(registry)

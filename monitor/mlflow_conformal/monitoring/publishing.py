@@ -1,68 +1,62 @@
-"""Showing committed history in MLflow's UI. Every write here can be repeated, so a rerun repairs a crash."""
+"""Showing committed history in MLflow. Every write here can be repeated, so a rerun repairs a crash."""
 
-import json
 from collections.abc import Sequence
-from datetime import datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from statistics import median_low
 
 from mlflow_conformal import names
-from mlflow_conformal.alerts import kinds_of
-from mlflow_conformal.report.control_banner import with_banner
+from mlflow_conformal.monitoring.exclusion_notes import other_exclusions
+from mlflow_conformal.monitoring.observing import Observed
+from mlflow_conformal.monitoring.preparing import Job
+from mlflow_conformal.pages.health import model_health
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.report.curves import reliability_svg
-from mlflow_conformal.report.markdown import run_note, status_block
-from mlflow_conformal.report.page import render_page
-from mlflow_conformal.report.png import coverage_png, reliability_png
-from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.report.story_chart import Trend, versions_png
 from mlflow_conformal.series import messages
-from mlflow_conformal.series.period import Period
-from mlflow_conformal.series.stores import latest_records
+from mlflow_conformal.series.stores import latest_records, summed
 from mlflow_conformal.series.verdict import series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
-from mlflow_conformal.stats.alarms.alarm_state import healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.catalog import known_params, open_catalog
+from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import decorate
-from mlflow_conformal.store.description import (
-    run_description,
-    set_description_block,
-    status_marker,
-    with_verdict,
-)
 from mlflow_conformal.store.documents import upload
 from mlflow_conformal.store.drift_pages import newest_drift_page
-from mlflow_conformal.store.entries import Series
-from mlflow_conformal.store.holders import first_served, holdings
-from mlflow_conformal.store.links import shows_pictures, version_link
-from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.registry import ModelRef, known_version, set_version_tags
-from mlflow_conformal.store.schema import ALERTS_FILE_VERSION
+from mlflow_conformal.store.entries import Heartbeat, ReportFacts, Series
+from mlflow_conformal.store.last_job import LastJob, last_job_tag, read_last_job
+from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.store.snapshot import take_snapshot
 from mlflow_conformal.store.threshold_tags import publish_thresholds
 from mlflow_conformal.text import when
 
-_WINDOWS_SHOWN = 400
 _COMMITS_IN_A_GENERATION = 10**9
+_GAPS_KEPT = 7
+_WINDOWS_FOR_SENSITIVITY = 64
 
 
-def publish(
-    commits: CommitLog,
-    ref: ModelRef,
-    policy: WindowPolicy,
-    notes: Sequence[str],
-    *,
-    redraw: bool,
-    replaced: bool,
-) -> None:
-    """Bring the series run and the model version up to the latest commit."""
-    runs.sweep(commits.series)
+def publish(job: Job, commits: CommitLog, observed: Observed, heartbeat: Heartbeat | None) -> None:
+    """Bring the metrics, the pages and the published thresholds up to the latest commit."""
+    ref, policy, series = job.ref, job.policy, commits.series
+    life = runs.heartbeat_tag(heartbeat) if heartbeat else {}
+    notes = (*observed.notes, *other_exclusions(observed.update.state))
+    job.rows.progress("Publishing")
+    runs.sweep(series)
+    last = read_last_job(runs.require_run_tags(series))
+    redraw = bool(observed.update.late) or not (last and last.verdict and last.as_of)
+    if not (commits.head and (redraw or commits.head.number > commits.published)):
+        runs.set_run_tags(series, life)
+        show_model(ref.name)
     while commits.head and (redraw or commits.head.number > commits.published):
         number, shown = commits.head.number, True
         for metrics in commits.unpublished():
-            runs.log_points(commits.series, metrics.points)
+            runs.log_points(series, metrics.points)
             curves = _curves(commits, metrics.settled, policy)
-            shown &= decorate("the windows' curves", partial(upload, commits.series.run_id, curves))
-        if not (_show(commits.series, ref, _view(commits, ref, policy, notes), replaced=replaced) and shown):
+            shown &= decorate("the windows' curves", partial(upload, series.run_id, curves))
+        runs.set_run_tags(series, life | last_job_tag(_last_job(commits, ref, policy, draws=bool(heartbeat))))
+        if not (show_model(ref.name, job=(commits, _facts(commits, ref, policy, notes))) and shown):
             # The next job draws again, from the last commit only, so a lasting fault costs no more each time.
             commits.mark_published(number - 1)
             break
@@ -70,20 +64,34 @@ def publish(
         # If another job has committed meanwhile, these pages may have overwritten its newer ones.
         commits.refresh()
         redraw = commits.head.number > number
-    _publish_thresholds(commits, ref)
-
-
-def publishes_thresholds(ref: ModelRef, stream: str) -> bool:
-    """A served model can follow one series only."""
-    return ref.version is not None and stream == names.DEFAULT_STREAM
-
-
-def _publish_thresholds(commits: CommitLog, ref: ModelRef) -> None:
-    series, head = commits.series, commits.head
-    if head and publishes_thresholds(ref, series.stream):
-        correction = head.snapshot.state.correction
-        sequence = series.generation * _COMMITS_IN_A_GENERATION + head.number
+    if commits.head and job.publishes_thresholds:
+        correction = commits.head.snapshot.state.correction
+        sequence = series.generation * _COMMITS_IN_A_GENERATION + commits.head.number
         publish_thresholds(ref, correction.schedule if correction else (), sequence)
+
+
+def next_heartbeat(job: Job, series: Series, every: timedelta | None) -> Heartbeat:
+    """Note when the monitor is next expected: by its schedule, else by its usual gap."""
+    now, before = datetime.now(UTC), runs.read_heartbeat(runs.require_run_tags(series))
+    gaps = (*before.gaps, (now - before.ran_at).total_seconds())[-_GAPS_KEPT:] if before else ()
+    if every is None:
+        # The median, so that neither an outage nor a run by hand passes for the schedule.
+        usual = timedelta(seconds=median_low(gaps or [0]))
+        every = max(job.policy.calendar.length if job.policy.calendar else timedelta(days=1), usual)
+    return Heartbeat(now, every.total_seconds(), job.uri if job.ref.version else series.model, gaps)
+
+
+def note_deliveries(commits: CommitLog) -> None:
+    """Notices add commits that change no page. Say so, or each ``status`` would read the history."""
+    last = read_last_job(runs.require_run_tags(commits.series))
+    if commits.head and last and 0 < last.commit < commits.head.number:
+        now = LastJob.of(commits)
+        if now and all(
+            getattr(now, each) == getattr(last, each) for each in ("status", "alerts", "trend", "pending")
+        ):
+            runs.set_run_tags(
+                commits.series, last_job_tag(replace(last, commit=now.commit, next_run=now.next_run))
+            )
 
 
 def _curves(commits: CommitLog, steps: Sequence[int], policy: WindowPolicy) -> dict[str, str]:
@@ -96,96 +104,48 @@ def _curves(commits: CommitLog, steps: Sequence[int], policy: WindowPolicy) -> d
     return curves
 
 
-def _view(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequence[str]) -> SeriesView:
-    state, total = commits.state, commits.counts.windows
-    assert state is not None
-    windows, findings = [each.window for each in latest_records(commits, _WINDOWS_SHOWN)], state.findings
-    sensitivity = policy.sensitivity(state, windows)
+def _facts(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, notes: Sequence[str]) -> ReportFacts:
+    assert commits.state is not None
+    windows = [each.window for each in latest_records(commits, _WINDOWS_FOR_SENSITIVITY)]
+    sensitivity = messages.sensitivity_sentence(policy.sensitivity(commits.state, windows))
+    return ReportFacts(
+        ref.title, policy.target, policy.reference, sensitivity if windows else None, tuple(notes)
+    )
+
+
+def _last_job(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, *, draws: bool) -> LastJob:
+    last, state, series = LastJob.of(commits), commits.state, commits.series
+    assert last is not None and state is not None
     verdict = series_verdict(state, commits, policy)
-    period = Period.of(verdict.steps, commits.records(verdict.steps), commits.summary)
-    return SeriesView(
-        title=ref.title,
-        model=ref.uri if ref.version else ref.name,
-        stream=policy.stream,
-        status=state.status,
+    metrics = Report(summed(commits, verdict.steps), policy.reference).metrics
+    last = replace(
+        last,
         verdict=verdict,
+        period_metrics={name: metrics[name] for name in (names.WIDTH, names.BRIER) if name in metrics},
         as_of=policy.as_of,
-        timezone=policy.timezone,
-        target_name=policy.target,
-        reference=policy.reference,
-        band=healthy_band(policy.reference, state.alarm_settings),
-        windows=windows,
-        total_windows=total,
-        alerts=state.alerts,
-        recent=period.served,
-        days=period.days if policy.definition.timed else (),
-        advice=findings.advice,
-        worst_slice=findings.worst_slice,
-        broken=findings.broken,
-        drift=findings.drift,
-        drift_period=findings.drift_period,
-        drift_page=newest_drift_page(commits.series.run_id) if findings.drift else None,
-        sensitivity=messages.sensitivity_sentence(sensitivity) if windows else None,
-        notes=notes,
-        controls=state.sentences(state.silences),
-        served_from=_served_from(ref, policy.as_of),
+        drift_page=newest_drift_page(series.run_id) if state.findings.drift else None,
     )
+    if draws and ref.version and (trends := _other_trends(series, ref)):
+        trends[ref.version] = last.trend
+
+        def draw() -> None:
+            picture = versions_png(ref.name, series.stream, trends, last.target, policy.timezone)
+            upload(series.run_id, {names.VERSIONS_PICTURE: picture})
+
+        if decorate("the picture of the versions", draw):
+            return replace(last, picture=names.VERSIONS_PICTURE)
+    return last
 
 
-def _served_from(ref: ModelRef, as_of: datetime) -> datetime | None:
-    if ref.version is None:
-        return None
-    held = holdings(registered_model(ref.name), known_params(open_catalog(ref.name)))
-    since = first_served(held, ref.version)
-    # A replay of an earlier time knows nothing of that move.
-    return since if since and since <= as_of else None
-
-
-def _show(series: Series, ref: ModelRef, view: SeriesView, *, replaced: bool) -> bool:
-    """Write each page, tag and description that can be written, and say whether all were."""
-    firing = kinds_of(view.firing)
-    report_link = series.link(f"artifacts/{names.REPORT_PAGE}")
-    drift_link = view.drift_page and series.link(f"artifacts/{view.drift_page}")
-    note = run_note(
-        view,
-        version_link=ref.version and version_link(ref.name, ref.version),
-        report_link=report_link,
-        drift_link=drift_link,
-    )
-    run_tags = {
-        names.TAG_STATUS: view.status,
-        names.TAG_ALERTS: firing or "none",
-        names.TAG_RUN_DESCRIPTION: run_description(runs.require_run_tags(series), note),
-    }
-    tags = {
-        names.stream_tag(names.TAG_STATUS, view.stream): "replaced" if replaced else view.status,
-        names.stream_tag(names.TAG_ALERTS, view.stream): None if replaced else firing or None,
-        names.stream_tag(names.TAG_SERIES_RUN, view.stream): series.run_id,
-    }
-    run_id = series.run_id if shows_pictures() else None
-    block = status_block(
-        view,
-        run_id=run_id,
-        run_link=series.link("model-metrics"),
-        report_link=report_link,
-        drift_link=drift_link,
-    )
-    block = with_verdict(block, "Replaced") if replaced else block
-    marker = status_marker(view.stream)
-    written = [
-        decorate("the report and its pictures", lambda: upload(series.run_id, _pages(view))),
-        decorate("the tags of the series run", partial(runs.set_run_tags, series, run_tags)),
-        decorate(f"the description of {ref.title}", partial(set_description_block, ref, marker, block)),
-        decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, tags, known_version)),
-    ]
-    return all(written)
-
-
-def _pages(view: SeriesView) -> dict[str, str | bytes]:
-    alerts = {"format_version": ALERTS_FILE_VERSION, "alerts": [alert.to_dict() for alert in view.alerts]}
+def _other_trends(series: Series, ref: ModelRef) -> dict[str, Trend]:
+    """Return coverage over time of the versions that have held an alias, or with no alias of all others."""
+    snapshot = take_snapshot(open_catalog(ref.name))
+    if all(each.model == series.model for each in snapshot.runs):
+        return {}
+    holders = {term.version for terms in snapshot.timeline.terms.values() for term in terms}
     return {
-        names.REPORT_PAGE: with_banner(render_page(view), view.controls),
-        names.COVERAGE_PICTURE: coverage_png(view),
-        names.RELIABILITY_PICTURE: reliability_png(Report(view.recent, view.reference)),
-        names.ALERTS_FILE: json.dumps(alerts, indent=2),
+        str(each.version): each.last.trend
+        for each in model_health(snapshot, datetime.now(UTC)).monitors
+        if each.last and each.last.trend and each.stream == series.stream and each.version != ref.version
+        if each.version in holders or each.left_for or not holders
     }

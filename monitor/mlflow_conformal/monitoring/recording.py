@@ -1,22 +1,18 @@
 """Committing what an input shows, exactly once."""
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.measure.job_input import JobInput
-from mlflow_conformal.report.markdown import superseded_note
-from mlflow_conformal.series.advising import Diagnoser
+from mlflow_conformal.monitoring.observing import Observed, observe
+from mlflow_conformal.monitoring.preparing import Job
+from mlflow_conformal.report.markdown import address
 from mlflow_conformal.series.measurements import Measurements
-from mlflow_conformal.series.read_plan import ReadPlan, plan_read
 from mlflow_conformal.series.state import Update
-from mlflow_conformal.series.stores import MemoryStore, SeriesStore
-from mlflow_conformal.series.window_policy import WindowPolicy
+from mlflow_conformal.series.stores import MemoryStore
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog, undamaged
 from mlflow_conformal.store.connection import decorate, forget
@@ -30,51 +26,28 @@ from mlflow_conformal.text import counted
 _ATTEMPTS = 25
 
 
-@dataclass(frozen=True)
-class Recorded:
-    commits: CommitLog
-    measured: Measurements
-    update: Update
-    notes: tuple[str, ...] = ()
-
-
-def record(
-    alias: AliasHistory,
-    rows: JobInput,
-    policy: WindowPolicy,
-    diagnoser: Diagnoser,
-    *,
-    restate: str | None,
-    files: Callable[[Measurements, Update], Mapping[str, str]] | None,
-) -> Recorded:
-    """Commit a job's windows. One that loses a race starts over from what the winner committed.
-
-    ``restate`` is a digest of the settings, if the series is to be rebuilt. ``files`` gives the artifacts
-    that only this job can make, and which must therefore be there before its commit.
-    """
-
-    def plan(past: SeriesStore) -> ReadPlan:
-        handovers = alias.handovers(is_new=past.state is None) if rows.may_mix_versions else None
-        return plan_read(past, policy, rows.since, handovers)
-
+def record(job: Job) -> tuple[CommitLog, Observed]:
+    """Commit a job's windows. One that loses a race starts over from what the winner committed."""
+    alias, rows = job.alias, job.rows
+    # By this a retry knows a restatement that an earlier try began.
+    restate = job.options.digest if job.options.windows.restate else None
     for attempt in range(_ATTEMPTS):
         if attempt:
             forget()
         if not ((earlier := alias.generations()) or restate):
             require_not_purged(alias.ref, alias.stream)
-        origin = f"{_required(rows.measure(plan(MemoryStore()))).digest}-{restate}" if restate else ""
+        origin = f"{_required(rows.measure(job.plan(MemoryStore()))).digest}-{restate}" if restate else ""
         commits = _to_continue(earlier, origin)
         past = commits or MemoryStore()
         replaced = [] if past.state else earlier[: commits.series.generation if commits else None]
         # Restating is the remedy for a damaged history, so that must not stop it.
         superseded = next((log for each in reversed(replaced) for log in undamaged([each])), None)
         try:
-            measured, update = rows.update(past, plan(past), policy, diagnoser, superseded)
+            observed = observe(job, past, job.plan(past), superseded)
         except DamagedHistoryError:
             if superseded is None:
                 raise
-            without_windows = MemoryStore(superseded.state, superseded.outbox)
-            measured, update = rows.update(past, plan(past), policy, diagnoser, without_windows)
+            observed = observe(job, past, job.plan(past), MemoryStore(superseded.state, superseded.outbox))
         # Nothing has been written so far, so bad input leaves no trace.
         open_catalog(alias.ref.name)
         disown_copy(alias.ref)
@@ -84,14 +57,17 @@ def record(
                 continue
         # Only now, as someone may have written a note in the run while the rows were read.
         runs.current_run_tags(commits.series)
-        if update.changes_nothing:
-            return Recorded(commits, measured, update)
+        if (update := observed.update).changes_nothing:
+            return commits, observed
         _mark_superseded(replaced, commits.series)
         rows.progress("Recording the results in MLflow")
-        if files:
-            decorate("the pages of drift", partial(upload, commits.series.run_id, files(measured, update)))
+        # Only this job can make these, so they must be there before its commit.
+        if job.drift:
+            pages = job.drift.pages(observed.measured, update)
+            decorate("the pages of drift", partial(upload, commits.series.run_id, pages))
         if commits.commit(update):
-            return Recorded(commits, measured, update, _restated(update, superseded) if replaced else ())
+            restated = _restated(update, superseded) if replaced else ()
+            return commits, replace(observed, notes=(*restated, *observed.notes))
     raise JobError(f"Other jobs wrote to this series first, {_ATTEMPTS} times. Run fewer of them at once.")
 
 
@@ -144,7 +120,8 @@ def _mark_superseded(replaced: list[Series], by: Series) -> None:
         names.TAG_STATUS: "superseded",
         names.TAG_ALERTS: "none",
     }
-    note = superseded_note(by.link(f"artifacts/{names.REPORT_PAGE}"))
+    link = address(by.link(f"artifacts/{names.REPORT_PAGE}"))
+    note = f"**Superseded:** this series was restated. [Open the current report]({link})"
     for old in replaced:
         if (tags := runs.run_tags(old)) is not None and names.TAG_SUPERSEDED_BY not in tags:
             runs.set_run_tags(old, {**superseded, names.TAG_RUN_DESCRIPTION: run_description(tags, note)})

@@ -1,18 +1,18 @@
 """What a monitoring job found."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
-from mlflow_conformal.monitoring.delivery import Delivery
-from mlflow_conformal.monitoring.recording import Recorded
+from mlflow_conformal.monitoring.observing import Observed
+from mlflow_conformal.monitoring.preparing import Job
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.state import AlertChange, Status, Window
+from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.verdict import Verdict, series_verdict
-from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall, healthy_band
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
@@ -37,8 +37,8 @@ class MonitorResult:
 
     model: str
     stream: str
-    run_id: str
-    url: str
+    run_id: str = ""
+    url: str = ""
     status: Status | Literal["retired"]
     verdict: Verdict
     message: str
@@ -52,8 +52,8 @@ class MonitorResult:
     coverage_by: Mapping[str, Any] = field(repr=False)
     rows: Mapping[str, int]
     notes: tuple[str, ...]
-    sent: tuple[str, ...]
-    undelivered: tuple[str, ...]
+    sent: tuple[str, ...] = ()
+    undelivered: tuple[str, ...] = ()
     band: tuple[float, float] | None = None
     silences: tuple[Control, ...] = ()
     dry_run: bool = False
@@ -79,39 +79,26 @@ class MonitorResult:
         }
 
 
-def job_result(
-    model: str,
-    recorded: Recorded,
-    policy: WindowPolicy,
-    notes: tuple[str, ...],
-    delivery: Delivery,
-    fail_on: Set[str],
-) -> MonitorResult:
-    commits, measured, update, state = (
-        recorded.commits,
-        recorded.measured,
-        recorded.update,
-        recorded.update.state,
-    )
+def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResult:
+    """Return what a job found, once ``store`` has its update. It has no run yet, and has sent nothing."""
+    policy, measured, update, state = job.policy, observed.measured, observed.update, observed.update.state
     latest = [record.window for _, record in sorted(update.records.items())]
     windows = tuple(update.records[step].window for step in update.steps.values())
-    failing = any({alert.kind, alert.severity} & fail_on for alert in state.firing)
+    failing = any({alert.kind, alert.severity} & job.options.alarms.failing for alert in state.firing)
     known, late = set(update.before.alerts if update.before else ()), update.late.values()
     resolved = [
         alert
         for alert in state.alerts
         if alert.state == "resolved" and (alert not in known or _touches(alert, windows))
     ]
-    verdict = series_verdict(state, commits, policy)
+    verdict = series_verdict(state, store, policy)
     return MonitorResult(
-        model=model,
+        model=job.ref.uri,
         stream=policy.stream,
-        run_id=commits.series.run_id,
-        url=commits.series.url,
         status=state.status,
         verdict=verdict,
         message=verdict.message,
-        exit_code=1 if delivery.failed else 3 if failing else 0,
+        exit_code=3 if failing else 0,
         windows=windows,
         new_windows=len(update.new),
         alerts=(*state.firing, *resolved),
@@ -129,11 +116,8 @@ def job_result(
             "unpredictable": measured.left_out.unpredictable.total(),
             "held_back": measured.held_back,
         },
-        notes=(*recorded.notes, *notes),
-        sent=tuple(delivery.sent),
-        undelivered=tuple(delivery.failed),
+        notes=observed.notes,
         band=healthy_band(policy.reference, state.alarm_settings),
-        silences=state.silences,
     )
 
 

@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.monitoring.control_pages import show_resumed, show_retired, shows_retired
 from mlflow_conformal.monitoring.delivery import Delivery, resolve_all, resolve_orphans
 from mlflow_conformal.monitoring.result import MonitorResult
 from mlflow_conformal.notify import Channel, open_channels
 from mlflow_conformal.notify.destinations import from_environment, how_to_give
 from mlflow_conformal.options.monitoring import RetireOptions
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.spellings import suggestion
@@ -122,7 +122,10 @@ def run_retire(
 
         controls = add_control(catalog, control, is_needed)
         if options.undo:
-            show_resumed(name, series, controls)
+            _renew_keys(
+                [each for each in series if control in controls.log and not retirement_of(each, controls)]
+            )
+            show_model(name, afresh=True)
             did = control.sentence() if control in controls.log else "It is not retired."
             return Retirement(name, f"{name}: {did}", None, notes=tuple(notes))
         retirement = retirement_of(series[0], controls) if version else controls.retirement(stream)
@@ -132,7 +135,7 @@ def run_retire(
         logs = _readable(series)
         channels += from_environment(_holders(logs).keys() - {each.key for each in channels})
         _resolve(name, logs, controls, channels, delivery)
-        show_retired(name, series, controls)
+        show_model(name, afresh=True)
     left = _still_open(logs, channels)
     message = f"{name}: {retirement.sentence()}"
     return Retirement(
@@ -153,14 +156,12 @@ def retired_job(
     with store_errors() as notes:
         owing = [each for each in _readable(series) if each.outbox.delivered]
         _resolve(name, owing, controls, channels, delivery)
-        show_retired(name, [each for each in series if not shows_retired(each)], controls)
+        show_model(name)
     message = f"{name} is retired, so this job judged nothing. {retirement.sentence()}"
     remedy = "Take this job off its schedule, or monitor the model again with `retire --undo`."
     return MonitorResult(
         model=uri,
         stream=stream,
-        run_id="",
-        url="",
         status="retired",
         verdict=Verdict("Retired", "waiting", message),
         message=message,
@@ -245,6 +246,15 @@ def _resolve(
             subject = f"{name} v{retirement.version}" if retirement.version else name
             message = f"{subject} is no longer monitored. {retirement.sentence()}"
             resolve_all(commits, channels, message, retirement.at, delivery)
+
+
+def _renew_keys(series: Sequence[Series]) -> None:
+    """An alert that is sent again gets a new key, so that no receiver drops it as a repeat."""
+    for commits in _readable(series):
+        while commits.head and not commits.commit_outbox(
+            replace(commits.outbox, tenure=commits.outbox.tenure + 1)
+        ):
+            continue
 
 
 def _holders(logs: Sequence[CommitLog]) -> dict[str, int]:

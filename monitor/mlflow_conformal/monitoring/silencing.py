@@ -6,8 +6,8 @@ from typing import Any
 
 from mlflow_conformal.durations import is_duration, parse_duration
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.monitoring.control_pages import show_silences
 from mlflow_conformal.options.monitoring import SilenceOptions
+from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.sources import parse_time
 from mlflow_conformal.store.catalog import open_catalog
@@ -84,7 +84,7 @@ def silence(
         if not (catalog or is_needed(Controls())):
             return Silences(name, f"{name} has no silence to end.", (), ())
         controls = add_control(catalog or open_catalog(name), control, is_needed)
-        show_silences(name, controls.silences(now))
+        show_model(name, afresh=True)
     if control in controls.log:
         message = f"{name}: {control.sentence(options.timezone or 'UTC')}"
     else:

@@ -1,6 +1,6 @@
 """The public ``history``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 
 import pandas as pd
@@ -10,12 +10,16 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.state import BEGINNING, Window
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_history import AliasHistory
-from mlflow_conformal.store.alias_spans import Span, held_spans, holder_series
+from mlflow_conformal.store.alias_history import AliasHistory, follows_tag
+from mlflow_conformal.store.alias_timeline import AliasTimeline
+from mlflow_conformal.store.aliases import find_version
 from mlflow_conformal.store.catalog import find_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.entries import Series
 from mlflow_conformal.store.lost_history import require_not_purged
+from mlflow_conformal.store.registry import alias_in, registered_at
+from mlflow_conformal.store.snapshot import take_snapshot
 
 
 def history(model_uri: str, *, stream: str = "default") -> pd.DataFrame:
@@ -30,14 +34,26 @@ def history(model_uri: str, *, stream: str = "default") -> pd.DataFrame:
     """
     with store_errors():
         alias = AliasHistory.of(model_uri, stream)
-        if not (series := holder_series(alias)):
+        catalog, name = find_catalog(alias.ref.name), alias_in(model_uri) or ""
+        timeline = take_snapshot(catalog).timeline if catalog and name else AliasTimeline({})
+        terms = timeline.terms.get(name, ())
+        if not (series := _holders_series(alias, {each.version for each in terms})):
             _require_known_stream(alias)
         if not alias.generations():
             require_not_purged(alias.ref, stream)
-        spans, logs = held_spans(alias), [CommitLog(each) for each in series]
-        found = [(_version(each), window) for each in logs for window in _windows(each)]
+        logs = [CommitLog(each) for each in series]
+        # No other version is known to have served before the first holder.
+        first = find_version(alias.ref.name, str(terms[0].version)) if terms else None
+        since = registered_at(first) if first else None
+        served = [
+            (_version(each), window)
+            for each in logs
+            for window in _windows(each)
+            # While it was a shadow, a version's windows are not the alias's.
+            if not (window.start and window.end)
+            or not timeline.was_anothers(name, each.series.version, window.start, window.end, since)
+        ]
     zone = next((each.state.definition.timezone for each in reversed(logs) if each.state), "UTC")
-    served = [(version, window) for version, window in found if not _was_anothers(version, window, spans)]
     # The sort is stable, so windows without times keep the order of their steps.
     return _frame(sorted(served, key=lambda each: _place(each[1])), zone)
 
@@ -59,17 +75,23 @@ def _windows(commits: CommitLog) -> Iterator[Window]:
     return (each.window for each in commits.records(latest=commits.counts.windows).values())
 
 
-def _was_anothers(version: int | None, window: Window, spans: Sequence[Span]) -> bool:
-    """Whether the alias is known to have meant other versions throughout, as while this one was a shadow."""
-    start, end = window.start, window.end
-    if start is None or end is None:
-        return False
-    for span in spans:
-        if span.version != str(version) and span.start <= start < span.end:
-            if end <= span.end:
-                return True
-            start = span.end
-    return False
+def _holders_series(alias: AliasHistory, holders: Collection[str | None]) -> list[Series]:
+    """Return the series that a URI means, the present holder's last. A version's URI means one at most."""
+    own, catalog = alias.generations()[-1:], find_catalog(alias.ref.name)
+    if catalog is None or not alias_in(alias.uri):
+        return own
+    tag = follows_tag(alias.uri, alias.ref.key, alias.stream)
+
+    def was_followed(generations: Sequence[Series]) -> bool:
+        return any((run := runs.series_run(each)) and tag in run.data.tags for each in generations)
+
+    earlier = [
+        series
+        for generations in runs.all_series(catalog).values()
+        if (series := generations[-1]).stream == alias.stream and series not in own
+        if series.version in holders or was_followed(generations)
+    ]
+    return [*sorted(earlier, key=lambda each: (len(each.model), each.model)), *own]
 
 
 def _place(window: Window) -> datetime:

@@ -40,6 +40,7 @@ def render_page(view: SeriesView) -> str:
     page = _template().render(
         view=view,
         verdict=view.verdict,
+        findings=view.findings,
         age=_age(view),
         target=1 - view.reference.alpha,
         moment=partial(text.when, zone=view.timezone, short=True),

@@ -4,22 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from mlflow_conformal.alerts import Alert, AlertKind, gravity
-from mlflow_conformal.series.state import Status, Window
+from mlflow_conformal.series.state import Findings, Window
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.swings import rate_effect, swinging_interval
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import time_span
-
-if TYPE_CHECKING:
-    from mlflow_conformal.diagnosis.advice import Advice
-    from mlflow_conformal.diagnosis.drift import Drift
-    from mlflow_conformal.diagnosis.inputs import BrokenInput
-    from mlflow_conformal.diagnosis.slices import Slice
 
 ALERT_KIND: dict[AlertKind, str] = {
     "coverage_under": "Coverage too low",
@@ -47,7 +40,6 @@ class SeriesView:
     title: str
     model: str
     stream: str
-    status: Status
     verdict: Verdict
     as_of: datetime
     timezone: str
@@ -59,11 +51,7 @@ class SeriesView:
     alerts: Sequence[Alert] = ()
     recent: Summary = field(default_factory=Summary)
     days: Sequence[Summary] = ()
-    advice: "Advice | None" = None
-    worst_slice: "Slice | None" = None
-    broken: "Sequence[BrokenInput]" = ()
-    drift: "Drift | None" = None
-    drift_period: str | None = None
+    findings: Findings = field(default_factory=Findings)
     drift_page: str | None = None
     sensitivity: str | None = None
     notes: Sequence[str] = ()

@@ -68,7 +68,6 @@ def advance(
         label_delay_seconds=delay.total_seconds() if (delay := policy.label_delay) else 0.0,
         exclusions=exclusions,
         reading=policy.reading or earlier.reading,
-        silences=policy.silences,
         origin=placed.origin,
         keys=placed.keys,
         inputs=placed.inputs,

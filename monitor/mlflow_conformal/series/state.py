@@ -14,7 +14,6 @@ from mlflow_conformal.diagnosis.slices import Slice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.adaptation import Schedule
 from mlflow_conformal.model.reading import Reading
-from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.fingerprint import Difference
 from mlflow_conformal.series.outbox import Outbox
@@ -203,7 +202,6 @@ class State:
     rows in the spans ``[start, end)`` of ``absences`` were served by another version. ``inputs`` are digests
     of the latest inputs that were cut by count. ``first_unlabelled`` is the first step that has settled
     without all its labels, and can still be revised.
-    ``silences`` are those that the pages show, so that a job draws them again when one begins or ends.
     """
 
     definition: SeriesDefinition
@@ -228,7 +226,6 @@ class State:
     ledger_days: Mapping[str, LedgerDay] = field(default_factory=dict)
     label_delay_seconds: float = 0.0
     exclusions: tuple[Exclusion, ...] = ()
-    silences: tuple[Control, ...] = ()
     reading: Reading | None = None
 
     @property
@@ -250,11 +247,6 @@ class State:
         """The few that bear on the present or come next, and so go at the top of the pages."""
         since = (self.newest_row or self.changed_at).date() - _LATELY
         return tuple(each for each in self.exclusions if each.last >= since)[:_EXCLUSIONS_ON_TOP]
-
-    def sentences(self, controls: Iterable[Control]) -> list[str]:
-        """Return the lines for the top of the pages: on some controls, and then on excluded days."""
-        shown: list[Control | Exclusion] = [*controls, *self.current_exclusions]
-        return [each.line(self.definition.timezone) for each in shown]
 
     @property
     def shortfall(self) -> Shortfall | None:

@@ -10,7 +10,6 @@ from mlflow_conformal import names
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.series.calendar import Calendar
-from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.state import SeriesDefinition, State, Window, WindowRecord
 from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
@@ -63,7 +62,6 @@ class WindowPolicy:
     waits_out_delay: bool = False
     exclusions: tuple[Exclusion, ...] = ()
     forgets_exclusions: bool = False
-    silences: tuple[Control, ...] = ()
     reading: Reading | None = None
 
     @property

@@ -38,12 +38,19 @@ def read_controls(name: str) -> Controls:
     return controls_in(read_params(catalog.run_id)) if catalog else Controls()
 
 
-def retirement_of(series: Series, controls: Controls) -> Control | None:
-    """Return the act that keeps a series retired. That of one version lasts until its next job."""
+def retirement_of(
+    series: Series, controls: Controls, tags: Mapping[str, str] | None = None
+) -> Control | None:
+    """Return the act that keeps a series retired. That of one version lasts until its next job.
+
+    ``tags`` are those of its run, if they have been read.
+    """
     if act := controls.retirement(series.stream):
         return act
     if act := controls.version_retirement(series.version, series.stream):
-        heartbeat = runs.read_heartbeat(run.data.tags if (run := runs.series_run(series)) else {})
+        if tags is None:
+            tags = run.data.tags if (run := runs.series_run(series)) else {}
+        heartbeat = runs.read_heartbeat(tags)
         return None if heartbeat and heartbeat.ran_at > act.at else act
     return None
 

@@ -8,7 +8,7 @@ from mlflow_conformal.store.catalog import find_catalog
 from mlflow_conformal.store.connection import client, decorate
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.decisions import outcome_tag
-from mlflow_conformal.store.description import blocks_in, described, status_marker
+from mlflow_conformal.store.description import GATE, composed, parted, status_marker
 from mlflow_conformal.store.registry import ModelRef, has_copied_tags, own_mark, set_version_tags, tag_of
 
 _OF_A_STREAM = (names.TAG_STATUS, names.TAG_ALERTS, names.TAG_SERIES_RUN)
@@ -34,11 +34,11 @@ def _disown(ref: ModelRef) -> None:
     }
     own_tags = {tag_key(names.stream_tag(tag, stream)) for tag in _OF_A_STREAM for stream in streams}
     own_tags |= set(map(tag_key, _OF_THE_GATE if is_gated else ()))
-    own_blocks = {*map(status_marker, streams), *(["gate"] if is_gated else [])}
-
     text = version.description or ""
-    if copied := dict.fromkeys(blocks_in(text).keys() - own_blocks, ""):
-        client().update_model_version(ref.name, ref.version, described(text, copied, ref.title))
+    before, blocks, after = parted(text)
+    own = {each: blocks[each] for each in blocks if each in (*map(status_marker, streams), GATE * is_gated)}
+    if own != blocks:
+        client().update_model_version(ref.name, ref.version, composed(before, own, after, leads=True)[0])
     starts = tuple(map(tag_key, (*_OF_A_STREAM, *_OF_THE_GATE)))
     theirs = [tag for tag in version.tags if tag.startswith(starts) and tag not in own_tags]
     set_version_tags(ref, {**dict.fromkeys(theirs), names.TAG_OWNER: own_mark(version)})

@@ -23,7 +23,7 @@ from mlflow_conformal.report.markdown import escape, fit
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import Catalog, add_once, read_params
 from mlflow_conformal.store.connection import active_run, client, decorate
-from mlflow_conformal.store.description import set_description_block
+from mlflow_conformal.store.description import set_gate_block
 from mlflow_conformal.store.documents import download
 from mlflow_conformal.store.links import run_link, run_url
 from mlflow_conformal.store.registry import ModelRef, set_version_tags
@@ -180,4 +180,4 @@ def _link(catalog: Catalog, ref: ModelRef) -> None:
         )
     latest = {names.TAG_GATE: runs[0].data.tags[tag], names.TAG_GATE_RUN: runs[0].info.run_id}
     decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, latest))
-    decorate(f"the description of {ref.title}", partial(set_description_block, ref, "gate", "\n".join(lines)))
+    decorate(f"the description of {ref.title}", partial(set_gate_block, ref, "\n".join(lines)))

@@ -1,137 +1,162 @@
 """Our blocks in the description of a model, a version or a run, in the room that people's text leaves."""
 
+import hashlib
 import re
 from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.store.connection import add_note, client
+from mlflow_conformal.store.catalog import Catalog
+from mlflow_conformal.store.connection import add_note, client, despite_races, is_absent
+from mlflow_conformal.store.databricks import tag_key
+from mlflow_conformal.store.faults import is_refusal
 from mlflow_conformal.store.migrations.first_release import without_unmarked_note
-from mlflow_conformal.store.registry import ModelRef, read_version
+from mlflow_conformal.store.registry import ModelRef, read_version, set_version_tags, version_ref
 
 # MySQL and PostgreSQL refuse a longer one.
 LONGEST = 5_000
+GATE = "gate"
 _BLOCK = re.compile(r"<!-- conformal:(.+?) -->((?s:(?!<!-- conformal:).)*?)<!-- /conformal:\1 -->")
-# A status's verdict, or the gate's heading with its latest decision.
+# A block lists a hash of each line that we wrote, so any other line in it is somebody's.
+_OUR_LINES = re.compile(r"<!-- conformal-lines:([ 0-9a-f]*) -->")
+# A block's heading, with the gate's latest decision.
 _GIST = re.compile(r"\s*(.*(?:\s+- \[.*)?)")
-_VERDICT = re.compile(r"^(\s*\*\*Conformal monitor[^*\n]*: )([^*:\n]+)(?=\*\*)")
-_AS_OF, _LAST_FOUND = "** as of", "** · its last findings, as of"
-_GRAVEST_FIRST = ("Alert (critical)", "Alert", "Below target", "", "Healthy", "Replaced")
 # The marker repeats the line, so a line that somebody has edited is theirs, and stays.
 _LEAD = re.compile(
     r"^(.+)\r?\n\r?\n<!-- conformal-lead: \1 -->\s*|\s*<!-- conformal-lead: .* -->", re.MULTILINE
 )
-
-
-def set_description_block(ref: ModelRef, marker: str, markdown: str) -> None:
-    """Put a marked block into a version's description, or remove it if empty. People's text stays."""
-    if ref.version is None:
-        return
-    current = read_version(ref).description or ""
-    if (updated := described(current, {marker: markdown}, ref.title)) != current:
-        client().update_model_version(ref.name, ref.version, updated)
-
-
-def described(text: str, blocks: Mapping[str, str], title: str, *, is_version: bool = True) -> str:
-    """Return the description of ``title`` with ``blocks`` in it: the gravest first, and within the limit."""
-    text = _LEAD.sub("", text)
-    for marker, markdown in blocks.items():
-        text = with_block(text, marker, markdown)
-    text, newest = _in_order(text), next(reversed(list(blocks)), "")
-    text, left_out = fitted(text, newest, LONGEST - len(_lead(text)))
-    if left_out:
-        add_note(
-            f"The description of {title} holds {LONGEST:,} characters, and has no room for "
-            f"{', '.join(left_out)}. The tags and the runs are complete."
-        )
-    return (_lead(text) if is_version else "") + text
-
-
-def run_description(tags: Mapping[str, str], markdown: str) -> str:
-    """Return a series run's description with ``markdown`` as our part of it."""
-    text = tags.get(names.TAG_RUN_DESCRIPTION, "")
-    if "run" not in blocks_in(text):
-        theirs = without_unmarked_note(text)
-        # MLflow folds a run's description to four lines, and ours has the links.
-        text = "\n\n".join(filter(None, [with_block("", "run", markdown), theirs]))
-    return fitted(with_block(text, "run", markdown), "run")[0]
-
-
-def blocks_in(text: str) -> dict[str, str]:
-    return {block[1]: block[2].strip() for block in _BLOCK.finditer(text)}
+_HEADING = re.compile(r"\*\*(?:Conformal monitor[^*\n]*: )?([^*\n]+)\*\*")
 
 
 def status_marker(stream: str) -> str:
     return f"status:{names.slug(stream)}"
 
 
-def with_verdict(status: str, word: str) -> str:
-    """Return a stream's status block with another word for how it stands."""
-    status = _VERDICT.sub(lambda found: found[1] + word, status.replace(_LAST_FOUND, _AS_OF, 1))
-    # The date is that of the last job, and must not pass for when the version was replaced.
-    return status.replace(_AS_OF, _LAST_FOUND, 1) if word == "Replaced" else status
+def parted(text: str) -> tuple[str, dict[str, str], str]:
+    """Return people's text from before our blocks, the blocks by marker, and people's other text."""
+    before, *rest = _BLOCK.split(_LEAD.sub("", text))
+    blocks, after = {}, []
+    for marker, content, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        ours, theirs = [], []
+        listed = _OUR_LINES.search(content)
+        for line in _OUR_LINES.sub("", content).splitlines():
+            is_ours = listed is None or _hash(line) in listed[1].split()
+            if is_ours or not line.strip():
+                ours.append(line)
+            if not is_ours:
+                theirs.append(line)
+        blocks[marker] = re.sub(r"\n{3,}", "\n\n", "\n".join(ours)).strip()
+        after += [re.sub(r"\n{3,}", "\n\n", "\n".join(theirs)).strip(), following.strip()]
+    return before.rstrip() if rest else before, blocks, _joined(*after)
 
 
-def with_block(text: str, marker: str, markdown: str) -> str:
-    """Return text with the block named ``marker`` replaced, removed, or added after the owner's text."""
-    opening, closing = f"<!-- conformal:{marker} -->", f"<!-- /conformal:{marker} -->"
-    block = f"{opening}\n\n{markdown.strip()}\n\n{closing}" if markdown else ""
-    # The last pair, so that an owner's text after a marker whose partner they deleted is never swallowed.
-    end = text.rfind(closing)
-    start = text.rfind(opening, 0, max(end, 0))
-    if start < 0:
-        return "\n\n".join(filter(None, [text, block]))
-    before, after = text[:start], text[text.find(closing, start) + len(closing) :]
-    if block:
-        return before + block + after
-    return before.removesuffix("\n\n") + after if before else after.removeprefix("\n\n")
+def composed(
+    before: str, blocks: Mapping[str, str], after: str, *, leads: bool = False
+) -> tuple[str, list[str]]:
+    """Return a description within the limit, and the markers of the blocks that had to go.
 
-
-def fitted(text: str, newest: str, limit: int = LONGEST) -> tuple[str, list[str]]:
-    """Return text within the limit, and the markers of the blocks that had to go.
-
-    Blocks are cut to their gist, and only then dropped. Alerts go last, and ``newest`` last of its kind.
+    From the last one up, blocks are cut to their gist, and only then dropped. If it ``leads``, the first
+    line is plain, as the table of versions shows that line as it is.
     """
-    blocks = sorted(
-        _BLOCK.finditer(text),
-        key=lambda block: (
-            ": Alert" in _gist(block[2]),
-            block[1] in ("gate", "replaced"),
-            block[1] == newest,
-        ),
-    )
-    for block in blocks:
-        if len(text) > limit:
-            text = with_block(text, block[1], _gist(block[2]))
-    left_out = []
-    for block in blocks:
-        if len(text) > limit:
-            text = with_block(text, block[1], "")
-            left_out.append(block[1])
-    return text, left_out
+    kept, left_out = {marker: markdown.strip() for marker, markdown in blocks.items() if markdown}, []
+
+    def text() -> str:
+        heading = _HEADING.match(next(iter(kept.values()))) if kept and leads and not before else None
+        lead = f"{heading[1]}\n\n<!-- conformal-lead: {heading[1]} -->" if heading else ""
+        return _joined(before, lead, *(_marked(*each) for each in kept.items()), after)
+
+    for marker in reversed(kept):
+        if len(text()) > LONGEST:
+            kept[marker] = _GIST.findall(kept[marker])[0].strip()
+    while kept and len(text()) > LONGEST:
+        left_out.append(kept.popitem()[0])
+    return text(), left_out
 
 
-def _in_order(text: str) -> str:
-    """Let the blocks change places, so that the person on call reads first what they came for."""
-    ordered = iter(sorted(_BLOCK.finditer(text), key=_place))
-    return _BLOCK.sub(lambda _: next(ordered)[0], text)
+def _marked(marker: str, markdown: str) -> str:
+    hashes = " ".join(_hash(line) for line in markdown.splitlines() if line.strip())
+    ending = f"<!-- conformal-lines: {hashes} --><!-- /conformal:{marker} -->"
+    return f"<!-- conformal:{marker} -->\n\n{markdown}\n\n{ending}"
 
 
-def _place(block: re.Match[str]) -> tuple[int, int]:
-    if not (verdict := _VERDICT.match(block[2])):
-        return {"replaced": 0, "gate": 3}.get(block[1], 2), 0
-    word = verdict[2]
-    named = (place for place, start in enumerate(_GRAVEST_FIRST) if start and word.startswith(start))
-    return 1, next(named, _GRAVEST_FIRST.index(""))
+def _hash(line: str) -> str:
+    return hashlib.sha256(line.strip().encode(errors="replace")).hexdigest()[:5]
 
 
-def _lead(text: str) -> str:
-    """Return a plain line to go before a block, as the table of versions shows the first line as it is."""
-    if not (first := _BLOCK.match(text)):
-        return ""
-    found = _VERDICT.match(first[2]) or re.match(r"(\s*\*\*)([\w .]+)\*\*", first[2])
-    line = found[2] if found else "Notes"
-    return f"{line}\n\n<!-- conformal-lead: {line} -->\n\n"
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
 
 
-def _gist(markdown: str) -> str:
-    return str(_GIST.findall(markdown)[0]).strip()
+def _described(text: str, blocks: Mapping[str, str], title: str, *, leads: bool) -> str:
+    before, _, after = parted(text)
+    text, left_out = composed(before, blocks, after, leads=leads)
+    if left_out:
+        add_note(
+            f"The description of {title} holds {LONGEST:,} characters, and has no room for "
+            f"{', '.join(left_out)}. The tags and the runs are complete."
+        )
+    return text
+
+
+def run_description(tags: Mapping[str, str], markdown: str) -> str:
+    """Return a series run's description with ``markdown`` as our part of it."""
+    before, blocks, after = parted(tags.get(names.TAG_RUN_DESCRIPTION, ""))
+    if not blocks:
+        # MLflow folds a run's description to four lines, and ours has the links.
+        before, after = "", without_unmarked_note(before)
+    return composed(before, {"run": markdown}, after)[0]
+
+
+def describe_version(
+    catalog: Catalog, number: str, blocks: Mapping[str, str], tags: Mapping[str, str | None]
+) -> None:
+    """Give a version these blocks and no others, but for the gate's, and these tags. It may be gone."""
+    try:
+        version = client().get_model_version(catalog.name, number)
+    except MlflowException as error:
+        if is_absent(error):
+            return
+        raise
+    ref, text = version_ref(version, catalog.key), version.description or ""
+    _rewrite(ref, text, {**blocks, GATE: parted(text)[1].get(GATE, "")})
+    set_version_tags(ref, tags, lambda _: version)
+
+
+def set_gate_block(ref: ModelRef, markdown: str) -> None:
+    text = read_version(ref).description or ""
+    _rewrite(ref, text, parted(text)[1] | {GATE: markdown})
+
+
+def _rewrite(ref: ModelRef, text: str, blocks: Mapping[str, str]) -> None:
+    if (updated := _described(text, blocks, ref.title, leads=True)) != text:
+        client().update_model_version(ref.name, ref.version, updated)
+
+
+def is_described(model: Any, blocks: Mapping[str, str], tags: Mapping[str, str]) -> bool:
+    """Whether a registered model has some tags, and some blocks or as much of them as there is room for."""
+    text = model.description or ""
+    before, present, after = parted(text)
+    has_tags = all(model.tags.get(tag_key(key)) == value for key, value in tags.items())
+    return has_tags and composed(before, {"model": "", **present, **blocks}, after)[0] == text
+
+
+def describe_model(name: str, blocks: Mapping[str, str], tags: Mapping[str, str]) -> None:
+    # Read at the last moment, since somebody may be editing it.
+    model = client().get_registered_model(name)
+    text = model.description or ""
+    try:
+        for key, value in zip(map(tag_key, tags), tags.values(), strict=True):
+            if model.tags.get(key) != value:
+                despite_races(partial(client().set_registered_model_tag, name, key, value))
+        if (updated := _described(text, blocks, name, leads=False)) != text:
+            client().update_registered_model(name, updated)
+    except MlflowException as error:
+        if not is_refusal(error):
+            raise
+        add_note(
+            f"This account may not edit the model {name}, so its tags and description are out of date. "
+            "Run `mlflow-conformal status --update-tags` from one that may."
+        )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from mlflow_conformal import names
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.state import Point, State, WindowRecord
+from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.links import run_link, run_url
 
 _MISSED_RUNS = 2
@@ -116,6 +117,17 @@ class MetricsToLog:
 
     points: tuple[Point, ...]
     settled: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ReportFacts:
+    """What a report needs beside the history, and only a job knows. With them any command can draw it."""
+
+    title: str
+    target: str
+    reference: Reference
+    sensitivity: str | None
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)

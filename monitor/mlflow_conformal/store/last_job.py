@@ -41,7 +41,8 @@ class LastJob:
     """A series as of the commit numbered ``commit``. The next would be a param of ``next_run``.
 
     ``metrics`` are of the last settled window, and ``period_metrics`` of the verdict's windows. Only a job
-    can give a ``verdict``. ``picture`` is the artifact to show on the model's page.
+    can give a ``verdict``. ``picture`` is the artifact to show on the model's page. ``exclusions`` are
+    sentences on the excluded days that bear on the present.
     """
 
     commit: int
@@ -57,6 +58,11 @@ class LastJob:
     verdict: Verdict | None = None
     period_metrics: dict[str, float] = field(default_factory=dict)
     picture: str = names.COVERAGE_PICTURE
+    as_of: datetime | None = None
+    timezone: str = "UTC"
+    exclusions: tuple[str, ...] = ()
+    drift_page: str | None = None
+    has_windows: bool = True
 
     @classmethod
     def of(cls, commits: CommitLog) -> "LastJob | None":
@@ -78,6 +84,10 @@ class LastJob:
             metrics={name: latest[name] for name in _OF_LAST_WINDOW if name in latest},
             shortfall=state.shortfall,
             trend=_trend(settled),
+            has_windows=bool(windows),
+            as_of=state.changed_at,
+            timezone=(zone := state.definition.timezone),
+            exclusions=tuple(each.line(zone) for each in state.current_exclusions),
         )
 
 
@@ -108,10 +118,15 @@ def from_history(commits: CommitLog, stale: LastJob | None) -> LastJob | None:
     """Read a series in full. The verdict of a ``stale`` tag stands if later commits changed nothing of it."""
     if (found := LastJob.of(commits)) is None or stale is None:
         return found
-    found = replace(found, picture=stale.picture)
+    found = replace(found, picture=stale.picture, drift_page=stale.drift_page)
     same = all(getattr(found, each) == getattr(stale, each) for each in ("status", "trend", "pending"))
     if same and (found.alerts == stale.alerts or not stale.commit):
-        return replace(found, verdict=stale.verdict, period_metrics=stale.period_metrics)
+        return replace(
+            found,
+            verdict=stale.verdict,
+            period_metrics=stale.period_metrics,
+            as_of=stale.as_of or found.as_of,
+        )
     return found
 
 

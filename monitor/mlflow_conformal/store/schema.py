@@ -14,7 +14,7 @@ import numpy as np
 from mlflow_conformal import alerts
 from mlflow_conformal.diagnosis import advice, drift, inputs, slices
 from mlflow_conformal.model import adaptation, reading
-from mlflow_conformal.model.model_schema import Histogram, Moments, Summary, Tally
+from mlflow_conformal.model.model_schema import Histogram, Moments, Reference, Summary, Tally
 from mlflow_conformal.series import controls, exclusions, fingerprint, outbox, state, window_summary
 from mlflow_conformal.stats.alarms import (
     alarm_state,
@@ -313,7 +313,7 @@ class Lease(Stored, of=outbox.Lease):
     until: datetime
 
 
-class State(Stored, of=entries.Snapshot):
+class State(Stored, of=entries.Snapshot, dropped=("silences",)):
     """One object holds the series' state, its outbox and the index of its pages."""
 
     shape: Definition = field("definition")
@@ -342,7 +342,6 @@ class State(Stored, of=entries.Snapshot):
     ledger_days: dict[str, LedgerDay] = field(version=2, absent={})
     label_delay_seconds: float = field(version=2, absent=0.0)
     exclusions: tuple[Exclusion, ...] = field(version=2, absent=())
-    silences: tuple[Control, ...] = field(version=2, absent=())
     reading: Reading | None = field(version=3)
 
     @classmethod
@@ -469,6 +468,14 @@ class Heartbeat(Stored, of=entries.Heartbeat):
     gaps: tuple[float, ...]
 
 
+class ReportFacts(Stored, of=entries.ReportFacts):
+    title: str
+    target: str
+    reference: Reference
+    sensitivity: str | None
+    notes: tuple[str, ...]
+
+
 class Move(Stored, of=entries.Move):
     alias: str
     action: Literal["promote", "rollback"]
@@ -532,6 +539,7 @@ PAGE: Document[entries.Page] = Document(Page)
 SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Document(Summaries)
 SERIES: Document[entries.Series] = Document(Series)
 HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat)
+REPORT_FACTS: Document[entries.ReportFacts] = Document(ReportFacts)
 MOVE: Document[entries.Move] = Document(Move)
 CONTROL: Document[controls.Control] = Document(Control)
 HAND_MOVE: Document[entries.HandMove] = Document(HandMove)

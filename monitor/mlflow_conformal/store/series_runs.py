@@ -177,6 +177,8 @@ def current_run_tags(series: Series) -> dict[str, str]:
 
 
 def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:
+    if not tags:
+        return
     batch = [RunTag(key, value) for key, value in tags.items()]
     despite_races(lambda: client().log_batch(series.run_id, tags=batch, synchronous=True))
     series_run(series).data.tags.update(tags)

@@ -1,0 +1,153 @@
+"""Which version held each alias, when and how: the gate's moves, and those by hand that a job has noticed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count, pairwise, takewhile
+from typing import Any, Literal
+
+from mlflow_conformal import names
+from mlflow_conformal.store import schema
+from mlflow_conformal.store.aliases import AliasState, gated_aliases, read_alias
+from mlflow_conformal.store.catalog import Catalog, add_once, read_params
+from mlflow_conformal.store.connection import is_active, known_run
+from mlflow_conformal.store.entries import HandMove
+
+
+@dataclass(frozen=True)
+class Term:
+    """An alias came to ``version``, or with None was removed. It lasts until the next term.
+
+    A move of the gate's has a run, ``run_id``. MLflow dates none by hand, so at best it was ``noticed``.
+    """
+
+    version: str | None
+    how: Literal["promote", "rollback", "hand"]
+    run_id: str | None = None
+    noticed: datetime | None = None
+
+    @property
+    def record(self) -> Any:
+        """The run of the gate's decision, unless it has been deleted."""
+        return run if self.run_id and is_active(run := known_run(self.run_id)) else None
+
+    @property
+    def decided(self) -> datetime | None:
+        run = self.run_id and known_run(self.run_id)
+        return datetime.fromtimestamp(run.info.start_time / 1000, UTC) if run else None
+
+    @property
+    def began_by(self) -> datetime | None:
+        """When it began, or for a move by hand, a time by which it had."""
+        return self.decided or self.noticed
+
+
+@dataclass(frozen=True)
+class AliasTimeline:
+    """The ``terms`` of each alias of one model, oldest first."""
+
+    terms: Mapping[str, Sequence[Term]]
+
+    @classmethod
+    def of(cls, model: Any, params: Mapping[str, str]) -> "AliasTimeline":
+        """Take a registered model, or None outside the registry, and its catalog's params."""
+        if model is None:
+            return cls({})
+        gated = {state.alias: state for state in gated_aliases(model, params)}
+        prefix = f"hand.{model.creation_timestamp}."
+        by_hand = (_read(text).alias for key, text in params.items() if key.startswith(prefix))
+        found = {}
+        for alias in sorted({*gated, *by_hand, *model.aliases}):
+            holder = str(model.aliases[alias]) if alias in model.aliases else None
+            state = gated.get(alias) or AliasState(model.name, alias, "", holder, ())
+            terms = found[alias] = list(_recorded(model, state, params))
+            if _last(terms) != holder:
+                terms.append(Term(holder, "hand"))
+        # An alias that a gate began to give, and never did, has had no holder.
+        return cls({alias: terms for alias, terms in found.items() if terms})
+
+    @property
+    def holders(self) -> dict[str, str]:
+        return {alias: holder for alias, terms in self.terms.items() if (holder := _last(terms))}
+
+    def aliases_of(self, version: str | None) -> tuple[str, ...]:
+        return tuple(alias for alias, holder in self.holders.items() if holder == version)
+
+    def successors(self, version: str | None) -> dict[str, Term]:
+        """Return what took each alias that a version has held, and does not hold now."""
+        return {
+            alias: following
+            for alias, terms in self.terms.items()
+            for term, following in pairwise(terms)
+            if term.version == version != _last(terms)
+        }
+
+    def first_served(self, version: str) -> datetime | None:
+        """Return when the gate first gave a version an alias; None if it may have had one by hand before."""
+        own = ([each for each in terms if each.version == version] for terms in self.terms.values())
+        times = [each[0].decided for each in own if each]
+        return min(filter(None, times)) if times and all(times) else None
+
+    def was_anothers(
+        self, alias: str, version: str, start: datetime, end: datetime, since: datetime | None
+    ) -> bool:
+        """Whether an alias is known to have meant other versions throughout. It began ``since`` a time."""
+        terms = self.terms.get(alias, ())
+        begins = (
+            [terms[0].decided or since or terms[0].noticed, *(each.began_by for each in terms[1:])]
+            if terms
+            else []
+        )
+        ends = [*(each.decided for each in terms[1:]), datetime.now(UTC)]
+        for term, began, ended in zip(terms, begins, ends, strict=False):
+            if began and ended and term.version != version and began <= start < ended:
+                if end <= ended:
+                    return True
+                start = ended
+        return False
+
+
+def notice_hand_moves(catalog: Catalog, model: Any, timeline: AliasTimeline) -> bool:
+    """Record that aliases were found moved by hand, as the next move would hide it. True if any was."""
+    unrecorded = [alias for alias, terms in timeline.terms.items() if terms[-1] == Term(_last(terms), "hand")]
+    for alias in unrecorded:
+        # Read afresh, or a gate's move during this job would pass for one by hand.
+        state, params = read_alias(model.name, alias), read_params(catalog.run_id)
+        if not state.pending and _last(list(_recorded(model, state, params))) != state.holder:
+            place = _place(model, alias, len(state.moves))
+            move = schema.HAND_MOVE.write(HandMove(alias, state.holder, datetime.now(UTC)))
+            add_once(catalog.run_id, f"{place}.{len(_hand_moves(params, place))}", move)
+    return bool(unrecorded)
+
+
+def _recorded(model: Any, state: AliasState, params: Mapping[str, str]) -> Iterator[Term]:
+    last = None
+    for number in range(len(state.moves) + 1):
+        for seen in _hand_moves(params, _place(model, state.alias, number)):
+            if seen.version != last:
+                yield Term(last := seen.version, "hand", noticed=seen.noticed_at)
+        if number == len(state.moves):
+            return
+        move, later = state.moves[number], state.moves[number + 1 : number + 2]
+        if move.holder != last:
+            yield Term(last := move.holder, "hand")
+        # A gate that stopped before it set the alias has moved nothing.
+        if move.done or (later[0].holder == move.version if later else not state.pending):
+            yield Term(last := move.version, move.action, move.run_id)
+
+
+def _last(terms: Sequence[Term]) -> str | None:
+    return terms[-1].version if terms else None
+
+
+def _place(model: Any, alias: str, moves_before: int) -> str:
+    return f"hand.{model.creation_timestamp}.{names.slug(alias)}.{moves_before}"
+
+
+def _hand_moves(params: Mapping[str, str], place: str) -> list[HandMove]:
+    keys = takewhile(params.__contains__, (f"{place}.{number}" for number in count()))
+    return [_read(params[key]) for key in keys]
+
+
+def _read(text: str) -> HandMove:
+    return schema.HAND_MOVE.read(text, "The record of an alias's move by hand")

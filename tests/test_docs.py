@@ -1,4 +1,4 @@
-"""The docs' examples give the output that they show, and their links lead somewhere."""
+"""The docs' examples give the output that they show, and what they name or link to exists."""
 
 import contextlib
 import io
@@ -8,87 +8,81 @@ import shlex
 import sys
 from pathlib import Path
 
+import mlflow
 import pandas as pd
 import pytest
+import typer
 from sklearn.linear_model import LogisticRegression
 
-import mlflow_conformal as mc
-from mlflow_conformal.notify import open_channels
+from mlflow_conformal.cli.app import app
+from mlflow_conformal.gating.policy import read_policy
+from mlflow_conformal.monitoring.schedule import load_monitors
+from scripts import reference
 from tests.support.monitored import FEATURES, command, register, rows
-from tests.support.notices import notice
-from tests.support.receiver import receiving
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted((ROOT / "docs").glob("*.md"))
-GUIDES = sorted((ROOT / "docs" / "guides").glob("*.md"))
+README, DOCS, PACKAGE = ROOT / "README.md", ROOT / "docs", ROOT / "monitor" / "mlflow_conformal"
+MANUAL = [README, *sorted(DOCS.rglob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
 
 
 def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
-    )
+    return re.findall(rf"^```{language}\n(.*?)^```", text(page), re.DOTALL | re.MULTILINE)
 
 
-def run_python(page, namespace):
-    """Run a page's examples. What one prints must be the text block that follows it."""
-    examples = re.findall(
-        r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", page.read_text(encoding="utf-8"), re.S | re.M
-    )
-    assert examples
-    for code, shown in examples:
+def commands_in(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mlflow-conformal ")]
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@each([page for page in sorted(DOCS.glob("*.md")) if blocks(page, "python")])
+def test_a_pages_python_prints_the_text_that_follows_it(page, store):
+    assert re.search(r"^\s*(assert |print\()", "".join(blocks(page, "python")), re.MULTILINE)
+    namespace = {"__name__": "example"}
+    for code, shown in re.findall(
+        r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", text(page), re.S | re.M
+    ):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, page.name, "exec"), namespace)
         assert printed.getvalue() == shown, f"{page.name} must show the output of:\n{code}"
 
 
-@pytest.mark.parametrize(
-    "page",
-    [page for page in PAGES if blocks(page, "python") and page.name != "channels.md"],
-    ids=lambda page: page.name,
-)
-def test_a_pages_python_does_what_the_page_says(page, store):
-    assert re.search(r"^\s*(assert |print\()", "".join(blocks(page, "python")), re.MULTILINE)
-    run_python(page, {"__name__": "example"})
-
-
-def test_the_channels_page_accepts_our_signature_and_no_other(monkeypatch):
-    monkeypatch.setenv("MLFLOW_CONFORMAL_WEBHOOK_SECRET", "plain words")
-    run_python(ROOT / "docs" / "channels.md", page := {})
-    with receiving() as receiver:
-        open_channels(webhook=[receiver.url])[0].send(notice())
-    (sent,) = receiver.requests
-    assert page["is_authentic"](b"plain words", sent.headers, sent.body)
-    assert not page["is_authentic"](b"other words", sent.headers, sent.body)
-    assert not page["is_authentic"](b"plain words", sent.headers, sent.body + b" ")
-
-
-def test_the_reference_names_all_that_is_exported():
-    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
-    assert [name for name in mc.__all__ if not re.search(rf"`(mc\.)?{name}\b", reference)] == []
-
-
 @pytest.mark.quick
-def test_the_readme_goes_from_a_model_to_an_alert_a_refresh_and_a_rollback(store, capsys):
-    fit, held = rows(10, task="binary", seed=1), rows(20, task="binary", seed=2)
+def test_the_readme_goes_from_a_registered_model_to_an_alert(store, capsys):
+    fit = rows(10, task="binary", seed=1)
     model = LogisticRegression().fit(fit[FEATURES], fit["y"])
-    run_python(ROOT / "README.md", {"model": model, "X_cal": held[FEATURES], "y_cal": held["y"]})
-    rows(20, task="binary", seed=3).to_csv("holdout.csv")
-    for seed, name in enumerate(["fresh", "recent", "other_recent"], 4):
-        rows(20, task="binary", noise=2, seed=seed).to_csv(f"{name}.csv")
-    lines = [line for block in blocks(ROOT / "README.md", "sh") for line in block.splitlines()]
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("mlflow-conformal ")
-    ]
-    assert [command(capsys, *arguments)[0] for arguments in commands] == [0, 3, 3, 0, 0, 0]
+    mlflow.sklearn.log_model(model, name="model", registered_model_name="churn", pip_requirements=[])
+    for seed, (name, noise) in enumerate({"held_out": 1, "other_rows": 1, "fresh": 2}.items(), 2):
+        rows(20, task="binary", noise=noise, seed=seed).rename(columns={"y": "churned"}).to_csv(f"{name}.csv")
+    assert [command(capsys, *arguments)[0] for arguments in commands_in(README)] == [0, 0, 3]
 
 
-def test_the_scheduling_pages_file_is_valid(tmp_path):
-    from mlflow_conformal.monitoring.schedule import load_monitors
+@each([page for page in MANUAL if commands_in(page)])
+def test_each_command_can_be_parsed(page):
+    for name, *arguments in commands_in(page):
+        assert COMMANDS[name].make_context(name, arguments).args == []
 
-    (tmp_path / "monitors.yaml").write_text(blocks(ROOT / "docs" / "scheduling.md", "yaml")[0])
-    assert [entry.options.windows.time for entry in load_monitors(tmp_path / "monitors.yaml")] == [
-        "served_at"
-    ] * 2
+
+@each([page for page in MANUAL if page.name != "measurements.md"])
+def test_each_flag_in_the_prose_exists(page):
+    parameters = [parameter for one in COMMANDS.values() for parameter in one.params]
+    flags = {flag for one in parameters for flag in (*one.opts, *one.secondary_opts)}
+    assert set(re.findall(r"`(--[\w-]+)", text(page))) <= flags
+
+
+def test_the_yaml_files_are_valid(tmp_path):
+    (path := tmp_path / "file.yaml").write_text(blocks(DOCS / "operating.md", "yaml")[0])
+    assert [entry.options.windows.time for entry in load_monitors(path)] == ["served_at"] * 2
+    path.write_text(blocks(DOCS / "gate.md", "yaml")[0])
+    assert read_policy(path, {}).max_width == 40
 
 
 @pytest.mark.quick
@@ -100,14 +94,40 @@ def test_the_monitor_script_exits_3_and_announces_an_alert(store, monkeypatch, c
     assert "firing: m v1: coverage is" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES, *GUIDES], ids=lambda page: page.name)
+def test_the_reference_is_current():
+    assert text(reference.PAGE) == reference.reference(), "Run python -m scripts.reference."
+
+
+def test_the_reference_refuses_an_undocumented_argument_or_metric(monkeypatch):
+    with pytest.raises(ValueError, match=r"differ in \['page'\]"):
+        reference.function_section("text", text)
+    monkeypatch.setattr(reference.names, "NEW", "rows/new", raising=False)
+    with pytest.raises(ValueError, match="rows/new"):
+        reference.reference()
+
+
+def test_the_architecture_names_modules_and_folders_that_exist():
+    paths = re.findall(r"`([a-z_/]+(?:\.py|/))`", text(DOCS / "architecture.md"))
+    assert paths
+    assert [path for path in paths if not ((PACKAGE / path).exists() or (ROOT / path).exists())] == []
+
+
+def test_each_page_that_the_code_names_exists():
+    files = [path for folder in ("monitor", "scripts", "tests") for path in (ROOT / folder).rglob("*.py")]
+    files += [path for path in (ROOT / "jobs").iterdir() if path.is_file()]
+    named = {page for path in files for page in re.findall(r"docs/[\w/-]+\.md", text(path))}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
+@each([*MANUAL, ROOT / "CHANGELOG.md"])
 def test_links_lead_to_a_file_and_a_heading(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text(page), flags=re.DOTALL)
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
     assert links
     for path, anchor in links:
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            headings = re.findall(r"^#+ (.*)", text(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]

@@ -1,4 +1,4 @@
-"""Measure this package beside its peers, and print the tables of docs/performance.md.
+"""Measure this package beside its peers, and print the tables of docs/measurements.md.
 
 python -m tests.benchmarks [ROW ...] [--scale 0.1]
 """

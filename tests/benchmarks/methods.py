@@ -1,4 +1,4 @@
-"""Coverage and width of each method on three public data sets, as the tables of docs/methods.md.
+"""Coverage and width of each method on three public data sets, as in docs/measurements.md.
 
 CONFORMAL_TEST_DATA=FOLDER python tests/benchmarks/methods.py
 """

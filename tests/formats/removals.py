@@ -14,8 +14,8 @@ _NAMED = (
 
 
 def unexplained(removed, changelog):
-    """Return the lines that no entry under "Unreleased" names. A whole explains its parts."""
-    section = changelog.partition("\n## Unreleased\n")[2].partition("\n## ")[0]
+    """Return the lines that no entry of the newest release names. A whole explains its parts."""
+    section = changelog.split("\n## ")[1]
     entries = [" ".join(re.findall(r"`([^`]+)`", each)) for each in re.split(r"^- ", section, flags=re.M)]
     wholes = tuple(f"{line}{joint}" for line in removed for joint in (" ", "(", ".", "[]"))
     return sorted(

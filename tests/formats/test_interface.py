@@ -26,7 +26,6 @@ from tests.formats.removals import unexplained
 from tests.support.monitored import command, conformal, rows
 
 SNAPSHOT = Path(__file__).with_name("interface.txt")
-REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text(encoding="utf-8")
 CHANGELOG = (Path(__file__).parents[2] / "CHANGELOG.md").read_text(encoding="utf-8")
 COMMANDS = typer.main.get_command(app).commands
 METRICS = sorted(
@@ -144,7 +143,7 @@ def test_the_changelog_explains_each_removal_and_the_snapshot_is_current(store, 
     now = {*python_names(), *values(), *flags(), *json_fields(capsys), *stored_names()}
     pinned = set(SNAPSHOT.read_text().splitlines())
     assert unexplained(pinned - now, CHANGELOG) == [], (
-        "Name each, and its function or command, as code in one entry under Unreleased in CHANGELOG.md."
+        "Name each, and its function or command, as code in one entry of the newest release in CHANGELOG.md."
     )
     if os.environ.get("UPDATE_INTERFACE"):
         SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(now)))
@@ -175,13 +174,6 @@ def test_a_removal_needs_one_unreleased_entry_that_names_it(removed, entry, near
 def test_no_line_of_the_snapshot_can_leave_unexplained():
     changelog = "# Changelog\n\n## Unreleased\n\n- Use `something` else.\n"
     assert [line for line in SNAPSHOT.read_text().splitlines() if not unexplained([line], changelog)] == []
-
-
-def test_the_reference_names_every_export_flag_and_metric():
-    options = {
-        each.opts[0] for one in COMMANDS.values() for each in one.params if each.opts[0].startswith("--")
-    }
-    assert [name for name in (*mc.__all__, *options, *METRICS) if f"`{name}" not in REFERENCE] == []
 
 
 def test_monitor_has_one_set_of_defaults_in_python_flags_and_yaml():

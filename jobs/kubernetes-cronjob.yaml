@@ -39,7 +39,7 @@ spec:
             runAsUser: 1000
           containers:
             - name: monitor
-              image: registry.example.com/your-team/mlflow-conformal:1.0.0
+              image: registry.example.com/your-team/mlflow-conformal:2.0.0
               workingDir: /config
               # Exit code 3 means that the job worked and an alert is firing.
               command:

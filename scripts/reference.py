@@ -6,6 +6,7 @@ metrics, are in the template beside this file, and a name that it leaves out sto
 
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -27,6 +28,7 @@ PAGE = ROOT / "docs" / "reference.md"
 TEMPLATE = Path(__file__).with_name("reference.md.jinja")
 # The interface test records there what each command really printed.
 SNAPSHOT = ROOT / "tests" / "formats" / "interface.txt"
+SECTION = re.compile(r"^(Args|Example):\n((?: +.*\n?)+)", re.M)
 
 
 def markdown(text: str) -> str:
@@ -45,21 +47,21 @@ def code(words: Any) -> str:
 
 
 def split_docstring(value: Any) -> tuple[str, dict[str, str], str]:
-    """Return a docstring's prose, the entries under its ``Args``, and its example."""
-    text, prompt, example = (inspect.getdoc(value) or "").partition(">>> ")
-    before, arguments, after = re.fullmatch(r"(.*?)(?:\nArgs:\n((?: +[^\n]*\n?)+)(.*))?", text, re.S).groups(
-        ""
-    )
-    entries = re.findall(r"^ {4}(\w[\w, ]*): (.*(?:\n {8}.*)*)", arguments, re.M)
-    prose = re.sub(r"\nExamples?:\s*$", "", f"{before}\n{after.strip()}")
-    return markdown(prose.strip()), dict(entries), inspect.cleandoc(prompt + example)
+    """Return a docstring's prose, the entries under its ``Args``, and its example or doctest."""
+    text, prompt, doctest = (inspect.getdoc(value) or "").partition(">>> ")
+    sections = dict(SECTION.findall(text))
+    entries = re.findall(r"^ {4}(\w[\w, ]*): (.*(?:\n {8}.*)*)", sections.get("Args", ""), re.M)
+    example = textwrap.dedent(sections.get("Example", "")) or prompt + doctest
+    return markdown(SECTION.sub("", text).strip()), dict(entries), example.strip()
 
 
-def function_section(name: str, function: Any, level: int = 3) -> str:
+def function_section(name: str, function: Any) -> str:
     prose, entries, example = split_docstring(function)
     parameters = {key: each for key, each in inspect.signature(function).parameters.items() if key != "self"}
     if differing := set(parameters) ^ {key for entry in entries for key in entry.split(", ")}:
         raise ValueError(f"The signature of {name} and its Args differ in {sorted(differing)}.")
+    if not example:
+        raise ValueError(f"The docstring of {name} has no example.")
 
     def spelled(key: str) -> str:
         default = parameters[key].default
@@ -69,11 +71,11 @@ def function_section(name: str, function: Any, level: int = 3) -> str:
     call = ", ".join(by_position + ["*, ..."] * (len(by_position) < len(parameters)))
     rows = [[code(map(spelled, keys.split(", "))), markdown(text)] for keys, text in entries.items()]
     parts = [
-        f"{'#' * level} {name}",
+        f"### {name}",
         f"`{name}({call})`",
         prose,
         rows and table(["Argument", "Meaning"], rows),
-        example and f"```pycon\n{example}\n```",
+        f"```py\n{example}\n```",
     ]
     return "\n\n".join(filter(None, parts))
 

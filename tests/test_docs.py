@@ -12,8 +12,10 @@ import mlflow
 import pandas as pd
 import pytest
 import typer
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 
+import mlflow_conformal as mc
 from mlflow_conformal.cli.app import app
 from mlflow_conformal.gating.policy import read_policy
 from mlflow_conformal.monitoring.schedule import load_monitors
@@ -96,6 +98,29 @@ def test_the_monitor_script_exits_3_and_announces_an_alert(store, monkeypatch, c
 
 def test_the_reference_is_current():
     assert text(reference.PAGE) == reference.reference(), "Run python -m scripts.reference."
+
+
+def test_the_docstrings_examples_run(store):
+    fit, held, later = (rows(20, task="binary", seed=seed) for seed in range(3))
+    model = RandomForestClassifier(10, min_samples_leaf=50, random_state=0).fit(fit[FEATURES], fit["y"])
+    given = {"mc": mc, "model": model, "X_cal": held[FEATURES], "y_cal": held["y"]}
+    given |= {"X": later[FEATURES], "y": later["y"]}
+    for seed, name in enumerate(["recent", "holdout", "fresh"], 3):
+        rows(20, task="binary", seed=seed).to_csv(f"{name}.csv")
+    public = {name: getattr(module, name) for module in (mc, mc.plots) for name in module.__all__}
+    public["predict"] = mc.ConformalModel.predict
+    examples = {name: reference.split_docstring(value)[2] for name, value in public.items()}
+
+    def run(*names):
+        # A doctest is run by pytest itself.
+        for code in (examples.pop(name) for name in names):
+            exec("" if code.startswith(">>>") else code, given)
+
+    run("calibrate", "log_model")
+    assert mc.gate("models:/churn/1", "holdout.csv").promoted
+    run("recalibrate", "gate", "monitor", "history", "rollback")
+    assert (given["new_version"], given["promoted"], given["status"]) == ("models:/churn/2", True, "ok")
+    run(*examples)
 
 
 def test_the_reference_refuses_an_undocumented_argument_or_metric(monkeypatch):

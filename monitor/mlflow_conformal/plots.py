@@ -37,6 +37,9 @@ _BINS = 40
 def class_balance(y: Any) -> "Figure":
     """Draw how many rows each class has.
 
+    Example:
+        figure = mc.plots.class_balance(y)
+
     Args:
         y: The labels.
     """
@@ -49,6 +52,9 @@ def class_balance(y: Any) -> "Figure":
 
 def feature_importance(conformal: ConformalModel) -> "Figure":
     """Draw the base model's own measure of each feature's importance, as shares.
+
+    Example:
+        figure = mc.plots.feature_importance(conformal)
 
     Args:
         conformal: A model whose base is a tree ensemble.
@@ -81,6 +87,9 @@ def _importances(base: Any) -> Floats | None:
 def scores(conformal: ConformalModel) -> "Figure":
     """Draw the calibration scores, with the pooled threshold ``q`` marked.
 
+    Example:
+        figure = mc.plots.scores(conformal)
+
     Args:
         conformal: The model.
     """
@@ -100,6 +109,9 @@ def scores(conformal: ConformalModel) -> "Figure":
 
 def sorted_predictions(predictions: pd.DataFrame, y: Any = None) -> "Figure":
     """Draw a binary or regression model's predictions in rising order, with their band.
+
+    Example:
+        figure = mc.plots.sorted_predictions(conformal.predict(X))
 
     Args:
         predictions: The output of ``predict``.
@@ -125,6 +137,9 @@ def sorted_predictions(predictions: pd.DataFrame, y: Any = None) -> "Figure":
 def width_against_probability(predictions: pd.DataFrame) -> "Figure":
     """Draw each row's width against its probability, or for regression against its prediction.
 
+    Example:
+        figure = mc.plots.width_against_probability(conformal.predict(X))
+
     Args:
         predictions: The output of ``predict``.
     """
@@ -141,6 +156,9 @@ def width_histogram(
     predictions: pd.DataFrame, *, limit: float = 0.3, min_probability: float = 0.5
 ) -> "Figure":
     """Draw the widths of a binary model's likely positives, with ``limit`` marked.
+
+    Example:
+        figure = mc.plots.width_histogram(conformal.predict(X), limit=0.2)
 
     Args:
         predictions: The output of ``predict``.
@@ -161,6 +179,9 @@ def width_histogram(
 def reliability(report: Report) -> "Figure":
     """Draw observed against stated probability; for regression, achieved against nominal coverage.
 
+    Example:
+        figure = mc.plots.reliability(mc.evaluate(conformal, X, y))
+
     Args:
         report: What ``evaluate`` returned.
     """
@@ -169,6 +190,9 @@ def reliability(report: Report) -> "Figure":
 
 def reliability_before_after(conformal: ConformalModel) -> "Figure":
     """Draw reliability before and after recalibration, out of sample on the calibration rows.
+
+    Example:
+        figure = mc.plots.reliability_before_after(mc.calibrate(model, X_cal, y_cal, recalibration="platt"))
 
     Args:
         conformal: A classifier that was calibrated with ``recalibration``.

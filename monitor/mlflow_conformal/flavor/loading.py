@@ -23,6 +23,9 @@ def load_model(
 ) -> ConformalModel:
     """Load a conformal model.
 
+    Example:
+        predictions = mc.load_model("models:/churn@champion").predict(X)
+
     Args:
         model_uri: A URI such as ``models:/churn@champion``, or a folder.
         dst_path: An existing folder to download into; by default a temporary one.

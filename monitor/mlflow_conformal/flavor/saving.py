@@ -205,6 +205,9 @@ def save_model(
 ) -> None:
     """Save a conformal model to a new or empty folder.
 
+    Example:
+        mc.save_model(conformal, "churn_model")
+
     Args:
         conformal_model: What ``calibrate`` returned.
         path: The folder.
@@ -251,6 +254,9 @@ def log_model(
     await_registration_for: int = 300,
 ) -> Any:
     """Log a conformal model from the active run, or from a new one, and return MLflow's ``ModelInfo``.
+
+    Example:
+        mc.log_model(conformal, name="model", registered_model_name="churn")
 
     Args:
         conformal_model: What ``calibrate`` returned.

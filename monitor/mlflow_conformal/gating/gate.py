@@ -84,6 +84,9 @@ def gate(
     A refusal is a result, not an exception. The keywords from ``coverage_margin`` to ``max_age`` are the
     policy, and each replaces its key in the file ``policy``.
 
+    Example:
+        promoted = mc.gate("models:/churn/2", "holdout.csv").promoted
+
     Args:
         model_uri: The candidate, as ``models:/NAME/VERSION``.
         data: Labelled rows that neither training nor calibration used. Without them, the evidence is the

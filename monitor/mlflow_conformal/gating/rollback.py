@@ -55,6 +55,9 @@ def rollback(
 ) -> Rollback:
     """Return an alias to its previous holder, and record that. Each call goes one step further back.
 
+    Example:
+        mc.rollback("churn", reason="Feature store outage")
+
     Args:
         name: The registered model's name.
         alias: The alias to move.

@@ -72,6 +72,9 @@ class ConformalModel:
         are read-only lists of labels. Under ``adapt``, ``threshold`` and ``threshold_since`` say which
         threshold was used.
 
+        Example:
+            sets = conformal.predict(X, alpha=0.05)["set"]
+
         Args:
             X: The rows, with the model's features.
             alpha: Replaces the model's own for this call.

@@ -32,6 +32,9 @@ def evaluate(
 ) -> Report:
     """Return coverage, width and calibration on rows that the model was neither fitted nor calibrated on.
 
+    Example:
+        coverage = mc.evaluate(conformal, X, y).metrics["coverage/empirical"]
+
     Args:
         conformal: The model to measure.
         X: The rows.

@@ -78,6 +78,9 @@ def monitor(
     result. Bad input raises ``InputError`` with nothing written. ``JobError`` means that the store could
     not be used, or that the windows were recorded but a notice was not delivered; the next job retries it.
 
+    Example:
+        status = mc.monitor("models:/churn@champion", "fresh.csv", time="ts").status
+
     Args:
         model_uri: The model, such as ``models:/churn@champion``.
         data: A pandas, Arrow or Spark frame; a file, folder, glob or object-store URL; or a database. It

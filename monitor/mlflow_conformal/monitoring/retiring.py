@@ -80,6 +80,9 @@ def retire(
     is in the environment: see ``still_open`` in the result. ``JobError`` means that the store could not be
     used, or that the model is retired but a channel failed.
 
+    Example:
+        mc.retire("churn", reason="Replaced by the rules engine")
+
     Args:
         name: The registered model's name.
         stream: Retire only this stream; by default all.

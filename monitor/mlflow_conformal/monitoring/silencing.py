@@ -49,6 +49,9 @@ def silence(
     The status and the exit codes stay true. An alert that still fires is sent by the first job after the
     silence, and the end of an alert that was sent before it is sent as usual.
 
+    Example:
+        mc.silence("churn", until="12h", reason="Upstream fix is on its way")
+
     Args:
         name: The registered model's name.
         until: A time, or a span from now such as ``12h``. A date means the start of that day.

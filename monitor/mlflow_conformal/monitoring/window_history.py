@@ -28,6 +28,9 @@ def history(model_uri: str, *, stream: str = "default") -> pd.DataFrame:
     There is a row for each window, in time order. The columns are ``version``, ``start``, ``end``, ``state``
     and then each metric. The figures of a ``pending`` window are provisional.
 
+    Example:
+        coverage = mc.history("models:/churn@champion")["coverage/empirical"]
+
     Args:
         model_uri: Such as ``models:/churn@champion`` or ``models:/churn/3``.
         stream: The stream that the jobs were given.

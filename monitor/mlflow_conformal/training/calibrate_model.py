@@ -54,6 +54,9 @@ def calibrate(
 
     New rows are then covered with probability ``1 - alpha`` or more, while they are exchangeable with these.
 
+    Example:
+        conformal = mc.calibrate(model, X_cal, y_cal, alpha=0.1)
+
     Args:
         model: A fitted object with ``predict_proba`` and ``classes_``, or with ``predict``; an XGBoost or
             LightGBM ``Booster``; or a model URI. Of a conformal model, the base model is taken. With None,

@@ -103,6 +103,9 @@ def recalibrate(
     and keeps each setting that is not given. With the same source, rows and settings as an earlier job, this
     returns that job's version.
 
+    Example:
+        new_version = mc.recalibrate("models:/churn@champion", "recent.csv").model
+
     Args:
         model_uri: The source model, such as ``models:/churn@champion``. None stands for a model that cannot
             be loaded, whose outputs ``data`` holds.

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -25,6 +26,15 @@ def counted(count: float, one: str, several: str | None = None) -> str:
     ('1 window', '1,200 rows have')
     """
     return f"{count:,.0f} {one if count == 1 else several or f'{one}s'}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Return the first few names, and how many more there are.
+
+    >>> listed(["age", "plan"]), listed([f"x{number}" for number in range(300)], most=2)
+    ('age, plan', 'x0, x1 and 298 more')
+    """
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def percent(share: float) -> str:

@@ -18,9 +18,13 @@ from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, copies_pe
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import counted, describe_duration, when
+from mlflow_conformal.text import counted, describe_duration, listed, when
 
 _UNLIKE_SHARE = 0.02
+_ANOTHER_VERSION = (
+    "The log's bounds or sets are not those that this version gives, so another version or threshold served "
+    "them. Monitor that version, name the column that tells with --version-column, or give the features."
+)
 
 
 def job_notes(
@@ -41,7 +45,7 @@ def job_notes(
         *_waiting(rows, measured.summary.total, update, policy),
         *_correction(measured, update, policy, is_served=is_served),
         *source.notes,
-        *(() if update.state.correction else _another_version(measured.summary, source.calibration)),
+        *([_ANOTHER_VERSION] if _is_anothers_log(measured, update, source.calibration) else []),
         *([unmeasured] if drift and len(measured.arrivals) > DRIFT_WINDOWS else []),
         *(
             _repeats(measured, source.calibration)
@@ -66,9 +70,9 @@ def _late(update: Update) -> Iterator[str]:
         about = "" if all(each.exact for each in late) else "about "
         rows, labels = sum(each.new for each in late), sum(each.relabelled for each in late)
         found = ((rows, "late or changed row"), (labels, "late or corrected label"))
-        listed = " and ".join(about + counted(count, noun) for count, noun in found if count)
+        lacking = " and ".join(about + counted(count, noun) for count, noun in found if count)
         yield (
-            f"The figures leave out {listed}, since {counted(len(late), 'window was', 'windows were')} "
+            f"The figures leave out {lacking}, since {counted(len(late), 'window was', 'windows were')} "
             "already final. To count them, run again on all the rows with --restate."
         )
 
@@ -102,7 +106,7 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
     if not (measured.arrivals or measured.ledger_days):
         yield "The input has no rows to judge."
     elif (idle := policy.idle_for(update.state)) > policy.idle_limit:
-        yield f"No new row has arrived for {describe_duration(idle)} or more."
+        yield f"No new row has arrived for {describe_duration(idle)} or more. Check the feed."
     elif (latest := update.state.newest_row) and policy.as_of - latest > policy.idle_limit:
         yield f"The newest row is {describe_duration(policy.as_of - latest)} old."
 
@@ -117,11 +121,6 @@ def _unusable(left_out: LeftOut) -> Iterator[str]:
         )
     if unpredictable := left_out.unpredictable.total():
         yield f"{counted(unpredictable, 'row')} could not be predicted, and went unjudged. {left_out.cause}"
-    if left_out.unlike_this_version > 0:
-        yield (
-            "Most of the log's bounds or sets are not what this version gives for the logged predictions. "
-            "Check that this version served them, or name the column that tells with --version-column."
-        )
 
 
 def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy) -> Iterator[str]:
@@ -174,7 +173,7 @@ def _correction(
         yield "The threshold is held, since this job lacks --adapt. To end correction, use --reset-threshold."
     settled = [each for each in update.records.values() if each.window.settled]
     if settled and (broken := held_by(max(settled, key=lambda each: each.window.step), update.records)):
-        yield f"The threshold is held while these inputs look broken: {', '.join(broken)}. Mend them."
+        yield f"The threshold is held while these inputs look broken: {listed(broken)}. Mend them."
     otherwise = {
         update.steps[slot] for slot, each in measured.arrivals.items() if each.whole.served_otherwise
     }
@@ -190,25 +189,21 @@ def _correction(
         )
 
 
-def _another_version(summary: Summary, spec: Calibration | None) -> Iterator[str]:
-    """Warn where a log's own answers show that this version did not give them."""
-    if spec is None:
-        return
-    doubt = (
-        "So another version or threshold served this log, and the figures are not those of this version as "
-        "calibrated. Monitor the version that served it, or give the features."
-    )
-    unlike, width, own = summary.counts.get("unlike_version", 0), summary.width, 2 * spec.threshold()
-    if unlike > _UNLIKE_SHARE * summary.total.rows:
-        yield f"In {unlike:,} rows the set is not what this version gives for the probabilities. {doubt}"
+def _is_anothers_log(measured: Measurements, update: Update, spec: Calibration | None) -> bool:
+    """Whether a log's own answers show that this version did not give them."""
+    if measured.left_out.unlike_this_version > 0:
+        return True
+    if spec is None or update.state.correction:
+        return False
+    summary = measured.summary
+    if summary.counts.get("unlike_version", 0) > _UNLIKE_SHARE * summary.total.rows:
+        return True
+    width, own = summary.width, 2 * spec.threshold()
     is_constant = (spec.method, spec.score) == ("split", "absolute") and not spec.scorer.clips
+    if not (is_constant and width.count > 1):
+        return False
     # Rounded bounds scatter the width, and leave its mean alone.
-    if (
-        is_constant
-        and width.count > 1
-        and abs(width.mean - own) > _UNLIKE_SHARE * own + 4 * width.standard_error
-    ):
-        yield f"The intervals are {width.mean:.4g} wide on average, and this version's are {own:.4g}. {doubt}"
+    return abs(width.mean - own) > _UNLIKE_SHARE * own + 4 * width.standard_error
 
 
 def _repeats(measured: Measurements, calibration: Calibration) -> Iterator[str]:
@@ -236,8 +231,8 @@ def _segments(columns: Iterable[str], summary: Summary, reference: Reference) ->
             )
         if column not in reference.summary.by_segment:
             yield (
-                f"The model has no calibration figures by {column!r}, so each of its values is compared with "
-                "the coverage that it had when monitoring began."
+                f"Each value of {column!r} is compared with its coverage when monitoring began. To compare "
+                "it with calibration's, calibrate with --segment."
             )
         elif short := short_segment(reference.summary, reference.alpha, [column]):
             yield f"{short} at calibration, so only a further fall alerts. Calibrate with --method mondrian."

@@ -13,7 +13,7 @@ from mlflow_conformal.plots import pictures
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.store.registry import ModelRef, registered_at
-from mlflow_conformal.text import exact_percent, with_interval
+from mlflow_conformal.text import exact_percent, listed, with_interval
 from mlflow_conformal.training.calibration_rows import (
     feature_names,
 )
@@ -29,7 +29,7 @@ def source_notes(
     weight: str | None,
 ) -> list[str]:
     """Say how the source model was taken, and how it did on these rows."""
-    taken = ", ".join(conformal.spec.schema.names[: conformal.spec.schema.n_features])
+    taken = listed(conformal.spec.schema.names[: conformal.spec.schema.n_features])
     if ref is None:
         return [f"The version holds no model. It makes sets or intervals from these columns: {taken}."]
     if (earlier := logged.conformal) is None:

@@ -110,10 +110,9 @@ def test_the_first_screen_gives_one_verdict_with_the_figures_of_the_json(page, s
         flaws = page.evaluate(FLAWS)
         assert (flaws["broken"], flaws["width"]) == ([], width) and flaws["smallest"] >= 9.5
     if case == "segment":
-        assert page.locator(".command").inner_text().startswith(result["advice"]["command"])
+        assert "--method mondrian --by" in page.locator("#advice").inner_text()
     if case == "broken":
         assert result["advice"]["cause"] == "fix_pipeline"
-        advice = result["advice"]
-        assert f"{advice['sentence']} {advice['note']}" in page.locator("#advice").inner_text()
+        assert result["advice"]["sentence"] in page.locator("#advice").inner_text()
     description = mlflow.MlflowClient().get_model_version("m", "1").description
     assert verdict["sentence"] in description and f": {word}**" in description

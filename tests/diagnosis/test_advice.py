@@ -4,12 +4,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from pydantic import TypeAdapter
-from scipy.special import expit
+from scipy.special import expit, softmax
 
-from mlflow_conformal.diagnosis.advice import Advice, advise, is_miscalibrated, pipeline_advice
+from mlflow_conformal.diagnosis.advice import (
+    Advice,
+    advise,
+    compare_ranking,
+    is_miscalibrated,
+    pipeline_advice,
+)
 from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from tests.support.in_memory import Monitor
+from tests.support.monitored import rows
 from tests.support.stated import binary_draw, classified, reference_of, regressed
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -33,6 +41,7 @@ def advice_on(outcomes, reference=BINARY, *, drift=None):
     advice = advise(summarise(outcomes), reference, drift)
     stored = TypeAdapter(Advice)
     assert stored.validate_json(stored.dump_json(advice)) == advice
+    assert ". " not in advice.sentence and advice.sentence.count(", so ") <= 1
     return advice
 
 
@@ -52,15 +61,63 @@ def figures(text):
 )
 def test_a_shift_that_keeps_the_ranking_calls_for_calibration(outcomes, reference, miscalibrated):
     advice = advice_on(outcomes, reference)
-    assert advice.cause == "recalibrate" and "as well as it did" in advice.sentence
-    assert figures(advice.sentence) == pytest.approx(figures(advice.evidence[0])[:2], abs=0.0056)
+    assert advice.cause == "recalibrate" and "less well" not in advice.sentence
+    assert advice.sentence.endswith("so recalibrate it with monitor --repair.")
+    assert figures(advice.sentence)[-2:] == pytest.approx(figures(advice.evidence[0])[:2], abs=0.0056)
     assert is_miscalibrated(summarise(outcomes), reference.summary) == miscalibrated
 
 
 def test_a_segments_alert_is_not_answered_with_no_change():
     sound, segment = summarise(binary(1)), ("region", "EU")
     assert "in the rows with region=EU" in advise(sound, BINARY, segment=segment).sentence
-    assert advise(sound, BINARY, segment=segment, segment_fell=True).cause == "recalibrate"
+    fallen = advise(sound, BINARY, segment=segment, own_threshold="region")
+    assert fallen.cause == "recalibrate" and fallen.sentence.endswith("--method mondrian --by region.")
+
+
+def many_classes(seed, confused):
+    """The true class always comes first or second of 300, so that AUC hardly moves."""
+    rng, each = np.random.default_rng(seed), np.arange(6000)
+    truth, logits = each % 300, rng.normal(size=(6000, 300))
+    logits[each, truth] += 9
+    logits[each, (truth + rng.integers(1, 300, 6000)) % 300] += 18 * (rng.random(6000) < confused)
+    return classified(softmax(logits, axis=1), truth, q=0.9)
+
+
+def test_a_collapse_of_accuracy_calls_for_training_though_auc_holds():
+    now, before = summarise(many_classes(1, 0.59)), reference_of(many_classes(0, 0.24))
+    assert compare_ranking(now, before.summary).intact
+    advice = advise(now, before)
+    assert advice.cause == "retrain" and figures(advice.sentence) == pytest.approx([76, 41], abs=1)
+
+
+def test_a_binary_models_lost_accuracy_is_stated_though_calibration_mends_it():
+    advice = advice_on(binary(1, shift=5))
+    before, now = figures(advice.sentence)[:2]
+    assert advice.cause == "recalibrate" and "as well" not in advice.sentence and now < 0.7 * before
+
+
+def test_a_clear_fall_that_leaves_most_of_the_skill_is_not_called_as_well():
+    rng = np.random.default_rng(1)
+    point = rng.normal(0, 3, 3000)
+    advice = advice_on(regressed(point, point + rng.normal(0, 2, 3000)), REGRESSION)
+    assert figures(advice.sentence) == pytest.approx([0.95, 0.83], abs=0.011)
+    assert advice.cause == "recalibrate" and "less well than it did" in advice.sentence
+
+
+def test_one_window_is_judged_after_the_change_in_it():
+    frame = rows(1, each=4000).assign(y=lambda each: each.y + 6 * (each.ts.dt.hour >= 12))
+    advice = Monitor()(frame, time="ts").advice
+    assert advice.cause == "recalibrate" and "from 3 March 2025, 1" in advice.evidence[-1]
+
+
+def test_a_fault_from_noon_is_dated_and_remembered_after_it_is_mended():
+    frame = rows(3, each=1000)
+    frame.loc[1500:1999, "x"] *= 100
+    monitor = Monitor()
+    advice = monitor(frame[:2000], time="ts").advice
+    assert advice.evidence[0].startswith("In the rows from 4 March 2025, 12:00 to 4 March 2025, 23:58, x is")
+    later = monitor(rows(1, first=2, each=1000, noise=1.5), time="ts").advice
+    assert (advice.cause, later.cause) == ("fix_pipeline", "fix_pipeline")
 
 
 def test_coverage_raised_by_ties_is_no_shift():
@@ -98,12 +155,8 @@ def test_retraining_never_stands_beside_a_figure_that_improved():
 def test_broken_inputs_are_the_only_evidence_for_mending_them():
     broken = [BrokenInput("age", "missing", "age is gone."), BrokenInput("pay", "rescaled", "pay grew.")]
     advice = pipeline_advice(broken)
-    assert (advice.cause, advice.script, advice.evidence) == (
-        "fix_pipeline",
-        "",
-        ("age is gone.", "pay grew."),
-    )
-    assert advice.sentence == "Input age has gone missing (2 inputs look broken), so fix the pipeline."
+    assert (advice.cause, advice.evidence) == ("fix_pipeline", ("age is gone.", "pay grew."))
+    assert advice.sentence.startswith("Input age has gone missing (2 inputs look broken), and a new version")
 
 
 def without_probabilities(outcomes):
@@ -129,7 +182,7 @@ def without_probabilities(outcomes):
 )
 def test_evidence_that_does_not_decide_is_said_not_to(outcomes, reference, reason):
     advice = advice_on(outcomes, reference)
-    assert (advice.cause, advice.command) == ("undecided", None)
+    assert advice.cause == "undecided"
     assert reason in advice.sentence
 
 

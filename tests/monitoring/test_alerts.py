@@ -212,7 +212,7 @@ def test_a_fallen_segment_is_refreshed_with_a_threshold_of_its_own():
 
     uri = register()
     advice = mc.monitor(uri, shifted(3, 0), time="ts", segment="region").advice
-    assert advice.command.endswith("--method mondrian --by region")
+    assert advice.sentence.endswith("calibrate --method mondrian --by region.")
     pooled = mc.recalibrate(uri, shifted(6, 1))
     assert any("for region=EU" in note and "--method mondrian" in note for note in pooled.notes)
     assert any(
@@ -230,5 +230,5 @@ def test_the_models_own_rows_get_no_advice_to_recalibrate():
     )
     result = Monitor(model)(data, time="ts")
     assert firing(result) == ["coverage_over"]
-    assert (result.advice.cause, result.advice.command) == ("undecided", None)
+    assert result.advice.cause == "undecided"
     assert "has seen these rows before" in result.alerts[0].message

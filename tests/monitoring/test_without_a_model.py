@@ -78,7 +78,7 @@ def test_outputs_raise_the_other_alarms(store):
     assert {("coverage_over", None), ("calibration_drift", None)} <= firing(
         found := mc.monitor(uri, timid, **DAILY)
     )
-    assert (found.advice.cause, "calibrate models:/v/1" in found.advice.command) == ("recalibrate", True)
+    assert (found.advice.cause, "--repair" in found.advice.sentence) == ("recalibrate", True)
     late = mc.monitor(uri, log.assign(y=np.nan), stream="late", label_delay="1d", max_silence="2d", **DAILY)
     assert {("labels_overdue", None), ("stale_data", None)} <= firing(late)
 

@@ -38,7 +38,6 @@ def test_the_verdict_the_remedy_since_when_and_for_whom_come_before_any_chart(ta
     page = render_page(view)
     top = Parsed(page[: page.index("<svg")]).text
     assert f"Alert (critical) {view.verdict.sentence} What to do: Ranking is intact, so recalibrate." in top
-    assert "mlflow-conformal calibrate models:/churn/3 RECENT_DATA" in top
     assert "Since 16 May 2025" in top and "As of 31 May 2025, 06:00 UTC" in top
     assert f"Worst: region=EU {view.recent.by_segment['region']['EU'].coverage:.1%}" in top
 
@@ -172,7 +171,6 @@ def test_names_stay_text(name):
         "stream {}",
         "{0}={0}",
         "Mend {}",
-        "run {}",
         "slice {}",
         "broken {}",
         "{} drifted",

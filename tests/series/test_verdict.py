@@ -152,9 +152,7 @@ def test_a_warning_about_the_correction_does_not_hide_that_it_falls_short():
 def test_drift_is_judged_on_enough_rows_and_dated(each, sampled, period):
     monitor, data = Monitor(), pd.concat([rows(5, each=each), rows(1, first=5, each=24)])
     _, given, policy = monitor.prepare(data, time="ts")
-    diagnoser = Diagnoser(
-        "models:/m/1", measure_drift=lambda sample: Drift(len(sample.rows), too_small=False)
-    )
+    diagnoser = Diagnoser(measure_drift=lambda sample: Drift(len(sample.rows), too_small=False))
     _, update = given.update(MemoryStore(), plan_read(MemoryStore(), policy), policy, diagnoser)
     assert (update.state.findings.drift.rows, update.state.findings.drift_period) == (sampled, period)
 

@@ -56,7 +56,7 @@ class Monitor:
         options = parse_options(MonitorOptions, keywords)
         table = open_data(data, options.reading)
         rows = preparing.job_input(REF, table, self.source, options, lambda text: None)
-        job = preparing.job_on(REF.uri, REF, data, rows, options)
+        job = preparing.job_on(REF.uri, REF, rows, options)
         return _WithoutRegistry(**vars(job))
 
     def prepare(self, data, **keywords):

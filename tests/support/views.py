@@ -216,7 +216,6 @@ def troubled_view(task="binary", windows=60):
                 "recalibrate",
                 "Ranking is intact, so recalibrate.",
                 ("AUC is 0.85, against 0.86 at calibration.", "Miscalibration rose from 0.002 to 0.011."),
-                "mlflow-conformal calibrate models:/churn/3 RECENT_DATA",
             ),
             worst_slice=Slice(
                 "region is EU and tenure < 6", Tally(210, 210, 141), Tally(1890, 1890, 1607), True
@@ -293,7 +292,7 @@ def named_view(name):
         alerts=[alert_of(since=12, message=f"worst is {name}", segment=(name, name)), alert_of(since=12)],
         findings=replace(
             view.findings,
-            advice=Advice("fix_pipeline", f"Mend {name}", (f"evidence {name}",), f"run {name}"),
+            advice=Advice("fix_pipeline", f"Mend {name}", (f"evidence {name}",)),
             worst_slice=replace(view.findings.worst_slice, description=f"slice {name}"),
             broken=[BrokenInput(name, "missing", f"broken {name}")],
             drift=Drift(500, False, (ColumnDrift(name, "distance", 0.3, True, 0.0),)),

@@ -118,10 +118,6 @@ def print_alerts(result: "MonitorResult") -> None:
         say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
     if len(firing) > _ALERTS_SHOWN:
         say(f"{counted(len(firing) - _ALERTS_SHOWN, 'more alert is', 'more alerts are')} firing.")
-    if result.advice and result.advice.command:
-        say(f"Next, run:\n{result.advice.script}")
-    if result.advice and result.advice.note:
-        say(result.advice.note)
     for line in result.sent:
         say(f"Sent {line}.")
 

@@ -33,6 +33,11 @@ _LONG_TAILS = 1.5
 # As shares of the lead that the model had over chance.
 _LOSS_THAT_MATTERS = 0.15
 _LOSS_RULED_OUT = 0.4
+_LOSS_WORTH_A_WORD = 0.04
+_ACCURACY_LOSS_THAT_MATTERS = 1 / 3
+# Among so many, the true class can seldom come first and yet rank above most others, which AUC rewards.
+_MANY_CLASSES = 5
+_RETRAIN = "which new calibration cannot mend, so retrain."
 _FAULTS: dict[Fault, str] = {
     "missing": "has gone missing",
     "constant": "has gone constant",
@@ -43,23 +48,11 @@ _FAULTS: dict[Fault, str] = {
 
 @dataclass(frozen=True)
 class Advice:
-    """The likely cause, in a ``sentence`` that can end an alert, with its evidence.
-
-    ``command`` makes a new version, and ``gate_command`` checks that on other rows. The ``note`` says what
-    they do and need, or what to do where there is no command.
-    """
+    """The likely cause and at most one step, in a ``sentence`` that can end an alert, with its evidence."""
 
     cause: Cause
     sentence: str
     evidence: tuple[str, ...]
-    command: str | None = None
-    gate_command: str | None = None
-    note: str | None = None
-
-    @property
-    def script(self) -> str:
-        """Both commands, for a shell that must not run the gate unless a version was made."""
-        return " &&\n".join(filter(None, (self.command, self.gate_command)))
 
 
 @dataclass(frozen=True)
@@ -73,7 +66,7 @@ class _Finding:
 
 @dataclass(frozen=True)
 class Ranking:
-    """AUC or correlation, now and at calibration, with the standard error of their difference."""
+    """AUC, correlation or accuracy, now and at calibration, with the standard error of their difference."""
 
     measure: str
     now: float
@@ -91,16 +84,27 @@ class Ranking:
 
     @property
     def figures(self) -> str:
-        return f"{self.measure} {self.before:.2f}, now {self.now:.2f}"
+        form = ".0%" if self.measure == "accuracy" else ".2f"
+        return f"{self.measure} {self.before:{form}}, now {self.now:{form}}"
 
     @property
     def skill(self) -> str:
         return "separates the classes" if self.measure == "AUC" else "follows its target"
 
+    def fell_by(self, share: float) -> bool:
+        """Whether the fall is real, and is at least this share of the lead over chance."""
+        return self._fall > max(share * (self.before - self.chance), _STANDARD_ERRORS * self.error)
+
+    @property
+    def how_well(self) -> str:
+        if self._fall > _LOSS_WORTH_A_WORD * (self.before - self.chance):
+            return "less well than"
+        return "about as well as" if self._fall > 0 else "at least as well as"
+
     @property
     def lost(self) -> bool:
         """The fall is both real and large enough to matter."""
-        return self._fall >= max(self._fall_that_matters, 2.5 * self.error)
+        return self._fall >= max(self._fall_that_matters, _STANDARD_ERRORS * self.error)
 
     @property
     def intact(self) -> bool:
@@ -112,12 +116,12 @@ class Ranking:
 
 
 def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice:
-    """A model fitted or calibrated on a broken input would learn the fault."""
     more = f" ({len(broken)} inputs look broken)" if len(broken) > 1 else ""
-    sentence = f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, so fix the pipeline."
-    evidence = tuple(each.evidence for each in broken[:_COLUMNS_NAMED])
-    note = "Do not recalibrate or retrain on these rows, since the new version would learn the fault."
-    return Advice("fix_pipeline", sentence, evidence, note=note)
+    sentence = (
+        f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, and a new version would learn "
+        "the fault, so fix the pipeline."
+    )
+    return Advice("fix_pipeline", sentence, tuple(each.evidence for each in broken[:_COLUMNS_NAMED]))
 
 
 def advise(
@@ -127,12 +131,12 @@ def advise(
     *,
     rows: str = "the recent windows",
     segment: tuple[str, str] | None = None,
-    segment_fell: bool = False,
+    own_threshold: str | None = None,
 ) -> Advice:
     """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is.
 
-    ``segment`` is the part of the rows that the alert is about. If a ``segment_fell``, it can be given a
-    threshold of its own.
+    ``segment`` is the part of the rows that the alert is about. ``own_threshold`` is the column of one that
+    fell, and that shares its threshold with the rest.
     """
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
@@ -141,32 +145,38 @@ def advise(
         f"These figures compare calibration with {counted(recent.total.labelled, 'labelled row')} in {rows}."
     )
     evidence = (*figures, *([basis] if figures else []), *_drift_evidence(drift))
-    if doubt := _doubt(recent, reference, ranking):
+    accuracy = _compare_accuracy(recent, reference)
+    if doubt := _doubt_of_labels(recent, reference):
+        return Advice("undecided", f"The cause is not clear, since {doubt}.", evidence)
+    if accuracy and len(reference.classes) >= _MANY_CLASSES and accuracy.fell_by(_ACCURACY_LOSS_THAT_MATTERS):
+        sentence = f"The model is right far less often than it was ({accuracy.figures}), {_RETRAIN}"
+        return Advice("retrain", sentence, evidence)
+    if doubt := _doubt_of_ranking(ranking, errors, reference):
         return Advice("undecided", f"The cause is not clear, since {doubt}.", evidence)
     assert ranking and errors
-    if ranking.lost and errors.fits_worse:
-        sentence = (
-            f"The model {ranking.skill} less well than it did ({ranking.figures}). "
-            "New calibration cannot mend that, so retrain."
-        )
-        return Advice("retrain", sentence, evidence)
+    found = f"The model {ranking.skill} {ranking.how_well} it did ({ranking.figures})"
     if ranking.lost:
-        sentence = (
-            f"The cause is not clear, since one measure of the model fell ({ranking.figures}) and another "
-            "did not. The rows may be of a narrower kind than at calibration."
-        )
-        return Advice("undecided", sentence, evidence)
-    if not (segment_fell or errors.shifted or _coverage_moved(recent, reference)):
+        return Advice("retrain", f"{found}, {_RETRAIN}", evidence)
+    if not (own_threshold or errors.shifted or _coverage_moved(recent, reference)):
         sentence = "The cause is not clear, since the latest rows, taken together, show no clear change."
         if segment:
             sentence = (
-                f"The change is in the rows with {quotable(segment[0])}={quotable(segment[1])}, and the "
-                "model as a whole does as well as it did. Look at what changed for those rows."
+                f"The change is in the rows with {quotable(segment[0])}={quotable(segment[1])}, and not in "
+                "the model as a whole, so look at what changed for them."
             )
         return Advice("undecided", sentence, evidence)
-    well = "at least" if ranking.now >= ranking.before else "about"
-    sentence = f"The model {ranking.skill} {well} as well as it did ({ranking.figures}), so recalibrate it."
-    return Advice("recalibrate", sentence, evidence)
+    if accuracy and accuracy.fell_by(_LOSS_THAT_MATTERS):
+        found = (
+            f"The model is right less often than it was ({accuracy.figures}), but still {ranking.skill} "
+            f"({ranking.figures})"
+        )
+    elif ranking.how_well.startswith("less"):
+        found += ", but keeps most of its skill"
+    # One threshold for all would cover a fallen segment at the others' expense, and leave it short.
+    step = "monitor --repair"
+    if own_threshold:
+        step = f"calibrate --method mondrian --by {quotable(own_threshold)}"
+    return Advice("recalibrate", f"{found}, so recalibrate it with {step}.", evidence)
 
 
 def is_miscalibrated(recent: Summary, before: Summary) -> bool:
@@ -174,24 +184,33 @@ def is_miscalibrated(recent: Summary, before: Summary) -> bool:
     return bool(found and found.shifted)
 
 
-def _doubt(recent: Summary, reference: Reference, ranking: Ranking | None) -> str | None:
-    """Return why the evidence cannot tell recalibrating from retraining, if it cannot."""
+def _doubt_of_labels(recent: Summary, reference: Reference) -> str | None:
+    """Return why these rows cannot be compared with calibration's, if they cannot."""
     before, labels = reference.summary, recent.total.labelled
     if labels < _LEAST_LABELS:
         return "too few recent rows have labels" if labels else "no recent rows have labels"
     if not (before.brier.count or before.error.count):
         return "calibration left no probabilities or point predictions to compare with"
     if recent.counts.get("unknown_label", 0) > reference.alpha * labels / 2:
-        return "many labels are of classes that the model never knew. Check them before you retrain"
+        return "many labels are of classes that the model never knew, so check them"
     if not (recent.brier.count or recent.error.count):
         return "the recent rows have no probabilities or point predictions"
-    if ranking is None:
-        flat = (
-            "predictions or labels are constant" if before.error.count else "rows are nearly all of one class"
-        )
-        return f"the {flat}"
+    return None
+
+
+def _doubt_of_ranking(ranking: Ranking | None, errors: _Finding | None, reference: Reference) -> str | None:
+    """Return why the comparison cannot tell recalibrating from retraining, if it cannot."""
+    if ranking is None or errors is None:
+        if reference.task == "regression":
+            return "the predictions or labels are constant"
+        return "the rows are nearly all of one class"
     if not (ranking.lost or ranking.intact):
         return f"the labels so far do not show whether the model still {ranking.skill} as well"
+    if ranking.lost and not errors.fits_worse:
+        return (
+            f"one measure of the model fell ({ranking.figures}) and another did not, as when rows are of a "
+            "narrower kind than at calibration"
+        )
     return None
 
 
@@ -275,6 +294,15 @@ def compare_ranking(recent: Summary, before: Summary) -> Ranking | None:
         return None
     areas = [float(np.mean([each.area for each in side])) for side in sides]
     return Ranking("AUC", areas[0], areas[1], math.sqrt(sum(map(_variance_of_mean, sides))), 0.5)
+
+
+def _compare_accuracy(recent: Summary, reference: Reference) -> Ranking | None:
+    sides = (recent, reference.summary)
+    if not all(each.brier.count for each in sides):
+        return None
+    variance = sum(each.accuracy * (1 - each.accuracy) / each.brier.count for each in sides)
+    now, before = (each.accuracy for each in sides)
+    return Ranking("accuracy", now, before, math.sqrt(variance), 1 / len(reference.classes))
 
 
 def _variance_of_mean(areas: list[ClassArea]) -> float:

@@ -10,7 +10,6 @@ from mlflow_conformal import names
 from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.columns.lookup import add_column
 from mlflow_conformal.columns.weights import check_own_column, weight_column
-from mlflow_conformal.diagnosis.commands import JobSource
 from mlflow_conformal.diagnosis.drift import require_drift
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.description import kept_source
@@ -33,7 +32,6 @@ from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS, DriftCheck
-from mlflow_conformal.monitoring.job_source import job_source
 from mlflow_conformal.options.monitoring import (
     MonitorOptions,
     WindowOptions,
@@ -89,10 +87,10 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
     if options.diagnosis.wants_drift:
         require_drift()
     ref, rows = open_input(uri, data, options, say)
-    return job_on(uri, ref, data, rows, options)
+    return job_on(uri, ref, rows, options)
 
 
-def job_on(uri: str, ref: ModelRef, data: object, rows: JobInput, options: MonitorOptions) -> Job:
+def job_on(uri: str, ref: ModelRef, rows: JobInput, options: MonitorOptions) -> Job:
     source, diagnosis = rows.reducer.source, options.diagnosis
     policy = replace(window_policy(ref, rows.reducer, options), reading=rows.reading)
     if policy.adapt and source.calibration:
@@ -102,8 +100,7 @@ def job_on(uri: str, ref: ModelRef, data: object, rows: JobInput, options: Monit
         if diagnosis.wants_drift and source.inputs
         else None
     )
-    named = job_source(uri, ref, data, rows, options)
-    return Job(uri, ref, options, rows, policy, drift, diagnoser(ref, rows.reducer, drift, named))
+    return Job(uri, ref, options, rows, policy, drift, diagnoser(rows.reducer, drift))
 
 
 def open_input(
@@ -189,14 +186,10 @@ def job_input(
     return LedgerInput(**vars(rows), ledger=ledger, key=key, retention=options.ledger.ledger_retention)
 
 
-def diagnoser(
-    ref: ModelRef, reducer: WindowReducer, drift: DriftCheck | None = None, source: JobSource | None = None
-) -> Diagnoser:
+def diagnoser(reducer: WindowReducer, drift: DriftCheck | None) -> Diagnoser:
     layout = reducer.layout
     return Diagnoser(
-        ref.uri,
         reducer.source.calibration,
-        source,
         layout.segments,
         drift,
         weighted=bool(layout.weight),

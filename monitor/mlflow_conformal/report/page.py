@@ -27,7 +27,6 @@ _PHONE_WIDTH = 360
 # A figure with its interval, and a date.
 _UNBROKEN = re.compile(r"\d[\d.]*%? \([\d.]+-[\d.]+\)|\b(?:\d\d? to )?\d\d? [A-Z][a-z]{2,8} \d{4}\b")
 # A browser would break a flag or a date at its hyphens.
-_FLAG_OR_DATE = re.compile(r"(?<!\S)(?:--[a-z-]{1,30}|\d{4}-\d\d-\d\d[\dT:+Z]{0,16})(?!\S)")
 # These keep the page under 1 MB, whatever the model.
 _TABLES = 20
 _TABLE_ROWS = 400
@@ -80,7 +79,6 @@ def _template() -> "Template":
         "along": _along,
         "unbroken": _unbroken,
     }
-    environment.filters["whole_words"] = partial(_unbroken, parts=_FLAG_OR_DATE)
     environment.filters["between"] = partial(text.between, dash="\N{EN DASH}")
     environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
     return environment.get_template("report.html")
@@ -108,10 +106,10 @@ def _at_two_widths(chart: Chart | None, plot_height: int) -> str | None:
     )
 
 
-def _unbroken(sentence: str, parts: re.Pattern[str] = _UNBROKEN) -> str:
+def _unbroken(sentence: str) -> str:
     from markupsafe import Markup, escape
 
-    return Markup(parts.sub(r'<span class="whole">\g<0></span>', str(escape(sentence))))
+    return Markup(_UNBROKEN.sub(r'<span class="whole">\g<0></span>', str(escape(sentence))))
 
 
 def _trends(view: SeriesView) -> dict[str, Any]:

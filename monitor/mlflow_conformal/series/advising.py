@@ -1,15 +1,12 @@
-"""Which windows advice rests on, and which rows its commands learn from and are judged on."""
+"""Which rows advice rests on, and what is needed to look into them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import accumulate
 
 import pandas as pd
 
-from mlflow_conformal import names
-from mlflow_conformal.diagnosis.advice import Advice, advise, is_miscalibrated, pipeline_advice
-from mlflow_conformal.diagnosis.commands import JobSource, Split, with_commands
+from mlflow_conformal.diagnosis.advice import Advice, advise, pipeline_advice
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.sample import Sample
@@ -17,28 +14,20 @@ from mlflow_conformal.diagnosis.slices import Slice, worst_slice
 from mlflow_conformal.diagnosis.stretches import broken_inputs
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions, score_truth
-from mlflow_conformal.series.state import BEGINNING, Absence, AlertRecord, WindowRecord
+from mlflow_conformal.series.state import AlertRecord, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.text import counted, when
 
-_OWN_ROWS = "The model has seen these rows before, so they flatter it. Monitor later rows, with --since."
-# Half of them calibrate, and the gate needs about 800 of the rest.
-_LABELS_TO_RECALIBRATE = 4_000
-_LEAST_LABELS_AT_HAND = 200
+_OWN_ROWS = "The model has seen these rows before, which flatters it, so monitor later ones with --since."
 
 
 @dataclass(frozen=True)
 class Diagnoser:
-    """What is needed to look into samples of rows. The ``model``'s URI and the ``source`` go in commands.
+    """What is needed to look into samples of rows. ``predict`` is the model's own, where the job runs it."""
 
-    ``predict`` is the model's own, where the job runs it.
-    """
-
-    model: str
     calibration: Calibration | None = None
-    source: JobSource | None = None
     segments: tuple[str, ...] = ()
     measure_drift: Callable[[Sample], Drift] | None = None
     weighted: bool = False
@@ -86,17 +75,14 @@ class Diagnoser:
 class Trouble:
     """The alerts that alarms have raised, the gravest first, and the settled ``steps`` that are judged.
 
-    ``given`` holds the rows of each step that this job's input has, and ``samples`` some of them. In the
-    ``absences``, a log holds another version's rows.
+    ``samples`` holds some rows of each step that this job's input has.
     """
 
     firing: Sequence[AlertRecord]
     steps: Sequence[int]
     records: Mapping[int, WindowRecord]
     summary_of: Callable[[int], WindowSummary]
-    given: Mapping[int, WindowSummary]
     samples: Mapping[int, Sample]
-    absences: Sequence[Absence]
 
     @property
     def onset(self) -> int:
@@ -117,7 +103,8 @@ def advice_on(
     if _is_flattered(trouble.firing, map(trouble.summary_of, trouble.steps), spec):
         return Advice("undecided", _OWN_ROWS, ())
     fallen = (each.alert.segment for each in trouble.firing if each.alert.kind == "coverage_under")
-    by = next((each[0] for each in fallen if each and each[0] in diagnoser.segments), None)
+    pooled = set(diagnoser.segments) - set(spec.by if spec else ())
+    by = next((each[0] for each in fallen if each and each[0] in pooled), None)
     changed = None
     if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and not diagnoser.weighted:
         changed = trouble.samples[trouble.steps[-1]].after_change(policy.reference.alpha)
@@ -128,24 +115,11 @@ def advice_on(
             drift,
             rows=rows,
             segment=trouble.firing[0].alert.segment,
-            segment_fell=by is not None,
+            own_threshold=by,
         )
         if advice.cause != "undecided":
             break
-    if spec is None or advice.cause not in ("recalibrate", "retrain"):
-        return advice
-    source = diagnoser.source
-    return with_commands(
-        advice,
-        diagnoser.model,
-        spec,
-        source,
-        _split(
-            trouble, changed, policy, grows=bool(source and source.grows), retrain=advice.cause == "retrain"
-        ),
-        miscalibrated=is_miscalibrated(recent, policy.reference.summary),
-        by=by,
-    )
+    return advice
 
 
 def _after_the_change(
@@ -176,54 +150,6 @@ def _after_the_change(
             recent,
             dated(f"the last {windows}", trouble.records[judged[0]].window.start if judged else None),
         )
-
-
-def _split(
-    trouble: Trouble, changed: Sample | None, policy: WindowPolicy, *, grows: bool, retrain: bool
-) -> Split:
-    """Part the rows since the change in two: the earlier to learn from, and the later for the gate."""
-    settled = {
-        step: record.window.metrics.get(names.ROWS_LABELLED, 0)
-        for step, record in sorted(trouble.records.items())
-        if record.window.settled and not record.excluded_from_alarms and step <= trouble.steps[-1]
-    }
-    steps = list(settled)[-1:] if changed else _latest_run(list(settled), trouble)
-    if not policy.definition.timed:
-        return Split(at_hand=bool(trouble.given) and not changed and set(trouble.given) <= set(steps))
-    if not retrain:
-        totals = accumulate(settled[step] for step in reversed(steps))
-        steps = steps[-1 - sum(total < _LABELS_TO_RECALIBRATE for total in totals) :]
-    given = {step: trouble.given[step].labelled for step in steps if step in trouble.given}
-    enough = min(_LEAST_LABELS_AT_HAND, sum(settled[each] for each in steps))
-    at_hand = grows or sum(given.values()) >= max(enough, 1)
-    labels = given if at_hand and not grows else {step: settled[step] for step in steps}
-    steps, share = list(labels), 0.7 if retrain else 0.5
-
-    def start(step: int) -> datetime:
-        first = trouble.records[step].window.start or trouble.summary_of(step).first
-        assert first is not None
-        return first.replace(microsecond=0)
-
-    split = Split(start(steps[0]), None, policy.timezone, at_hand)
-    if len(steps) > 1:
-        gaps = [abs(each - share * sum(labels.values())) for each in accumulate(labels.values())][:-1]
-        return replace(split, cut=start(steps[gaps.index(min(gaps)) + 1]))
-    rows = trouble.given[steps[0]] if labels is given else trouble.summary_of(steps[0])
-    assert rows.first and rows.last
-    if first := changed and changed.time_of(0):
-        split = replace(split, since=first.replace(microsecond=0))
-    first = first or rows.first
-    cut = (first + share * (rows.last - first)).replace(microsecond=0)
-    return replace(split, cut=cut if cut > first else None)
-
-
-def _latest_run(steps: list[int], trouble: Trouble) -> list[int]:
-    """A command takes one span of time, which must hold no excluded day, broken input or other version."""
-    records, last = trouble.records, steps[-1]
-    odd = (step for step, each in records.items() if step < last and (each.window.excluded or each.broken))
-    after = max([trouble.onset, *odd])
-    back = max((end for _, end in trouble.absences if end < records[last].window.at), default=BEGINNING)
-    return [step for step in steps if step > after and records[step].window.at > back] or [last]
 
 
 def _is_flattered(

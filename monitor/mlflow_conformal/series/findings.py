@@ -56,8 +56,7 @@ def diagnose(
     def summary_of(step: int) -> WindowSummary:
         return update.summaries.get(step) or past.summary(step)
 
-    given = {step: measured.arrivals[slot].whole for slot, step in placed.steps.items()}
-    findings = _investigate(update, summary_of, samples, given, policy, diagnoser)
+    findings = _investigate(update, summary_of, samples, policy, diagnoser)
     state = replace(update.state, findings=findings)
     alerts = explained(state, update.records, summary_of, policy)
     return replace(update, state=replace(state, alert_records=alerts))
@@ -85,12 +84,10 @@ def _investigate(
     update: Update,
     summary_of: Callable[[int], WindowSummary],
     samples: Mapping[int, Sample],
-    given: Mapping[int, WindowSummary],
     policy: WindowPolicy,
     diagnoser: Diagnoser,
 ) -> Findings:
-    """``given`` holds the rows of each step in this job's input."""
-    records, alerts, absences = update.records, update.state.alert_records, update.state.absences
+    records, alerts = update.records, update.state.alert_records
 
     def sample_of(steps: list[int]) -> Sample | None:
         found = [samples[step] for step in steps if step in samples]
@@ -111,7 +108,7 @@ def _investigate(
     sampled = _enough_for_drift(latest, samples)
     drift = diagnoser.drift(sample_of(sampled)) if diagnoser.measure_drift else None
     drift_period = dates([records[step].window for step in sampled], policy) if drift else None
-    trouble = Trouble(firing, judged, records, summary_of, given, samples, absences)
+    trouble = Trouble(firing, judged, records, summary_of, samples)
     advice = advice_on(trouble, broken, drift, policy, diagnoser) if firing else None
     return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift, drift_period)
 

@@ -159,13 +159,10 @@ class AlertRecord(Stored, of=state.AlertRecord):
     raised_at: datetime | None
 
 
-class Advice(Stored, of=advice.Advice):
+class Advice(Stored, of=advice.Advice, dropped=("command", "gate_command", "note")):
     cause: Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
     sentence: str
     evidence: tuple[str, ...]
-    command: str | None
-    gate_command: str | None = field(version=2)
-    note: str | None = field(version=2)
 
 
 class Slice(Stored, of=slices.Slice):

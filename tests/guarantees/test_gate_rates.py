@@ -9,10 +9,12 @@ import os
 from functools import cache
 
 import numpy as np
+import pandas as pd
 import pytest
-from scipy.stats import binom
+from scipy.stats import binom, norm
 
 from mlflow_conformal import calibrate
+from tests.stats.test_swings import daily_counts
 from tests.support.candidates import BOTH, ONE, conformal, draw, examine, fit
 
 TRIALS = int(os.environ.get("CONFORMAL_GATE_TRIALS", "40"))
@@ -94,3 +96,42 @@ def test_a_sound_candidate_passes(trial, task, least):
 @pytest.mark.parametrize("trial", [five_points_short, worse_successor])
 def test_an_unsound_candidate_does_not(trial, task):
     assert passes(trial, task) <= TRIALS // 100
+
+
+def dated(rate, shock, days, seed):
+    """Return 500 rows a day, whose ``y`` is within 1 of zero at this ``rate`` in the long run."""
+    covered = np.arange(500) < daily_counts(rate, shock, days, 1, seed).T
+    rows, rng = draw("regression", covered.size, [seed, days]), np.random.default_rng(seed)
+    levels = np.where(covered, rng.uniform(0, 0.9, covered.shape), rng.uniform(0.9, 1, covered.shape)).ravel()
+    errors = norm.ppf((1 + levels) / 2) / norm.ppf(0.95)
+    times = pd.date_range("2025-03-01", periods=days).repeat(500)
+    return rows.assign(y=errors * rng.choice([-1, 1], len(errors)), ts=times)
+
+
+@cache
+def calibrated_on_days(shock, seed):
+    """Calibration sees 2,000 rows of 30 days, and so learns a little of how they swing."""
+    held, base = dated(0.9, shock, 30, seed).sample(2000, random_state=0), fit("regression")
+    return calibrate(base, held[[*BOTH, "ts"]], base.predict(held[list(BOTH)]) + held.y, time="ts")
+
+
+def on_days(rate, shock, days, seed):
+    """Return whether a candidate that truly covers ``rate`` passes, and whether its interval holds that."""
+    model, rows = calibrated_on_days(shock, seed % 40), dated(rate, shock, days, 1000 + seed)
+    rows["y"] = model.base.predict(rows[list(BOTH)]) + rows.y * model.spec.threshold()
+    ruling, checks = examine(rows, model, time="ts")
+    return ruling == "pass", checks["coverage"].low <= rate <= checks["coverage"].high
+
+
+@pytest.mark.parametrize("days", [7, 14, 30])
+@pytest.mark.parametrize("shock", [0.0, 0.6])
+def test_on_dated_rows_a_short_candidate_seldom_passes_however_the_days_swing(shock, days):
+    short, sound = (np.array([on_days(rate, shock, days, n) for n in range(TRIALS)]) for rate in (0.85, 0.9))
+    held = short[:, 1].sum() + sound[:, 1].sum()
+    print(
+        f"\n{shock=} {days=}: passes at 85% {short[:, 0].mean():.1%}, at 90% {sound[:, 0].mean():.1%}; "
+        f"the interval holds {held / (2 * TRIALS):.1%}"
+    )
+    assert short[:, 0].sum() <= binom.ppf(0.95, TRIALS, 0.05)
+    assert held >= binom.ppf(0.01, 2 * TRIALS, 0.88)
+    assert sound[:, 0].sum() >= binom.ppf(0.05, TRIALS, 0.1 if shock else 0.9)

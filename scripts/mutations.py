@@ -73,7 +73,7 @@ MUTATIONS = [
     ),
     Mutation(
         "the time in a label's key",
-        "ledger/keys.py",
+        "ledger/kept_labels.py",
         "if key.time is None:",
         "if True:",
         "tests/ledger/test_pieces.py",

@@ -14,7 +14,7 @@ import pytest
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder, merging
 from mlflow_conformal.ledger.folder import Ledger
-from mlflow_conformal.ledger.keys import keys_of
+from mlflow_conformal.ledger.kept_labels import keys_of
 from mlflow_conformal.series.read_plan import plan_read
 from tests.support.in_memory import REF, Monitor
 from tests.support.monitored import day, rows

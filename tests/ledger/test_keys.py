@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlflow_conformal.columns.ids import id_texts
-from mlflow_conformal.ledger.keys import keys_of
+from mlflow_conformal.ledger.kept_labels import keys_of
 
 
 def keys(ids):

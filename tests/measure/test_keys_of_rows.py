@@ -154,9 +154,9 @@ def test_customers_scored_daily_keep_each_days_label_in_a_ledger(tmp_path):
     assert [job(number, ["store", "ts"]) for number in range(2, 7)][-1] == truly(table)
 
 
-@pytest.mark.parametrize("jobs", [1, 6])
-def test_different_rows_with_one_id_and_date_are_refused_by_a_ledger(tmp_path, jobs):
-    table = rows(1, each=300).assign(store=np.arange(300) % 50, ts=day(0))
+@pytest.mark.parametrize(("jobs", "time"), [(1, day(0)), (6, day(0)), (6, day(0.123))])
+def test_different_rows_with_one_id_and_date_are_refused_by_a_ledger(tmp_path, jobs, time):
+    table = rows(1, each=300).assign(store=np.arange(300) % 50, ts=time)
     options = {"time": "ts", "ledger": str(tmp_path), "as_of": day(0.5)}
     with pytest.raises(InputError, match=f"different rows of 2025-03-03.*{MORE_COLUMNS}"):
         [Monitor()(table.iloc[part], id="store", **options) for part in np.split(np.arange(300), jobs)]

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -19,8 +20,8 @@ from mlflow_conformal.stats.outcomes import Groups
 
 _WORDS = pa.array(sorted(spellings.MISSING | {"true", "false"}))
 _BETWEEN_COLUMNS = "\x1f"
-_UUID = r"^\{?([[:xdigit:]]{8})" + r"-?([[:xdigit:]]{4})" * 3 + r"-?([[:xdigit:]]{12})\}?$"
-_USUAL_UUID, _UUID_DIGITS = r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", 32
+_UUID = r"^\{?[[:xdigit:]]{8}(-?[[:xdigit:]]{4}){3}-?[[:xdigit:]]{12}\}?$"
+_UUID_EDGES = (0, 8, 12, 16, 20, 32)
 _ISO_TIME = r"^(\d{4}-\d\d-\d\d)(?:[T ]00:00:00|[T ](\d\d:\d\d:\d\d))(?:\.0+)?(?:Z|\+00:00)?$"
 _FLOAT_IN_TEXT = r"^-?(\d(\.\d+)?[eE]\+\d\d|(9\d{15}|[1-9]\d{16,})\.0)$"
 
@@ -83,6 +84,8 @@ def respelled(ids: pd.Series) -> pa.Array:
     >>> respelled(pd.Series([b"7", "2025-06-01T00:00:00Z", "ABCDEF12" + "-0000" * 4 + "0" * 8])).to_pylist()
     ['7', '2025-06-01', 'abcdef12-0000-0000-0000-000000000000']
     """
+    if ids.dtype.kind in "iu":
+        return id_texts(ids)
     if ids.dtype.kind == "M":
         codes, times = pd.factorize(ids.dt.tz_convert(None) if ids.dt.tz else ids)
         texts = pa.array(times.as_unit("us")).cast(pa.string()).take(pa.array(codes, mask=codes < 0))
@@ -95,12 +98,10 @@ def respelled(ids: pd.Series) -> pa.Array:
     if holds(texts, b"'"):
         # pandas writes bytes to a text file as Python prints them.
         texts = pc.replace_substring_regex(texts, r"^b'([^'\\]+)'$", r"\1")
-    if (pc.max(pc.binary_length(texts)).as_py() or 0) >= _UUID_DIGITS:
-        odd = pc.and_not(
-            pc.match_substring_regex(texts, _UUID), pc.match_substring_regex(texts, _USUAL_UUID)
-        ).fill_null(False)
-        usual = pc.replace_substring_regex(pc.ascii_lower(texts.filter(odd)), _UUID, r"\1-\2-\3-\4-\5")
-        texts = pc.replace_with_mask(texts, odd, usual)
+    if (is_uuid := pc.match_substring_regex(texts, _UUID)).true_count:
+        digits = pc.replace_substring(pc.ascii_trim(pc.ascii_lower(texts), "{}"), "-", "")
+        groups = (pc.utf8_slice_codeunits(digits, *span) for span in pairwise(_UUID_EDGES))
+        texts = pc.if_else(is_uuid, pc.binary_join_element_wise(*groups, "-"), texts)
     return texts
 
 

@@ -9,8 +9,17 @@ import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from mlflow_conformal.columns import categories
-from mlflow_conformal.columns.cells import BadValueError, Kind, from_series, plain, to_booleans
-from mlflow_conformal.columns.numbers import DecimalMark, exact_integers, is_long, to_numbers
+from mlflow_conformal.columns.cells import (
+    BadValueError,
+    DecimalMark,
+    Kind,
+    exact_integers,
+    from_series,
+    is_long,
+    plain,
+    to_booleans,
+    to_numbers,
+)
 from mlflow_conformal.columns.times import DateOrder, as_instants, as_written, read_times
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.arrays import Bools, Floats

@@ -6,8 +6,7 @@ from typing import Any
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.ledger.folder import KEY_FILE, Ledger
-from mlflow_conformal.ledger.listing import Listing
+from mlflow_conformal.ledger.folder import KEY_FILE, Ledger, Listing
 from mlflow_conformal.model import model_schema
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import PredictionSource

@@ -11,10 +11,16 @@ import pyarrow as pa
 
 from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.ledger.folder import KeyRange, Ledger
-from mlflow_conformal.ledger.kept_labels import as_kept, counting, file_under, read_labels, with_two_labels
-from mlflow_conformal.ledger.keys import RowKeys, keys_of
-from mlflow_conformal.ledger.listing import File, Listing
+from mlflow_conformal.ledger.folder import File, KeyRange, Ledger, Listing
+from mlflow_conformal.ledger.kept_labels import (
+    RowKeys,
+    as_kept,
+    counting,
+    file_under,
+    keys_of,
+    read_labels,
+    with_two_labels,
+)
 from mlflow_conformal.measure.label_join import MORE_COLUMNS, SharedKeyError
 from mlflow_conformal.measure.reducer import Predicted, WindowReducer, by_number
 from mlflow_conformal.measure.summarising import with_times
@@ -99,8 +105,10 @@ class Keeper:
             suspects = held.to_numpy()[places] != table[ROW_HASH].to_numpy()
             if ((places >= 0) & (suspects | (WEIGHT in table.column_names))).any():
                 changed = _differ(table, rows, _each_once(self.ledger.read_all(files)))
-            # Under a precise time it is the same row, given again. Under a bare date it may well be another.
-            if changed.any() and not (rows.clock[changed] % _QUARTER_HOUR).any():
+            # Under a time of its own it is the same row, given again. Under a date or a batch's time, it
+            # may well be another.
+            is_batch = len(table) > 1 and not np.ptp(rows.clock)
+            if changed.any() and (is_batch or not (rows.clock[changed] % _QUARTER_HOUR).any()):
                 raise shared_by_rows(self.key, rows.clock[changed][0])
             table = table.filter(places < 0)
         if len(table):

@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from mlflow_conformal.columns.ids import Key
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.ledger.description import declared_key, describe
-from mlflow_conformal.ledger.folder import FORGET, INBOX, KeyRange, Ledger
+from mlflow_conformal.ledger.folder import FORGET, INBOX, KeyRange, Ledger, Listing
 from mlflow_conformal.ledger.kept_labels import NONE_WAITS, Filing, receive
 from mlflow_conformal.ledger.kept_rows import DayReducer, Keeper, Kept, clashes, shared_by_rows
-from mlflow_conformal.ledger.listing import Listing
 from mlflow_conformal.ledger.merging import count_origins, merge, plan_merges
 from mlflow_conformal.measure.chunks import Stages, T, add_up, reduce_chunks
 from mlflow_conformal.measure.job_input import JobInput

@@ -11,8 +11,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from mlflow_conformal.ledger import folder
-from mlflow_conformal.ledger.folder import Ledger
-from mlflow_conformal.ledger.listing import File
+from mlflow_conformal.ledger.folder import File, Ledger
 
 # The names of the files, as jobs first wrote them, whose rows each file holds.
 Origins: TypeAlias = Mapping[File, frozenset[str]]

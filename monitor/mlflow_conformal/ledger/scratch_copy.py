@@ -4,8 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mlflow_conformal import limits
-from mlflow_conformal.ledger.folder import KEY_FILE, Ledger
-from mlflow_conformal.ledger.listing import File
+from mlflow_conformal.ledger.folder import KEY_FILE, File, Ledger
 from mlflow_conformal.sources.locations import open_root
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.ids import version_numbers
+from mlflow_conformal.columns.values import RowsError, TableError
 from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.diagnosis.sample import Sample
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.summarising import arrival, served, with_times
-from mlflow_conformal.measure.unpredictable import predict_sound_rows
 from mlflow_conformal.model.adaptation import in_force
 from mlflow_conformal.model.predictions import Predictions, PredictionSource
 from mlflow_conformal.model.rows import NO_TICK, RowLayout, Rows, as_tick, as_time
@@ -26,6 +27,9 @@ NO_SLOT = -1
 HELD_BYTES = 256 * 2**20
 _ROWS_TO_CHECK_A_LOG = 2_000
 _ROWS_TO_CHECK_INPUTS = 500
+# Past this many calls for one chunk, the fault is in the input as a whole, and the job is refused.
+_MOST_TRIALS = 400
+_WITNESSES = 3
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class WindowReducer:
             chunk = chunk[np.isin(self._slots_in(chunk), list(self.only))]
         if not len(chunk):
             return Predicted(chunk, None, left_out)
-        sound, said, cause = predict_sound_rows(self.source, chunk)
+        sound, said, cause = _predict_sound_rows(self.source, chunk)
         if not sound.all():
             unpredictable = Counter(self._slots_in(chunk[~sound]).tolist())
             chunk, left_out = chunk[sound], replace(left_out, unpredictable=unpredictable, cause=cause)
@@ -221,3 +225,57 @@ def by_number(slots: Ints) -> Iterator[tuple[int, Ints | slice]]:
         # Ascending rows without a gap can be taken without a copy.
         first, last = int(rows[0]), int(rows[-1])
         yield int(slots[first]), slice(first, last + 1) if last - first + 1 == len(rows) else rows
+
+
+def _predict_sound_rows(
+    source: PredictionSource, chunk: pd.DataFrame
+) -> tuple[Bools, Predictions | None, str]:
+    """Return which rows can be predicted, their predictions if any, and why the first other row cannot."""
+    sound = np.ones(len(chunk), bool)
+    try:
+        return sound, source.predict(chunk), ""
+    except TableError:
+        raise
+    except InputError as error:
+        refusal = error
+    trials, causes = iter(range(_MOST_TRIALS)), {}
+
+    def fault(rows: Ints) -> InputError | None:
+        if next(trials, None) is None:
+            raise refusal
+        try:
+            source.predict(chunk.iloc[rows])
+        except InputError as error:
+            causes[int(rows[0]), len(rows)] = str(error)
+            return error
+        return None
+
+    parts = list(_alike(source, chunk))
+    while parts:
+        rows, is_odd = parts.pop()
+        if not len(rows) or (found := fault(rows)) is None:
+            continue
+        if isinstance(found, RowsError) and found.bad.shape == rows.shape:
+            sound[rows[found.bad]] = False
+            causes[int(rows[found.bad][0]), 1] = str(found)
+            parts.append((rows[~found.bad], is_odd))
+            continue
+        witnesses = np.unique(np.linspace(0, len(rows) - 1, _WITNESSES).astype(int))
+        if len(rows) == 1 or (is_odd and all(fault(rows[[each]]) for each in witnesses)):
+            sound[rows] = False
+        else:
+            parts += [(half, is_odd) for half in np.array_split(rows, 2)]
+    # A fault that no single row shows is raised again here.
+    predictions = source.predict(chunk[sound]) if sound.any() else None
+    return sound, predictions, causes[min(each for each in causes if each[1] == 1)]
+
+
+def _alike(source: PredictionSource, chunk: pd.DataFrame) -> Iterator[tuple[Ints, bool]]:
+    """Yield the rows in groups that are odd in the same way, if at all, since those mostly fail together."""
+    inputs = chunk[list(source.inputs)]
+    marks = [inputs.isna().to_numpy(), np.isinf(inputs.select_dtypes("float").to_numpy(float, na_value=0))]
+    if source.has_features and source.calibration:
+        marks.append(source.calibration.schema.restore(chunk)[1][:, None])
+    patterns, groups = np.unique(np.packbits(np.hstack(marks), axis=1), axis=0, return_inverse=True)
+    for group, rows in pd.Series(groups.ravel()).groupby(groups.ravel()).indices.items():
+        yield rows, bool(patterns[group].any())

@@ -17,7 +17,6 @@ from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.values import Notation, convert
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions
-from mlflow_conformal.sources.delimited import DelimitedFile
 from mlflow_conformal.sources.json_files import JsonFile
 from mlflow_conformal.sources.locations import (
     JSON_SUFFIXES,
@@ -27,8 +26,8 @@ from mlflow_conformal.sources.locations import (
     data_suffix,
 )
 from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows, early_spans
+from mlflow_conformal.sources.spreadsheets import DelimitedFile, Sheet, is_workbook
 from mlflow_conformal.sources.streams import ZIP, TextFile
-from mlflow_conformal.sources.workbooks import Sheet, is_workbook
 
 _BUFFER_BYTES = 2**20
 

@@ -11,20 +11,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from mlflow_conformal.columns.cells import (
+    MARKS,
     Kind,
+    cast_numbers,
+    evident_mark,
     holds,
     is_numeric,
     is_text,
     is_time,
     mask,
+    number_readings,
     plain,
     read_booleans,
+    read_numbers,
     refuse,
     tidy,
 )
-from mlflow_conformal.columns.dates import date_readings
-from mlflow_conformal.columns.numbers import MARKS, cast_numbers, evident_mark, number_readings, read_numbers
-from mlflow_conformal.columns.times import cast_times
+from mlflow_conformal.columns.times import cast_times, date_readings
 from mlflow_conformal.sources.parts import RawRows
 from mlflow_conformal.spellings import DATE_ORDERS
 

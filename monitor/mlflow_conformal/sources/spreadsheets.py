@@ -1,25 +1,32 @@
-"""CSV and TSV files, and where the table starts and ends in such a file or a sheet."""
+"""CSV and TSV files and the sheets of Excel workbooks, and where the table starts and ends in them."""
 
+import contextlib
 import csv
 import io
 import itertools
 import re
+import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv as arrow_csv
 
+from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind, single
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.sources.parts import RawRows, Since
+from mlflow_conformal.sources.locations import Location
+from mlflow_conformal.sources.parts import RawRows, Since, written_cells
 from mlflow_conformal.sources.streams import CutOffError, TextFile, last_line_end
+from mlflow_conformal.spellings import as_known, suggestion
 
-TOTAL = re.compile(r"\b(?:(?:grand )?totals?|sum|summe|gesamt)\b:? *", re.IGNORECASE)
+_TOTAL = re.compile(r"\b(?:(?:grand )?totals?|sum|summe|gesamt)\b:? *", re.IGNORECASE)
 
 # On equal evidence the earlier one wins, since a comma is the likeliest to be part of a value.
 _DELIMITERS = "\t;|,"
@@ -27,6 +34,10 @@ _SAMPLE_ROWS = 200
 _EXCEL_HINT = re.compile(rb'"?sep=(.)"?\s*')
 _NUMBER = re.compile(r"[-+]?[\d.,]+")
 _BLANK = r"^[\s\x1a]*$"
+Cells = Sequence[Any]
+
+_REMEDY = "Save the table as CSV or Parquet."
+_STRICT = b"purl.oclc.org/ooxml/officeDocument/relationships/officeDocument"
 
 
 class DelimitedFile:
@@ -41,9 +52,9 @@ class DelimitedFile:
         self._file = file
         head = file.head()
         self._layout = _find_layout(head, file.name, delimiter)
-        self.header = Header(file.name, column_names(self._layout.names))
+        self.header = Header(file.name, _column_names(self._layout.names))
         self.semicolons = self._layout.delimiter == ";"
-        self._total_is_a_value = len(TOTAL.findall(head[self._layout.skip :].decode("latin-1"))) > 1
+        self._total_is_a_value = len(_TOTAL.findall(head[self._layout.skip :].decode("latin-1"))) > 1
         # A quote opens a quoted cell only at the cell's start; elsewhere it is a character, as in 5".
         before = re.escape(self._layout.delimiter.encode()) + (b" " if self._layout.padded else b"")
         self._closed_quotes = re.compile(rb'(?:[^"]++|(?<=[^%b\r\n])"|"(?:[^"]++|"")*+")*+' % before)
@@ -66,7 +77,7 @@ class DelimitedFile:
         if not self._total_is_a_value:
             tail = tail.rstrip(b" \r\n" + self._layout.delimiter.encode())
             last = tail[self._row_end(tail) :].decode("latin-1").replace('"', "")
-            refuse_totals(last.split(self._layout.delimiter), self.name, seen)
+            _refuse_totals(last.split(self._layout.delimiter), self.name, seen)
 
     def _row_end(self, data: bytes) -> int:
         end = last_line_end(data)
@@ -225,19 +236,14 @@ def _find_layout(head: bytes, name: str, delimiter: str | None) -> _Layout:
     return _Layout(delimiter, stripped, len(rows[start].cells), skip, padded)
 
 
-def header_place(rows: Iterable[list[str]]) -> int:
-    """Return which of a sheet's rows names the columns. None of them is empty."""
-    return _header_row([_Row(cells, 0) for cells in itertools.islice(rows, _SAMPLE_ROWS)])
-
-
-def column_names(cells: Iterable[str]) -> list[str]:
+def _column_names(cells: Iterable[str]) -> list[str]:
     """Call a column without a name what pandas calls it."""
     return [cell or f"Unnamed: {place}" for place, cell in enumerate(cells)]
 
 
-def refuse_totals(last: Sequence[str], name: str, row: int) -> None:
+def _refuse_totals(last: Sequence[str], name: str, row: int) -> None:
     first, *rest = list(itertools.dropwhile(lambda cell: not cell, last)) or [""]
-    if rest and not any(re.search("[A-Za-z]", cell) for cell in rest) and TOTAL.fullmatch(first):
+    if rest and not any(re.search("[A-Za-z]", cell) for cell in rest) and _TOTAL.fullmatch(first):
         raise InputError(f"{name}, row {row}: the last row holds totals rather than a case. Remove it.")
 
 
@@ -293,3 +299,95 @@ def _fit(rows: list[_Row]) -> tuple[bool, int, bool]:
     alike = sum(len(row.cells) == width for row in rows[start + 1 :])
     whole_cells = not any('"' in cell for cell in header.cells)
     return len(header.cells) > 1 and not is_data, alike + (len(header.cells) == width), whole_cells
+
+
+def is_workbook(file: Location) -> bool:
+    with file.opened() as stream, contextlib.suppress(zipfile.BadZipFile):
+        return "xl/workbook.xml" in zipfile.ZipFile(stream).namelist()
+    return False
+
+
+class Sheet:
+    """The sheet with this title, or else the first visible one that is not empty. It is held in memory."""
+
+    def __init__(self, file: Location, title: str | None, notes: dict[str, str]) -> None:
+        self.name = file.name
+        with file.opened() as stream, _faults(file.name):
+            rows = self._read(stream, title, notes)
+        width = max(map(len, rows))
+        limits.enforce(width * len(rows), limits.SHEET_CELLS, "cells in a sheet", _REMEDY)
+        rows = [[*row, *[None] * (width - len(row))] for row in rows]
+        start = _header_row([_Row(_texts(row), 0) for row in rows[:_SAMPLE_ROWS]])
+        self.header = Header(self.name, _column_names(_texts(rows[start])))
+        self._rows = rows[start + 1 :]
+        if sum(bool(_TOTAL.fullmatch(next(filter(None, _texts(row))))) for row in self._rows) == 1:
+            _refuse_totals(_texts(self._rows[-1]), self.name, len(self._rows))
+
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+        places = zip(columns, self.header.places(columns), strict=True)
+        cells = {name: [row[place] for row in self._rows] for name, place in places}
+        arrays = {name: written_cells(cells[name], kind) for name, kind in columns.items()}
+        rounded = frozenset(name for name in columns if _is_rounded(cells[name]))
+        yield RawRows(len(self._rows), arrays, from_text=True, rounded=rounded)
+
+    def _read(self, stream: Any, title: str | None, notes: dict[str, str]) -> list[Cells]:
+        import openpyxl
+
+        archive = zipfile.ZipFile(stream)
+        size = sum(member.file_size for member in archive.infolist())
+        limits.enforce(size, limits.WHOLE_FILE_BYTES, "bytes in an unzipped workbook", _REMEDY)
+        if _STRICT in archive.read("_rels/.rels"):
+            raise InputError(
+                f"{self.name} is a Strict Open XML workbook, which is not read. Save it as 'Excel Workbook'."
+            )
+        book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+        sheets = {sheet.title: sheet for sheet in book.worksheets if title or sheet.sheet_state == "visible"}
+        if title and (title := as_known(title, sheets)) not in sheets:
+            raise InputError(f"{self.name} has no sheet {title!r}. {suggestion(title, sheets)}")
+        filled = [each for each in ([title] if title else sheets) if any(_filled_rows(sheets[each]))]
+        if not filled:
+            raise InputError(f"{self.name} is empty: it has neither rows nor a header. Write it again.")
+        if filled[1:]:
+            notes.setdefault(
+                "sheet",
+                f"Of {self.name}, only the sheet {filled[0]!r} was read, and not "
+                f"{', '.join(map(repr, filled[1:]))}. To read another, name it with --table.",
+            )
+            self.name += f" (sheet {filled[0]!r})"
+        return list(_filled_rows(sheets[filled[0]]))
+
+
+def _filled_rows(sheet: Any) -> Iterator[Cells]:
+    # Some programs state a wrong size, to which the rows would be cut.
+    sheet.reset_dimensions()
+    cells = 0
+    for row in sheet.iter_rows(values_only=True):
+        cells += len(row) or 1
+        limits.enforce(cells, limits.SHEET_CELLS, "cells in a sheet", _REMEDY)
+        if any(cell is not None and str(cell).strip() for cell in row):
+            yield row
+
+
+def _is_rounded(cells: Cells) -> bool:
+    """Excel keeps 15 digits of a number, so longer ones come back as floats, or all end in zero."""
+    long = [cell for cell in cells if isinstance(cell, int | float) and abs(cell) >= 10**15]
+    return float in map(type, long) or (bool(long) and not any(cell % 10 for cell in long))
+
+
+def _texts(row: Cells) -> list[str]:
+    return ["" if cell is None else str(cell).strip() for cell in row]
+
+
+@contextlib.contextmanager
+def _faults(name: str) -> Iterator[None]:
+    try:
+        # openpyxl warns of each style and extension that it does not know.
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (InputError, OSError):
+        raise
+    # It passes on whatever the parsers of zip and XML raise.
+    except Exception:
+        raise InputError(
+            f"{name} is not a whole .xlsx workbook: it is cut off, damaged or has a password. {_REMEDY}"
+        ) from None

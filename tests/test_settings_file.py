@@ -44,7 +44,7 @@ FAULTS = {
     "monitors: [{modle: a}]": "Did you mean 'model'? monitors[0].model is required",
     "zzz: 1": "zzz is not a known key. Choose from 'defaults', 'monitors'.",
     "monitors: [{tolerance: much}]": "monitors[0].tolerance must be a number, at least 0 and at most 0.5",
-    "monitors: [{model: a, data: b, window: 1d}]": "monitors[0]: window 1d needs a time column",
+    "monitors: [{model: a, data: b, labels: c}]": "monitors[0]: labels needs the column",
     "monitors: [{model: a, data: b, labels: [c], id: d}]": "labels must be one path or URL",
     "monitors: [{model: a, data: b, min_labels: }]": "a whole number, at least 1, got nothing",
     "monitors: [a]": "monitors[0] must be keys with values, got 'a'",

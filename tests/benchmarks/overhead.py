@@ -1,15 +1,23 @@
 """What a conformal layer adds to the base model's own time. Each side has the same model and rows."""
 
 import copy
+import os
 import time
 from functools import partial
+from itertools import product
+from unittest import mock
 
 import mlflow
+import numpy as np
 import pandas as pd
+import xgboost
 from mapie.classification import SplitConformalClassifier
 from mapie.regression import SplitConformalRegressor
 from mlflow.models import infer_signature
 from mlflow.pyfunc.scoring_server import invocations
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OrdinalEncoder
 
 import mlflow_conformal as mc
 from tests.benchmarks.measuring import medians, time_ratio, timed
@@ -96,4 +104,62 @@ def served(workload):
         )
 
 
-ROWS = {"added": added, "served": served}
+def _table(rows, seed, kind):
+    """Return 30 columns of numbers, of which five may give way to categories or to text."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(rng.standard_normal((rows, 30))).add_prefix("x")
+    y = X.iloc[:, :8].sum(axis=1) + rng.standard_normal(rows)
+    if kind != "numbers":
+        for name in X.columns[-5:]:
+            X[name] = pd.Categorical.from_codes(rng.integers(0, 20, rows), [f"v{n}" for n in range(20)])
+    return X.astype(dict.fromkeys(X.columns[-5:], str)) if kind == "text" else X, y
+
+
+def _pyfuncs(folder, task, kind):
+    """Return the plain model's pyfunc, ours, and ours with a log."""
+    (X, y), (held, labels) = _table(5_000, 0, kind), _table(5_000, 1, kind)
+    y, labels = ((each > 0).astype(int) if task == "binary" else each for each in (y, labels))
+    base = (xgboost.XGBClassifier if task == "binary" else xgboost.XGBRegressor)(enable_categorical=True)
+    if kind == "text":
+        encoder = make_column_transformer((OrdinalEncoder(), list(X.columns[-5:])), remainder="passthrough")
+        base = make_pipeline(encoder, base)
+    # MLflow's types refuse categories, so that plain model has no signature.
+    plain = {"signature": None if kind == "categories" else infer_signature(X), "pip_requirements": []}
+    if kind == "text":
+        mlflow.sklearn.save_model(
+            base.fit(X, y), folder / "plain", serialization_format="cloudpickle", **plain
+        )
+    else:
+        mlflow.xgboost.save_model(base.fit(X, y), folder / "plain", **plain)
+    mc.save_model(mc.calibrate(base, held, labels), folder / "ours")
+    loaded = [mlflow.pyfunc.load_model(folder / name) for name in ("plain", "ours")]
+    with mock.patch.dict(os.environ, MLFLOW_CONFORMAL_LOG=str(folder / "log")):
+        return *loaded, mlflow.pyfunc.load_model(folder / "ours")
+
+
+def _processor_time(model, rows, calls):
+    """Return the time of one call, with its share of the writing of any log."""
+    flush, start = getattr(model.get_raw_model(), "flush", None), time.process_time()
+    for _ in range(calls):
+        model.predict(rows)
+    if flush:
+        flush()
+    return (time.process_time() - start) / calls
+
+
+def pyfunc(workload):
+    """`predict` of a pyfunc, on XGBoost with 30 columns, in processor time. That of a log includes the thread
+    that writes it, after every 100 single rows or 3 batches. The plain model has an inferred signature, but
+    none with categories, which MLflow's types refuse. Text goes through an encoder. Median of 7.
+    """
+    for kind, (task, what) in product(("numbers", "categories", "text"), _ANSWERS.items()):
+        models = _pyfuncs(workload.folder / f"pyfunc-{kind}-{task}", task, kind)
+        for rows, calls in ((1, workload.sized(100)), (workload.sized(10_000), 3)):
+            new = _table(rows, 2, kind)[0]
+            plain, ours, logging = medians([partial(_processor_time, x, new, calls) for x in models], 7)
+            work = f"Pyfunc on {kind}: {what}, {rows:,} row{'s' * (rows > 1)}"
+            yield time_ratio(work, ours, "the plain model", plain)
+            yield time_ratio(f"{work}, with a log", logging, "without", ours)
+
+
+ROWS = {"added": added, "served": served, "pyfunc": pyfunc}

@@ -1,6 +1,7 @@
 """The copy of this package that a logged model carries: small, and enough to serve it."""
 
 import ast
+import os
 import pickle
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
-from mlflow_conformal.flavor.environment import serving_files
+from mlflow_conformal.flavor.bundle import serving_code
 from mlflow_conformal.training.boosting import fit_regressor
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
@@ -34,6 +35,16 @@ for folder in folders:
 """
 
 
+def records(frame):
+    return frame.assign(set=frame.get("set", pd.Series([[]] * len(frame))).map(list)).to_dict("records")
+
+
+def test_the_copy_defines_every_name_that_it_uses(tmp_path):
+    mc.save_model(mc.calibrate(boosted("late"), X, HELD.late), tmp_path)
+    check = [sys.executable, "-m", "ruff", "check", "--isolated", "--no-cache", "--select", "F821,F822"]
+    assert subprocess.run([*check, tmp_path / "code"]).returncode == 0
+
+
 def test_the_copy_is_at_most_half_of_what_it_once_was(tmp_path):
     mc.save_model(mc.calibrate(boosted("late"), X, HELD.late), tmp_path)
     lines = {path: len(path.read_text().splitlines()) for path in (tmp_path / "code").rglob("*.py")}
@@ -44,8 +55,8 @@ def test_only_these_functions_need_code_that_is_left_behind():
     """None of them may be one that a served model runs. Move such an import to the top of its module."""
     late = {
         f"{path.stem}.{function.name}"
-        for path in serving_files()
-        for function in ast.walk(ast.parse(path.read_text()))
+        for path, text in serving_code().items()
+        for function in ast.walk(ast.parse(text))
         if isinstance(function, ast.FunctionDef)
         for node in ast.walk(function)
         if isinstance(node, ast.ImportFrom) and node.module.startswith("mlflow_conformal")
@@ -55,6 +66,8 @@ def test_only_these_functions_need_code_that_is_left_behind():
         "calibration.rare_rows",
         "outputs.unpack",
         "recalibration_report.table",
+        # The copy has what this one imports.
+        "serving.with_log",
     }
 
 
@@ -85,6 +98,12 @@ def test_the_copy_alone_serves_every_kind_of_model(tmp_path):
         mc.save_model(conformal, folder)
         (folder / "rows").write_bytes(pickle.dumps(rows))
         expected[folder] = conformal.predict(rows, alpha=0.2)
-    subprocess.run([sys.executable, "-c", WITH_THE_COPY_ALONE, *expected], check=True)
+    logging = {**os.environ, "MLFLOW_CONFORMAL_LOG": str(tmp_path / "log")}
+    subprocess.run([sys.executable, "-c", WITH_THE_COPY_ALONE, *expected], check=True, env=logging)
     for folder, predictions in expected.items():
-        pd.testing.assert_frame_equal(pickle.loads((folder / "said").read_bytes()), predictions)
+        said = pickle.loads((folder / "said").read_bytes())
+        pd.testing.assert_frame_equal(said.drop(columns="prediction_id"), predictions)
+        logged = pd.read_parquet(
+            tmp_path / "log" / f"served_by={mlflow.models.Model.load(folder).model_uuid}"
+        )
+        assert records(logged[said.columns]) == records(said)

@@ -209,9 +209,8 @@ def test_bad_arguments_are_refused(conformal, saved, store, call, message):
 
 
 def test_an_infinite_bound_is_served_as_null():
-    unbounded = SimpleNamespace(
-        predict=lambda X, alpha: pd.DataFrame({"lower": [-np.inf, 0.0], "upper": [1.0, np.inf]})
-    )
+    bounds = {"lower": np.array([-np.inf, 0.0]), "upper": np.array([1.0, np.inf])}
+    unbounded = SimpleNamespace(_answer=lambda X, alpha: (bounds, pd.RangeIndex(2)), id=())
     answer = PyfuncAdapter(unbounded).predict(X).to_dict("list")
     assert json.dumps(answer, allow_nan=False) == '{"lower": [null, 0.0], "upper": [1.0, null]}'
 

@@ -54,6 +54,7 @@ class Monitor:
 
     def job(self, data, **keywords):
         options = parse_options(MonitorOptions, keywords)
+        options.require_time()
         table = open_data(data, options.reading)
         rows = preparing.job_input(REF, table, self.source, options, lambda text: None)
         job = preparing.job_on(REF.uri, REF, rows, options)

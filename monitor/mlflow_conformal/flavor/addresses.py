@@ -3,6 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import mlflow
 from mlflow.exceptions import MlflowException
@@ -57,3 +60,10 @@ def refusing_absent(uri: str) -> Iterator[None]:
         if not (is_absent(error) or "[Errno 2]" in error.message):
             raise
         raise InputError(f"No model was found at {uri!r}: {error.message}") from error
+
+
+def on_disk(uri: str) -> Path | None:
+    if (address := urlsplit(uri)).scheme == "file":
+        return Path(url2pathname(address.path)).absolute()
+    # One letter is a drive.
+    return Path(uri).absolute() if len(address.scheme) < 2 else None

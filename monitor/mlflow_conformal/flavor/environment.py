@@ -1,39 +1,29 @@
 """What a saved model needs in order to run where this package is not installed."""
 
-import ast
 import platform
 import re
 import shutil
 from collections.abc import Iterable, Sequence
-from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 
 import yaml
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import layout
+from mlflow_conformal.flavor.bundle import serving_code
 
 CONDA_FILE, PYTHON_FILE, REQUIREMENTS_FILE = "conda.yaml", "python_env.yaml", "requirements.txt"
 
-_PACKAGE = Path(__file__).parents[1]
-_SERVING = "mlflow_conformal.flavor.serving"
 _ALWAYS = ("mlflow", "numpy", "pandas", "pyarrow", "pydantic", "scikit-learn", "scipy", "threadpoolctl")
 _OUR_NAME = "mlflow-conformal"
 
 
 def bundle_code(folder: Path, code_paths: Sequence[str | Path]) -> None:
-    """Copy the code that a served model runs, and the user's own, into ``folder``.
-
-    MLflow puts the folder first on ``sys.path``. The copy has no ``__init__.py`` at its top, which makes it a
-    namespace package: Python takes one only when no installed package has its name.
-    """
-    for source in serving_files():
-        copy = folder / source.relative_to(_PACKAGE.parent)
+    """Copy the code that a served model runs, and the user's own, into a folder for ``sys.path``."""
+    for source, text in serving_code().items():
+        copy = folder / source
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, copy)
-    entry = folder.joinpath(*layout.LOADER.split("."), "__init__.py")
-    entry.write_text(f"from {_SERVING} import _load_pyfunc\n", "utf-8")
+        copy.write_text(text, "utf-8")
     for path in (Path(each).resolve() for each in code_paths):
         if not path.exists() or (folder / path.name).exists():
             raise InputError(f"code_paths must exist, each under a name of its own, got {str(path)!r}.")
@@ -41,25 +31,6 @@ def bundle_code(folder: Path, code_paths: Sequence[str | Path]) -> None:
             shutil.copytree(path, folder / path.name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(path, folder)
-
-
-@cache
-def serving_files() -> frozenset[Path]:
-    """Return the files that loading a model imports.
-
-    An import inside a function is not followed. It is how a module marks what no served model runs.
-    """
-    found: set[Path] = set()
-    waiting = [_SERVING]
-    while waiting:
-        package, *inside = waiting.pop().split(".")
-        file = _PACKAGE.joinpath(*inside).with_suffix(".py")
-        if package == _PACKAGE.name and file.is_file() and file not in found:
-            found.add(file)
-            for node in ast.parse(file.read_bytes()).body:
-                if isinstance(node, ast.ImportFrom):
-                    waiting += [str(node.module), *(f"{node.module}.{each.name}" for each in node.names)]
-    return frozenset(found)
 
 
 def pinned(libraries: Iterable[str]) -> list[str]:

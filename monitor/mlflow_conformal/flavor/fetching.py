@@ -11,14 +11,18 @@ from contextvars import ContextVar
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import mlflow.artifacts
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.addresses import REGISTERED, pin_version, refusing_absent, version_location
+from mlflow_conformal.flavor.addresses import (
+    REGISTERED,
+    on_disk,
+    pin_version,
+    refusing_absent,
+    version_location,
+)
 from mlflow_conformal.flavor.pyfunc_base import lasting_folder
 
 
@@ -61,7 +65,7 @@ class ModelFiles:
         self.uri, self._scratch = uri, scratch
 
     def get(self, part: str) -> Path:
-        if folder := _on_disk(self.uri):
+        if folder := on_disk(self.uri):
             return folder / part
         if not (local := self._scratch / part).exists():
             with _fetching(self.uri), tempfile.TemporaryDirectory(dir=self._scratch) as aside:
@@ -74,7 +78,7 @@ class ModelFiles:
         with _fetching(self.uri):
             # MLflow would take what follows an @ in a model's name for an alias.
             where = self._location if re.fullmatch("models:/.*@.*/.+", self.uri) else self.uri
-            return _on_disk(self.uri) or download(where, "", self._scratch)
+            return on_disk(self.uri) or download(where, "", self._scratch)
 
     @cached_property
     def _location(self) -> str:
@@ -84,13 +88,6 @@ class ModelFiles:
         if (version := pin_version(self.uri)) is None:
             return str(mlflow.MlflowClient().get_logged_model(self.uri.split("/")[1]).artifact_location)
         return version_location(version)
-
-
-def _on_disk(uri: str) -> Path | None:
-    if (address := urlsplit(uri)).scheme == "file":
-        return Path(url2pathname(address.path)).absolute()
-    # One letter is a drive.
-    return Path(uri).absolute() if len(address.scheme) < 2 else None
 
 
 def download(location: str, part: str, into: Path) -> Path:

@@ -18,7 +18,13 @@ from mlflow.models import Model
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, ValidationError
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.addresses import in_unity_catalog, pin_version, refusing_absent, version_location
+from mlflow_conformal.flavor.addresses import (
+    in_unity_catalog,
+    on_disk,
+    pin_version,
+    refusing_absent,
+    version_location,
+)
 from mlflow_conformal.flavor.layout import THRESHOLD_TAGS
 from mlflow_conformal.model.adaptation import Schedule, Threshold, in_force
 
@@ -137,7 +143,7 @@ class ThresholdFollower:
     uri: str | None = None
     tracking: str = field(default_factory=mlflow.get_tracking_uri, repr=False)
     registry: str = field(default_factory=mlflow.get_registry_uri, repr=False)
-    period: float = field(default_factory=lambda: _period(os.environ.get(_PERIOD_VARIABLE)))
+    period: float = field(default_factory=lambda: refresh_period())
     schedule: Schedule | None = None
     fault: Exception | None = None
     _version: tuple[str, str, int] | None = None
@@ -200,7 +206,9 @@ class ThresholdFollower:
 
     def _is_loaded(self, version: str) -> bool:
         with refusing_absent(version):
-            return bool(Model.load(version_location(version)).model_uuid == self.described.model_uuid)
+            # MLflow takes a file's URL for its path here.
+            where = on_disk(location := version_location(version)) or location
+            return bool(Model.load(where).model_uuid == self.described.model_uuid)
 
     def _only_version(self, client: MlflowClient) -> Any:
         """MLflow hands a pyfunc its files, and not the name that they were asked for by."""
@@ -241,7 +249,9 @@ def _follow(followed: "weakref.ref[ThresholdFollower]", period: float, answered:
         time.sleep(period)
 
 
-def _period(text: str | None) -> float:
+def refresh_period() -> float:
+    """Return the seconds between a served model's reads of its threshold, and between writes of its log."""
+    text = os.environ.get(_PERIOD_VARIABLE)
     try:
         if 0 < (seconds := float(text or _PERIOD)) < math.inf:
             return seconds

@@ -43,7 +43,7 @@ def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
         _require_code_allowed("The model brings code of its own")
         sys.path.insert(0, str(folder / layout.CODE))
     base, *pair = (_read_base(parts.get(name, {}), folder / name) for name in base_folders(flavor))
-    return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None)
+    return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None, id=tuple(flavor.get("id", ())))
 
 
 def _read_base(entry: Mapping[str, Any], folder: Path) -> Any:

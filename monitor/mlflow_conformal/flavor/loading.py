@@ -13,13 +13,18 @@ from mlflow_conformal.flavor.fetching import ModelFiles, describe, fetch_model, 
 from mlflow_conformal.flavor.following import ThresholdFollower
 from mlflow_conformal.flavor.formats import base_folders, read_folder
 from mlflow_conformal.flavor.layout import our_flavor
+from mlflow_conformal.flavor.serving import with_log
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 
 
 def load_model(
-    model_uri: str | os.PathLike[str], dst_path: str | os.PathLike[str] | None = None, *, adapt: bool = False
+    model_uri: str | os.PathLike[str],
+    dst_path: str | os.PathLike[str] | None = None,
+    *,
+    adapt: bool = False,
+    log: str | os.PathLike[str] | None = None,
 ) -> ConformalModel:
     """Load a conformal model.
 
@@ -31,11 +36,13 @@ def load_model(
         dst_path: An existing folder to download into; by default a temporary one.
         adapt: Predict with the threshold that ``monitor --adapt`` publishes for this version. It is read
             now, and again each minute in the background.
+        log: A folder or an object store's URL to which ``predict`` writes each answer, for ``monitor``,
+            ``gate`` and ``recalibrate`` to read. By default ``MLFLOW_CONFORMAL_LOG``, if that is set.
     """
     if not isinstance(adapt, bool):
         raise InputError(f"adapt must be True or False, got {adapt!r}.")
     if not adapt:
-        return _load(os.fspath(model_uri), dst_path)[0]
+        return with_log(*_load(os.fspath(model_uri), dst_path), log)
     with watchdog.waiting_for("MLflow's registry"):
         # An alias could move between fetching the model and fetching its threshold.
         version = pin_version(os.fspath(model_uri))
@@ -46,7 +53,7 @@ def load_model(
     if follower.schedule is None and follower.fault:
         follower.stop()
         raise follower.fault
-    return replace(conformal, current_threshold=follower)
+    return with_log(replace(conformal, current_threshold=follower), described, log)
 
 
 def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalModel, Any]:

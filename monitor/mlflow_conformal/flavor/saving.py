@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout
 from mlflow_conformal.flavor.addresses import in_unity_catalog
+from mlflow_conformal.flavor.answer_log import logged_inputs
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
 from mlflow_conformal.flavor.writers import write_base
 from mlflow_conformal.model.calibration import Calibration
@@ -84,6 +85,7 @@ def reference_metrics(spec: Calibration) -> dict[str, float]:
 def staged(
     conformal: ConformalModel,
     *,
+    id: str | Sequence[str] | None = None,
     allow_pickle: bool = False,
     code_paths: Sequence[str | Path] | None = None,
     signature: Any = None,
@@ -100,8 +102,15 @@ def staged(
         raise InputError(
             f"The model must be a ConformalModel, got {type(conformal).__name__}. Pass it to calibrate first."
         )
+    ids = conformal.id if id is None else _checked_id(id, conformal.spec)
+    signature = signature or _signature(conformal.spec, ids)
+    if signature.inputs and (absent := [name for name in ids if name not in signature.inputs.input_names()]):
+        raise InputError(
+            f"id must be among a signature's named inputs, got {absent}. Calibrate on a table with named "
+            "columns, or add it to the signature that you give."
+        )
     if input_example is not None:
-        conformal.predict(input_example)
+        replace(conformal, log=None).predict(input_example)
     models = dict(
         zip(
             (layout.BASE, *layout.QUANTILE_MODELS),
@@ -127,11 +136,22 @@ def staged(
             "format_version": layout.VERSION,
             "parts": parts,
             "code": layout.CODE if code_paths else None,
+            **({"id": list(ids)} if ids else {}),
         }
-        yield Staged(folder, spec, flavor, signature or _signature(spec), example)
+        yield Staged(folder, spec, flavor, signature, example)
 
 
-def _signature(spec: Calibration) -> Any:
+def _checked_id(given: object, spec: Calibration) -> tuple[str, ...]:
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    for name in listed:
+        if not (isinstance(name, str) and name.strip()):
+            raise InputError(f"id must be the name of a column, or a list of names, got {given!r}.")
+        if logged_inputs(spec, [name])[name] != name:
+            raise InputError(f"id must not be a column of the answers or their log, got {name!r}. Rename it.")
+    return tuple(dict.fromkeys(listed))
+
+
+def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
     """Return a signature that names the inputs and leaves their types to the model.
 
     MLflow's own types refuse categories, blanks among integers, and integers for floats.
@@ -139,13 +159,14 @@ def _signature(spec: Calibration) -> Any:
     # A model calibrated on an array takes its columns by position.
     named = all(column.label is None for column in spec.schema.columns)
     inputs = [ColSpec(AnyType(), name if named else None) for name in spec.inputs]
+    # MLflow would make one row of a list of texts, and cut each vector down to its first value.
+    is_table = spec.schema.form in (None, "records") or len(inputs) > 1
+    inputs += [ColSpec(AnyType(), name, required=False) for name in ids if named and name not in spec.inputs]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
     params = [
         ParamSpec("alpha", DataType.double, float(spec.alpha)),
         ParamSpec("adapt", DataType.boolean, False),
     ]
-    # MLflow would make one row of a list of texts, and cut each vector down to its first value.
-    is_table = spec.schema.form in (None, "records") or len(inputs) > 1
     return ModelSignature(Schema(inputs) if is_table else None, Schema(outputs), ParamSchema(params))
 
 
@@ -194,6 +215,7 @@ def save_model(
     conformal_model: ConformalModel,
     path: str | os.PathLike[str],
     *,
+    id: str | Sequence[str] | None = None,
     allow_pickle: bool = False,
     code_paths: Sequence[str | Path] | None = None,
     signature: Any = None,
@@ -211,6 +233,7 @@ def save_model(
     Args:
         conformal_model: What ``calibrate`` returned.
         path: The folder.
+        id: Optional inputs that tell rows apart. They are handed back, and written to a prediction log.
         allow_pickle: Pickle a base model that no safe format holds.
         code_paths: Your own modules that a pickled model needs.
         signature, input_example, pip_requirements, extra_pip_requirements, metadata: As in MLflow's flavors.
@@ -224,6 +247,7 @@ def save_model(
         described.metadata = dict(metadata)
     with staged(
         conformal_model,
+        id=id,
         allow_pickle=allow_pickle,
         code_paths=code_paths,
         signature=signature,
@@ -239,6 +263,7 @@ def log_model(
     name: str = "model",
     *,
     registered_model_name: str | None = None,
+    id: str | Sequence[str] | None = None,
     allow_pickle: bool = False,
     code_paths: Sequence[str | Path] | None = None,
     signature: Any = None,
@@ -262,6 +287,7 @@ def log_model(
         conformal_model: What ``calibrate`` returned.
         name: The logged model's name.
         registered_model_name: Also register it, as a new version under this name.
+        id: Optional inputs that tell rows apart. They are handed back, and written to a prediction log.
         allow_pickle: Pickle a base model that no safe format holds.
         code_paths: Your own modules that a pickled model needs.
         signature, input_example, pip_requirements, extra_pip_requirements, metadata: As in MLflow's flavors.
@@ -274,6 +300,7 @@ def log_model(
     with (
         staged(
             conformal_model,
+            id=id,
             allow_pickle=allow_pickle,
             code_paths=code_paths,
             signature=signature,

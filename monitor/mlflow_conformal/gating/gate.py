@@ -9,6 +9,7 @@ from typing import Any
 from mlflow_conformal.columns.weights import check_own_column, weight_column
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_model, load_spec
+from mlflow_conformal.flavor.answer_log import TIMESTAMP
 from mlflow_conformal.gating.deciding import Examine, decide, is_plain
 from mlflow_conformal.gating.decision import Decision, Examination
 from mlflow_conformal.gating.policy import for_candidate, read_policy
@@ -17,6 +18,7 @@ from mlflow_conformal.gating.served_log import find_served_log, kept_log
 from mlflow_conformal.gating.shadow import examine_history
 from mlflow_conformal.measure.chunks import Progress, open_data
 from mlflow_conformal.measure.labelled_rows import select_rows
+from mlflow_conformal.measure.prediction_log import served_rows
 from mlflow_conformal.model.adaptation import CALIBRATED, Threshold, in_force
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
@@ -184,7 +186,12 @@ def _as_calibrated(columns: Sequence[str], spec: Calibration) -> tuple[str, ...]
 def _on_rows(
     candidate: ModelRef, data: object, options: EvidenceOptions, policy: Policy, progress: Progress | None
 ) -> Examine:
-    source, model = open_data(data, options.reading), load_model(candidate.uri)
+    named = resolve(options.served_by) if options.served_by else None
+    if own := served_rows(
+        data, named or candidate, options.reading, options.rows.since, or_earlier=not named
+    ):
+        options = replace(options, served_by=own[0].uri, time=options.time or TIMESTAMP)
+    source, model = own[1] if own else open_data(data, options.reading), load_model(candidate.uri)
     if (target := options.target or model.target) is None:
         raise InputError(f"{candidate.uri} does not know its label column. Name it with target (--target).")
     time = options.time or model.spec.time_column

@@ -31,6 +31,12 @@ Others: TypeAlias = Iterable[str | None]
 _NO_STORAGE = "Could not find a registered artifact repository"
 
 
+class _FromServedRows(FromRows):
+    """The hashes in a served model's log are of its estimates, which calibration rows may well share."""
+
+    knows_calibration_rows = False
+
+
 def choose_predictions(
     ref: ModelRef, source: Source, log: LogOptions, *, others: Others = (), features: bool = False
 ) -> PredictionSource:
@@ -101,7 +107,7 @@ def find_log(
     ref: ModelRef, spec: Calibration, source: Source, options: ServedOptions, others: Others
 ) -> Log | None:
     """Return how every job reads a table as a version's log; None where it is meant as the features."""
-    if kept := FromRows.found(spec, source.columns):
+    if kept := _FromServedRows.found(spec, source.columns):
         return kept
     named = options.predictions or bool(options.column)
     if not named and _has_features(spec, source):
@@ -134,12 +140,12 @@ def as_remembered(log: LogOptions, reading: Reading | None, source: Source) -> L
     return replace(log, column=reading.columns) if all(map(source.find, reading.columns.values())) else log
 
 
-def reading_of(source: PredictionSource, log: LogOptions) -> Reading | None:
-    """Return None for stored ``Rows``, which were read by an earlier job."""
+def reading_of(source: PredictionSource, log: LogOptions) -> Reading:
+    """Return how a series remembers that it reads this source."""
     if isinstance(source, FromLog):
         return Reading("served", {**source.columns, **log.column})
     if not isinstance(source, FromModel):
-        return None
+        return Reading("served")
     if not isinstance(outputs := source.model.base, Outputs):
         return Reading("features")
     raw = source if isinstance(source, FromOutputs) else FromOutputs(source.model)

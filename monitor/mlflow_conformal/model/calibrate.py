@@ -139,6 +139,7 @@ def calibrate(
         if options.recalibration
         else None,
         time_column=time_column or _name_of(time),
+        segments=tuple(groups),
         notes=(
             *baseline.small_group_notes(thresholds, options.alpha, vocabulary.names),
             *left_out,

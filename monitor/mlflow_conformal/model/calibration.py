@@ -39,7 +39,8 @@ class Calibration:
     ``positive_column`` is the positive class's place in the base model's probabilities. ``options`` are
     the keywords that ``calibrate`` was given, and ``notes`` what its caller should know. ``sample`` holds
     some calibration rows in ``comparable`` form, and ``calibration_hashes`` the ``row_hashes`` of all;
-    ``rounded_hashes`` are the second of their ``labelled_hashes``, if the model has them.
+    ``rounded_hashes`` are the second of their ``labelled_hashes``, if the model has them. ``segments`` are
+    the columns that were named as such; the reference also has figures for other inputs of few values.
 
     ``output_hashes`` are of the same rows' estimates, by which a prediction log can be matched with them.
     ``fitted_hashes`` are of the rows that ``train`` fitted the base model on, with its ``class_weight``.
@@ -57,6 +58,7 @@ class Calibration:
     recalibration: RecalibrationReport | None = None
     time_column: str | None = None
     notes: tuple[str, ...] = ()
+    segments: tuple[str, ...] = ()
     rounded_hashes: Hashes | None = None
     output_hashes: Hashes | None = None
     fitted_hashes: Hashes | None = None
@@ -93,6 +95,11 @@ class Calibration:
     def by(self) -> tuple[str, ...]:
         """The columns whose values make Mondrian's groups."""
         return tuple(self.thresholds.columns) if isinstance(self.thresholds, Mondrian) else ()
+
+    @property
+    def named_segments(self) -> list[str]:
+        """Earlier releases did not record ``segments``, but one that is no input must have been named."""
+        return [x for x in self.reference.summary.by_segment if x in self.segments or x not in self.inputs]
 
     @property
     def rule(self) -> Rule | None:

@@ -1,9 +1,10 @@
 """A fitted model together with its calibration."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,17 @@ from mlflow_conformal.stats.conformal.recalibration import venn_abers_pair
 from mlflow_conformal.stats.outcomes import PredictionSets
 from mlflow_conformal.stats.reference import Reference
 
+PREDICTION_ID = "prediction_id"
+
+
+class AnswerLog(Protocol):
+    """Where a loaded model writes its answers."""
+
+    def record(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> Any:
+        """Take an answer without waiting or failing, and return an id for each of its rows."""
+
+    def flush(self) -> bool: ...
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ConformalModel:
@@ -29,13 +41,15 @@ class ConformalModel:
 
     That holds on average over rows, while they are exchangeable with the calibration rows, for every
     method but ``kernel``. Make one with ``calibrate``. ``current_threshold`` gives the corrected threshold
-    of a model that was loaded with ``adapt``.
+    of a model that was loaded with ``adapt``. ``id`` names the optional inputs that it hands back.
     """
 
     spec: Calibration
     base: Any
     quantile_models: tuple[Any, Any] | None = None
     current_threshold: Callable[[], Threshold] | None = None
+    id: tuple[str, ...] = ()
+    log: AnswerLog | None = None
 
     def __repr__(self) -> str:
         positive = f"positive={self.classes[1]!r}, " if self.task == "binary" else ""
@@ -70,7 +84,8 @@ class ConformalModel:
 
         A binary model's ``lower`` and ``upper`` bound the label, not the true probability. ``set`` cells
         are read-only lists of labels. Under ``adapt``, ``threshold`` and ``threshold_since`` say which
-        threshold was used.
+        threshold was used. The ``id`` of ``log_model`` is handed back. A model that logs its answers gives
+        rows without one a ``prediction_id``.
 
         Example:
             sets = conformal.predict(X, alpha=0.05)["set"]
@@ -79,14 +94,30 @@ class ConformalModel:
             X: The rows, with the model's features.
             alpha: Replaces the model's own for this call.
         """
-        threshold = self._threshold(alpha)
-        predictions, answer = self._run(X, alpha, threshold)
+        return pd.DataFrame(*self._answer(X, alpha), copy=False)
+
+    def flush(self) -> bool:
+        """Write the answers that wait for the log, and return whether that worked within 20 seconds.
+
+        It also happens every minute, at exit and on SIGTERM. What cannot be written waits for the next try.
+        """
+        return self.log is None or self.log.flush()
+
+    def _answer(self, X: Any, alpha: float | None) -> tuple[dict[str, Any], pd.Index]:
+        """Return the columns and the index of ``predict``."""
+        request, threshold = self.spec.schema.table(X), self._threshold(alpha)
+        predictions, answer = self._run(request, alpha, threshold)
         forecast, index = predictions.forecast(), answer.inputs.index
         found = self._columns(forecast, answer)
         columns = {name: found[name] for name in self.spec.output_columns}
-        if threshold is not None:
-            columns |= _threshold_columns(threshold, predictions, forecast, index)
-        return pd.DataFrame(columns, index, copy=False)
+        ids = {name: request[name].array.copy() for name in self.id if name in request}
+        used = _threshold_columns(threshold, predictions, forecast) if threshold or self.log else {}
+        if self.log:
+            made = self.log.record(request, columns | used, replace(predictions, logged=forecast))
+            ids = ids if self.id and len(ids) == len(self.id) else {**ids, PREDICTION_ID: made}
+        if threshold:
+            columns |= {**used, "threshold_since": pd.DatetimeIndex(used["threshold_since"], tz="UTC").array}
+        return columns | ids, index
 
     def _threshold(self, alpha: float | None) -> Threshold | None:
         if self.current_threshold is None:
@@ -152,16 +183,22 @@ class ConformalModel:
 
 
 def _threshold_columns(
-    threshold: Threshold, predictions: Predictions, forecast: PredictionSets, index: pd.Index
+    threshold: Threshold | None, predictions: Predictions, forecast: PredictionSets
 ) -> dict[str, Any]:
     """Where each class has a threshold of its own, a row shows that of its likeliest."""
-    cutoffs, probabilities = predictions.cutoffs, forecast.probabilities
-    assert isinstance(cutoffs, Cutoffs)
-    top = np.full(len(index), -1) if probabilities is None else probabilities.argmax(axis=1)
-    since = pd.NaT if threshold == CALIBRATED else threshold.since
+    cutoffs, rows = predictions.cutoffs, predictions.rows
+    if not isinstance(cutoffs, Cutoffs):
+        return {}
+    probabilities = None if cutoffs.by_class is None else forecast.probabilities
+    top = np.full(rows, -1) if probabilities is None else probabilities.argmax(axis=1)
+    since = (
+        threshold.since.astimezone(UTC).replace(tzinfo=None)
+        if threshold and threshold != CALIBRATED
+        else None
+    )
     return {
         "threshold": cutoffs.values[cutoffs.places(top)],
-        "threshold_since": pd.Series(since, index, dtype="datetime64[us, UTC]"),
+        "threshold_since": np.full(rows, since, "datetime64[us]"),
     }
 
 

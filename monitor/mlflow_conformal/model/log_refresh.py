@@ -141,6 +141,7 @@ def calibrate_on_log(
         sample=_kept_sample(spec, schema, options.reference_rows),
         recalibration=report,
         time_column=time,
+        segments=tuple(groups),
         notes=tuple(baseline.small_group_notes(thresholds, options.alpha, spec.vocabulary.names)),
     )
     return ConformalModel(refreshed, model.base, model.quantile_models if score == "cqr" else None)

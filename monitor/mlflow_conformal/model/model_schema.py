@@ -198,6 +198,7 @@ class Calibration(Stored):
     classes: tuple[Any, ...]
     positive_column: int
     time_column: str | None
+    segments: tuple[str, ...] = field(version=3, absent=())
     notes: tuple[str, ...]
     schema: Inputs
     scorer: Scorer

@@ -90,30 +90,31 @@ class Rows:
 
     def table(self) -> pa.Table:
         """Return all but the labels, which may come later and so are stored apart."""
-        said = self.predictions
-        if isinstance(said.cutoffs, KernelCutoffs):
-            # The kernel's thresholds need the features, so its answers are kept as a log would hold them.
-            said = replace(said, logged=said.forecast(), estimate=None, cutoffs=None, flags={})
-        estimate, logged = said.estimate, said.logged
         columns = {
             TIME: None if self.clock is None else pa.array(self.clock, INSTANT),
             ROW_HASH: self.hashes,
             WEIGHT: self.weights,
             **{f"{SEGMENT}{name}": _as_texts(each) for name, each in self.segments.items()},
-            **(_stored(estimate, _BAND) if isinstance(estimate, Band) else {_PROBABILITIES: estimate}),
-            **_stored(said.cutoffs, _CUTOFFS),
-            **_stored(logged, _SERVED),
-            **{f"{_FLAG}{flag}": marked for flag, marked in said.flags.items()},
-            **{f"{_SERVED_FLAG}{flag}": marked for flag, marked in (logged.flags if logged else {}).items()},
-            _HAS_CUTOFFS: said.cutoffs and np.ones(len(self), bool),
+            **stored_columns(self.predictions),
         }
-        return pa.table(
-            {
-                name: _as_arrow(each)
-                for name, each in columns.items()
-                if isinstance(each, np.ndarray | pa.Array)
-            }
-        )
+        return pa.table({name: as_arrow(each) for name, each in columns.items() if each is not None})
+
+
+def stored_columns(said: Predictions) -> dict[str, Any]:
+    """Return the arrays from which ``FromRows`` makes the same predictions."""
+    if isinstance(said.cutoffs, KernelCutoffs):
+        # The kernel's thresholds need the features, so its answers are kept as a log would hold them.
+        said = replace(said, logged=said.logged or said.forecast(), estimate=None, cutoffs=None, flags={})
+    estimate, logged = said.estimate, said.logged
+    columns = {
+        **(_stored(estimate, _BAND) if isinstance(estimate, Band) else {_PROBABILITIES: estimate}),
+        **_stored(said.cutoffs, _CUTOFFS),
+        **_stored(logged, _SERVED),
+        **{f"{_FLAG}{flag}": marked for flag, marked in said.flags.items()},
+        **{f"{_SERVED_FLAG}{flag}": marked for flag, marked in (logged.flags if logged else {}).items()},
+        _HAS_CUTOFFS: said.cutoffs and np.ones(said.rows, bool),
+    }
+    return {name: each for name, each in columns.items() if isinstance(each, np.ndarray)}
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,7 @@ class FromRows:
         own = {name.removeprefix(KEPT) for name in available if name.startswith(KEPT)}
         if ROW_HASH not in own:
             return None
+        stored += tuple(sorted(name for name in own if name.startswith((_FLAG, _SERVED_FLAG))))
         # Text stands for any type, as it is stored.
         inputs: dict[str, Kind] = {KEPT + name: "text" for name in (ROW_HASH, *stored) if name in own}
         return cls(spec.reference, spec, spec.vocabulary, inputs)
@@ -242,7 +244,7 @@ def _as_texts(groups: Groups) -> pa.Array:
     return pa.array(groups.names, pa.string()).take(pa.array(groups.codes, mask=groups.codes < 0))
 
 
-def _as_arrow(values: Any) -> pa.Array:
+def as_arrow(values: Any) -> pa.Array:
     if isinstance(values, np.ndarray) and values.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
     return values

@@ -56,6 +56,7 @@ def save_spec(spec: Calibration, folder: str | os.PathLike[str]) -> None:
         "classes": spec.classes,
         "positive_column": spec.positive_column,
         "time_column": spec.time_column,
+        "segments": spec.segments,
         "notes": spec.notes,
         "class_weight": spec.class_weight,
         "schema": spec.schema,
@@ -124,6 +125,7 @@ def _spec(stored: Stored, arrays: Arrays) -> Calibration:
         sample=None if stored["sample"] is None else _sample(schema, stored["sample"], arrays),
         recalibration=stored["recalibration"],
         time_column=stored["time_column"],
+        segments=stored["segments"],
         notes=stored["notes"],
     )
 

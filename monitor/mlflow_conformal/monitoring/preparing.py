@@ -18,6 +18,7 @@ from mlflow_conformal.ledger.ledger_input import LedgerInput
 from mlflow_conformal.measure.chunks import Progress, open_data
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_join import LabelRules, LabelSource
+from mlflow_conformal.measure.prediction_log import open_rows, with_log_columns
 from mlflow_conformal.measure.prediction_sources import (
     as_remembered,
     choose_predictions,
@@ -84,6 +85,7 @@ class Job:
 
 
 def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:
+    options = with_log_columns(uri, data, options)
     if options.diagnosis.wants_drift:
         require_drift()
     ref, rows = open_input(uri, data, options, say)
@@ -112,14 +114,14 @@ def open_input(
         raise InputError(
             "A job needs rows, got none. Give DATA; only with --ledger can it bring labels alone."
         )
+    ref = resolve(uri)
     try:
-        table = None if data is None else open_data(data, options.reading)
+        table = None if data is None else open_rows(data, ref, options.reading, log.alpha)
     except NoFilesError:
         # To a job that watches for silence, an empty folder is no rows.
-        if windows.max_silence is None or what_is_known(resolve(uri), log)[0] is None:
+        if windows.max_silence is None or what_is_known(ref, log)[0] is None:
             raise
         table = None
-    ref = resolve(uri)
     progress(f"Loading {ref.title}")
     if table is None:
         return ref, _without_rows(ref, options, progress)

@@ -40,12 +40,6 @@ class WindowOptions:
     )
 
     def __post_init__(self) -> None:
-        if self.calendar and self.time is None:
-            raise InputError(f"window {self.window} needs a time column. Name it with --time, or give ROWS.")
-        if self.since not in (None, "all") and not self.calendar:
-            raise InputError("since needs windows on the calendar. Give --time, and a --window such as 1d.")
-        if self.exclude and self.time is None:
-            raise InputError("exclude needs the column that holds each row's time. Name it with --time.")
         if not (self.stream.strip() and len(self.stream) <= 100):
             raise InputError(f"stream must be a name of 1 to 100 characters, got {self.stream!r}.")
 
@@ -151,7 +145,17 @@ class MonitorOptions:
         False, None, "Replay DATA, show which alerts would fire, and write and send nothing."
     )
 
-    def __post_init__(self) -> None:
+    def require_time(self) -> None:
+        """Refuse what needs times and has none. A job asks, since a prediction log names its own."""
+        windows = self.windows
+        if windows.calendar and windows.time is None:
+            raise InputError(
+                f"window {windows.window} needs a time column. Name it with --time, or give ROWS."
+            )
+        if windows.since not in (None, "all") and not windows.calendar:
+            raise InputError("since needs windows on the calendar. Give --time, and a --window such as 1d.")
+        if windows.exclude and windows.time is None:
+            raise InputError("exclude needs the column that holds each row's time. Name it with --time.")
         if not self.ledger.ledger:
             return
         if not (self.labels.id and (calendar := self.windows.calendar)):

@@ -36,7 +36,7 @@ def grouping_columns(
     if spec is None:
         return columns, []
     time = columns.time
-    earlier = [each for each in spec.reference.summary.by_segment if each not in spec.inputs]
+    earlier = spec.named_segments
     notes = [
         f"The rows have no column {each!r}, so the new version has no figures for that segment."
         for each in earlier

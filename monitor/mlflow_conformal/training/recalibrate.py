@@ -14,11 +14,13 @@ import pyarrow as pa
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_spec
+from mlflow_conformal.flavor.answer_log import TIMESTAMP
 from mlflow_conformal.flavor.foreign import Logged, open_logged
 from mlflow_conformal.flavor.saving import check_registered_name
 from mlflow_conformal.ledger.as_log import read_log
 from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.measure.labelled_rows import select_rows
+from mlflow_conformal.measure.prediction_log import served_rows
 from mlflow_conformal.measure.prediction_sources import find_log
 from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
@@ -29,7 +31,7 @@ from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.options.rows import ServedOptions
 from mlflow_conformal.options.training import ColumnOptions, RecalibrateOptions
-from mlflow_conformal.sources import open_source
+from mlflow_conformal.sources import Source, open_source
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
@@ -140,9 +142,9 @@ def recalibrate(
     if options.ledger:
         with store_errors():
             data, options = _from_ledger(model_uri, options)
-    source = open_source(data, reading)
     with store_errors():
         ref = None if model_uri is None else resolve(model_uri)
+        source, options = _open_rows(data, ref, options)
         name = _registered_name(options.name, ref)
         if options.n_calibration is not None:
             if ref is not None:
@@ -198,6 +200,15 @@ def recalibrate(
     return register_calibration(
         conformal, logged, ref, drawn, name=name, notes=notes, allow_pickle=options.allow_pickle
     )
+
+
+def _open_rows(
+    data: Any, ref: ModelRef | None, options: RecalibrateOptions
+) -> tuple[Source, RecalibrateOptions]:
+    """Return the rows. Of a served model's log, they are those of this version, with the log's times."""
+    if not (own := ref and served_rows(data, ref, options.reading, options.rows.since)):
+        return open_source(data, options.reading), options
+    return own[1], replace(options, columns=replace(options.columns, time=options.columns.time or TIMESTAMP))
 
 
 def _from_ledger(model_uri: str | None, options: RecalibrateOptions) -> tuple[pa.Table, RecalibrateOptions]:

@@ -61,6 +61,7 @@ def register_calibration(
     if (version := earlier_version(name, tags)) is None:
         with staged(
             conformal,
+            id=logged.conformal.id if logged.conformal else None,
             allow_pickle=allow_pickle or logged.pickled,
             code_paths=logged.code_paths,
             inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),

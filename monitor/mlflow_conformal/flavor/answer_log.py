@@ -1,0 +1,149 @@
+"""What a served model writes to its log: each answer as it was given, and beside it the stored ``Rows``."""
+
+import logging
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from mlflow_conformal.columns.hashes import hash_columns
+from mlflow_conformal.columns.lookup import find_column
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.log_writer import DAY, MODEL, Batch, LogWriter, writer_for
+from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.conformal import PREDICTION_ID
+from mlflow_conformal.model.predictions import Predictions
+from mlflow_conformal.model.rows import ROW_HASH, as_arrow, stored_columns
+from mlflow_conformal.stats.arrays import Bools
+from mlflow_conformal.stats.conformal.scores import Band
+
+# The columns of a log besides the answer's, which stored logs rely on. Those of ``Rows`` start with OWN.
+TIMESTAMP, MODEL_UUID, ALPHA, OWN = "timestamp", "model_uuid", "alpha", "conformal_"
+_ID_CHARACTERS = 32
+_log = logging.getLogger(__name__)
+
+
+def taken_names(spec: Calibration) -> set[str]:
+    """Return the names that a version's answers and its log use."""
+    logged = (TIMESTAMP, PREDICTION_ID, MODEL_UUID, ALPHA, MODEL, DAY)
+    return {*spec.output_columns, "threshold", "threshold_since", *logged}
+
+
+def logged_inputs(spec: Calibration, id: Sequence[str]) -> dict[str, str]:
+    """Return the log's name for each column that it takes from a request. It takes no other."""
+    taken, names = taken_names(spec), (*id, *spec.by, *spec.named_segments)
+    return {name: f"input_{name}" if name in taken or name.startswith(OWN) else name for name in names}
+
+
+@dataclass(frozen=True, eq=False)
+class PredictionLog:
+    """The log at ``address`` of the saved model whose ``MLmodel`` has this ``model_uuid``."""
+
+    address: str
+    model_uuid: str
+    spec: Calibration
+    id: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        # The address may hold a password.
+        return f"PredictionLog({self.model_uuid})"
+
+    @classmethod
+    def open(
+        cls, address: object, model_uuid: str, spec: Calibration, id: tuple[str, ...]
+    ) -> "PredictionLog":
+        text = os.fspath(address) if isinstance(address, os.PathLike) else address
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"log must be a folder, or its URL in an object store, got {address!r}.")
+        # The working directory may change before a file is written.
+        whole = text if "://" in text else os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+        (log := cls(whole, model_uuid, spec, id)).writer()
+        return log
+
+    def writer(self) -> LogWriter:
+        return writer_for(self.address, self.model_uuid, self._table)
+
+    def flush(self) -> bool:
+        return self.writer().flush()
+
+    def record(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> Any:
+        """Log an answer, and return an id for each of its rows. ``said`` holds the sets that were served."""
+        ids = _new_ids(said.rows)
+        try:
+            if said.rows:
+                columns = {PREDICTION_ID: ids, **self._columns(request, answer, said)}
+                self.writer().add(Batch(datetime.now(UTC), said.rows, columns))
+        except Exception:
+            _log.exception("Some predictions cannot be logged, and are dropped.")
+            self.writer().drop(said.rows)
+        return pd.arrays.ArrowStringArray(ids)
+
+    def _columns(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> dict[str, Any]:
+        estimate, served = said.estimate, said.logged
+        assert estimate is not None and served is not None
+        figure = estimate.low if isinstance(estimate, Band) else estimate[:, -1]
+        own = {ROW_HASH: hash_columns([figure], said.rows), **stored_columns(said)}
+        columns = {
+            **{stored: _texts(request, name) for name, stored in self._inputs.items()},
+            **answer,
+            **({"set": served.sets} if "set" in answer else {}),
+            ALPHA: np.full(said.rows, served.alpha),
+            **{OWN + name: each for name, each in own.items()},
+        }
+        return {name: _own_copy(each) for name, each in columns.items()}
+
+    @cached_property
+    def _inputs(self) -> dict[str, str]:
+        return logged_inputs(self.spec, self.id)
+
+    def _table(self, batches: Sequence[Batch]) -> pa.Table:
+        sizes = [each.rows for each in batches]
+        times = pa.array([each.time for each in batches], pa.timestamp("us", "UTC"))
+        columns = {
+            TIMESTAMP: times.take(np.repeat(np.arange(len(sizes)), sizes)),
+            MODEL_UUID: pa.repeat(self.model_uuid, sum(sizes)),
+        }
+        for name, first in batches[0].columns.items():
+            parts = [each.columns[name] for each in batches]
+            joined = np.concatenate(parts) if isinstance(first, np.ndarray) else pa.concat_arrays(parts)
+            columns[name] = self._members(joined) if name == "set" else as_arrow(joined)
+        if "threshold_since" in columns:
+            columns["threshold_since"] = pa.array(columns["threshold_since"], times.type)
+        return pa.table(columns)
+
+    def _members(self, sets: Bools) -> pa.Array:
+        ends = np.append(0, np.cumsum(sets.sum(axis=1))).astype(np.int32)
+        return pa.ListArray.from_arrays(ends, pa.array(self.spec.classes).take(np.nonzero(sets)[1]))
+
+
+def _own_copy(values: Any) -> Any:
+    """The caller may go on to change the answer in place."""
+    if isinstance(values, np.ndarray):
+        return values.copy()
+    array = values if isinstance(values, pa.Array) else pa.array(values)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _new_ids(rows: int) -> pa.Array:
+    digits = pa.py_buffer(secrets.token_hex(rows * _ID_CHARACTERS // 2).encode())
+    return pa.LargeStringArray.from_buffers(rows, pa.py_buffer(np.arange(rows + 1) * _ID_CHARACTERS), digits)
+
+
+def _texts(request: pd.DataFrame, name: str) -> pa.Array:
+    """Return a column as text, so that all files agree on its type. It is blank if the request lacks it."""
+    try:
+        values = request[name] if name in request else find_column(request, name)
+    except InputError:
+        return pa.nulls(len(request), pa.string())
+    try:
+        return pa.array(values).cast(pa.string())
+    except (pa.ArrowException, ValueError, OverflowError):
+        texts = [str(each).encode(errors="replace") for each in values]
+        return pa.array(texts, pa.string(), mask=values.isna().to_numpy())

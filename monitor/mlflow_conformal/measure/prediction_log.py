@@ -1,0 +1,226 @@
+"""Reads the log that served models write. It says itself which model gave each row, and when."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
+from pyarrow import fs
+
+from mlflow_conformal import watchdog
+from mlflow_conformal.columns.cells import Kind, single
+from mlflow_conformal.columns.lookup import Header
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.addresses import REGISTERED
+from mlflow_conformal.flavor.answer_log import ALPHA, OWN, TIMESTAMP, logged_inputs
+from mlflow_conformal.flavor.fetching import describe, model_files
+from mlflow_conformal.flavor.layout import FLAVOR
+from mlflow_conformal.flavor.loading import read_spec
+from mlflow_conformal.flavor.log_writer import DAY, DROPPED, MARK, MODEL
+from mlflow_conformal.measure.chunks import open_data
+from mlflow_conformal.model.conformal import PREDICTION_ID
+from mlflow_conformal.model.rows import KEPT, ROW_HASH
+from mlflow_conformal.options.monitoring import MonitorOptions
+from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.series.calendar import parse_window
+from mlflow_conformal.sources import Source
+from mlflow_conformal.sources.locations import Location, open_root, public_name
+from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows
+from mlflow_conformal.store.registry import ModelRef, refreshed_from
+from mlflow_conformal.text import counted
+
+
+def is_prediction_log(data: object) -> bool:
+    return _root(data) is not None
+
+
+def with_log_columns(uri: str, data: object, options: MonitorOptions) -> MonitorOptions:
+    """Return a monitor's options with what a log says of itself. Refuse those that still lack a time."""
+    if is_prediction_log(data):
+        windows = replace(
+            options.windows,
+            time=options.windows.time or TIMESTAMP,
+            window=options.windows.window or parse_window("1d", options.reading.zone),
+            version_column=MODEL if REGISTERED.fullmatch(str(uri)) else None,
+        )
+        options = replace(options, windows=windows)
+    options.require_time()
+    return options
+
+
+def open_rows(data: object, ref: ModelRef, reading: ReadOptions, alpha: float | None) -> Source:
+    """Open a monitor's input. Of a log, that is what one version served at ``alpha``, or else at its own."""
+    if (root := _root(data)) is None:
+        return open_data(data, reading)
+    return ServedRows(root, ref, alpha).source(reading)
+
+
+def served_rows(
+    data: object, ref: ModelRef, reading: ReadOptions, since: datetime | None, *, or_earlier: bool = False
+) -> tuple[ModelRef, Source] | None:
+    """Return a version and its rows at any alpha, to calibrate or gate on; None if ``data`` is no such log.
+
+    With ``or_earlier``, one that served nothing gives way to the version that it is a refresh of.
+    """
+    if (root := _root(data)) is None:
+        return None
+    server: ModelRef | None = ref
+    while server:
+        if (rows := ServedRows(root, server, any_alpha=True)).days(since):
+            return server, rows.source(reading)
+        server = refreshed_from(server) if or_earlier else None
+    whose = f"{ref.title} or a version that it refreshes" if or_earlier else ref.title
+    raise InputError(
+        f"{root.name} must hold rows that {whose} served, got none{' in that period' if since else ''}. "
+        "Name the version that served them, or give rows with the features."
+    )
+
+
+def _root(data: object) -> Location | None:
+    address = os.fspath(data) if isinstance(data, os.PathLike) else data
+    if not isinstance(address, str) or address.startswith(("http://", "https://")):
+        return None
+    # Whatever is wrong with another kind of input, its own reader says.
+    with suppress(InputError, OSError, ValueError), watchdog.waiting_for(public_name(address)):
+        root = open_root(address)
+        return root if root.filesystem.get_file_info(f"{root.path}/{MARK}").is_file else None
+    return None
+
+
+class ServedRows:
+    """One version's rows, as a source's part. A day is listed once, so that all passes see the same rows."""
+
+    def __init__(
+        self, root: Location, ref: ModelRef, alpha: float | None = None, *, any_alpha: bool = False
+    ) -> None:
+        self.name, self._root, self._ref = root.name, root, ref
+        with model_files(ref.uri):
+            spec = read_spec(ref.uri, described := describe(ref.uri))
+        self._id = tuple(described.flavors.get(FLAVOR, {}).get("id") or ())
+        self._alpha = None if any_alpha or spec is None else alpha or spec.alpha
+        self._notes: dict[str, str] = {}
+        self._listed: dict[str, list[fs.FileInfo]] = {}
+        folders = self._list(f"{root.path}/{MODEL}={described.model_uuid}")
+        self._days = {
+            each.base_name.removeprefix(f"{DAY}="): each.path
+            for each in folders
+            if each.base_name.startswith(f"{DAY}=")
+        }
+        newest = next(filter(None, map(self._files, reversed(self._days))), [])[-1:]
+        self._schema = self._dataset(newest).schema
+        own = [OWN + ROW_HASH, *(each for each in self._schema.names if each.startswith(OWN))]
+        # Our name for each column that a job may read, and the log's.
+        self._stored = {
+            **(logged_inputs(spec, self._id) if spec else {}),
+            **{name: name for name in (TIMESTAMP, PREDICTION_ID)},
+            **{KEPT + name.removeprefix(OWN): name for name in own},
+        }
+        self.header = Header(self.name, [*self._stored, MODEL])
+        if not newest:
+            self._notes["none"] = f"{self.name} holds no row that {ref.title} served. Check what is served."
+
+    def source(self, reading: ReadOptions) -> Source:
+        return Source(self.name, [self], reading, grows=True, notes=self._notes)
+
+    def days(self, since: datetime | None) -> list[str]:
+        return [day for day in self._days if not since or day >= str(since.astimezone(UTC).date())]
+
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+        stored = {name: self._stored.get(self.header.find(name)) for name in columns}
+        key = [*self._id, OWN + ROW_HASH] if self._id else []
+        wanted = list(dict.fromkeys([*filter(None, stored.values()), ALPHA, *key]))
+        days = self.days(since[1] if since and self.header.find(since[0]) == TIMESTAMP else None)
+        left_out, today = Counter[str](), np.empty(0, np.uint64)
+        for day in days:
+            yesterday, today = today, today[:0]
+            for table in self._tables(day, wanted):
+                if self._alpha:
+                    rows, table = len(table), table.filter(pc.equal(table[ALPHA], self._alpha))
+                    left_out["alpha"] += rows - len(table)
+                if key:
+                    hashes, is_retry = _retries(table.select(key), np.concatenate([yesterday, today]))
+                    table, today = table.filter(~is_retry), np.concatenate([today, hashes])
+                    left_out["retries"] += int(is_retry.sum())
+                version = pa.repeat(str(self._ref.version), len(table))
+                yield RawRows(
+                    len(table), {x: single(table[at]) if at else version for x, at in stored.items()}
+                )
+        self._note(days, left_out)
+
+    def _tables(self, day: str, columns: list[str]) -> Iterator[pa.Table]:
+        """Yield a day's rows in chunks. A server's files are small, so many are read at once."""
+        held, rows = [], 0
+        with self._root.access():
+            try:
+                for batch in self._dataset(self._files(day), self._schema).to_batches(
+                    columns, fragment_readahead=16
+                ):
+                    held.append(batch)
+                    if (rows := rows + len(batch)) >= chunk_rows(len(self._schema)):
+                        yield pa.Table.from_batches(held)
+                        held, rows = [], 0
+            except pa.ArrowInvalid as error:
+                raise _damaged(self.name, error) from None
+        if held:
+            yield pa.Table.from_batches(held)
+
+    def _dataset(self, files: Sequence[str], schema: pa.Schema | None = None) -> ds.Dataset:
+        try:
+            with self._root.access():
+                return ds.dataset(files, schema, "parquet", self._root.filesystem)
+        except pa.ArrowInvalid as error:
+            raise _damaged(self.name, error) from None
+
+    def _files(self, day: str) -> list[str]:
+        # Azure shows an empty file while it is being written.
+        return [each.path for each in self._listing(day) if each.size and each.extension == "parquet"]
+
+    def _listing(self, day: str) -> list[fs.FileInfo]:
+        if day not in self._listed:
+            self._listed[day] = self._list(self._days[day])
+        return self._listed[day]
+
+    def _list(self, folder: str) -> list[fs.FileInfo]:
+        with self._root.access(), watchdog.waiting_for(self.name):
+            found = self._root.filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+        return sorted(found, key=lambda each: each.path)
+
+    def _note(self, days: Sequence[str], left_out: Counter[str]) -> None:
+        dropped = Counter[str]()
+        for day in days:
+            for each in self._listing(day):
+                if each.base_name.startswith(f"{DROPPED}-"):
+                    dropped[day] += int(each.base_name.split("-")[1])
+        if dropped:
+            self._notes["dropped"] = (
+                f"{counted(dropped.total(), 'row was', 'rows were')} answered but dropped from the log, last "
+                f"on {max(dropped)}, as the server could not write in time. Check its errors and its storage."
+            )
+        if rows := left_out["alpha"]:
+            self._notes["alpha"] = (
+                f"{counted(rows, 'row is', 'rows are')} left out, for an alpha other than {self._alpha}."
+            )
+        if rows := left_out["retries"]:
+            self._notes["retries"] = (
+                f"{counted(rows, 'row is', 'rows are')} left out as a retry, with the id and the estimate of "
+                "an earlier one."
+            )
+
+
+def _retries(keys: pa.Table, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a hash of each row, and mark those with an id that repeat one. A join would refuse them."""
+    frame = keys.to_pandas()
+    hashes = pd.util.hash_pandas_object(frame, index=False)
+    is_retry = (hashes.duplicated() | hashes.isin(earlier)) & frame.notna().all(axis=1)
+    return hashes.to_numpy(), is_retry.to_numpy()
+
+
+def _damaged(name: str, error: Exception) -> InputError:
+    return InputError(f"A file of {name} is damaged: {str(error).splitlines()[0]} Restore or delete it.")

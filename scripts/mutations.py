@@ -1,4 +1,7 @@
-"""Break each vital line in a copy of the package, and check that a test notices."""
+"""Break each vital line in a copy of the package, and check that a test notices.
+
+Arguments choose the mutations whose names hold them, as in ``python scripts/mutations.py budget``.
+"""
 
 import os
 import shutil
@@ -126,9 +129,11 @@ def is_noticed(mutation: Mutation) -> bool:
 
 
 def main() -> int:
-    missed = 0
+    missed, words = 0, sys.argv[1:] or [""]
+    if not (chosen := [each for each in MUTATIONS if any(word in each.what for word in words)]):
+        sys.exit(f"No mutation's name holds any of {words}.")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for mutation, noticed in zip(MUTATIONS, pool.map(is_noticed, MUTATIONS), strict=True):
+        for mutation, noticed in zip(chosen, pool.map(is_noticed, chosen), strict=True):
             print(f"Breaking {mutation.what}: {'a test fails' if noticed else 'NO TEST FAILS'}", flush=True)
             missed += not noticed
     return int(missed > 0)

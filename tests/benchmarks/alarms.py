@@ -1,4 +1,4 @@
-"""The figures in docs/alarms.md: ``python -m tests.benchmarks.alarms [--streams N] [SECTION ...]``."""
+"""Figures for docs/measurements.md: ``python -m tests.benchmarks.alarms [--streams N] [SECTION ...]``."""
 
 import argparse
 import time

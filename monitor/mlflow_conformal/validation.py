@@ -122,8 +122,6 @@ def _parsed(option: Field[Any], value: Any, zone: str | None) -> Any:
     # pandas names a column of several levels by a tuple, which a source knows by its text.
     if isinstance(value, tuple) and option.metadata["metavar"] == "COL" and kinds == [str]:
         value = str(value)
-    if isinstance(value, Mapping):
-        value = {key: str(each) if isinstance(each, tuple) else each for key, each in value.items()}
     value = _typed(option, value)
     if option.metadata["metavar"] == "COL" and "" in (value if isinstance(value, tuple) else [value]):
         raise InputError(

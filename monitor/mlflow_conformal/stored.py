@@ -1,15 +1,17 @@
 """How a stored document is declared, written and read. The documents are in the two ``schema`` modules.
 
-A schema names each stored key and its type, apart from the working class that it fills. Renaming an
-attribute therefore cannot change what is stored.
+A dataclass is stored by its fields, and a schema says only where its keys differ from them. Renaming or
+adding a field therefore changes what is stored, which the samples of each release in the tests catch.
 """
 
 import json
 import math
+import operator
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar, get_type_hints
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cache, cached_property, reduce
+from types import GenericAlias, UnionType
+from typing import Any, ClassVar, Generic, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import core_schema
@@ -29,6 +31,7 @@ class Key:
     attribute: str | None = None
     version: int = 1
     absent: object = None
+    kind: Any = None
 
 
 def field(attribute: str | None = None, *, version: int = 1, absent: object = None) -> Any:
@@ -39,19 +42,40 @@ def field(attribute: str | None = None, *, version: int = 1, absent: object = No
     return Key(attribute, version, absent)
 
 
-class Stored:
-    """A JSON object. Its annotations are the keys, which fill an ``of``.
+_SCHEMAS: dict[object, type["Stored"]] = {}
 
-    The keys that are ``dropped`` are passed over in old data, and never written.
+
+class Stored:
+    """A JSON object that fills an ``of``. Its keys are its own annotations, and that dataclass's fields.
+
+    Those that are ``dropped`` are passed over in old data, and never written. The fields of the dataclasses
+    that are ``inlined`` are keys of this same object, which ``load`` and ``dump`` must then see to.
     """
 
     of: ClassVar[Callable[..., Any]]
-    _keys: ClassVar[dict[str, Key]]
     _dropped: ClassVar[tuple[str, ...]]
+    _inlined: ClassVar[tuple[type, ...]]
 
-    def __init_subclass__(cls, of: Callable[..., Any] = dict, dropped: tuple[str, ...] = ()) -> None:
-        cls.of, cls._dropped = of, dropped
-        cls._keys = {name: vars(cls).get(name, Key()) for name in cls.__annotations__}
+    def __init_subclass__(
+        cls, of: Callable[..., Any] = dict, dropped: tuple[str, ...] = (), inlined: tuple[type, ...] = ()
+    ) -> None:
+        cls.of, cls._dropped, cls._inlined, _SCHEMAS[of] = of, dropped, inlined, cls
+
+    @classmethod
+    @cache
+    def stored_keys(cls) -> dict[str, Key]:
+        """Return each key by its stored name, with its attribute and its type."""
+        owners = [each for each in cls._inlined or [cls.of] if is_dataclass(each)]
+        kinds = {each.name: get_type_hints(owner)[each.name] for owner in owners for each in fields(owner)}
+        hints = get_type_hints(cls, include_extras=True)
+        keys = dict.fromkeys(cls.__annotations__, Key())
+        keys |= {name: each for name, each in vars(cls).items() if isinstance(each, Key)}
+        taken = {*cls._dropped, *(each.attribute or name for name, each in keys.items())}
+        keys |= {name: Key() for name in kinds if name not in taken}
+        return {
+            name: replace(each, kind=_as_stored(hints.get(name) or kinds[each.attribute or name]))
+            for name, each in keys.items()
+        }
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> Any:
@@ -64,19 +88,20 @@ class Stored:
 
     @classmethod
     def _read(cls, found: dict[str, Any]) -> Any:
-        absent = {name: each.absent for name, each in cls._keys.items() if each.version > 1}
-        kept = {name: held for name, held in (absent | found).items() if name in cls._keys}
+        keys = cls.stored_keys()
+        absent = {name: each.absent for name, each in keys.items() if each.version > 1}
+        kept = {name: held for name, held in (absent | found).items() if name in keys}
         try:
-            return cls.load({cls._keys[name].attribute or name: held for name, held in kept.items()})
+            return cls.load({keys[name].attribute or name: held for name, held in kept.items()})
         except (LookupError, TypeError) as error:
             raise ValueError(f"a key is missing ({error})") from None
 
     @classmethod
     def _write(cls, value: Any) -> dict[str, Any]:
         attributes, written = cls.dump(value), {}
-        if isinstance(value, Mapping) and (undeclared := value.keys() - cls._keys.keys()):
+        if isinstance(value, Mapping) and (undeclared := value.keys() - cls.stored_keys().keys()):
             raise TypeError(f"{cls.__name__} declares no key for {sorted(undeclared)}")
-        for name, each in cls._keys.items():
+        for name, each in cls.stored_keys().items():
             if (each.attribute or name) in attributes:
                 held = attributes[each.attribute or name]
                 if each.version == 1 or held != each.absent:
@@ -85,22 +110,43 @@ class Stored:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        types = get_type_hints(cls, include_extras=True) | dict.fromkeys(cls._dropped, Any)
-        fields = {
-            name: core_schema.typed_dict_field(handler.generate_schema(types[name]), required=False)
-            for name in (*cls._keys, *cls._dropped)
+        kinds = {name: each.kind for name, each in cls.stored_keys().items()} | dict.fromkeys(
+            cls._dropped, Any
+        )
+        keys = {
+            name: core_schema.typed_dict_field(handler.generate_schema(kind), required=False)
+            for name, kind in kinds.items()
         }
-        plain = core_schema.typed_dict_schema(fields, extra_behavior="forbid")
+        plain = core_schema.typed_dict_schema(keys, extra_behavior="forbid")
         writer = core_schema.plain_serializer_function_ser_schema(cls._write, return_schema=plain)
         return core_schema.no_info_after_validator_function(cls._read, plain, serialization=writer)
 
 
+def _as_stored(kind: Any) -> Any:
+    """Return a type with each dataclass in it replaced by its schema."""
+    if isinstance(kind, type) and is_dataclass(kind):
+        return _SCHEMAS.get(kind) or type(kind.__name__, (Stored,), {"__module__": __name__}, of=kind)
+    origin, members = get_origin(kind), tuple(map(_as_stored, get_args(kind)))
+    if origin in (Union, UnionType):
+        return reduce(operator.or_, members)
+    if origin in (tuple, list, dict, Mapping):
+        return GenericAlias(dict if origin is Mapping else origin, members)
+    return kind
+
+
 @dataclass(frozen=True)
 class Document(Generic[T]):
-    """A kind of document. ``upgrade`` brings the JSON of an earlier format to today's keys, in place."""
+    """A kind of document, which ``holds`` a dataclass or what a schema fills.
 
-    schema: type[Stored]
+    ``upgrade`` brings the JSON of an earlier format to today's keys, in place.
+    """
+
+    holds: type
     upgrade: Callable[[dict[str, Any]], None] | None = None
+
+    @property
+    def schema(self) -> Any:
+        return _as_stored(self.holds)
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:

@@ -4,7 +4,7 @@ import json
 from datetime import date, datetime
 from itertools import count
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin
 
 from mlflow_conformal.ledger.description import DESCRIPTION
 from mlflow_conformal.model import model_schema
@@ -48,14 +48,14 @@ def _completed(kind, value, numbers):
         options = [each for each in arguments if each is not NoneType]
         return value if len(options) > 1 else _completed(options[0], value, numbers)
     if isinstance(kind, type) and issubclass(kind, Stored):
-        hints, held = get_type_hints(kind), value or {}
+        held = value or {}
         if kind is model_schema.Histogram and not held:
             held = {"keys": [3, 5], "columns": [[2.0, 7.0]]}
         # A key that holds null in the earlier sample keeps it, since some may hold nothing else.
         kept = {name for name in held if held[name] is None}
         return {
-            name: None if name in kept else _completed(hints[name], held.get(name), numbers)
-            for name in kind._keys
+            name: None if name in kept else _completed(each.kind, held.get(name), numbers)
+            for name, each in kind.stored_keys().items()
         }
     if origin is dict:
         items = value if value is not None else {str(next(numbers)): None}

@@ -3,10 +3,11 @@
 import dataclasses
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from types import UnionType
-from typing import Union, get_args, get_origin, get_type_hints
+from typing import Union, get_args, get_origin
 
 import pytest
 
@@ -34,8 +35,8 @@ def parts(kind, value):
             yield from parts(each, value)
     elif isinstance(kind, type) and issubclass(kind, Stored) and isinstance(value, dict):
         yield kind, value
-        for name, each in get_type_hints(kind).items():
-            yield from parts(each, value.get(name))
+        for name, each in kind.stored_keys().items():
+            yield from parts(each.kind, value.get(name))
     elif origin is dict and isinstance(value, dict):
         for each in value.values():
             yield from parts(arguments[1], each)
@@ -75,7 +76,7 @@ def test_the_samples_of_a_released_format_hold_every_key_that_it_had(version):
     assert [
         f"{kind.__name__}.{name}"
         for kind, found in held.items()
-        for name, each in kind._keys.items()
+        for name, each in kind.stored_keys().items()
         if each.version <= version and name not in found
     ] == []
 
@@ -90,7 +91,7 @@ def test_only_the_newest_format_may_be_without_samples():
     ids=lambda each: each.__name__,
 )
 def test_every_field_of_a_working_class_is_stored(kind):
-    stored = {each.attribute or name for name, each in kind._keys.items()}
+    stored = {each.attribute or name for name, each in kind.stored_keys().items()}
     # Whether a move is done is a param of its own.
     apart = {"done"} if kind is schema.Move else set()
     assert stored | apart == {each.name for each in dataclasses.fields(kind.of)}
@@ -104,7 +105,7 @@ def test_a_key_keeps_its_meaning_under_its_working_name():
     assert snapshot.state.alarm_state.coverage.over.run == stored["watch"]["coverage"]["over"]["run"]
     assert [each.id for each in snapshot.state.alerts] == [each["alert"]["id"] for each in stored["spells"]]
     assert {*vars(snapshot.state), *vars(snapshot.outbox), "pages"} == {
-        each.attribute or name for name, each in schema.State._keys.items()
+        each.attribute or name for name, each in schema.State.stored_keys().items()
     }
 
 
@@ -160,3 +161,29 @@ def test_only_an_earlier_format_is_upgraded_and_damage_there_is_named():
     assert kind.read(kind.write({"parts": []}), "It") == {"parts": []}
     with pytest.raises(InputError, match=r"It is damaged: a key is missing.*part"):
         kind.read('{"format_version": 2}', "It")
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    size: int
+    weight: float = 2.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree:
+    leaves: Mapping[str, tuple[Leaf | None, ...]]
+
+
+class StoredLeaf(Stored, of=Leaf):
+    length = field("size")
+
+
+def test_a_dataclass_is_stored_by_its_fields_but_for_what_its_schema_says():
+    kind, tree = Document(Tree), Tree({"a": (Leaf(1), None)})
+    assert kind.dump(tree) == {
+        "format_version": FORMAT,
+        "leaves": {"a": [{"length": 1, "weight": 2.0}, None]},
+    }
+    assert kind.read(kind.write(tree), "It") == tree
+    with pytest.raises(InputError, match=r"It is damaged: leaves.a.0.length"):
+        kind.read('{"leaves": {"a": [{"length": "long"}]}}', "It")

@@ -13,13 +13,12 @@ import mlflow_conformal as mc
 from mlflow_conformal.stats import conformal_quantile
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState, Pool, ScoreGrid
 from mlflow_conformal.stats.metrics.histogram import Histogram
-from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
 from tests.support.adapting import adapter_of, coverage_figures, drift_states, learn, served_thresholds
 from tests.support.components import real_data
 from tests.support.score_streams import STREAMS
 
-POOLS = Document(schema.Pools)
+POOLS = Document(AdaptiveState)
 START = AdaptiveState()
 HUNDRED = np.arange(1.0, 101.0)
 

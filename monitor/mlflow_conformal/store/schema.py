@@ -1,31 +1,27 @@
-"""Every key of the documents that runs hold. What a release has stored must open in all later ones.
+"""The documents that runs hold. What a release has stored must open in all later ones.
 
-A key keeps its name. A new one is a ``field(version=N)``, and one that only old data has is ``dropped``.
+A dataclass that is not named here is stored by its fields. A key keeps its name. A new one is a
+``field(version=N)``, and one that only old data has is ``dropped``.
 """
 
 import base64
 from collections.abc import Mapping
-from datetime import date, datetime
+from datetime import datetime
 from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
 
-from mlflow_conformal import alerts
-from mlflow_conformal.diagnosis import advice, drift, inputs, slices
-from mlflow_conformal.model import adaptation, reading
-from mlflow_conformal.model.model_schema import Histogram, Moments, Reference, Summary, Tally
-from mlflow_conformal.series import controls, exclusions, fingerprint, outbox, state, window_summary
+from mlflow_conformal.diagnosis import advice
+from mlflow_conformal.model.model_schema import Histogram
+from mlflow_conformal.series import controls, fingerprint, outbox, state, window_summary
 from mlflow_conformal.stats.alarms import (
     alarm_state,
     baselines,
     budget,
     calm,
     coverage,
-    model_drift,
-    pooling,
     probabilities,
-    revisions,
     segments,
     settings,
     width,
@@ -39,178 +35,56 @@ from mlflow_conformal.stored import Document, Stored, field
 
 
 class AlarmSettings(Stored, of=settings.AlarmSettings, dropped=("alarm",)):
-    tolerance: float | None
-    width_tolerance: float
-    brier_tolerance: float
-    false_alarm: float
+    pass
 
 
 class Detector(Stored, of=calm.Detector, dropped=("age", "wealth")):
-    run: float
-    onset_step: int
-    fired_step: int | None
-    seen: Moments
-
-
-class CalmState(Stored, of=calm.CalmState):
-    belief: str
-    usual: float
-    step: int
-    last: tuple[float, float]
-    today: tuple[float, float]
-    elapsed: float
-    recovered: float
-
-
-class Budget(Stored, of=budget.Budget):
-    windows: tuple[budget.Counts, ...]
-    steps: int
-    limit: float
-    recovery: float
-    severity: alerts.Severity | None
+    pass
 
 
 class CoverageAlarm(Stored, of=coverage.CoverageWatch, dropped=("lasting",)):
-    under: Detector
-    over: Detector
-    critical: bool
-    calm: CalmState | None = field(version=2)
-    short: Detector | None = field(version=2)
-    budget: Budget = field(version=3, absent=budget.Budget())
-
-
-class RecentCoverage(Stored, of=revisions.RecentCoverage):
-    before: CoverageAlarm
-    windows: tuple[budget.Counts, ...]
+    calm = field(version=2)
+    short = field(version=2)
+    budget = field(version=3, absent=budget.Budget())
 
 
 class WidthAlarm(Stored, of=width.WidthWatch):
-    narrower: Detector
-    wider: Detector
-    calm: CalmState | None = field(version=2)
-    batch: Moments | None = field(version=2)
+    calm = field(version=2)
+    batch = field(version=2)
 
 
 class ProbabilityAlarm(Stored, of=probabilities.ProbabilityWatch):
-    brier: Detector
-    miscalibration: Detector
-    spell: tuple[int, int] | None
-    batch: tuple[float, ...]
-    classes: dict[str, float]
-    calm_brier: CalmState | None = field(version=2)
-    calm_miscalibration: CalmState | None = field(version=2)
-    pattern: tuple[float, ...] = field(version=2, absent=())
+    calm_brier = field(version=2)
+    calm_miscalibration = field(version=2)
+    pattern = field(version=2, absent=())
 
 
 class Baseline(Stored, of=baselines.Baseline, dropped=("worth",)):
-    rows: int
-    covered: int
-    expected: float
-    ready: bool
+    pass
 
 
 class Segment(Stored, of=segments.Segment, dropped=("lasting",)):
-    key: tuple[str, str]
-    share: float
-    baseline: Baseline
-    under: Detector
-    critical: bool
-    absence: float
-    calm: CalmState | None = field(version=2)
-
-
-class SegmentAlarms(Stored, of=segments.SegmentWatch):
-    segments: tuple[Segment, ...]
-    latecomers: int
-
-
-class Unjudged(Stored, of=pooling.Unjudged):
-    windows: Summary
-    segments: dict[str, dict[str, Tally]]
+    calm = field(version=2)
 
 
 class AlarmState(Stored, of=alarm_state.AlarmState):
-    coverage: CoverageAlarm
-    width: WidthAlarm
-    probabilities: ProbabilityAlarm
-    segments: SegmentAlarms
-    width_pool: Unjudged | None = field(version=2)
-    label_pool: Unjudged | None = field(version=2)
+    width_pool = field(version=2)
+    label_pool = field(version=2)
 
 
-# Alerts and their causes.
-
-
-class Alert(Stored, of=alerts.Alert):
-    id: str
-    kind: alerts.AlertKind
-    severity: Literal["warning", "critical"]
-    state: Literal["firing", "resolved"]
-    message: str
-    since: str
-    until: str | None
-    segment: tuple[str, str] | None
-
-
-class AlertRecord(Stored, of=state.AlertRecord):
-    alert: Alert
-    fired_step: int | None
-    onset_step: int | None
-    raised_at: datetime | None
+# A commit.
 
 
 class Advice(Stored, of=advice.Advice, dropped=("command", "gate_command", "note")):
-    cause: Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
-    sentence: str
-    evidence: tuple[str, ...]
-
-
-class Slice(Stored, of=slices.Slice):
-    description: str
-    tally: Tally
-    rest: Tally
-    confirmed: bool
-
-
-class BrokenInput(Stored, of=inputs.BrokenInput):
-    column: str
-    fault: Literal["missing", "constant", "rescaled", "unseen"]
-    evidence: str
-
-
-class ColumnDrift(Stored, of=drift.ColumnDrift):
-    name: str
-    method: str
-    score: float
-    drifted: bool
-    missing_change: float
-
-
-class Drift(Stored, of=drift.Drift):
-    rows: int
-    too_small: bool
-    columns: tuple[ColumnDrift, ...]
+    pass
 
 
 class Findings(Stored, of=state.Findings):
-    steps: tuple[int, ...]
-    advice: Advice | None
-    worst_slice: Slice | None
-    broken: tuple[BrokenInput, ...]
-    drift: Drift | None
-    drift_period: str | None = field(version=2)
-
-
-# Self-correcting coverage.
+    drift_period = field(version=2)
 
 
 class Pool(Stored, of=adaptive.Pool):
-    threshold: float
-    level: float
-    rows: float
-    bins: tuple[int, ...]
-    shares: tuple[int, ...]
-    unit: float = field(version=3, absent=1.0)
+    unit = field(version=3, absent=1.0)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> adaptive.Pool:
@@ -222,124 +96,32 @@ class Pool(Stored, of=adaptive.Pool):
         return vars(value) | {"bins": tuple(np.diff((0, *value.bins)).tolist())}
 
 
-class Pools(Stored, of=adaptive.AdaptiveState):
-    pools: dict[int, Pool]
-
-
-class Threshold(Stored, of=adaptation.Threshold):
-    since: datetime
-    values: tuple[float, ...]
-
-
-class ModelDrift(Stored, of=model_drift.ModelDrift):
-    direction: Literal["under", "over"]
-    tally: float
-    onset_step: int | None
-    fired_step: int | None
-    missed: int
-    rows: int
-    waiting: tuple[int, int, float]
-
-
-class Correction(Stored, of=state.Correction):
-    pools: Pools
-    schedule: tuple[Threshold, ...]
-    waiting: tuple[int, ...]
-    model_drift: ModelDrift
-
-
-class Scores(Stored, of=window_summary.Scores):
-    histogram: Histogram
-    frozen: Summary
-    served_otherwise: int
-
-
-# Controls.
-
-
 class Control(Stored, of=controls.Control):
-    action: Literal["silence", "end_silence", "retire", "resume"]
-    by: str
-    at: datetime
-    reason: str
-    until: datetime | None
-    kind: alerts.AlertKind | None
-    stream: str | None
-    version: str | None = field(version=2, absent=None)
-
-
-class Exclusion(Stored, of=exclusions.Exclusion):
-    first: date
-    last: date
-    reason: str
-    by: str
-    at: datetime
-
-
-# A commit.
+    version = field(version=2)
 
 
 class Definition(Stored, of=state.SeriesDefinition):
-    window: str
-    timezone: str
-    timed: bool
-    alpha: float
-    weighted: bool = field(version=2, absent=False)
+    weighted = field(version=2, absent=False)
 
 
-class PageEntry(Stored, of=entries.PageEntry):
-    file: str
-    windows: int
-    pending: int
-    first_pending: datetime | None
-
-
-class LedgerDay(Stored, of=state.LedgerDay):
-    files: int
-    written: str
-
-
-class Reading(Stored, of=reading.Reading):
-    form: Literal["features", "outputs", "served"]
-    columns: dict[str, str]
-
-
-class Lease(Stored, of=outbox.Lease):
-    host: str
-    process: int
-    until: datetime
-
-
-class State(Stored, of=entries.Snapshot, dropped=("silences",)):
+class State(Stored, of=entries.Snapshot, inlined=(state.State, outbox.Outbox), dropped=("silences",)):
     """One object holds the series' state, its outbox and the index of its pages."""
 
-    shape: Definition = field("definition")
-    started_at: datetime
-    changed_at: datetime
-    status: Literal["ok", "below_target", "alert", "pending", "insufficient"]
-    newest_row: datetime | None
-    held_back: int
-    inputs: tuple[str, ...]
-    origin: int | None
-    keys: tuple[str, ...]
-    pages: dict[int, PageEntry]
-    alarms: AlarmSettings = field("alarm_settings")
-    watch: AlarmState = field("alarm_state")
-    spells: tuple[AlertRecord, ...] = field("alert_records")
-    findings: Findings
-    told: dict[str, dict[str, str]] = field("delivered")
-    lease: Lease | None
-    tenure: int
-    absences: tuple[tuple[datetime, datetime], ...]
-    rows_came_at: datetime | None = field(version=3)
-    labels_came_at: datetime | None = field(version=3)
-    recent_coverage: RecentCoverage | None = field(version=3)
-    first_unlabelled: int | None = field(version=3)
-    correction: Correction | None = field(version=2)
-    ledger_days: dict[str, LedgerDay] = field(version=2, absent={})
-    label_delay_seconds: float = field(version=2, absent=0.0)
-    exclusions: tuple[Exclusion, ...] = field(version=2, absent=())
-    reading: Reading | None = field(version=3)
+    pages: dict[int, entries.PageEntry]
+    shape = field("definition")
+    alarms = field("alarm_settings")
+    watch = field("alarm_state")
+    spells = field("alert_records")
+    told = field("delivered")
+    correction = field(version=2)
+    ledger_days = field(version=2, absent={})
+    label_delay_seconds = field(version=2, absent=0.0)
+    exclusions = field(version=2, absent=())
+    rows_came_at = field(version=3)
+    labels_came_at = field(version=3)
+    recent_coverage = field(version=3)
+    first_unlabelled = field(version=3)
+    reading = field(version=3)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Snapshot:
@@ -353,60 +135,35 @@ class State(Stored, of=entries.Snapshot, dropped=("silences",)):
 
 
 class Commit(Stored, of=entries.Commit):
-    number: int
-    previous: str | None
-    next_run: str
-    state: State = field("snapshot")
-    news: str | None = field("metrics")
-    documents: dict[str, str] = field(version=2, absent={})
+    state = field("snapshot")
+    news = field("metrics")
+    documents = field(version=2, absent={})
 
 
 # The documents that a commit names.
 
 
-class Point(Stored, of=state.Point):
-    step: int
-    at: datetime
-    metrics: dict[str, float]
-
-
-class MetricsToLog(Stored, of=entries.MetricsToLog):
-    points: tuple[Point, ...]
-    settled: tuple[int, ...]
-
-
 class Window(Stored, of=state.Window):
-    step: int
-    start: datetime | None
-    end: datetime | None
-    at: datetime
-    state: Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
-    metrics: dict[str, float]
-    verdict: str | None
-    excluded: bool = field(version=2, absent=False)
+    excluded = field(version=2, absent=False)
 
 
 class WindowRecord(Stored, of=state.WindowRecord):
-    key: str
-    window: Window
-    closed: bool
-    digest: str
-    rows: int
-    last_row: datetime | None
-    logged: tuple[str, ...]
-    aside: bool = field("excluded_from_alarms")
-    thresholds: tuple[float, ...] = field(version=2, absent=())
-    replayed: bool = field(version=2, absent=False)
-    broken: tuple[BrokenInput, ...] = field(version=2, absent=())
-    revisions: int = field(version=3, absent=0)
+    aside = field("excluded_from_alarms")
+    thresholds = field(version=2, absent=())
+    replayed = field(version=2, absent=False)
+    broken = field(version=2, absent=())
+    revisions = field(version=3, absent=0)
 
 
 class Page(Stored, of=entries.Page):
-    records: dict[int, WindowRecord]
-    batches: dict[int, str] = field("summaries")
+    batches = field("summaries")
 
 
-class Fingerprint(Stored, of=fingerprint.Fingerprint):
+class Scores(Stored, of=window_summary.Scores):
+    histogram: Histogram
+
+
+class Fingerprint(Stored):
     count: int
     digest: str
     smallest: str
@@ -423,12 +180,10 @@ class Fingerprint(Stored, of=fingerprint.Fingerprint):
         return {"count": value.count, "digest": value.digest, "smallest": packed.decode()}
 
 
-class WindowSummary(Stored, of=window_summary.WindowSummary):
-    summary: Summary
+class WindowSummary(Stored, of=window_summary.WindowSummary, dropped=("first", "last")):
     fingerprint: Fingerprint
     times: tuple[datetime | None, datetime | None]
-    calibration_rows: int
-    scores: Scores | None = field(version=2)
+    scores = field(version=2)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> window_summary.WindowSummary:
@@ -444,49 +199,15 @@ class Summaries(Stored):
     batches: dict[int, WindowSummary]
 
 
-# A catalog's params, a series run's tag, and the gate's records.
+# A catalog's params, and the gate's records.
 
 
 class Series(Stored, of=entries.Series):
-    key: str
-    generation: int
-    model: str
-    stream: str
-    experiment_id: str
-    run_id: str
-    ledger_id: str = field("history_id")
-    restated_from: str
+    ledger_id = field("history_id")
 
 
-class Heartbeat(Stored, of=entries.Heartbeat):
-    ran_at: datetime
-    interval: float
-    follows: str
-    gaps: tuple[float, ...]
-
-
-class ReportFacts(Stored, of=entries.ReportFacts):
-    title: str
-    target: str
-    reference: Reference
-    sensitivity: str | None
-    notes: tuple[str, ...]
-
-
-class Move(Stored, of=entries.Move):
-    alias: str
-    action: Literal["promote", "rollback"]
-    version: str
-    holder: str | None
-    earlier: tuple[str, ...]
-    request: str
-    run_id: str
-
-
-class HandMove(Stored, of=entries.HandMove):
-    alias: str
-    version: str | None
-    noticed_at: datetime
+class Move(Stored, of=entries.Move, dropped=("done",)):
+    """Whether it is done is a param of its own."""
 
 
 class Check(Stored):
@@ -531,15 +252,15 @@ class Rollback(Stored):
 
 
 COMMIT: Document[entries.Commit] = Document(Commit, upgrade_commit)
-METRICS: Document[entries.MetricsToLog] = Document(MetricsToLog)
+REPORT_FACTS: Document[entries.ReportFacts] = Document(entries.ReportFacts)
+METRICS: Document[entries.MetricsToLog] = Document(entries.MetricsToLog)
 PAGE: Document[entries.Page] = Document(Page)
 SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Document(Summaries)
 SERIES: Document[entries.Series] = Document(Series)
-HEARTBEAT: Document[entries.Heartbeat] = Document(Heartbeat)
-REPORT_FACTS: Document[entries.ReportFacts] = Document(ReportFacts)
+HEARTBEAT: Document[entries.Heartbeat] = Document(entries.Heartbeat)
 MOVE: Document[entries.Move] = Document(Move)
 CONTROL: Document[controls.Control] = Document(Control)
-HAND_MOVE: Document[entries.HandMove] = Document(HandMove)
+HAND_MOVE: Document[entries.HandMove] = Document(entries.HandMove)
 DECISION: Document[dict[str, Any]] = Document(Decision)
 ROLLBACK: Document[dict[str, Any]] = Document(Rollback)
 # Written for people and their programs, and never read back.

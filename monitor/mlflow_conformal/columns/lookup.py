@@ -116,7 +116,10 @@ def _convert(X: Any, what: str) -> pd.DataFrame:
     try:
         if hasattr(X, "__arrow_c_stream__") and not isinstance(X, pd.Series):
             return _from_arrow(X)
-        if isinstance(X, Mapping) or (isinstance(X, list) and X and isinstance(X[0], Mapping)):
+        if isinstance(X, Mapping):
+            tensors = {name: as_cells(np.asarray(x)) for name, x in X.items() if getattr(x, "ndim", 0) > 1}
+            return pd.DataFrame({**X, **tensors})
+        if isinstance(X, list) and X and isinstance(X[0], Mapping):
             return pd.DataFrame(X)
         array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
     except (TypeError, ValueError) as error:
@@ -127,6 +130,11 @@ def _convert(X: Any, what: str) -> pd.DataFrame:
         raise InputError(f"{what} must be a table, got a {type(X).__name__} of shape {array.shape}. {remedy}")
     frame = pd.DataFrame(array, copy=False)
     return frame.infer_objects() if array.dtype == object else frame
+
+
+def as_cells(rows: Any, index: pd.Index | None = None) -> pd.Series:
+    """Return a column that holds one row of an array in each cell."""
+    return pd.Series(np.fromiter(rows, object, len(rows)), index, dtype=object, copy=False)
 
 
 def _from_arrow(X: Any) -> pd.DataFrame:

@@ -108,14 +108,11 @@ class JobInput:
     def _over_chunks(
         self, reducer: WindowReducer, stages: Stages[T], labels: LabelSource | None = None
     ) -> T | None:
-        time, start = reducer.layout.time, reducer.plan.read_from
-        if reducer.only and reducer.calendar:
-            start = reducer.calendar.start(min(reducer.only))
         return reduce_chunks(
             self.source,
             reducer.layout.columns,
             stages,
-            since=(time, start) if time and start else None,
+            since=reducer.since,
             labels=labels,
             outputs=len(reducer.source.classes.values),
             progress=self.progress,
@@ -133,11 +130,11 @@ class JobInput:
 
     def _check_windows(self, reducer: WindowReducer) -> None:
         """Refuse too many windows from the rows' times alone, since summarising them would take minutes."""
-        calendar, time, start = reducer.calendar, reducer.layout.time, reducer.plan.read_from
+        calendar, time = reducer.calendar, reducer.layout.time
         if not (calendar and time) or calendar.length >= timedelta(days=1) or is_distributed(self.source):
             return
         slots = np.empty(0, np.int64)
-        for chunk in self.source.chunks({time: "time"}, since=(time, start) if start else None):
+        for chunk in self.source.chunks({time: "time"}, since=reducer.since):
             slots = np.union1d(slots, calendar.numbers(chunk[time][chunk[time] <= reducer.as_of]))
             if len(slots) < _MANY_WINDOWS:
                 return
@@ -148,12 +145,12 @@ class JobInput:
 
     def _check_key(self, reducer: WindowReducer) -> None:
         """One day's rows cannot show that their ids come back each day, but the labels' times can."""
-        labels, time, start = self.labels, reducer.layout.time, reducer.plan.read_from
+        labels, time = self.labels, reducer.layout.time
         if not (labels and time and labels.rules.time and labels.source.find(time)) or labels.rules.key.time:
             return
         if not (is_distributed(self.source) or is_distributed(labels.source)):
             columns: dict[str, Kind] = {**labels.rules.key.columns, time: "time"}
-            for rows in islice(self.source.chunks(columns, since=(time, start) if start else None), 1):
+            for rows in islice(self.source.chunks(columns, since=reducer.since), 1):
                 refuse_series(labels, rows, time)
 
     def _read(self, reducer: WindowReducer) -> Measurements:

@@ -91,6 +91,12 @@ class WindowReducer:
     def corrects(self) -> bool:
         return self.plan.served is not None
 
+    @property
+    def since(self) -> tuple[str, datetime] | None:
+        """The column of times, and from when its rows are needed."""
+        start = self.calendar.start(min(self.only)) if self.only and self.calendar else self.plan.read_from
+        return (self.layout.time, start) if self.layout.time and start else None
+
     def predict(self, chunk: pd.DataFrame) -> Predicted:
         chunk, left_out = self.usable(chunk)
         if self.only is not None:

@@ -128,11 +128,6 @@ def stack(values: pd.Series, shape: tuple[int, ...], dtype: str) -> NDArray[Any]
     return stacked
 
 
-def as_cells(rows: Any, index: pd.Index | None = None) -> pd.Series:
-    """Return a column that holds one row of an array in each cell."""
-    return pd.Series(np.fromiter(rows, object, len(rows)), index, dtype=object, copy=False)
-
-
 def digests(stacked: NDArray[Any]) -> Floats:
     """Return a whole number for each row, which depends on all of its values."""
     words = (hashlib.blake2b((row + 0.0).astype("<f8").tobytes(), digest_size=6).digest() for row in stacked)

@@ -14,8 +14,9 @@ from mlflow_conformal.columns.categories import Label, Vocabulary, canonical, di
 from mlflow_conformal.columns.cells import Kind as Kind
 from mlflow_conformal.columns.hashes import text_words
 from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.columns.lookup import as_cells
 from mlflow_conformal.columns.values import as_booleans, as_numbers, as_seconds, as_times, long_integers
-from mlflow_conformal.model.tabular.cell_types import as_cells, digests, read_cell, read_cells, stack
+from mlflow_conformal.model.tabular.cell_types import digests, read_cell, read_cells, stack
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 from mlflow_conformal.stats.outcomes import Groups
 

@@ -17,7 +17,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular.cell_types import cell_type, first_tensor
 from mlflow_conformal.model.tabular.column import Column
 from mlflow_conformal.model.tabular.fitted_inputs import FittedInputs, Form
-from mlflow_conformal.model.tabular.input_schema import Schema, as_table, one_column
+from mlflow_conformal.model.tabular.input_schema import Schema, one_column
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
 # Text with a larger share of one-off values keeps bringing new ones, which are then not faults.
@@ -133,7 +133,7 @@ def _text(text: Column, values: pd.Series, encoded: pd.Index | None) -> Column:
 def calibration_table(X: Any, fitted: FittedInputs) -> tuple[pd.DataFrame, Form | None]:
     """Return calibration rows as a table, and the form in which the model takes them if that is another."""
     if (column := one_column(X, tensors=False)) is None:
-        return as_table(X), fitted.form
+        return as_frame(X), fitted.form
     values, form = column
     if len(fitted.names) == 1:
         return values.to_frame(fitted.names[0]), None

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mlflow_conformal.columns.lookup import as_frame, find_column, find_columns, is_unnamed
+from mlflow_conformal.columns.lookup import as_cells, as_frame, find_column, find_columns, is_unnamed
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.tabular.cell_types import as_cells, first_tensor
+from mlflow_conformal.model.tabular.cell_types import first_tensor
 from mlflow_conformal.model.tabular.column import Column
 from mlflow_conformal.model.tabular.fitted_inputs import Form
 from mlflow_conformal.stats.arrays import Bools
@@ -38,7 +38,7 @@ class Schema:
         first = self.columns[0] if self.n_features == 1 else None
         if first is not None and (column := one_column(X, tensors=bool(first.shape))) is not None:
             return column[0].to_frame(first.name)
-        return as_table(X)
+        return as_frame(X)
 
     def select(self, X: Any) -> pd.DataFrame:
         """Return the inputs in order and under their own names, with their values as they came."""
@@ -160,12 +160,3 @@ def one_column(X: Any, *, tensors: bool) -> tuple[pd.Series, Form] | None:
     if array.ndim == 1 and not array.dtype.names:
         return pd.Series(array), "array"
     return (as_cells(array), "array") if array.ndim > 2 or (array.ndim == 2 and tensors) else None
-
-
-def as_table(X: Any) -> pd.DataFrame:
-    if isinstance(X, Mapping):
-        X = {
-            name: as_cells(np.asarray(each)) if getattr(each, "ndim", 0) > 1 else each
-            for name, each in X.items()
-        }
-    return as_frame(X)

@@ -21,7 +21,8 @@ from mlflow_conformal.alerts import KINDS
 from mlflow_conformal.cli.app import app
 from mlflow_conformal.monitoring.fleet import Overview
 from mlflow_conformal.monitoring.prometheus import exposition
-from mlflow_conformal.series.state import Status, WindowState
+from mlflow_conformal.pages.health import STATUSES
+from mlflow_conformal.series.state import WindowState
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "reference.md"
@@ -151,7 +152,7 @@ def names_in_code() -> set[str]:
     return {
         *(each for each in values if isinstance(each, str) and re.fullmatch(r"\w+/\w+|conformal\.\w+", each)),
         *KINDS,
-        *get_args(Status),
+        *STATUSES,
         *get_args(WindowState),
         *re.findall(r"MLFLOW_CONFORMAL_\w+", source),
     }

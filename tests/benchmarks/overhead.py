@@ -116,7 +116,7 @@ def _table(rows, seed, kind):
 
 
 def _pyfuncs(folder, task, kind):
-    """Return the plain model's pyfunc, ours, and ours with a log."""
+    """Return the plain model's pyfunc; ours; ours with the same signature; and that with a log."""
     (X, y), (held, labels) = _table(5_000, 0, kind), _table(5_000, 1, kind)
     y, labels = ((each > 0).astype(int) if task == "binary" else each for each in (y, labels))
     base = (xgboost.XGBClassifier if task == "binary" else xgboost.XGBRegressor)(enable_categorical=True)
@@ -131,10 +131,11 @@ def _pyfuncs(folder, task, kind):
         )
     else:
         mlflow.xgboost.save_model(base.fit(X, y), folder / "plain", **plain)
-    mc.save_model(mc.calibrate(base, held, labels), folder / "ours")
-    loaded = [mlflow.pyfunc.load_model(folder / name) for name in ("plain", "ours")]
+    mc.save_model(conformal := mc.calibrate(base, held, labels), folder / "ours")
+    mc.save_model(conformal, folder / "typed", signature=plain["signature"])
+    loaded = [mlflow.pyfunc.load_model(folder / name) for name in ("plain", "ours", "typed")]
     with mock.patch.dict(os.environ, MLFLOW_CONFORMAL_LOG=str(folder / "log")):
-        return *loaded, mlflow.pyfunc.load_model(folder / "ours")
+        return *loaded, mlflow.pyfunc.load_model(folder / "typed")
 
 
 def _processor_time(model, rows, calls):
@@ -149,17 +150,21 @@ def _processor_time(model, rows, calls):
 
 def pyfunc(workload):
     """`predict` of a pyfunc, on XGBoost with 30 columns, in processor time. That of a log includes the thread
-    that writes it, after every 100 single rows or 3 batches. The plain model has an inferred signature, but
-    none with categories, which MLflow's types refuse. Text goes through an encoder. Median of 7.
+    that writes it, after every 50 single rows or 3 batches. The plain model has an inferred signature, but
+    none with categories, which MLflow's types refuse. Text goes through an encoder. Median of 5.
     """
     for kind, (task, what) in product(("numbers", "categories", "text"), _ANSWERS.items()):
         models = _pyfuncs(workload.folder / f"pyfunc-{kind}-{task}", task, kind)
-        for rows, calls in ((1, workload.sized(100)), (workload.sized(10_000), 3)):
+        for rows, calls in ((1, workload.sized(50)), (workload.sized(10_000), 3)):
             new = _table(rows, 2, kind)[0]
-            plain, ours, logging = medians([partial(_processor_time, x, new, calls) for x in models], 7)
+            plain, ours, typed, logging = medians(
+                [partial(_processor_time, x, new, calls) for x in models], 5
+            )
             work = f"Pyfunc on {kind}: {what}, {rows:,} row{'s' * (rows > 1)}"
             yield time_ratio(work, ours, "the plain model", plain)
-            yield time_ratio(f"{work}, with a log", logging, "without", ours)
+            if kind != "categories":
+                yield time_ratio("The same, with its signature", typed, "the plain model", plain)
+            yield time_ratio("The same, with a log", logging, "without", typed)
 
 
 ROWS = {"added": added, "served": served, "pyfunc": pyfunc}

@@ -144,18 +144,3 @@ def test_pandas_objects_among_a_pipelines_settings_need_no_pickle(steps, tmp_pat
     assert assert_survives(mc.calibrate(base, SHOPS, SALES), tmp_path, SHOPS)["format"] == "skops"
     columns = mc.load_model(tmp_path).base[0].transformers[0][2]
     assert type(columns) in (type(steps[0][1]), pd.Index)
-
-
-def test_mlflow_is_spared_our_untyped_cells_and_checks_all_else(tmp_path):
-    held, X = table(300, seed=1), FRESH[FEATURES]
-    conformal = mc.calibrate(boosted("late"), held[FEATURES], held.late)
-    mc.save_model(conformal, tmp_path / "ours")
-    served = mlflow.pyfunc.load_model(tmp_path / "ours")
-    enforce, schema = mlflow.pyfunc._enforce_schema, served.metadata.get_input_schema()
-    assert enforce(X, schema, served.loader_module) is X
-    assert enforce(X, schema, "mlflow.sklearn") is not X
-    with pytest.raises(mlflow.MlflowException, match=r"missing inputs \['x'\]"):
-        served.predict(X.drop(columns="x"))
-    mc.save_model(conformal, tmp_path / "typed", signature=mlflow.models.infer_signature(X[["x"]]))
-    with pytest.raises(mlflow.MlflowException, match="Can not safely convert int64"):
-        mlflow.pyfunc.load_model(tmp_path / "typed").predict(X.assign(x=7))

@@ -1,5 +1,6 @@
 """What a served model writes to its log: each answer as it was given, and beside it the stored ``Rows``."""
 
+import json
 import logging
 import os
 import secrets
@@ -24,7 +25,8 @@ from mlflow_conformal.model.rows import ROW_HASH, as_arrow, stored_columns
 from mlflow_conformal.stats.arrays import Bools
 from mlflow_conformal.stats.conformal.scores import Band
 
-# The columns of a log besides the answer's, which stored logs rely on. Those of ``Rows`` start with OWN.
+# The columns of a log besides the answer's, which stored logs rely on. Those of ``Rows`` start with OWN,
+# unless they equal another. Under the key OWN, a file's metadata says where each is.
 TIMESTAMP, MODEL_UUID, ALPHA, OWN = "timestamp", "model_uuid", "alpha", "conformal_"
 _ID_CHARACTERS = 32
 _log = logging.getLogger(__name__)
@@ -78,14 +80,17 @@ class PredictionLog:
         ids = _new_ids(said.rows)
         try:
             if said.rows:
-                columns = {PREDICTION_ID: ids, **self._columns(request, answer, said)}
-                self.writer().add(Batch(datetime.now(UTC), said.rows, columns))
+                columns, names = self._columns(request, answer, said)
+                self.writer().add(Batch(datetime.now(UTC), said.rows, {PREDICTION_ID: ids, **columns}, names))
         except Exception:
             _log.exception("Some predictions cannot be logged, and are dropped.")
             self.writer().drop(said.rows)
         return pd.arrays.ArrowStringArray(ids)
 
-    def _columns(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> dict[str, Any]:
+    def _columns(
+        self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the log's columns, and the one that holds each of those of ``Rows``."""
         estimate, served = said.estimate, said.logged
         assert estimate is not None and served is not None
         figure = estimate.low if isinstance(estimate, Band) else estimate[:, -1]
@@ -95,9 +100,15 @@ class PredictionLog:
             **answer,
             **({"set": served.sets} if "set" in answer else {}),
             ALPHA: np.full(said.rows, served.alpha),
-            **{OWN + name: each for name, each in own.items()},
         }
-        return {name: _own_copy(each) for name, each in columns.items()}
+        columns = {name: _own_copy(each) for name, each in columns.items()}
+        # An array with several names is stored under the first.
+        first, names = {id(each): name for name, each in answer.items()}, {}
+        for name, each in own.items():
+            if (stored := first.setdefault(id(each), OWN + name)) == OWN + name:
+                columns[stored] = each.copy()
+            names[name] = stored
+        return columns, names
 
     @cached_property
     def _inputs(self) -> dict[str, str]:
@@ -116,7 +127,7 @@ class PredictionLog:
             columns[name] = self._members(joined) if name == "set" else as_arrow(joined)
         if "threshold_since" in columns:
             columns["threshold_since"] = pa.array(columns["threshold_since"], times.type)
-        return pa.table(columns)
+        return pa.table(columns, metadata={OWN: json.dumps(batches[0].names)})
 
     def _members(self, sets: Bools) -> pa.Array:
         ends = np.append(0, np.cumsum(sets.sum(axis=1))).astype(np.int32)

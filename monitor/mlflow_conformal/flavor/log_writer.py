@@ -35,16 +35,21 @@ _FILE_BYTES = 16 * 2**20
 # What Python and Arrow spend on an array besides its values, which is most of a small request.
 _ARRAY_BYTES = 400
 _WAIT_SECONDS = 20
+_REPETITIVE = ["timestamp", "model_uuid", "alpha", "threshold", "set_size"]
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The answer to one call. Its ``columns`` are NumPy's or Arrow's arrays that nothing else changes."""
+    """The answer to one call. Its ``columns`` are NumPy's or Arrow's arrays that nothing else changes.
+
+    ``names`` gives the column that holds each of those of ``Rows``.
+    """
 
     time: datetime
     rows: int
     columns: Mapping[str, Any]
+    names: Mapping[str, str]
 
     @property
     def size(self) -> int:
@@ -164,7 +169,8 @@ class LogWriter:
 
 def _as_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, use_dictionary=False, write_statistics=False)
+    # Measured figures and random ids hardly shrink, and trying takes most of the time.
+    pq.write_table(table, sink, use_dictionary=_REPETITIVE, compression="none", write_statistics=False)
     return bytes(sink.getvalue())
 
 

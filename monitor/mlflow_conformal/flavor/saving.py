@@ -161,7 +161,9 @@ def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
     inputs = [ColSpec(AnyType(), name if named else None) for name in spec.inputs]
     # MLflow would make one row of a list of texts, and cut each vector down to its first value.
     is_table = spec.schema.form in (None, "records") or len(inputs) > 1
-    inputs += [ColSpec(AnyType(), name, required=False) for name in ids if named and name not in spec.inputs]
+    # MLflow drops what is not declared. But spark_udf wants its columns named once any is optional.
+    optional = [name for name in logged_inputs(spec, ids) if ids and named and name not in spec.inputs]
+    inputs += [ColSpec(AnyType(), name, required=False) for name in optional]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
     params = [
         ParamSpec("alpha", DataType.double, float(spec.alpha)),

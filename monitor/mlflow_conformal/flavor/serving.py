@@ -3,20 +3,16 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
-import mlflow
 import numpy as np
 import pandas as pd
 from mlflow.exceptions import BAD_REQUEST, MlflowException
-from mlflow.types.schema import AnyType
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.following import VERSION_VARIABLE, ThresholdFollower
 from mlflow_conformal.flavor.formats import read_folder
-from mlflow_conformal.flavor.layout import LOADER
 from mlflow_conformal.model.conformal import ConformalModel
 
 LOG_VARIABLE = "MLFLOW_CONFORMAL_LOG"
@@ -91,43 +87,7 @@ def with_log(conformal: ConformalModel, described: Any, address: object = None) 
     return replace(conformal, log=log)
 
 
-@cache
-def _spare_untyped_cells() -> None:
-    """Stop MLflow from copying each cell of our untyped inputs, which takes ten times a prediction.
-
-    Its types would be quick too, but refuse categories, blanks among integers, and integers for floats. It
-    has no public switch, so this wraps its check: for our own models only, and for tables that would pass.
-    If MLflow drops that function, only the speed is lost.
-    """
-    if (check := getattr(mlflow.pyfunc, "_enforce_schema", None)) is None:
-        return
-
-    @wraps(check)
-    def enforce(*arguments: Any, **keywords: Any) -> Any:
-        if arguments[2:] == (LOADER,) and (table := _as_passed(*arguments[:2])) is not None:
-            return table
-        return check(*arguments, **keywords)
-
-    mlflow.pyfunc._enforce_schema = enforce
-
-
-def _as_passed(rows: Any, schema: Any) -> pd.DataFrame | None:
-    """Return rows as a table if they have all that a signature without types asks for."""
-    if not all(isinstance(each.type, AnyType) for each in schema.inputs):
-        return None
-    # A server's ``inputs`` and ``instances`` come as records, or as an array for each column.
-    is_by_column = isinstance(rows, dict) and all(getattr(each, "ndim", 0) == 1 for each in rows.values())
-    if isinstance(rows, list) or (is_by_column and len(set(map(len, rows.values()))) == 1):
-        rows = pd.DataFrame(rows)
-    if not isinstance(rows, pd.DataFrame):
-        return None
-    if not schema.has_input_names():
-        return rows if rows.shape[1] == len(schema.inputs) else None
-    return rows if set(schema.required_input_names()).issubset(rows.columns.tolist()) else None
-
-
 def _load_pyfunc(path: str) -> PyfuncAdapter:
     """Load a model for ``mlflow.pyfunc``, which calls this by name."""
-    _spare_untyped_cells()
     conformal, described = read_folder(path, Path(path))
     return PyfuncAdapter(with_log(conformal, described), described)

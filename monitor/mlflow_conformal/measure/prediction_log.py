@@ -1,5 +1,6 @@
 """Reads the log that served models write. It says itself which model gave each row, and when."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -115,12 +116,13 @@ class ServedRows:
         }
         newest = next(filter(None, map(self._files, reversed(self._days))), [])[-1:]
         self._schema = self._dataset(newest).schema
-        own = [OWN + ROW_HASH, *(each for each in self._schema.names if each.startswith(OWN))]
+        own = json.loads((self._schema.metadata or {}).get(OWN.encode(), "{}"))
         # Our name for each column that a job may read, and the log's.
         self._stored = {
             **(logged_inputs(spec, self._id) if spec else {}),
             **{name: name for name in (TIMESTAMP, PREDICTION_ID)},
-            **{KEPT + name.removeprefix(OWN): name for name in own},
+            KEPT + ROW_HASH: OWN + ROW_HASH,
+            **{KEPT + name: stored for name, stored in own.items()},
         }
         self.header = Header(self.name, [*self._stored, MODEL])
         if not newest:

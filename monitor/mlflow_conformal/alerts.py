@@ -6,6 +6,9 @@ from typing import Any, Literal, get_args
 
 AlertKind = Literal[
     "coverage_under",
+    "recall_under",
+    "precision_under",
+    "accuracy_under",
     "coverage_over",
     "width_drift",
     "calibration_drift",
@@ -17,6 +20,8 @@ AlertKind = Literal[
 Severity = Literal["warning", "critical"]
 
 KINDS: tuple[AlertKind, ...] = get_args(AlertKind)
+# The kinds that say that a model's promise is broken, whichever it is.
+UNDER = tuple(kind for kind in KINDS if kind.endswith("_under"))
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 
@@ -43,8 +48,8 @@ class Alert:
 
 
 def gravity(alert: Alert) -> tuple[bool, bool, bool]:
-    """Sort critical alerts first, then those on low coverage, then those about all rows."""
-    return alert.severity != "critical", alert.kind != "coverage_under", alert.segment is not None
+    """Sort critical alerts first, then those on a broken promise, then those about all rows."""
+    return alert.severity != "critical", alert.kind not in UNDER, alert.segment is not None
 
 
 @dataclass(frozen=True)

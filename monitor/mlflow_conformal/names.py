@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 
 # Metrics. MLflow draws one group of charts per prefix, in alphabetical order.
+ACT_SHARE = "act/share"
 ADAPT_FROZEN_COVERAGE = "adapt/frozen_coverage"
 ADAPT_THRESHOLD = "adapt/threshold"
 ADAPT_WIDTH_RATIO = "adapt/width_ratio"
@@ -16,12 +18,14 @@ COVERAGE_LOW = "coverage/low"
 COVERAGE_HIGH = "coverage/high"
 COVERAGE_TARGET = "coverage/target"
 COVERAGE_GAP = "coverage/gap"
+TARGETS = (COVERAGE_TARGET, "recall/target", "precision/target", "accuracy/target")
 DRIFT_SHARE = "drift/share"
 DRIFT_PREFIXES = ("drift", "missing_change")
 LIKELY = "reliable/likely"
 RELIABLE_SHARE = "reliable/share"
 ROWS = "rows/total"
 ROWS_LABELLED = "rows/labelled"
+ROWS_COUNTED = "rows/counted"
 ROWS_EFFECTIVE = "rows/effective"
 ROWS_LATE = "rows/late"
 ROWS_UNKNOWN_LABEL = "rows/unknown_label"
@@ -52,6 +56,10 @@ WIDTH_QUANTILE_RATIOS = {0.1: "width/p10_ratio", 0.5: "width/p50_ratio", 0.9: "w
 # A model's figures at calibration, linked to the logged model.
 REFERENCE_METRICS = {
     COVERAGE: "reference/coverage",
+    "recall/empirical": "reference/recall",
+    "precision/empirical": "reference/precision",
+    "accuracy/empirical": "reference/accuracy",
+    ACT_SHARE: "reference/act_share",
     WIDTH: "reference/width",
     BRIER: "reference/brier",
     ECE: "reference/ece",
@@ -119,6 +127,21 @@ def slug(text: str) -> str:
         return text
     readable = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:40] or "_"
     return f"{readable}.{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def of_rate(name: str, rate: str) -> str:
+    """Return the name of one of coverage's metrics, alerts or checks for another promise's rate.
+
+    >>> of_rate(COVERAGE_LOW, "recall"), of_rate("coverage_under", "precision"), of_rate(BRIER, "recall")
+    ('recall/low', 'precision_under', 'calibration/brier')
+    """
+    return re.sub("^coverage", rate, name)
+
+
+def as_coverage(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return any promise's metrics under the names of coverage and width, for code that serves them all."""
+    named = {re.sub("^(recall|precision|accuracy)", "coverage", name): x for name, x in metrics.items()}
+    return named | ({WIDTH: metrics[ACT_SHARE]} if ACT_SHARE in metrics else {})
 
 
 def class_coverage(label: str) -> str:

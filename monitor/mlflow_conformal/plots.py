@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.columns.labels import as_series
+from mlflow_conformal.columns.labels import as_series, read_truth
 from mlflow_conformal.columns.values import as_numbers
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.conformal import ConformalModel, FromModel
+from mlflow_conformal.model.predictions import Predictions, score_truth
+from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.report import style
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.stats.promise import COVERAGE
+from mlflow_conformal.text import exact_percent, number, percent
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +29,7 @@ __all__ = [
     "reliability_before_after",
     "scores",
     "sorted_predictions",
+    "trade",
     "width_against_probability",
     "width_histogram",
 ]
@@ -32,6 +37,7 @@ __all__ = [
 _MOST_BARS = 20
 _MOST_POINTS = 2_000
 _BINS = 40
+_ROWS_FOR_A_POINT = 20
 
 
 def class_balance(y: Any) -> "Figure":
@@ -104,6 +110,43 @@ def scores(conformal: ConformalModel) -> "Figure":
     axes.hist(shown, _edges(shown), color=style.BLUE)
     pooled = "q" if conformal.method == "split" else "Pooled q"
     axes.axvline(q, color=style.RED, label=f"{pooled} = {q:.4g} at alpha {conformal.alpha:g}")
+    return _finish(figure, axes)
+
+
+def trade(conformal: ConformalModel, X: Any, y: Any) -> "Figure":
+    """Draw the promise's rate against its cost as the threshold moves, with the chosen point marked.
+
+    Args:
+        conformal: The model.
+        X: Rows that it was not fitted on.
+        y: Their labels, paired by position.
+    """
+    return _trade(conformal, FromModel(conformal).predict(X), y)
+
+
+def _trade(conformal: ConformalModel, said: Predictions, y: Any) -> "Figure":
+    spec, promise, cutoffs = conformal.spec, said.promise, said.cutoffs
+    if not isinstance(cutoffs, Cutoffs):
+        raise InputError("trade moves one threshold, and method 'kernel' has one for each row.")
+    truth = read_truth(y, said.rows, said.classes)[0]
+
+    def point(shift: float) -> tuple[float, float]:
+        outcomes = score_truth(said.at(list(cutoffs.values + shift)), truth)
+        counted = np.count_nonzero(outcomes.counted)
+        is_shown = counted >= _ROWS_FOR_A_POINT or (counted and not shift)
+        return outcomes.forecast.width.mean(), outcomes.covered.sum() / counted if is_shown else np.nan
+
+    shifts = np.quantile(spec.scores, np.linspace(0.5 * bool(promise.side), 0.995, 80)) - spec.threshold()
+    (cost, rate), spell = point(0.0), percent if promise.decides else number
+    rates = promise.rate.title()
+    figure, axes = _axes(f"{rates} against its cost, on {said.rows:,} rows", promise.cost.capitalize(), rates)
+    axes.plot(*np.transpose([point(each) for each in np.union1d(shifts, [0.0])]), color=style.BLUE)
+    axes.axhline(
+        1 - cutoffs.alpha, color=style.GREY, ls="--", label=f"Target {exact_percent(1 - cutoffs.alpha)}"
+    )
+    axes.scatter(cost, rate, color=style.RED, zorder=3, label=f"Chosen: {percent(rate)} at {spell(cost)}")
+    for axis in (axes.yaxis, axes.xaxis)[: 1 + promise.decides]:
+        axis.set_major_formatter(lambda share, _: exact_percent(share))
     return _finish(figure, axes)
 
 
@@ -270,18 +313,27 @@ def _finish(figure: "Figure", axes: "Axes") -> "Figure":
     return figure
 
 
-def pictures(
-    conformal: ConformalModel, report: Report, predictions: pd.DataFrame, y: Any
-) -> dict[str, bytes]:
+def pictures(conformal: ConformalModel, report: Report, said: Predictions, y: Any) -> dict[str, bytes]:
     """Return, as PNG by name, every picture that suits a model and its predictions for labelled rows."""
     figures = {"scores": scores(conformal), "reliability": reliability(report)}
     if conformal.spec.recalibration is not None:
         figures["reliability_before_after"] = reliability_before_after(conformal)
-    if conformal.task != "multiclass":
+    if said.promise != COVERAGE and isinstance(said.cutoffs, Cutoffs):
+        figures["trade"] = _trade(conformal, said, y)
+    if said.promise == COVERAGE and conformal.task != "multiclass":
+        served = said.forecast()
+        centre = (
+            {"prediction": served.point}
+            if served.probabilities is None
+            else {"probability": served.probabilities[:, 1]}
+        )
+        predictions = pd.DataFrame(
+            centre | {"lower": served.lower, "upper": served.upper, "width": served.width}
+        )
         figures["sorted_predictions"] = sorted_predictions(predictions, y)
         figures["width_against_probability"] = width_against_probability(predictions)
-    if conformal.task == "binary":
-        settings = conformal.spec.options
-        given = {key: settings[key] for key in ("limit", "min_probability") if settings.get(key) is not None}
-        figures["width_histogram"] = width_histogram(predictions, **given)
+        if conformal.task == "binary":
+            settings = conformal.spec.options
+            given = {key: settings[key] for key in ("limit", "min_probability") if settings[key] is not None}
+            figures["width_histogram"] = width_histogram(predictions, **given)
     return {name: style.png(figure) for name, figure in figures.items()}

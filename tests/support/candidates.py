@@ -53,5 +53,5 @@ def examine(rows, candidate, incumbent=None, *, time=None, **policy):
     checks = examine_rows(
         LabelledRows(source, source), candidate, incumbent, target=target, policy=settled, time=time
     ).checks
-    checks = with_rows_needed(with_improvement(checks, settled))
+    checks = with_rows_needed(with_improvement(checks, candidate.spec.reference, settled))
     return overall(checks), {check.name: check for check in checks}

@@ -82,6 +82,7 @@ def _row(monitor: "MonitorStatus") -> list[str]:
     from mlflow_conformal.series.controls import is_muted
 
     verdict, figures, age = monitor.verdict, monitor.figures, monitor.figures.last_job_age_seconds
+    rate = "" if monitor.rate == "coverage" else f"{monitor.rate} "
     period = verdict and verdict.period
     firing = dict.fromkeys(
         f"{each.kind} ({each.severity}{', silenced' if is_muted(each, monitor.silences) else ''})"
@@ -91,7 +92,7 @@ def _row(monitor: "MonitorStatus") -> list[str]:
         titled(monitor.model, monitor.stream),
         monitor.status,
         verdict.word if verdict else "-",
-        "-" if figures.coverage is None else percent(figures.coverage),
+        "-" if figures.coverage is None else f"{rate}{percent(figures.coverage)}",
         "-" if figures.coverage is None else between((figures.coverage_low or 0, figures.coverage_high or 0)),
         f"{period} (provisional)" if figures.provisional else period or "-",
         "never" if age is None else f"{describe_duration(timedelta(seconds=age))} ago",

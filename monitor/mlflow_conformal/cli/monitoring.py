@@ -21,10 +21,11 @@ _ALERTS_SHOWN = 5
 _COLUMNS = {
     "rows": (names.ROWS, "{:,.0f}"),
     "labelled": (names.ROWS_LABELLED, "{:,.0f}"),
-    "coverage": (names.COVERAGE, "{:.1%}"),
+    "counted": (names.ROWS_COUNTED, "{:,.0f}"),
     "uncorrected": (names.ADAPT_FROZEN_COVERAGE, "{:.1%}"),
     "widened": (names.ADAPT_WIDTH_RATIO, "{:.2f}x"),
     "threshold": (names.ADAPT_THRESHOLD, "{:.4g}"),
+    "acts on": (names.ACT_SHARE, "{:.1%}"),
     "width": (names.WIDTH, "{:.3g}"),
     "ratio": (names.WIDTH_RATIO, "{:.2f}x"),
     "brier": (names.BRIER, "{:.3f}"),
@@ -95,7 +96,7 @@ def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
         rows = [_row(window, result.band) for window in windows]
         headers = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
         print_table(headers, ([row[name] for name in headers] for row in rows))
-        if any(not window.settled and names.COVERAGE in window.metrics for window in windows):
+        if any(not window.settled and names.COVERAGE in window.figures for window in windows):
             say("Figures of pending windows are provisional.")
         say(sensitivity_sentence(result.sensitivity))
     print_notes(result.notes)
@@ -146,12 +147,13 @@ def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
         header: form.format(window.metrics[name]) if name in window.metrics else "-"
         for header, (name, form) in _COLUMNS.items()
     }
-    counts = {header: cells.pop(header) for header in ("rows", "labelled", "coverage")}
+    counts = {header: cells.pop(header) for header in ("rows", "labelled", "counted")}
     return {
         "window": _name(window),
         "step": str(window.step),
         **counts,
-        "95% interval": _interval(window.metrics),
+        window.rate: f"{window.figures[names.COVERAGE]:.1%}" if names.COVERAGE in window.figures else "-",
+        "95% interval": _interval(window.figures),
         **cells,
         "mark": window_mark(window, band),
         "alert": window.state if window.state in ("under", "over") else "-",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _SHOWN_CLASSES = 20
 _FIGURES = {
+    names.ACT_SHARE: "Share acted on",
     names.WIDTH: "Mean width",
     names.SET_SIZE: "Mean set size",
     names.BRIER: "Brier score",
@@ -95,22 +96,25 @@ def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
         print_json(result.to_dict())
         return
     report, metrics = result.report, result.report.metrics
+    promise = report.reference.promise
     made = "Registered" if result.created else "These rows and settings have already made"
     origin = f", from {result.source}" if result.source not in (None, result.model) else ""
     say(f"{made} {result.model} ({report.reference.task}){origin}.")
     if report.reference.task == "binary":
         say(f"Its probability is of the class {report.reference.classes[1]!r}; --positive chooses the other.")
     say(
-        f"On {report.summary.total.labelled:,} {part} rows, with a target of "
-        f"{exact_percent(metrics[names.COVERAGE_TARGET])}:\n"
+        f"On {report.summary.labels.labelled:,} {part} rows, with a target of "
+        f"{exact_percent(report.reference.target)}:\n"
     )
     classes = sorted(report.summary.by_class.items(), key=lambda item: -item[1].labelled)[:_SHOWN_CLASSES]
-    tallies = [("all", report.summary.total), *((f"class {label}", tally) for label, tally in classes)]
+    tallies = [(f"{promise.row}s" if promise.decides else "all", report.summary.total)]
+    tallies += [(f"class {label}", tally) for label, tally in classes if promise.positive is None]
     print_table(
-        ["Rows", "Count", "Coverage", "95% interval"],
+        ["Rows", "Count", promise.rate.title(), "95% interval"],
         [
             [title, f"{each.labelled:,}", f"{each.coverage:.1%}", "{:.1%} to {:.1%}".format(*each.interval)]
             for title, each in tallies
+            if each.labelled
         ],
     )
     shown = [

@@ -103,7 +103,7 @@ def truth_hashes(truth: Floats, unknown: Groups | None) -> Hashes:
 
 def check_labels_match(summary: Summary, reference: Reference) -> None:
     """Refuse labels of which not one is a class of the model: they are from the wrong column or coding."""
-    if 0 < summary.total.labelled == summary.counts.get("unknown_label"):
+    if 0 < summary.labels.labelled == summary.counts.get("unknown_label"):
         raise InputError(
             f"No label matches any class of the model: got {_some(summary.unknown_labels)}, but its classes "
             f"are {_some(reference.classes)}. Check the target column, or recode the labels."

@@ -141,9 +141,8 @@ def advise(
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
     figures = [*_ranking_evidence(ranking), *([errors.evidence] if errors else [])]
-    basis = (
-        f"These figures compare calibration with {counted(recent.total.labelled, 'labelled row')} in {rows}."
-    )
+    labels = counted(recent.labels.labelled, "labelled row")
+    basis = f"These figures compare calibration with {labels} in {rows}."
     evidence = (*figures, *([basis] if figures else []), *_drift_evidence(drift))
     accuracy = _compare_accuracy(recent, reference)
     if doubt := _doubt_of_labels(recent, reference):
@@ -186,7 +185,7 @@ def is_miscalibrated(recent: Summary, before: Summary) -> bool:
 
 def _doubt_of_labels(recent: Summary, reference: Reference) -> str | None:
     """Return why these rows cannot be compared with calibration's, if they cannot."""
-    before, labels = reference.summary, recent.total.labelled
+    before, labels = reference.summary, recent.labels.labelled
     if labels < _LEAST_LABELS:
         return "too few recent rows have labels" if labels else "no recent rows have labels"
     if not (before.brier.count or before.error.count):
@@ -219,7 +218,9 @@ def _coverage_moved(recent: Summary, reference: Reference) -> bool:
     measured = reference.summary.total.coverage
     least = 1 - alpha if reference.guaranteed or measured is None else measured
     gap = max(least - coverage, coverage - least - reference.tie_share)
-    noise = math.sqrt(alpha * (1 - alpha) * (1 / recent.total.evidence[1] + 1 / max(reference.size, 1)))
+    noise = math.sqrt(
+        alpha * (1 - alpha) * (1 / max(recent.total.evidence[1], 1) + 1 / max(reference.size, 1))
+    )
     return gap > max(_COVERAGE_GAP_THAT_MATTERS * alpha, _STANDARD_ERRORS * noise)
 
 

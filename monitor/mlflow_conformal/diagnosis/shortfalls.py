@@ -14,6 +14,8 @@ _ROWS_TO_NAME_A_SEGMENT = 50
 def shortfall_notes(report: Report) -> list[str]:
     """Point to ``mondrian`` for a report's short classes, and for a segment that was short at calibration."""
     notes, calibration = _class_notes(report), report.reference.summary
+    if report.reference.promise.decides:
+        return []
     if short := short_segment(calibration, report.reference.alpha, calibration.by_segment):
         notes.append(
             f"{short} at calibration. To cover each of a column's values, use --method mondrian --by COL."

@@ -174,7 +174,12 @@ def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
 
 def _output_types(spec: Calibration) -> dict[str, Any]:
     label = _LABEL_TYPES.get(pd.api.types.infer_dtype(list(spec.classes)), DataType.string)
-    special = {"set": Array(label), "set_size": DataType.long, "reliable": DataType.boolean}
+    special = {
+        "set": Array(label),
+        "set_size": DataType.long,
+        "reliable": DataType.boolean,
+        "act": DataType.boolean,
+    }
     if spec.task != "regression":
         special["prediction"] = label
     return {name: special.get(name, DataType.double) for name in spec.output_columns}

@@ -30,18 +30,19 @@ def absolute_checks(summary: Summary, days: Days, spec: Calibration, policy: Pol
     """Yield the checks of coverage, of whole and informative evidence, and of the policy's own limits."""
     reference, total = spec.reference, summary.total
     overall = days.rate("coverage", *total.evidence, reference)
-    limit, target = coverage_limit(reference, policy), 1 - reference.alpha
-    yield _enough_rows(_coverage("coverage", overall, target, limit, "coverage_margin"), policy)
+    limit, target = coverage_limit(reference, policy), reference.target
+    yield _enough_rows(_coverage("coverage", overall, reference, limit, "coverage_margin"), policy)
     yield from _labels(summary, reference, policy)
     yield from _group_checks(summary, days, reference, policy)
     # An improvement is known to miss its target, so its groups are held to what it covers in all.
     owed = min(target, overall.value) if overall and policy.accept_improvement else target
     yield from promise_checks(days, spec, owed, policy)
-    yield _informative(summary, days, reference, policy)
+    if not reference.promise.decides:
+        yield _informative(summary, days, reference, policy)
     if policy.min_coverage is not None:
-        yield _coverage("min_coverage", overall, target, policy.min_coverage, "min_coverage")
+        yield _coverage("min_coverage", overall, reference, policy.min_coverage, "min_coverage")
     for name, what, most in (
-        ("width", "mean width", policy.max_width),
+        ("width", reference.promise.cost, policy.max_width),
         ("brier", "Brier score", policy.max_brier),
     ):
         if most is not None:
@@ -105,7 +106,7 @@ def independence_notes(days: Days, reference: Reference) -> list[str]:
 
 def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
     """Rows whose labels come first, or whose class is common, are often the easy ones."""
-    total, before, least = summary.total, reference.summary, policy.min_label_share
+    total, before, least = summary.labels, reference.summary, policy.min_label_share
     if not total.labelled:
         return
     share, skewed = total.labelled_weight / total.weight, scarce_classes(before, summary, by=0.1)
@@ -128,15 +129,17 @@ def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[
 def _coverage(
     name: str,
     estimate: Estimate | None,
-    target: float,
+    reference: Reference,
     limit: float,
     setting: str,
     remedy: str = _RECALIBRATE,
 ) -> Check:
+    target, promise = reference.target, reference.promise
     spread = math.sqrt(target * (1 - target) * (estimate.effect if estimate else 1))
     if_sound = round_up(rows_to_show(abs(target - limit), spread)) or FEWEST_ROWS
     if estimate is None:
-        unknown = Check(name, "insufficient", "No row has a label.", rows=0, rows_needed=if_sound)
+        none = f"There is no {promise.row}." if promise.decides else "No row has a label."
+        unknown = Check(name, "insufficient", none, rows=0, rows_needed=if_sound)
         return replace(unknown, limit=limit, bound="at least")
     if setting == "min_coverage":
         remedy = f"Calibrate it on recent rows, at an alpha below {1 - limit:.6g}."
@@ -146,7 +149,8 @@ def _coverage(
     # Very few rows or days say less about the true coverage than the model's promise does.
     may_be_sound = estimate.low <= target <= estimate.high and limit < target and estimate.rows < if_sound / 2
     may_be_luck = estimate.value > limit or bool(estimate.days) or estimate.rows < _ROWS_BEYOND_LUCK
-    finding = f"The candidate covers {estimate.value:.1%} of {estimate.rows:,} rows."
+    rows = f"on {counted(estimate.rows, promise.row)}" if promise.decides else f"of {estimate.rows:,} rows"
+    finding = f"The candidate {promise.verb()} {estimate.value:.1%} {rows}."
     needed = if_sound if may_be_sound and may_be_luck else None
     check = rule_on(name, estimate, "at least", limit, finding, f"{remedy} {accept}", rows_if_sound=needed)
     if estimate.high < target and (check.rows_needed or 0) > _TOO_MANY_MORE * estimate.rows:
@@ -184,11 +188,13 @@ def _group_checks(summary: Summary, days: Days, reference: Reference, policy: Po
         }
         if not values:
             yield Check(f"coverage[{column}]", "insufficient", f"No row has a value of {column!r}.", rows=0)
-    target = 1 - reference.alpha
-    limit = round(target - policy.segment_margin, 12)
+    limit = round(reference.target - policy.segment_margin, 12)
     for name, (tally, by) in groups.items():
         estimate = days.rate(name, *tally.evidence, reference)
-        check = _coverage(name, estimate, target, limit, "segment_margin", _BY_GROUP.format(by=by))
+        remedy = (
+            _BY_GROUP.format(by=by) if reference.promise.is_quantile else "It needs a model for each group."
+        )
+        check = _coverage(name, estimate, reference, limit, "segment_margin", remedy)
         if check.rows_needed and tally.labelled:
             check = replace(check, rows_needed=round_up(check.rows_needed * summary.total.size / tally.size))
         yield check

@@ -9,8 +9,11 @@ from mlflow_conformal.stats.metrics.margins import FEWEST_ROWS, Estimate, Ruling
 from mlflow_conformal.text import number
 
 IMPROVEMENT = "improvement"
-_SHARES = ("coverage", "min_coverage", IMPROVEMENT, "groups", "informative", "labels", "leakage", "target")
-_DIFFERENCES = ("width", "set_size", "brier", "interval_score", IMPROVEMENT)
+_DIFFERENCES = ("width", "set_size", "act_share", "brier", "interval_score", IMPROVEMENT)
+_SHARES = (
+    *("coverage", "recall", "precision", "accuracy", "min_coverage", "act_share", IMPROVEMENT),
+    *("groups", "informative", "labels", "leakage", "target"),
+)
 
 
 @dataclass(frozen=True)

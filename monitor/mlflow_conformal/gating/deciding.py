@@ -1,8 +1,10 @@
 """From an examination to a decision, made again if another job moves the alias meanwhile."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeAlias
 
+from mlflow_conformal import names
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.gating.absolute import alerts_check
@@ -51,8 +53,13 @@ def decide(
             # A retry is an improvement on the version that it replaced, not on whatever holds the alias now.
             examination = examine(incumbent := find_version(state.name, own.holder))
         checks = with_rows_needed(
-            (*with_improvement(examination.checks, policy), alerts_check(firing_alerts(candidate)))
+            (
+                *with_improvement(examination.checks, examination.report.reference, policy),
+                alerts_check(firing_alerts(candidate)),
+            )
         )
+        rate = examination.report.reference.promise.rate
+        checks = tuple(replace(each, name=names.of_rate(each.name, rate)) for each in checks)
         ruling = overall(checks)
         decision = Decision(
             model=candidate.uri,

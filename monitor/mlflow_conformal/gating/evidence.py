@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.series.stores import latest_records
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -45,6 +46,8 @@ def monitoring_evidence(
     found = generations(ref, stream or names.DEFAULT_STREAM)
     if not found or (commits := CommitLog(found[-1])).head is None:
         return None
+    if commits.state and (alpha := commits.state.definition.alpha) != spec.alpha:
+        raise InputError(f"The stream {stream!r} is at alpha={alpha:g}, not {ref.title}'s own. Name another.")
     records = latest_records(commits, windows + commits.counts.pending)
     settled = [each.window for each in records if each.window.settled and not each.excluded_from_alarms][
         -windows:
@@ -56,8 +59,8 @@ def monitoring_evidence(
     fresh = [each for each in reversed(settled) if each.step in unseen]
     until, labels = None, 0.0
     for window in fresh:
-        if labels < min_rows and window.metrics[names.ROWS_LABELLED]:
-            until, labels = window.at, labels + window.metrics[names.ROWS_LABELLED]
+        if labels < min_rows and window.counted:
+            until, labels = window.at, labels + window.counted
     if until and (state := commits.state):
         # Labels that take a month are new when they are due. A replay of old rows must not make them so.
         due = until + timedelta(seconds=state.label_delay_seconds)

@@ -11,51 +11,63 @@ import numpy as np
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.stats.arrays import Floats
-from mlflow_conformal.stats.conformal.scores import Band, class_forecast, least_class_thresholds
+from mlflow_conformal.stats.conformal.scores import Band, class_forecast, class_scores, least_class_thresholds
 from mlflow_conformal.stats.outcomes import Outcomes
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 _KEPT = 2**15
 
 
 @dataclass(frozen=True, eq=False)
 class Shortfalls:
-    """How far the threshold must rise to cover each labelled row, ascending. They add, and stay small."""
+    """How far the threshold must rise to cover each row, or act on it, ascending. They add, and stay small.
+
+    ``sums`` has the weight of the rows up to each value, and of those among them that are right.
+    """
 
     values: Floats = field(default_factory=lambda: np.empty(0))
-    weights: Floats = field(default_factory=lambda: np.empty(0))
+    sums: Floats = field(default_factory=lambda: np.empty((0, 2)))
 
     @classmethod
-    def of(cls, values: Floats, weights: Floats | None) -> "Shortfalls":
+    def of(cls, values: Floats, weights: Floats | None, right: Floats | float = 1.0) -> "Shortfalls":
         order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-        below = np.arange(1.0, len(order) + 1) if weights is None else weights[order].cumsum()
-        kept = np.arange(len(order))
+        weights = np.ones(len(values)) if weights is None else weights
+        sums, kept = np.column_stack([weights, weights * right])[order].cumsum(axis=0), np.arange(len(order))
         if len(order) > _KEPT:
-            kept = np.unique(below.searchsorted(np.linspace(0, below[-1], _KEPT)))
-        return cls(values[order[kept]], np.diff(below[kept], prepend=0.0))
+            kept = np.unique(sums[:, 0].searchsorted(np.linspace(0, sums[-1, 0], _KEPT)))
+        return cls(values[order[kept]], sums[kept])
 
     def __add__(self, other: "Shortfalls") -> "Shortfalls":
-        return self.of(np.append(self.values, other.values), np.append(self.weights, other.weights))
+        weights, right = np.vstack([np.diff(each.sums, axis=0, prepend=0.0) for each in (self, other)]).T
+        return self.of(np.append(self.values, other.values), weights, right / weights)
 
-    def shift_for(self, coverage: float) -> float:
-        """Return the rise that covers this share of the rows, or all that any threshold could."""
-        below, rows = self.weights.cumsum(), len(self.values)
+    def shift_for(self, rate: float, promise: Promise = COVERAGE) -> float:
+        """Return the rise that gives this rate, or comes as near to it as any threshold could."""
+        (below, right), rows = self.sums.T, len(self.values)
+        if not promise.is_quantile:
+            ends_a_tie = np.diff(self.values, append=np.inf) > 0
+            return float(self.values[ends_a_tie & (right >= rate * below)].max(initial=-2.0))
         # One row more, as in a conformal quantile, since a threshold lies between two scores.
-        shift = self.values[min(below.searchsorted(coverage * below[-1] * (rows + 1) / rows), rows - 1)]
+        shift = self.values[min(below.searchsorted(rate * below[-1] * (rows + 1) / rows), rows - 1)]
         finite = self.values[np.isfinite(self.values)]
         return float(np.clip(shift, finite[0], finite[-1])) if len(finite) else 0.0
 
 
 def shortfalls(said: Predictions, outcomes: Outcomes) -> Shortfalls:
-    thresholds, unit = _thresholds(said)
-    if isinstance(said.estimate, Band):
-        needed = said.estimate.scores(outcomes.truth) - thresholds[:, 0]
+    (thresholds, unit), estimate = _thresholds(said), said.estimate
+    assert estimate is not None
+    if isinstance(estimate, Band):
+        needed = estimate.scores(outcomes.truth) - thresholds[:, 0]
+    elif not said.promise.is_quantile:
+        acted_as = said.promise.candidates(estimate)
+        needed = np.where(outcomes.labelled, (class_scores(estimate, "lac") - thresholds)[acted_as], np.nan)
+        return Shortfalls.of(needed, outcomes.weights, 1.0 * (acted_as.argmax(axis=1) == outcomes.truth))
     else:
-        assert said.estimate is not None
         labels = np.nan_to_num(outcomes.truth).clip(0).astype(np.int64)
-        needed = least_class_thresholds(said.estimate, str(said.score), labels, said.penalty)
-        needed -= np.broadcast_to(thresholds, said.estimate.shape)[np.arange(len(labels)), labels]
+        needed = least_class_thresholds(estimate, str(said.score), labels, said.penalty)
+        needed -= np.broadcast_to(thresholds, estimate.shape)[np.arange(len(labels)), labels]
         needed[outcomes.truth < 0] = np.inf
-    return Shortfalls.of(np.where(outcomes.labelled, needed / unit, np.nan), outcomes.weights)
+    return Shortfalls.of(np.where(outcomes.counted, needed / unit, np.nan), outcomes.weights)
 
 
 def shifted(said: Predictions, shift: float) -> Predictions:
@@ -67,7 +79,8 @@ def shifted(said: Predictions, shift: float) -> Predictions:
     if isinstance(said.estimate, Band):
         forecast = said.estimate.forecast(moved[:, 0], alpha)
     else:
-        forecast = class_forecast(said.estimate, str(said.score), moved.clip(0), alpha, said.penalty)
+        moved = moved if said.promise.decides else moved.clip(0)
+        forecast = class_forecast(said.estimate, str(said.score), moved, alpha, said.penalty, said.promise)
     return replace(said, logged=forecast, cutoffs=None)
 
 

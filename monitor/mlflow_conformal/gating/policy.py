@@ -27,6 +27,8 @@ def for_candidate(policy: Policy, reference: Reference) -> Policy:
         for name in ("by_class", "max_brier"):
             if getattr(policy, name):
                 raise InputError(f"{name} is for classifiers, got a regressor. Leave it out.")
+    if policy.by_class and reference.promise.positive is not None:
+        raise InputError(f"by_class needs a rate for each class, and {reference.promise.name} is of one.")
     margin = policy.coverage_margin or round(0.3 * reference.alpha, 12)
     for name, given in (("coverage_margin", margin), ("segment_margin", policy.segment_margin or 0)):
         if given >= 1 - reference.alpha:

@@ -12,7 +12,7 @@ from mlflow_conformal.stats.metrics.comparison import Comparison
 from mlflow_conformal.stats.metrics.margins import Estimate
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import number
+from mlflow_conformal.text import number, percent
 
 _SIZES: dict[Task, dict[str, str]] = {
     "binary": {"width": "The mean width", "set_size": "The mean set size"},
@@ -40,16 +40,23 @@ def mismatch(candidate: Reference, incumbent: Reference) -> str | None:
         return f"The incumbent's task is {incumbent.task} and the candidate's {candidate.task}. {remedy}"
     if different := set(map(fold, candidate.classes)) ^ set(map(fold, incumbent.classes)):
         return f"Only one of the two models has the classes {sorted(different)[:8]}. {remedy}"
+    if fold(ours := _promised(candidate)) != fold(theirs := _promised(incumbent)):
+        return f"The incumbent's promise is {theirs} and the candidate's {ours}. {remedy}"
     return None
+
+
+def _promised(reference: Reference) -> str:
+    name, positive = reference.promise.name, reference.promise.positive
+    return name if positive is None else f"{name} for {reference.classes[positive]!r}"
 
 
 def target_checks(candidate: Reference, incumbent: Reference, policy: Policy) -> Iterator[Check]:
     """Refuse a weaker promise than the incumbent's, unless the policy states what coverage it wants."""
     if candidate.alpha > incumbent.alpha and policy.min_coverage is None:
-        ours, theirs = (round(1 - each.alpha, 12) for each in (candidate, incumbent))
+        ours, theirs = candidate.target, incumbent.target
         message = (
-            f"The candidate promises {ours:.1%} coverage and the incumbent {theirs:.1%}. Calibrate it at "
-            f"alpha={incumbent.alpha:g}, or accept less by setting min_coverage."
+            f"The candidate promises {ours:.1%} {candidate.promise.rate} and the incumbent {theirs:.1%}. "
+            f"Calibrate it at alpha={incumbent.alpha:g}, or accept less by setting min_coverage."
         )
         yield Check("target", "fail", message, ours, limit=theirs, bound="at least")
 
@@ -58,8 +65,16 @@ def relative_checks(
     comparison: Comparison, summary: Summary, reference: Reference, policy: Policy, *, on_rows: bool
 ) -> Iterator[Check]:
     """Yield the checks of width and Brier score. On histories, a proper score takes the place of width."""
-    sizes = _SIZES[reference.task] if on_rows else _SCORED.get(reference.task, {})
-    least = _LEAST_BINARY_WIDTH if reference.task == "binary" else 0.0
+    promise, scored = reference.promise, _SCORED.get(reference.task, {})
+    sizes = _SIZES[reference.task] if on_rows else scored
+    least = _LEAST_BINARY_WIDTH if reference.task == "binary" and not promise.decides else 0.0
+    if promise.side:
+        # A prediction that leans towards its bound is near it, and no better for that.
+        sizes = scored
+    elif promise.decides:
+        # A history cannot say what an incumbent that is short would have had to give up.
+        is_sound = on_rows or comparison["coverage"].incumbent.mean >= reference.target
+        sizes = {"act_share": f"The {promise.cost}"} if is_sound else {}
     for name, what in sizes.items():
         yield _no_worse(name, what, comparison, reference, "width_margin", policy, least)
     if reference.task != "regression":
@@ -73,7 +88,10 @@ def fair_coverage(ours: Estimate, theirs: float, reference: Reference) -> float:
     On easy rows a sound candidate covers more, and would look wide. So the incumbent follows it up, as far as
     luck or the incumbent's own coverage explains that.
     """
-    target = 1 - reference.alpha
+    target = reference.target
+    if not reference.promise.is_quantile:
+        # Such a threshold lies above its target, so the candidate gets the benefit of the doubt.
+        return theirs if theirs >= target else max(target, ours.high)
     return max(target, min(ours.value, max(theirs, target + ours.value - ours.low)))
 
 
@@ -86,14 +104,14 @@ def improvement_check(
     gain = served.days.mean("coverage", contrast.difference, reference)
     if gain is None or gain.rows < policy.min_rows:
         return Check(IMPROVEMENT, "insufficient", "So few rows cannot show an improvement.")
-    found = f"The incumbent covers {contrast.incumbent.mean:.1%}"
+    found = f"The incumbent {reference.promise.verb()} {contrast.incumbent.mean:.1%}"
     if contrast.incumbent.mean >= min(coverage_limit(each, policy) for each in (reference, incumbent)):
         return Check(IMPROVEMENT, "fail", f"{found}, which is within its margin, so no improvement can pass.")
     finding = f"{found}, and the candidate differs by {figure(IMPROVEMENT, gain.value)}."
     return rule_on(IMPROVEMENT, gain, "at least", policy.coverage_margin * _LEAST_GAIN, finding)
 
 
-def with_improvement(checks: Sequence[Check], policy: Policy) -> list[Check]:
+def with_improvement(checks: Sequence[Check], reference: Reference, policy: Policy) -> list[Check]:
     """Let a shown improvement stand in for the check of coverage. One that is not shown decides nothing."""
     named = {check.name: check for check in checks}
     coverage, improvement = named["coverage"], named.pop(IMPROVEMENT, None)
@@ -107,8 +125,8 @@ def with_improvement(checks: Sequence[Check], policy: Policy) -> list[Check]:
             named["coverage"] = replace(coverage, message=f"{coverage.message} {hint}")
     elif improvement.decision == "pass":
         why = (
-            f"The candidate covers {coverage.value:.1%}, and its 95% interval reaches below the limit of "
-            f"{coverage.limit:.1%}, but --accept-improvement lets that pass."
+            f"The candidate {reference.promise.verb()} {coverage.value:.1%}, and its 95% interval reaches "
+            f"below the limit of {coverage.limit:.1%}, but --accept-improvement lets that pass."
         )
         waived = Check(
             "coverage", "pass", why, coverage.value, coverage.low, coverage.high, rows=coverage.rows
@@ -122,21 +140,29 @@ def with_improvement(checks: Sequence[Check], policy: Policy) -> list[Check]:
 def _no_worse(
     name: str, what: str, both: Comparison, reference: Reference, setting: str, policy: Policy, least: float
 ) -> Check:
-    ours, theirs = both[name].candidate, both[name].incumbent
-    if (excess := both.days.mean(name, both[name].difference, reference)) is None:
+    figured, spell = ("width", percent) if name == "act_share" else (name, number)
+    ours, theirs = both[figured].candidate, both[figured].incumbent
+    if (excess := both.days.mean(figured, both[figured].difference, reference)) is None:
         return too_few(name, min(ours.count, theirs.count), what)
     scale = max(theirs.mean, least)
     finding = (
-        f"{what} is {number(ours.mean)} against the incumbent's {number(theirs.mean)}, "
+        f"{what} is {spell(ours.mean)} against the incumbent's {spell(theirs.mean)}, "
         f"a difference of {figure(name, excess.value)}."
     )
-    accept = to_accept(setting, excess.high / scale) if scale else ""
+    # Precision and accuracy are bought by acting on fewer rows.
+    wants_more = name == "act_share" and not reference.promise.is_quantile
+    accept = to_accept(setting, (-excess.low if wants_more else excess.high) / scale) if scale else ""
     # Equal models differ by rounding, which a margin of zero must not count against the candidate.
-    allowed = max(getattr(policy, setting) * scale, 1e-9 * theirs.mean)
-    return rule_on(name, excess, "at most", allowed, finding, f"It needs a better model. {accept}")
+    allowed, remedy = (
+        max(getattr(policy, setting) * scale, 1e-9 * theirs.mean),
+        f"It needs a better model. {accept}",
+    )
+    if wants_more:
+        return rule_on(name, excess, "at least", -allowed, finding, remedy)
+    return rule_on(name, excess, "at most", allowed, finding, remedy)
 
 
 def _base_rate_brier(summary: Summary, reference: Reference) -> float:
-    counts = [tally.labelled_weight for tally in summary.by_class.values()]
+    counts = [tally.weight for tally in summary.by_class.values()]
     impurity = 1 - sum(count**2 for count in counts) / sum(counts) ** 2 if sum(counts) else 0.0
     return impurity / 2 if reference.task == "binary" else impurity

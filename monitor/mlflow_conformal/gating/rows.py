@@ -26,6 +26,7 @@ from mlflow_conformal.model.log_refresh import FromSharedLog, Log
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
+from mlflow_conformal.stats.metrics.comparison import compare_summaries
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import copies_per_row, find_overlap
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -82,14 +83,19 @@ def examine_rows(
         checks.append(cannot_compare(obstacle))
     elif rival:
         checks += target_checks(spec.reference, rival.spec.reference, policy)
-        both, covers = trial.comparison, trial.comparison["coverage"].incumbent.mean
-        checks.append(improvement_check(both, spec.reference, rival.spec.reference, policy))
+        both, covers, promise = trial.comparison, trial.theirs.coverage or 0.0, spec.promise
+        # Two models that act on different rows cannot be paired row by row.
+        served_rates = (
+            both if promise.is_quantile else compare_summaries(trial.summary, Summary(trial.theirs))
+        )
+        checks.append(improvement_check(served_rates, spec.reference, rival.spec.reference, policy))
         ours = trial.days.rate("coverage", *trial.summary.total.evidence, spec.reference)
         if ours and (fair := fair_coverage(ours, covers, spec.reference)) != covers:
-            both = run(replace(measure, shift=trial.shortfalls.shift_for(fair))).comparison
+            both = run(replace(measure, shift=trial.shortfalls.shift_for(fair, promise))).comparison
+            cost, reach = (promise.cost, "give") if promise.decides else ("width", "cover")
             levelled = [
-                f"The incumbent covers {covers:.1%} of these rows, so its width is taken at the "
-                f"threshold that would cover {fair:.1%}."
+                f"The incumbent {promise.verb()} {covers:.1%} {'on' if promise.decides else 'of'} these "
+                f"rows, so its {cost} is taken at the threshold that would {reach} {fair:.1%}."
             ]
         checks += relative_checks(both, trial.summary, spec.reference, policy, on_rows=True)
     checks.append(_leakage(trial, spec, on_log=log is not None))
@@ -170,7 +176,7 @@ def _obstacle(
 
 
 def _data_notes(report: Report) -> list[str]:
-    total = report.summary.total
+    total = report.summary.labels
     unlabelled = total.rows - total.labelled
     blank = [f"{counted(unlabelled, 'row has', 'rows have')} no label."] if unlabelled else []
     # Without the reference's own summary, the notes are those about these rows alone.

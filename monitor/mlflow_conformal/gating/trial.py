@@ -22,11 +22,12 @@ from mlflow_conformal.stats.metrics.comparison import Comparison, compare_rows
 from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.overlap import RowSketch
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.tally import Tally, tally_rows
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What some rows showed. ``fault`` says why the incumbent could not take them.
+    """What some rows showed. ``theirs`` is the incumbent's tally, and ``fault`` why it could not take them.
 
     ``fitted`` sketches the rows as training's are kept. ``weighted`` sums a hash of each row with its weight,
     so that other weights make another request.
@@ -39,6 +40,7 @@ class Trial:
     days: Days = field(default_factory=Days)
     comparison: Comparison = field(default_factory=Comparison)
     shortfalls: Shortfalls = field(default_factory=Shortfalls)
+    theirs: Tally = field(default_factory=Tally)
     fault: str | None = None
     weighted: int = 0
     weightless: bool = False
@@ -54,6 +56,7 @@ class Trial:
             self.days + other.days,
             self.comparison + other.comparison,
             self.shortfalls + other.shortfalls,
+            self.theirs + other.theirs,
             self.fault or other.fault,
             (self.weighted + other.weighted) % 2**64,
             self.weightless or other.weightless,
@@ -126,7 +129,8 @@ class TrialMeter:
         short = (
             shortfalls(said, replace(theirs, weights=rows.weights)) if self.shift is None else Shortfalls()
         )
-        return replace(trial, comparison=compare_rows(ours, theirs, days), shortfalls=short)
+        tally = tally_rows(theirs.counted, theirs.covered, rows.weights)
+        return replace(trial, comparison=compare_rows(ours, theirs, days), shortfalls=short, theirs=tally)
 
     def _source(self, model: ConformalModel) -> FromModel | FromSharedLog:
         return FromModel(model) if self.log is None else FromSharedLog(self.log, model.spec)

@@ -175,7 +175,7 @@ class LedgerInput(JobInput):
             {*+read.counts, *(day for day in listing.rows if day >= self._today)},
         )
         held = {day + _SO_FAR if day in unfinished else day: each for day, each in held.items()}
-        if self.labels and brought.arrivals and not found.summary.total.labelled and not self._spark:
+        if self.labels and brought.arrivals and not found.summary.labels.labelled and not self._spark:
             first = next(self.source.chunks(self.key.columns))
             refuse_other_spellings(self.labels, key_index(self.key, first))
         brought = brought.of_slots(found.arrivals)

@@ -15,7 +15,7 @@ from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.log_checks import version_column
 from mlflow_conformal.model.log_layout import VECTOR, check_agreement, has_probabilities
-from mlflow_conformal.model.log_refresh import Log
+from mlflow_conformal.model.log_refresh import Log, at_another_level
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.model.raw_outputs import FromOutputs
 from mlflow_conformal.model.reading import Reading
@@ -64,18 +64,19 @@ def choose_predictions(
             )
             note = f"Only coverage is watched, since {ref.title} has no calibration to compare the rest with."
             return replace(with_versions_checked(theirs, source, others), notes=(*unread, note))
-        if log.alpha not in (None, spec.alpha):
-            raise InputError(f"{ref.title} is monitored at its own alpha, {spec.alpha}, got {log.alpha}.")
         check_agreement(spec, log.alpha, log.n_calibration, log.classes)
         if (found := find_log(ref, spec, source, log, others)) is None:
             # Names a missing column before the wait for the base model.
             source.chunks(spec.inputs)
-            return FromModel(flavor.load_model(ref.uri))
+            return FromModel(replace(flavor.load_model(ref.uri), spec=spec))
+    if spec.served_alpha is not None:
+        found = at_another_level(found)
     if not isinstance(found, FromLog):
         return found
     # An alarm that cannot fire must be named, so that its silence is not taken for health.
+    cost = spec.promise.cost if spec.promise.decides else "size of the sets"
     unwatched = (
-        "Only coverage and the size of the sets are watched. The Brier score, reliability and ranking are "
+        f"Only {spec.promise.rate} and the {cost} are watched. The Brier score, reliability and ranking are "
         "not measured, since they need the probability of every class.",
     )
     is_whole = spec.task == "regression" or has_probabilities(found.columns)
@@ -100,7 +101,10 @@ def what_is_known(ref: ModelRef, log: LogOptions) -> tuple[Calibration | Foreign
                 f"{why} To monitor a log of its intervals or sets, give --alpha and --n-calibration."
             ) from error
         raise
-    return load_sets(ref.uri) if SETS_FLAVOR in described.flavors else read_spec(ref.uri, described), ()
+    if SETS_FLAVOR in described.flavors:
+        return load_sets(ref.uri), ()
+    spec = read_spec(ref.uri, described)
+    return spec and spec.at_alpha(log.alpha or spec.alpha), ()
 
 
 def find_log(
@@ -116,7 +120,9 @@ def find_log(
         not options.predictions
         and describe(ref.uri).flavors[FLAVOR]["parts"].get(BASE, {}).get("format") == "outputs"
     ):
-        raw = FromOutputs.found(flavor.load_model(ref.uri), source.columns, options.column)
+        raw = FromOutputs.found(
+            replace(flavor.load_model(ref.uri), spec=spec), source.columns, options.column
+        )
         if raw is not None:
             return None if raw.inputs == spec.inputs else raw
     try:

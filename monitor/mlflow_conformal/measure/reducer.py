@@ -145,7 +145,8 @@ class WindowReducer:
                 self.held.hold(slot, window)
             is_checked = self.corrects or not summaries
             if features is not None and (is_checked or slot in newest):
-                sample = Sample(features.iloc[part], _priority(window), window.truth, outcomes.covered)
+                truth = np.where(outcomes.counted, window.truth, np.nan)
+                sample = Sample(features.iloc[part], _priority(window), truth, outcomes.covered)
                 sample = replace(sample, clock=window.clock).bounded()
                 samples |= {slot: sample} if slot in newest else {}
                 checks |= {slot: replace(sample, size=_ROWS_TO_CHECK_INPUTS).bounded()} if is_checked else {}

@@ -15,7 +15,7 @@ from mlflow_conformal.model.recalibration_report import RecalibrationReport
 from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.tabular.column import Column
-from mlflow_conformal.model.thresholds import KernelCutoffs, Mondrian, Split, Thresholds, Weighted
+from mlflow_conformal.model.thresholds import Controlled, KernelCutoffs, Mondrian, Split, Thresholds, Weighted
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.alarms.clustering import day_correlation
 from mlflow_conformal.stats.alarms.daily import daily_figures
@@ -40,9 +40,8 @@ def own_outcomes(
         places = np.argsort(np.argsort(scorer.scores(estimate, rows.truth), kind="stable"))
         cutoffs = replace(cutoffs, left_out=places)
     rule = Rule.of(options.reliable)
-    said = Predictions(
-        len(rows.truth), Vocabulary(classes), scorer.score, rule, estimate, cutoffs, penalty=scorer.penalty
-    )
+    said = Predictions(len(rows.truth), Vocabulary(classes), scorer.score, rule, estimate, cutoffs)
+    said = replace(said, penalty=scorer.penalty, promise=scorer.promise)
     return replace(score_truth(said, rows.truth), weights=rows.weights)
 
 
@@ -66,7 +65,7 @@ def make_reference(
     reference = Reference(
         task=outcomes.forecast.task,
         alpha=outcomes.forecast.alpha,
-        n_calibration=len(rows.truth),
+        n_calibration=len(thresholds.scores),
         summary=summary,
         classes=outcomes.classes,
         guaranteed=not isinstance(thresholds, Weighted),
@@ -74,6 +73,7 @@ def make_reference(
         owed_by_class=mondrian is not None and not by,
         # Of several columns, that with the fewest values is watched, such as a forecast's horizon.
         owed_by_column=min(by, key=lambda name: len(set(by[name])), default=None),
+        promise=outcomes.forecast.promise,
     )
     return with_days(reference, outcomes, None if days is None else days[rows.positions])
 
@@ -82,6 +82,7 @@ def with_days(reference: Reference, outcomes: Outcomes, days: Floats | None) -> 
     """Add how the outcomes behind a reference swing from day to day, if their days are known."""
     if days is None:
         return reference
+    days = np.where(outcomes.counted, days, np.nan)
     swings = _day_swings(outcomes, days)
     return replace(
         reference,
@@ -98,6 +99,8 @@ def _day_swings(outcomes: Outcomes, days: Floats) -> tuple[float, float] | None:
 
 
 def _tie_share(thresholds: Thresholds, alpha: float, total: Tally) -> float:
+    if isinstance(thresholds, Controlled):
+        return max((total.coverage or 0.0) - (1 - alpha), 0.0)
     if total.weights and total.coverage:
         # Counting the new row at the largest weight lifts coverage just as ties do.
         rows = total.counted(total.clumping).labelled

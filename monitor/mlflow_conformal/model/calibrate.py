@@ -40,8 +40,10 @@ from mlflow_conformal.options.calibration import CalibrationOptions, RuleOptions
 from mlflow_conformal.options.declaring import by_name
 from mlflow_conformal.stats.arrays import Floats, Ints, Task
 from mlflow_conformal.stats.conformal.quantile import require_rows
+from mlflow_conformal.stats.promise import Promise
 
 _SECONDS_PER_DAY = 86_400
+_OF_ONE_CLASS = ("recall", "precision")
 
 
 def calibrate(
@@ -69,7 +71,7 @@ def calibrate(
         outputs = outputs or model.spec.options["outputs"]
         said_quantiles = True
         schema, classes = model.spec.schema, classes or model.spec.options["classes"]
-        positive = model.spec.options["positive"] if positive is None else positive
+        positive = kept_positive(model.spec, options.promise) if positive is None else positive
         if options.score in (None, "cqr"):
             quantile_models = quantile_models or model.quantile_models
         source, model, target = model.spec, model.base, target or model.target
@@ -92,10 +94,12 @@ def calibrate(
         schema = infer_schema(frame, known, form=form, from_array=from_array, never=never, maybe=maybe)
         model, classes = _for_labels(model, schema, frame, labels, options.score, classes, logits)
     columns = _column_classes(model, classes, logits)
-    place = _positive_column(columns, positive)
     task: Task = "regression" if not columns else "binary" if len(columns) == 2 else "multiclass"
-    vocabulary = Vocabulary(columns if place == 1 else columns[::-1])
     check_task(options, task)
+    named = _positive_column(columns, positive, options.promise)
+    place = named if task == "binary" else 1
+    vocabulary = Vocabulary(columns if place == 1 else columns[::-1])
+    promise = promise_of(options.promise, vocabulary.values, positive)
     inputs, by = schema.with_groups(frame, options.by)
 
     base = BaseModel(model, pair, inputs, len(columns), place, logits)
@@ -109,14 +113,14 @@ def calibrate(
     check_range(rows, labels, options)
     options = replace(options, by=by, score=(score := _settled_score(options.score, task, rows)))
     unseen = folds.cross_fitted(base, frame, rows, _seconds(frame, time), options.seed) if folds else rows
-    scorer, thresholds, scored = fit(unseen, options, score)
+    scorer, thresholds, scored = fit(unseen, options, score, promise)
     outcomes = baseline.own_outcomes(scored, scorer, thresholds, options, vocabulary.names)
     kept = np.sort(np.random.default_rng(options.seed).permutation(rows.positions)[: options.reference_rows])
     exact, rounded = labelled_hashes(inputs, frame, *read_truth(labels, len(frame), vocabulary))
     settled = {
         "classes": list(columns) or None,
         "outputs": outputs,
-        "positive": columns[place] if task == "binary" else None,
+        "positive": columns[named] if task == "binary" or promise.positive is not None else None,
         "target": target or (labels.name if isinstance(labels.name, str) else None),
     }
     spec = Calibration(
@@ -147,7 +151,7 @@ def calibrate(
         ),
     )
     if folds:
-        note = "The scores are from out-of-fold predictions, so coverage has no finite-sample proof."
+        note = f"The scores are from out-of-fold predictions, so {promise.rate} has no finite-sample proof."
         fitted = np.sort(spec.fitting_hashes(frame, labels)[rows.positions])
         spec = replace(spec, fitted_hashes=fitted, notes=(*spec.notes, note))
     return ConformalModel(spec, model, pair)
@@ -162,6 +166,12 @@ def stored_options(options: CalibrationOptions) -> dict[str, Any]:
 def check_task(options: CalibrationOptions, task: Task) -> None:
     scores: tuple[str, ...] = ("absolute", "normalized", "cqr") if task == "regression" else ("lac", "aps")
     scores += ("raps",) * (task == "multiclass")
+    promise = Promise(options.promise)
+    if (promise.decides and task == "regression") or (promise.side and task != "regression"):
+        others = "upper or lower" if promise.decides else "recall, precision or accuracy"
+        raise InputError(f"A {task} model can promise coverage, {others}, got {promise.name!r}.")
+    if promise.decides and options.score not in (None, "lac"):
+        raise InputError(f"promise={promise.name!r} needs the score lac, got {options.score!r}. Give that.")
     if options.score not in (None, *scores):
         raise InputError(
             f"score for a {task} model must be one of {', '.join(scores)}, got {options.score!r}."
@@ -240,12 +250,29 @@ def _column_classes(model: Any, classes: Sequence[Any] | None, logits: bool) -> 
     return named
 
 
-def _positive_column(classes: tuple[Label, ...], positive: object) -> int:
-    """Return the place of a binary model's positive class: by default the second."""
+def kept_positive(spec: Calibration, promise: str) -> object:
+    """Return the positive class that a new calibration of a model takes over, if it has a use for one."""
+    return spec.options["positive"] if spec.task == "binary" or promise in _OF_ONE_CLASS else None
+
+
+def promise_of(name: str, classes: tuple[Label, ...], positive: object) -> Promise:
+    """``classes`` are in the conformal model's order, so a binary model's positive one is the second."""
+    if name not in _OF_ONE_CLASS:
+        return Promise(name)
+    return Promise(name, 1 if len(classes) == 2 else _positive_column(classes, positive, name))
+
+
+def _positive_column(classes: tuple[Label, ...], positive: object, promise: str) -> int:
+    """Return the place of the positive class: of two, by default the second."""
+    if positive is None and len(classes) > 2 and promise in _OF_ONE_CLASS:
+        raise InputError(f"{promise.title()} is of one class. Name it with positive: {list(classes[:12])}.")
     if positive is None:
         return 1
-    if len(classes) != 2:
-        raise InputError(f"positive={positive!r} needs a binary classifier. Leave it out.")
+    if len(classes) != 2 and promise not in _OF_ONE_CLASS:
+        raise InputError(
+            f"positive={positive!r} needs a binary classifier, or the promise recall or precision. "
+            "Leave it out."
+        )
     for spell in (str, canonical):
         if spell(positive) in (names := [spell(each) for each in classes]):
             return names.index(spell(positive))

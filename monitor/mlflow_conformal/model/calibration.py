@@ -1,7 +1,7 @@
 """Everything that calibration learnt: a conformal model without its base model."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -19,11 +19,18 @@ from mlflow_conformal.model.reliable import Rule
 from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.model.thresholds import Mondrian, Thresholds, Weighted
+from mlflow_conformal.model.thresholds import Mondrian, Split, Thresholds, Weighted
 from mlflow_conformal.stats.arrays import Floats, Hashes, Task
-from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows, sorted_quantile
+from mlflow_conformal.stats.conformal.quantile import (
+    check_alpha,
+    require_rows,
+    sorted_quantile,
+    tied_beyond_rank,
+)
 from mlflow_conformal.stats.conformal.scores import Band
+from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.outcomes import Groups
+from mlflow_conformal.stats.promise import Promise
 from mlflow_conformal.stats.reference import Reference
 
 # A logged model carries every module that is imported above, and only jobs need these.
@@ -44,6 +51,7 @@ class Calibration:
 
     ``output_hashes`` are of the same rows' estimates, by which a prediction log can be matched with them.
     ``fitted_hashes`` are of the rows that ``train`` fitted the base model on, with its ``class_weight``.
+    ``served_alpha`` is the version's own, if this is another level of it.
     """
 
     schema: Schema
@@ -63,6 +71,7 @@ class Calibration:
     output_hashes: Hashes | None = None
     fitted_hashes: Hashes | None = None
     class_weight: str | None = None
+    served_alpha: float | None = None
 
     def __repr__(self) -> str:
         return (
@@ -77,6 +86,10 @@ class Calibration:
     @property
     def alpha(self) -> float:
         return self.reference.alpha
+
+    @property
+    def promise(self) -> Promise:
+        return self.reference.promise
 
     @property
     def method(self) -> str:
@@ -142,6 +155,12 @@ class Calibration:
     @property
     def output_columns(self) -> tuple[str, ...]:
         """The columns of ``predict``, in order."""
+        promise, each_class = self.promise, tuple(f"probability_{name}" for name in self.reference.classes)
+        if promise.side:
+            return "prediction", promise.side
+        if promise.decides:
+            has_one = self.task == "binary" or promise.positive is not None
+            return "prediction", *(("probability",) if has_one else each_class), "act"
         bounds, sets = ("lower", "upper", "width"), ("set", "set_size")
         pair = (
             ("probability_lower", "probability_upper")
@@ -150,7 +169,7 @@ class Calibration:
         )
         by_task = {
             "binary": ("probability", *bounds, *sets, *pair),
-            "multiclass": (*(f"probability_{name}" for name in self.reference.classes), *sets),
+            "multiclass": (*each_class, *sets),
             "regression": bounds,
         }
         return ("prediction", *by_task[self.task], *(("reliable",) if self.rule else ()))
@@ -178,6 +197,13 @@ class Calibration:
         return Adapter.of(self._weighted_groups, self.alpha, self.score, localized=self.method == "localized")
 
     def require_adaptable(self) -> None:
+        if self.served_alpha is not None:
+            raise InputError(f"adapt corrects the version's own alpha, {self.served_alpha}. Leave one out.")
+        if not self.promise.is_quantile:
+            raise InputError(
+                f"adapt follows a quantile of the scores, and {self.promise.name} is none. Leave out "
+                "--adapt, and calibrate again on recent rows when it falls."
+            )
         if isinstance(self.thresholds, Weighted):
             raise InputError(
                 "adapt needs one threshold for all rows or for each group, and method 'kernel' finds one for "
@@ -193,12 +219,23 @@ class Calibration:
         require_rows(len(self.scores), alpha := check_alpha(alpha))
         return alpha
 
+    def at_alpha(self, alpha: float) -> "Calibration":
+        """Return the same scores at another level. What calibration measured is no yardstick for that."""
+        if (alpha := self.checked_alpha(alpha)) == self.alpha:
+            return self
+        self.threshold(alpha)
+        ties = tied_beyond_rank(self.scores, alpha) / len(self.scores) if self.promise.is_quantile else 0.0
+        reference = replace(self.reference, alpha=alpha, summary=Summary(), tie_share=ties, by_day=None)
+        return replace(
+            self, reference=reference, options={**self.options, "alpha": alpha}, served_alpha=self.alpha
+        )
+
     def threshold(self, alpha: float | None = None) -> float:
         """Return the conformal quantile of the scores; under ``mondrian``, that which small groups share."""
         method, alpha = self.thresholds, self.checked_alpha(alpha)
         if isinstance(method, Mondrian):
             return method.pooled_threshold(alpha)
-        return sorted_quantile(self.scores, alpha, method.weights)
+        return method.threshold(alpha) if isinstance(method, Split) else sorted_quantile(self.scores, alpha)
 
     def comparable(self, X: Any) -> pd.DataFrame:
         """Return the inputs as float64 (times in seconds) or as categories of text, keeping unseen values."""
@@ -232,7 +269,10 @@ def labelled_hashes(schema: Schema, X: Any, truth: Floats, unknown: Groups | Non
 def output_hashes(estimate: RowEstimates, truth: Floats, unknown: Groups | None) -> Hashes:
     """Return the two rows of ``labelled_hashes``, with each row's estimate in place of its features."""
     # A log gives the last class's probability as it is, and a binary model's other one only by subtraction.
-    exact = estimate.low if isinstance(estimate, Band) else np.ascontiguousarray(estimate[:, -1])
+    if isinstance(estimate, Band):
+        exact = estimate.high if estimate.side == "upper" else estimate.low
+    else:
+        exact = np.ascontiguousarray(estimate[:, -1])
     rounded = with_rounded_fractions(exact), truth_hashes(with_rounded_fractions(truth), unknown)
     return np.array(
         [hash_columns(each, len(truth)) for each in ((exact, truth_hashes(truth, unknown)), rounded)]

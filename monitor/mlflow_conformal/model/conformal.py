@@ -85,7 +85,8 @@ class ConformalModel:
         A binary model's ``lower`` and ``upper`` bound the label, not the true probability. ``set`` cells
         are read-only lists of labels. Under ``adapt``, ``threshold`` and ``threshold_since`` say which
         threshold was used. The ``id`` of ``log_model`` is handed back. A model that logs its answers gives
-        rows without one a ``prediction_id``.
+        rows without one a ``prediction_id``. The promises ``upper`` and ``lower`` give that bound alone, and
+        those about decisions give ``act`` in place of a set.
 
         Example:
             sets = conformal.predict(X, alpha=0.05)["set"]
@@ -142,6 +143,7 @@ class ConformalModel:
             spec.thresholds.cutoffs(spec.schema, inputs, alpha),
             flags={"unseen_category": answer.unseen},
             penalty=spec.scorer.penalty,
+            promise=spec.promise,
         )
         return predictions.at(threshold.values) if threshold else predictions, answer
 
@@ -162,24 +164,29 @@ class ConformalModel:
             columns |= {"lower": forecast.lower, "upper": forecast.upper, "width": forecast.width}
         if forecast.probabilities is None or forecast.sets is None:
             return {**columns, "prediction": forecast.point}
-        probabilities = forecast.probabilities
-        # Naming the dtype saves pandas a pass over the cells to guess it.
-        cells = pd.Series(
-            set_cells(forecast.sets, self.classes), answer.inputs.index, dtype=object, copy=False
-        )
-        columns |= {"set": cells, "set_size": forecast.set_size}
+        probabilities, promise = forecast.probabilities, forecast.promise
+        if promise.decides:
+            columns["act"] = forecast.sets.any(axis=1)
+        else:
+            # Naming the dtype saves pandas a pass over the cells to guess it.
+            cells = set_cells(forecast.sets, self.classes)
+            columns["set"] = pd.Series(cells, answer.inputs.index, dtype=object, copy=False)
+            columns["set_size"] = forecast.set_size
         fitted = self.spec.scorer.recalibrator
-        picked = likeliest(probabilities) if fitted else self._wrapped.decisions(answer)
+        is_likeliest = fitted or promise.name == "accuracy"
+        picked = likeliest(probabilities) if is_likeliest else self._wrapped.decisions(answer)
         columns["prediction"] = self._labels.take(picked)
         if self.task == "multiclass":
             names = (f"probability_{name}" for name in self.spec.reference.classes)
             columns |= zip(names, probabilities.T.copy(), strict=True)
-            return columns
-        if fitted and fitted.method == "venn_abers":
+        elif fitted and fitted.method == "venn_abers":
             columns["probability_lower"], columns["probability_upper"] = venn_abers_pair(
                 fitted.tables[0], answer.output[:, 1]
             )
-        return {**columns, "probability": probabilities[:, 1]}
+        return {
+            **columns,
+            "probability": probabilities[:, 1 if promise.positive is None else promise.positive],
+        }
 
 
 def _threshold_columns(

@@ -59,10 +59,7 @@ def evaluate(
         groups = {name: each.take(kept) for name, each in groups.items()}
     summary = summarise(outcomes, groups)
     check_labels_match(summary, reference)
-    if outcomes.forecast.alpha != reference.alpha:
-        # The widths at calibration were at another alpha, so they are no yardstick for these.
-        reference = replace(reference, alpha=outcomes.forecast.alpha, summary=Summary(), tie_share=0.0)
-    return Report(summary, reference)
+    return Report(summary, spec.at_alpha(outcomes.forecast.alpha).reference)
 
 
 def segment_names(segments: Any) -> list[str]:

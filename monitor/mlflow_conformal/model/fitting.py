@@ -1,5 +1,6 @@
 """Fitting the score and the thresholds, each on calibration rows of its own."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,15 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.tabular.embedding import embed, fit_axes, weigh_axes
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted, group_keys
+from mlflow_conformal.model.thresholds import (
+    Controlled,
+    Localized,
+    Mondrian,
+    Split,
+    Thresholds,
+    Weighted,
+    group_keys,
+)
 from mlflow_conformal.options.calibration import CalibrationOptions
 from mlflow_conformal.stats.arrays import Floats, Ints
 from mlflow_conformal.stats.conformal.difficulty import fit_difficulty
@@ -25,7 +34,9 @@ from mlflow_conformal.stats.conformal.quantile import (
     rows_needed,
 )
 from mlflow_conformal.stats.conformal.recalibration import choose_recalibration, fit_recalibrator
-from mlflow_conformal.stats.conformal.scores import choose_penalty, steps_to_reach
+from mlflow_conformal.stats.conformal.risk_control import threshold_ladder
+from mlflow_conformal.stats.conformal.scores import choose_penalty, class_scores, steps_to_reach
+from mlflow_conformal.stats.promise import Promise
 
 _LEAST_ROWS_TO_FIT = 10
 
@@ -61,9 +72,9 @@ class CalibrationRows:
 
 
 def fit(
-    rows: CalibrationRows, options: CalibrationOptions, score: str
+    rows: CalibrationRows, options: CalibrationOptions, score: str, promise: Promise
 ) -> tuple[Scorer, Thresholds, CalibrationRows]:
-    """Return the scorer, the thresholds, and the rows whose scores set them."""
+    """Return the scorer, the thresholds, and the rows that these were set on."""
     if rows.weights is not None and options.method not in ("split", "mondrian"):
         raise InputError(
             f"Weights need method 'split' or 'mondrian', got {options.method!r}. Use one of those."
@@ -72,18 +83,46 @@ def fit(
     fits_scorer = options.recalibration is not None or score in ("normalized", "raps")
     scored, *others = _share_out(rows, 1 + fits_scorer + (options.method == "localized"), options.alpha, rng)
     scorer = _fit_scorer(others.pop(), options, score) if fits_scorer else Scorer(score)
-    scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling)
-    scores = scored.scores(scorer)
+    scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling, promise=promise)
+    if not promise.is_quantile:
+        return scorer, _fit_controlled(scored, scorer, options.alpha), scored
+    counted = _positives(scored, promise, options.alpha) if promise.decides else scored
+    scores = counted.scores(scorer)
     if options.method == "mondrian":
-        return scorer, _fit_mondrian(scored, scores, options.by, options.alpha), scored
+        return scorer, _fit_mondrian(counted, scores, options.by, options.alpha), scored
     if options.method == "kernel":
         return scorer, _fit_kernel(scored, scores, options, rng), scored
     if options.method == "split":
-        return scorer, Split(*in_order(scores, scored.weights)), scored
+        return scorer, Split(*in_order(scores, counted.weights)), scored
     local = _fit_kernel(others[0], others[0].scores(scorer), options, rng)
-    unscored = Localized(np.empty(0), local, options.alpha, shifts=score == "cqr")
+    unscored = Localized(np.empty(0), local, options.alpha, shifts=scorer.is_signed)
     relative = steps_to_reach(scores, *unscored.baseline(scored.schema, scored.inputs))
     return scorer, replace(unscored, scores=np.sort(relative)), scored
+
+
+def _positives(rows: CalibrationRows, promise: Promise, alpha: float) -> CalibrationRows:
+    positives = rows.take(np.flatnonzero(promise.counted(None, rows.truth)))
+    if (count := len(positives.truth)) < rows_needed(alpha):
+        least = math.ceil(1000 / (count + 1)) / 1000
+        best = f"The best that they can support is {1 - least:.1%}, at alpha={least:g}. " if count else ""
+        raise InputError(
+            f"A recall of {1 - alpha:.1%} needs at least {rows_needed(alpha):,} calibration rows of the "
+            f"positive class, got {count:,}. {best}Hold out more rows or raise alpha."
+        )
+    return positives
+
+
+def _fit_controlled(rows: CalibrationRows, scorer: Scorer, alpha: float) -> Controlled:
+    if rows.weights is not None:
+        raise InputError(
+            f"promise={scorer.promise.name!r} is shown by counting errors, which is not right for weighted "
+            "rows. Calibrate on a random sample, without weights."
+        )
+    probabilities = np.asarray(rows.estimate(scorer))
+    candidates = scorer.promise.candidates(probabilities)
+    scores = class_scores(probabilities, scorer.score)[candidates]
+    ladder = threshold_ladder(scores, candidates.argmax(axis=1) == rows.truth, alpha)
+    return Controlled(np.sort(scores), ladder=ladder)
 
 
 def _share_out(

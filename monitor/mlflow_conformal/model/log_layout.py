@@ -19,6 +19,7 @@ from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows
 from mlflow_conformal.stats.metrics.histogram import Histogram, width_keys
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 from mlflow_conformal.stats.reference import Reference
 
 # Outputs of ours that follow from the others, or are not assessed.
@@ -72,6 +73,7 @@ def locate_columns(
     mapping: Mapping[str, str],
     *,
     by: Sequence[str],
+    promise: Promise = COVERAGE,
 ) -> dict[str, str]:
     """Return the log's column for each of our output names that it has and that can be assessed."""
     probabilities = [f"probability_{name}" for name in classes.names]
@@ -81,6 +83,8 @@ def locate_columns(
         "binary": [["probability"], ["lower", "upper"], ["set"], members],
         "multiclass": [probabilities, ["set"], members],
     }[task]
+    if promise != COVERAGE:
+        families = [families[0], [promise.side or "act"]]
     packed = [VECTOR, TOP, TOP_CLASSES] if classes.values else []
     known = [*(name for family in families for name in family), *packed]
     for name, column in mapping.items():
@@ -138,15 +142,21 @@ def has_probabilities(columns: Mapping[str, str]) -> bool:
     return any(name == VECTOR or name.startswith("probability") for name in columns)
 
 
-def check_enough(task: Task, columns: Mapping[str, str], available: Sequence[str], *, rebuilds: bool) -> None:
+def check_enough(
+    reference: Reference, columns: Mapping[str, str], available: Sequence[str], *, rebuilds: bool
+) -> None:
     """``rebuilds`` says that the model can work out its sets or bounds again from the prediction alone."""
-    if any(name == "lower" or name.startswith("set") for name in columns) or (rebuilds and columns):
+    task, promise = reference.task, reference.promise
+    is_served = any(name in ("lower", "upper", "act") or name.startswith("set") for name in columns)
+    # A bound's cost is its distance from the prediction.
+    if (is_served or (rebuilds and columns)) and (not promise.side or "prediction" in columns):
         return
     served, estimate = {
         "regression": ("lower and upper", "prediction"),
         "binary": ("set, or lower and upper", "probability"),
         "multiclass": ("set", "probabilities, or probability_<class> for each class"),
     }[task]
+    served = f"prediction and {promise.side}" if promise.side else "act" if promise.decides else served
     raise InputError(
         f"The prediction log must have the columns {served}{f', or {estimate}' if rebuilds else ''}, got "
         f"{list(available[:12])}. If they have other names, map them."

@@ -20,6 +20,7 @@ from mlflow_conformal.model.calibrate import (
     check_task,
     day_numbers,
     known_labels,
+    promise_of,
     stored_options,
 )
 from mlflow_conformal.model.calibration import Calibration, output_hashes
@@ -101,8 +102,9 @@ def calibrate_on_log(
     check_task(options, spec.task)
     kept = spec.scorer.recalibrator if options.recalibration == spec.options["recalibration"] else None
     scorer = replace(spec.scorer, score=score, recalibrator=kept) if score != "absolute" else Scorer(score)
-    scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling)
-    if options.positive != spec.options["positive"]:
+    promise = promise_of(options.promise, spec.classes, options.positive)
+    scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling, promise=promise)
+    if spec.task == "binary" and options.positive != spec.options["positive"]:
         raise _needs_features(log, "another positive class")
 
     schema, by = spec.schema.with_groups(frame, options.by)
@@ -121,7 +123,7 @@ def calibrate_on_log(
     # The logged estimates have been through the kept parts already, so those are not fitted or applied.
     options = replace(options, by=by, score=score)
     fitting = replace(options, recalibration=None if kept else options.recalibration)
-    fitted, thresholds, scored = fit(rows, fitting, "absolute" if score == "normalized" else score)
+    fitted, thresholds, scored = fit(rows, fitting, "absolute" if score == "normalized" else score, promise)
     outcomes = baseline.own_outcomes(scored, fitted, thresholds, options, spec.vocabulary.names)
     groups = read_segments(frame, list(segment), schema, {})
     hashes = output_hashes(rows.estimate(fitted), rows.truth, None)
@@ -145,6 +147,21 @@ def calibrate_on_log(
         notes=tuple(baseline.small_group_notes(thresholds, options.alpha, spec.vocabulary.names)),
     )
     return ConformalModel(refreshed, model.base, model.quantile_models if score == "cqr" else None)
+
+
+def at_another_level(log: Log) -> Log:
+    """Return a log whose answers are worked out anew, at its calibration's alpha, from its estimates.
+
+    A served model's own log says the alpha of each answer, and only those at this one are read.
+    """
+    spec = _served(log)
+    if not isinstance(log, FromLog):
+        return log
+    if spec.method in _FEATURELESS and spec.score not in ("normalized", "cqr"):
+        columns = {x: name for x, name in log.columns.items() if x.startswith(("prediction", "probabilit"))}
+        if columns and len(log.groups) == len(spec.by):
+            return replace(log, columns=columns, threshold=None)
+    raise _needs_features(log, "another alpha than the one that was served")
 
 
 def _kept_sample(spec: Calibration, schema: Schema, rows: int) -> pd.DataFrame | None:
@@ -184,6 +201,8 @@ def _estimate(log: Log, rows: pd.DataFrame, method: str, scorer: Scorer) -> RowE
         return scorer.band(point, point, point)
     if served.score != scorer.score or served.method not in _FEATURELESS or not is_alike:
         raise _needs_features(log, f"score {scorer.score}, with other widths than those served,")
+    if scorer.score == "cqr" and served.promise.side not in (None, scorer.promise.side):
+        raise _needs_features(log, "a bound that was not served")
     if said.cutoffs is None:
         raise _needs_features(log, f"a log without the column {served.by[0]!r}")
     if not isinstance(estimate, Band):

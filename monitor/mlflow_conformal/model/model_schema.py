@@ -10,7 +10,7 @@ import numpy as np
 
 from mlflow_conformal.model import recalibration_report
 from mlflow_conformal.model.tabular import column, embedding, input_schema
-from mlflow_conformal.stats import reference
+from mlflow_conformal.stats import promise, reference
 from mlflow_conformal.stats.conformal import scores
 from mlflow_conformal.stats.metrics import histogram, moments, summary, tally
 from mlflow_conformal.stored import Document, Stored, field
@@ -81,6 +81,11 @@ class DailyFigures(Stored, of=reference.DailyFigures):
     brier: tuple[float, ...]
 
 
+class Promise(Stored, of=promise.Promise):
+    name: Literal["coverage", "upper", "lower", "recall", "precision", "accuracy"]
+    positive: int | None
+
+
 class Reference(Stored, of=reference.Reference):
     task: Literal["binary", "multiclass", "regression"]
     alpha: float
@@ -94,6 +99,7 @@ class Reference(Stored, of=reference.Reference):
     day_correlation: float | None
     rows_per_day: float | None
     by_day: DailyFigures | None = field(version=2)
+    promise: Promise = field(version=3, absent=promise.COVERAGE)
 
 
 class Column(Stored, of=column.Column):
@@ -154,6 +160,7 @@ class Options(Stored):
     floor: float | None = field(version=2)
     ceiling: float | None = field(version=2)
     outputs: Literal["logits"] | None = field(version=2)
+    promise: str = field(version=3, absent="coverage")
 
 
 class Recalibrator(Stored, dropped=("temperature",)):

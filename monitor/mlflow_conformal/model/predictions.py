@@ -25,6 +25,7 @@ from mlflow_conformal.stats.conformal.scores import (
     least_class_thresholds,
 )
 from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, Flag, Groups, Outcomes, PredictionSets
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 from mlflow_conformal.stats.reference import Reference
 
 
@@ -46,12 +47,13 @@ class Predictions:
     logged: PredictionSets | None = None
     flags: Mapping[Flag, Bools] = field(default_factory=dict)
     penalty: Penalty | None = None
+    promise: Promise = COVERAGE
 
     @classmethod
     def of(cls, spec: Calibration | None, classes: Vocabulary, rows: int) -> "Predictions":
         """Return what all the predictions of a version have in common."""
         return (
-            cls(rows, classes, spec.score, spec.rule, penalty=spec.scorer.penalty)
+            cls(rows, classes, spec.score, spec.rule, penalty=spec.scorer.penalty, promise=spec.promise)
             if spec
             else cls(rows, classes)
         )
@@ -82,7 +84,7 @@ class Predictions:
         """Mark the rows of a log whose answer is not that of some thresholds; None if that cannot be told."""
         if self.logged is None or self.estimate is None or not isinstance(self.cutoffs, Cutoffs):
             return None
-        logged, due = self.logged, self.at(values).forecast()
+        logged, due = replace(self.logged, promise=self.promise), self.at(values).forecast()
         width = due.set_size if logged.lower is None else due.width
         # Logs are often rounded, and probabilities to two decimals.
         return ~np.isclose(logged.width, width, rtol=0.005, atol=0.011 if self.classes.values else 0)
@@ -185,10 +187,10 @@ def _with_scores(outcomes: Outcomes, predictions: Predictions) -> Outcomes:
         scores[labels < 0] = np.inf
     if np.ndim(cutoffs.offset) or np.ndim(cutoffs.scale):
         scores = fewest_steps(scores, cutoffs.offset, cutoffs.scale)
-    if predictions.score != "cqr":
+    if predictions.score != "cqr" and not predictions.promise.side:
         # Rounding lets a threshold just below zero cover an exact hit.
         np.maximum(scores, 0.0, out=scores)
-    scores[~outcomes.labelled] = np.nan
+    scores[~outcomes.counted] = np.nan
     return replace(outcomes, scores=scores, score_groups=cutoffs.places(labels))
 
 
@@ -211,7 +213,12 @@ def _cut(predictions: Predictions, truth: Floats | None) -> tuple[PredictionSets
             forecast = estimate.forecast(thresholds[:, 0], cutoffs.alpha)
         elif not isinstance(estimate, Band) and (forecast is None or forecast.lower is None):
             rebuilt = class_forecast(
-                estimate, str(predictions.score), thresholds, cutoffs.alpha, predictions.penalty
+                estimate,
+                str(predictions.score),
+                thresholds,
+                cutoffs.alpha,
+                predictions.penalty,
+                predictions.promise,
             )
             forecast = rebuilt if forecast is None else replace(rebuilt, sets=forecast.sets)
     assert forecast is not None
@@ -219,7 +226,9 @@ def _cut(predictions: Predictions, truth: Floats | None) -> tuple[PredictionSets
         forecast = forecast.flagged({"pooled": cutoffs.by_row == cutoffs.pooled})
     if predictions.rule is not None:
         forecast = predictions.rule.mark(forecast)
-    return forecast.flagged(predictions.flags), levels
+    return replace(
+        forecast, flags={**forecast.flags, **predictions.flags}, promise=predictions.promise
+    ), levels
 
 
 # A log's bounds may be infinite, or have no width.

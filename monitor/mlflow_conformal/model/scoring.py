@@ -16,6 +16,7 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.conformal.difficulty import Difficulty
 from mlflow_conformal.stats.conformal.recalibration import Recalibrator
 from mlflow_conformal.stats.conformal.scores import Band, Penalty, both_classes, class_scores
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 RowEstimates: TypeAlias = Floats | Band
 CLASS_SCORES = ("lac", "aps", "raps")
@@ -127,13 +128,19 @@ class Scorer:
     penalty: Penalty | None = None
     floor: float | None = None
     ceiling: float | None = None
+    promise: Promise = COVERAGE
+
+    @property
+    def is_signed(self) -> bool:
+        """Whether a score may be below zero."""
+        return self.score == "cqr" or bool(self.promise.side)
 
     @property
     def clips(self) -> bool:
         return (self.floor, self.ceiling) != (None, None)
 
     def band(self, point: Floats | None, low: Floats, high: Floats, scale: Floats | float = 1.0) -> Band:
-        return Band(point, low, high, scale, self.floor, self.ceiling)
+        return Band(point, low, high, scale, self.floor, self.ceiling, self.promise.side)
 
     def estimate(self, output: Floats, schema: Schema, inputs: pd.DataFrame) -> RowEstimates:
         if self.score in CLASS_SCORES:
@@ -151,5 +158,5 @@ class Scorer:
         if isinstance(estimate, Band):
             scores = estimate.covering_scores(truth)
             # A prediction below the floor covers a label on the floor without any width.
-            return scores if self.score == "cqr" else np.maximum(scores, 0.0)
+            return np.maximum(scores, scores[scores > -np.inf].min(initial=0.0) if self.is_signed else 0.0)
         return class_scores(estimate, self.score, self.penalty)[np.arange(len(truth)), truth.astype(np.int64)]

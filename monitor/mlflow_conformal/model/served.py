@@ -38,7 +38,7 @@ from mlflow_conformal.model.tabular.estimators import checked_probabilities
 from mlflow_conformal.model.tabular.outputs import rounding
 from mlflow_conformal.model.thresholds import Cutoffs, Localized, Mondrian, Split
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes
-from mlflow_conformal.stats.conformal.scores import Band, both_classes, fewest_steps, interval_forecast
+from mlflow_conformal.stats.conformal.scores import both_classes, fewest_steps, interval_forecast
 from mlflow_conformal.stats.outcomes import PredictionSets
 from mlflow_conformal.stats.reference import Reference
 
@@ -72,7 +72,7 @@ class FromLog:
     @property
     def inputs(self) -> Mapping[str, Kind]:
         kinds: dict[str, Kind] = {
-            theirs: "text" if ours in _LISTS else "boolean" if ours.startswith("set_") else "number"
+            theirs: "text" if ours in _LISTS else "boolean" if ours.startswith(("set_", "act")) else "number"
             for ours, theirs in self.columns.items()
         }
         kinds = self.checks.inputs | kinds | dict.fromkeys(self.groups.values(), "text")
@@ -92,14 +92,17 @@ class FromLog:
     def require_adaptable(self) -> None:
         spec = adaptable(self.calibration)
         localized = spec.task != "regression" and isinstance(spec.thresholds, Localized)
-        if localized or (spec.score == "cqr" and spec.scorer.clips):
-            what = "a localized classifier" if localized else "cqr with a floor or ceiling"
+        hides_scale = spec.promise.side and (spec.score != "absolute" or spec.method == "localized")
+        if localized or ((spec.score == "cqr" or hides_scale) and spec.scorer.clips):
+            what = "a localized classifier" if localized else f"{spec.score} with a floor or ceiling"
             raise InputError(
                 f"adapt needs each row's score, which the log of {what} cannot give. Monitor its features, "
                 f"{list(spec.inputs)[:8]}, without --predictions."
             )
-        needed = [name for name in spec.output_columns if name.startswith("probability")]
-        lacking = [] if has_probabilities(self.columns) else needed[: 1 if spec.task == "binary" else 8]
+        needed = (
+            ["probability"] if spec.task == "binary" else [f"probability_{x}" for x in spec.vocabulary.names]
+        )
+        lacking = [] if has_probabilities(self.columns) else needed[:8]
         if spec.scorer.clips and "prediction" not in self.columns:
             lacking.append("prediction")
         if lacking := lacking + [name for name in spec.by if name not in self.groups]:
@@ -115,7 +118,7 @@ class FromLog:
             # As if each class had a column, of which a binary log has only the last.
             packed = self._packed(frame).T
             columns += list(packed[1:] if len(packed) == 2 and VECTOR in self.columns else packed)
-        numbers = (name for name in self.columns if not name.startswith(("set", *_LISTS)))
+        numbers = (name for name in self.columns if not name.startswith(("set", "act", *_LISTS)))
         columns += [as_numbers(self._column(frame, name)) for name in numbers]
         if (sets := self._logged_sets(frame)) is not None:
             columns += list(sets.T.astype(np.float64))
@@ -136,7 +139,10 @@ class FromLog:
         return numbers
 
     def _bounds(self, frame: pd.DataFrame) -> tuple[Floats, Floats]:
-        lower, upper = self._numbers(frame, "lower", -np.inf), self._numbers(frame, "upper", np.inf)
+        lower, upper = (
+            self._numbers(frame, name, end) if name in self.columns else np.full(len(frame), end)
+            for name, end in (("lower", -np.inf), ("upper", np.inf))
+        )
         # Quantile models cross on some rows. Bounds that only ever cross are each other's, and would page.
         if (crossed := np.count_nonzero(lower > upper)) >= _ROWS_TO_SHOW_A_SWAP and not (lower < upper).any():
             raise TableError(
@@ -159,7 +165,7 @@ class FromLog:
     def _with_intervals(self, known: Predictions, frame: pd.DataFrame) -> Predictions:
         point = self._numbers(frame, "prediction") if "prediction" in self.columns else None
         spec = self.calibration
-        if "lower" not in self.columns:
+        if not {"lower", "upper"} & set(self.columns):
             assert point is not None and spec is not None
             return replace(known, estimate=spec.scorer.band(point, point, point))
         lower, upper = self._bounds(frame)
@@ -206,14 +212,29 @@ class FromLog:
     def _logged_sets(self, frame: pd.DataFrame) -> Bools | None:
         if "set" in self.columns:
             return read_sets(self._column(frame, "set"), self.classes)
-        members = []
-        for name in (f"set_{each}" for each in self.classes.names if f"set_{each}" in self.columns):
-            held = as_booleans(values := self._column(frame, name))
-            refuse_rows(
-                np.isnan(held), values, "true or false in every row", "Fill it in, or leave the row out."
-            )
-            members.append(held == 1)
+        if "act" in self.columns:
+            return self._acted_as(frame) & self._booleans(frame, "act")[:, None]
+        names = (f"set_{each}" for each in self.classes.names)
+        members = [self._booleans(frame, name) for name in names if name in self.columns]
         return np.column_stack(members) if members else None
+
+    def _booleans(self, frame: pd.DataFrame, name: str) -> Bools:
+        held = as_booleans(values := self._column(frame, name))
+        refuse_rows(np.isnan(held), values, "true or false in every row", "Fill it in, or leave the row out.")
+        return np.asarray(held == 1)
+
+    def _acted_as(self, frame: pd.DataFrame) -> Bools:
+        """Mark the class that each row's ``act`` is about."""
+        promise, places = self.reference.promise, np.arange(len(self.classes.values))
+        if promise.positive is not None:
+            return np.asarray(places == promise.positive)
+        if self.checks.prediction:
+            named = self.classes.match(values := find_column(frame, self.checks.prediction))[0]
+            refuse_rows(named < 0, values, "one of the model's classes", "Log the prediction as served.")
+            return np.asarray(places == named[:, None])
+        if (probabilities := self._probabilities(frame)) is None:
+            raise TableError("A log of accuracy needs the column prediction beside act. Add it, or map it.")
+        return promise.candidates(probabilities)
 
     def _probabilities(self, frame: pd.DataFrame) -> Floats | None:
         if VECTOR in self.columns:
@@ -255,18 +276,22 @@ def _unlike(known: Predictions, cutoffs: Cutoffs, sets: Bools, slack: float) -> 
 @np.errstate(all="ignore")
 def _with_band(known: Predictions, spec: Calibration, cutoffs: Cutoffs, served: Floats) -> Predictions:
     """Recover the estimate from the logged bounds and the threshold behind them, where that can be done."""
-    logged = known.logged
+    logged, side = known.logged, spec.promise.side
     assert logged is not None and logged.lower is not None and logged.upper is not None
     if spec.scorer.clips and (spec.score == "cqr" or logged.point is None):
         return known
     if known.score == "cqr":
-        band = Band(logged.point, logged.lower, logged.upper)
+        ends = [getattr(logged, side or each) for each in ("lower", "upper")]
+        band = spec.scorer.band(logged.point, *ends)
         return replace(known, estimate=band, cutoffs=replace(cutoffs, offset=-served))
     centre = (logged.lower + logged.upper) / 2 if logged.point is None else logged.point
     if known.score == "absolute" and not isinstance(cutoffs.method, Localized):
         return replace(known, estimate=spec.scorer.band(logged.point, centre, centre))
-    if not served.all():
+    if not served.all() or (side and spec.scorer.clips):
         return known
+    if side:
+        reach = logged.upper - centre if side == "upper" else centre - logged.lower
+        return replace(known, estimate=spec.scorer.band(logged.point, centre, centre, reach / served))
     scale = logged.width / 2 / served
     # Rounding must not pull the recovered bounds in from a label that lies on a logged one.
     reaching = np.maximum(
@@ -302,7 +327,7 @@ def served_columns(
         vocabulary, reference = spec.vocabulary, spec.reference
         check_agreement(spec, alpha, n_calibration, classes)
     by = spec.by if spec else ()
-    columns = locate_columns(reference.task, vocabulary, available, mapping, by=by)
+    columns = locate_columns(reference.task, vocabulary, available, mapping, by=by, promise=reference.promise)
     groups = {name: found for name in by if (found := find_optional(name, available, mapping))}
     rebuilds = (
         spec is not None
@@ -310,16 +335,18 @@ def served_columns(
         and len(groups) == len(by)
         and (spec.task != "regression" or spec.score == "absolute")
     )
-    check_enough(reference.task, columns, available, rebuilds=rebuilds)
+    check_enough(reference, columns, available, rebuilds=rebuilds)
     if (
         reference.task == "binary"
         and "lower" not in columns
         and not (rebuilds and has_probabilities(columns))
     ):
         reference = replace(reference, summary=with_set_size_as_width(reference.summary))
-    threshold = threshold_column(spec, available, mapping) if spec and "lower" in columns else None
+    threshold = (
+        threshold_column(spec, available, mapping) if spec and {"lower", "upper"} & set(columns) else None
+    )
     checks, used = LogChecks(), [*columns, *groups, *(["threshold"] if threshold else [])]
-    if vocabulary.values and has_probabilities(columns):
+    if vocabulary.values and (has_probabilities(columns) or "act" in columns):
         negative, positive = (f"probability_{name}" for name in vocabulary.names[:2])
         is_binary = "probability" in columns
         checks = LogChecks(

@@ -20,7 +20,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.model_schema import CALIBRATION
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.model.thresholds import Localized, Mondrian, Split, Thresholds, Weighted
+from mlflow_conformal.model.thresholds import Controlled, Localized, Mondrian, Split, Thresholds, Weighted
 from mlflow_conformal.stats.conformal.difficulty import Difficulty
 from mlflow_conformal.stats.conformal.kernel import Kernel
 from mlflow_conformal.stats.conformal.quantile import GroupScores
@@ -109,11 +109,12 @@ def _unpack(packed: bytes) -> Arrays:
 
 def _spec(stored: Stored, arrays: Arrays) -> Calibration:
     schema, options = stored["schema"], stored["options"]
+    limited = {name: options[name] for name in ("floor", "ceiling")}
     return Calibration(
         schema=schema,
         classes=stored["classes"],
         positive_column=stored["positive_column"],
-        scorer=replace(_scorer(stored["scorer"], arrays), floor=options["floor"], ceiling=options["ceiling"]),
+        scorer=replace(_scorer(stored["scorer"], arrays), **limited, promise=stored["reference"].promise),
         thresholds=_thresholds(options["method"], stored["thresholds"], arrays),
         reference=stored["reference"],
         calibration_hashes=arrays["calibration_hashes"],
@@ -185,11 +186,15 @@ def _store_thresholds(thresholds: Thresholds, arrays: Arrays) -> Stored:
             "alpha": thresholds.alpha,
             "shifts": thresholds.shifts,
         }
+    if isinstance(thresholds, Controlled):
+        arrays["ladder"] = thresholds.ladder
     return {}
 
 
 def _thresholds(method: str, stored: Stored, arrays: Arrays) -> Thresholds:
     scores = arrays["scores"]
+    if "ladder" in arrays:
+        return Controlled(scores, ladder=arrays["ladder"])
     if method == "split":
         return Split(scores, arrays.get("weights"))
     if method == "mondrian":

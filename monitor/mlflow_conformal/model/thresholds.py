@@ -1,4 +1,4 @@
-"""The four methods: each turns calibration scores into a threshold for every row."""
+"""The methods: each turns calibration scores into a threshold for every row."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -125,8 +125,30 @@ class Split:
     scores: Floats
     weights: Floats | None = None
 
+    def threshold(self, alpha: float) -> float:
+        return sorted_quantile(self.scores, alpha, self.weights)
+
     def cutoffs(self, schema: Schema, inputs: pd.DataFrame, alpha: float) -> Cutoffs:
-        return Cutoffs(self, alpha, np.array([sorted_quantile(self.scores, alpha, self.weights)]))
+        return Cutoffs(self, alpha, np.array([self.threshold(alpha)]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Controlled(Split):
+    """The threshold of a promise that is no quantile. ``ladder`` is as ``threshold_ladder`` gives it."""
+
+    ladder: Floats
+
+    def threshold(self, alpha: float) -> float:
+        """An alpha between two steps of the ladder gets the stricter one."""
+        alphas, values = self.ladder
+        if alpha >= alphas[0] and (value := values[alphas <= alpha][-1]) >= 0:
+            return float(value)
+        shown = alphas[values >= 0]
+        best = f"The best that they can is {1 - shown[0]:.1%}, at alpha={shown[0]:g}. " if len(shown) else ""
+        raise InputError(
+            f"These {len(self.scores):,} calibration rows cannot support a promise of {1 - alpha:.1%}. "
+            f"{best}Raise alpha, or use more rows or a better model."
+        )
 
 
 @dataclass(frozen=True, eq=False)

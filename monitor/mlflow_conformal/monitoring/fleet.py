@@ -44,7 +44,8 @@ class Figures:
 class MonitorStatus:
     """``status`` is the last job's, or ``stopped``, ``missing``, or ``replaced`` once its alias has moved on.
 
-    ``model`` is a URI, of the model ``name``. ``metrics`` are of the last settled window alone.
+    ``model`` is a URI, of the model ``name``. ``metrics`` are of the last settled window alone. ``rate``
+    names what its figures call coverage; where that is a decision's, their width is the share acted on.
     """
 
     model: str
@@ -63,6 +64,7 @@ class MonitorStatus:
     verdict: Verdict | None = None
     figures: Figures = field(default_factory=Figures)
     silences: tuple[Control, ...] = ()
+    rate: str = "coverage"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -165,6 +167,7 @@ def _line(health: Health, name: str, now: datetime) -> MonitorStatus:
         verdict=health.verdict if last and (last.verdict or health.why) else None,
         figures=_figures(health, now),
         silences=health.silences,
+        rate=last.rate if last else "coverage",
     )
 
 
@@ -193,10 +196,11 @@ def _figures(monitor: Health, now: datetime) -> Figures:
 
 def _of_last_window(last: LastJob) -> Figure | None:
     """Stand in for a verdict, which a job of an earlier release, or one that died, has not left."""
-    keys = (names.COVERAGE, names.COVERAGE_LOW, names.COVERAGE_HIGH, names.ROWS_LABELLED)
-    if not all(key in last.metrics for key in keys):
+    found = names.as_coverage(last.metrics)
+    if names.COVERAGE not in found:
         return None
-    coverage, low, high, rows = (last.metrics[key] for key in keys)
+    coverage, low, high = (found[key] for key in (names.COVERAGE, names.COVERAGE_LOW, names.COVERAGE_HIGH))
+    rows = found.get(names.ROWS_COUNTED, found[names.ROWS_LABELLED])
     return Figure(coverage, low, high, round(rows), last.target)
 
 

@@ -113,7 +113,8 @@ def monitor(
         drift_pages: Also keep Evidently's page for every window.
         predictions: Use the served predictions in ``data``, not its features.
         column: A log's own names for the outputs, as in ``{"lower": "y_lo"}``.
-        alpha, n_calibration: The alpha and the calibration size of another library's intervals.
+        alpha: Another level of the version, to watch on a ``stream`` of its own; or another library's alpha.
+        n_calibration: The calibration size of another library's intervals.
         classes: The classes of another library's sets, the positive last.
         tolerance: The change in coverage that matters; by default ``alpha / 5``.
         width_tolerance: The relative change in width that matters.

@@ -42,7 +42,7 @@ def job_notes(
         *_late(update),
         *_left_out(measured, update, policy),
         *exclusion_notes(update, policy),
-        *_waiting(rows, measured.summary.total, update, policy),
+        *_waiting(rows, measured.summary.labels, update, policy),
         *_correction(measured, update, policy, is_served=is_served),
         *source.notes,
         *([_ANOTHER_VERSION] if _is_anothers_log(measured, update, source.calibration) else []),
@@ -198,7 +198,7 @@ def _is_anothers_log(measured: Measurements, update: Update, spec: Calibration |
     summary = measured.summary
     if summary.counts.get("unlike_version", 0) > _UNLIKE_SHARE * summary.total.rows:
         return True
-    width, own = summary.width, 2 * spec.threshold()
+    width, own = summary.width, abs(spec.threshold()) * (1 if spec.promise.side else 2)
     is_constant = (spec.method, spec.score) == ("split", "absolute") and not spec.scorer.clips
     if not (is_constant and width.count > 1):
         return False
@@ -234,5 +234,7 @@ def _segments(columns: Iterable[str], summary: Summary, reference: Reference) ->
                 f"Each value of {column!r} is compared with its coverage when monitoring began. To compare "
                 "it with calibration's, calibrate with --segment."
             )
-        elif short := short_segment(reference.summary, reference.alpha, [column]):
+        elif not reference.promise.decides and (
+            short := short_segment(reference.summary, reference.alpha, [column])
+        ):
             yield f"{short} at calibration, so only a further fall alerts. Calibrate with --method mondrian."

@@ -273,7 +273,12 @@ def _since(windows: WindowOptions, rows: Source) -> Since:
 
 def window_policy(ref: ModelRef, reducer: WindowReducer, options: MonitorOptions) -> WindowPolicy:
     windows, labels, alarms, correction = options.windows, options.labels, options.alarms, options.correction
-    reference, stream = reducer.source.reference, windows.stream
+    reference, stream, spec = reducer.source.reference, windows.stream, reducer.source.calibration
+    if spec and spec.served_alpha and stream == names.DEFAULT_STREAM:
+        raise InputError(
+            f"{ref.title} is monitored at its own alpha, {spec.served_alpha}, got {spec.alpha}. Give another "
+            "level a stream of its own, with --stream NAME."
+        )
     size = str(windows.calendar or (f"{windows.window} rows" if windows.window else "one per input"))
     by, at = current_user(), datetime.now(UTC).replace(microsecond=0)
     return WindowPolicy(

@@ -9,6 +9,7 @@ from datetime import datetime
 
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
+from mlflow_conformal import names
 from mlflow_conformal.monitoring.fleet import Overview
 from mlflow_conformal.pages.health import STATUSES
 from mlflow_conformal.series.controls import is_muted
@@ -54,6 +55,11 @@ def exposition(overview: Overview, now: datetime) -> bytes:
             alerts.labels(*labels, kind, severity, str(silenced).lower()).set(count)
         # Without a history, not even "no alerts" is known.
         for name, value in vars(each.figures).items() if each.run_id and each.status != "missing" else ():
+            own = (
+                "act_share" if name == "width" and each.rate != "coverage" else names.of_rate(name, each.rate)
+            )
+            if value is not None and own not in figures:
+                figures[own] = gauge(own, f"As conformal_{name}, for a model that acts on rows.", *_LABELS)
             if value is not None:
-                figures[name].labels(*labels).set(value)
+                figures[own].labels(*labels).set(value)
     return generate_latest(registry)

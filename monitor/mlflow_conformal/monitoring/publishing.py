@@ -117,7 +117,7 @@ def _last_job(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, *, draws:
     last, state, series = LastJob.of(commits), commits.state, commits.series
     assert last is not None and state is not None
     verdict = series_verdict(state, commits, policy)
-    metrics = Report(summed(commits, verdict.steps), policy.reference).metrics
+    metrics = names.as_coverage(Report(summed(commits, verdict.steps), policy.reference).metrics)
     last = replace(
         last,
         verdict=verdict,
@@ -125,11 +125,11 @@ def _last_job(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, *, draws:
         as_of=policy.as_of,
         drift_page=newest_drift_page(series.run_id) if state.findings.drift else None,
     )
-    if draws and ref.version and (trends := _other_trends(series, ref)):
+    if draws and ref.version and (trends := _other_trends(series, ref, last.rate)):
         trends[ref.version] = last.trend
 
         def draw() -> None:
-            picture = versions_png(ref.name, series.stream, trends, last.target, policy.timezone)
+            picture = versions_png(ref.name, series.stream, trends, last.target, policy.timezone, last.rate)
             upload(series.run_id, {names.VERSIONS_PICTURE: picture})
 
         if decorate("the picture of the versions", draw):
@@ -137,7 +137,7 @@ def _last_job(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, *, draws:
     return last
 
 
-def _other_trends(series: Series, ref: ModelRef) -> dict[str, Trend]:
+def _other_trends(series: Series, ref: ModelRef, rate: str) -> dict[str, Trend]:
     """Return coverage over time of the versions that have held an alias, or with no alias of all others."""
     snapshot = take_snapshot(open_catalog(ref.name))
     if all(each.model == series.model for each in snapshot.runs):
@@ -147,5 +147,6 @@ def _other_trends(series: Series, ref: ModelRef) -> dict[str, Trend]:
         str(each.version): each.last.trend
         for each in model_health(snapshot, datetime.now(UTC)).monitors
         if each.last and each.last.trend and each.stream == series.stream and each.version != ref.version
+        if each.last.rate == rate
         if each.version in holders or each.left_for or not holders
     }

@@ -105,7 +105,7 @@ def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResul
         shortfall=state.shortfall,
         advice=state.findings.advice,
         sensitivity=policy.sensitivity(state, latest),
-        coverage_by=coverage_tables(measured.summary),
+        coverage_by=coverage_tables(measured.summary, policy.reference),
         rows={
             "late": sum(each.new for each in late),
             "relabelled": sum(each.relabelled for each in late),

@@ -116,5 +116,6 @@ def _frame(found: Sequence[tuple[int | None, Window]], zone: str) -> pd.DataFram
         }
     )
     metrics = pd.DataFrame([each.metrics for each in windows], dtype=float)
-    order = sorted(metrics.columns, key=lambda name: (not name.startswith("coverage/"), name))
+    rates = tuple(name.removesuffix("target") for name in names.TARGETS)
+    order = sorted(metrics.columns, key=lambda name: (not name.startswith(rates), name))
     return pd.concat([front, metrics[order]], axis=1)

@@ -42,6 +42,11 @@ class CalibrationOptions:
     alpha: float = option(
         0.1, "A", "The share of rows that may be missed: 0.1 promises 90% coverage.", gt=0, lt=1
     )
+    promise: Literal["coverage", "upper", "lower", "recall", "precision", "accuracy"] = option(
+        "coverage",
+        "P",
+        "What holds at 1 - alpha: coverage; an upper or lower bound; recall, precision or accuracy.",
+    )
     method: Literal["split", "mondrian", "kernel", "localized"] = option(
         "split", "M", "split, mondrian (covers each class or --by group), kernel or localized."
     )
@@ -67,7 +72,7 @@ class CalibrationOptions:
     )
     floor: float | None = option(None, "VALUE", "The least that the target can be. No bound goes below it.")
     ceiling: float | None = option(None, "VALUE", "The most that the target can be. No bound goes above it.")
-    positive: Any = option(None, "CLASS", "The class that a binary model's probability is of.")
+    positive: Any = option(None, "CLASS", "The class of recall, precision, and a binary model's probability.")
     reliable: RuleOptions = RuleOptions()
     reference_rows: int = option(
         2000, "N", "How many calibration rows to store for drift and diagnosis; 0 stores none.", ge=0
@@ -86,3 +91,14 @@ class CalibrationOptions:
             )
         if self.bandwidth is not None and self.method not in ("kernel", "localized"):
             raise InputError(f"bandwidth needs method='kernel' or 'localized', got {self.method!r}.")
+        if self.promise != "coverage" and self.reliable.rule:
+            raise InputError(f"A rule judges intervals, and {self.promise!r} gives none. Leave it out.")
+        if self.promise in ("precision", "accuracy") and self.method != "split":
+            raise InputError(
+                f"promise={self.promise!r} is no quantile, so it has one threshold for all rows, got method="
+                f"{self.method!r}. Leave out method and by, or calibrate one model for each group."
+            )
+        if self.promise == "recall" and self.method != "split" and not self.by:
+            raise InputError(
+                f"promise='recall' needs method='split', or 'mondrian' with by, got {self.method!r} alone."
+            )

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from mlflow_conformal import names
-from mlflow_conformal.alerts import KINDS, AlertKind
+from mlflow_conformal.alerts import KINDS, UNDER, AlertKind
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.declaring import option, weight_option
 from mlflow_conformal.options.rows import LabelOptions, LedgerOptions, LogOptions, ReadOptions
@@ -77,7 +77,9 @@ class AlarmOptions:
     @property
     def failing(self) -> frozenset[str]:
         """The kinds and severities of alert that set the exit code."""
-        return frozenset(KINDS if "all" in self.fail_on else self.fail_on)
+        # A job that asks for coverage_under must not fall silent when its model makes another promise.
+        broken = UNDER if "coverage_under" in self.fail_on else ()
+        return frozenset(KINDS if "all" in self.fail_on else (*self.fail_on, *broken))
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,9 @@ class ServedOptions:
 class LogOptions(ServedOptions):
     """The same, for a log that may be another library's."""
 
-    alpha: float | None = option(None, "A", "The alpha of another library's intervals.", gt=0, lt=1)
+    alpha: float | None = option(
+        None, "A", "Another level to watch, on its own --stream; or another library's alpha.", gt=0, lt=1
+    )
     n_calibration: int | None = option(
         None, "N", "The calibration size of another library's intervals.", ge=1
     )

@@ -91,7 +91,8 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
             max(blank, 0) * (kind == "segment"),
         )
 
-    tables = [table(view.target_name, "class", now.by_class, before.by_class, reference.owed_by_class)]
+    classes = now.by_class if reference.promise.positive is None else {}
+    tables = [table(view.target_name, "class", classes, before.by_class, reference.owed_by_class)]
     tables += [
         table(
             column, "segment", tallies, before.by_segment.get(column, {}), column == reference.owed_by_column
@@ -99,6 +100,8 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
         for column, tallies in now.by_segment.items()
     ]
     tables = sorted((each for each in tables if each.groups), key=lambda each: _rank(each.groups[0], target))
+    if reference.promise.decides:
+        return tables
     if now.by_set_size:
         tables.append(table("Set size", "size", now.by_set_size, before.by_set_size))
     elif len(quarters := coverage_by_width(now.widths)) > 1:

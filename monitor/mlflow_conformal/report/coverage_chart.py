@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mlflow_conformal import names
+from mlflow_conformal.alerts import UNDER
 from mlflow_conformal.report import style
 from mlflow_conformal.report.breakdown import FEW_ROWS
 from mlflow_conformal.report.drawing import (
@@ -92,7 +93,8 @@ def coverage_chart(timeline: Timeline) -> Chart:
     if len(centres) > _CROWDED:
         layers += [Line(np.array(x.span), np.array([edge, edge]), style.INK, width=0.8) for edge in view.band]
     layers += _budget(timeline, floor)
-    description = "Coverage of each window, with its 95% interval, against the healthy band"
+    rate = view.reference.promise.rate.title()
+    description = f"{rate} of each window, with its 95% interval, against the healthy band"
     return Chart(description, x, y, layers, timeline.steps if timeline.timed else (), "Step")
 
 
@@ -100,7 +102,7 @@ def with_hints(chart: Chart, timeline: Timeline) -> Chart:
     """Return the coverage chart with each window's figures under the pointer."""
     view, hints = timeline.view, []
     for centre, window in zip(timeline.centres.tolist(), view.windows, strict=True):
-        coverage, labelled = window.metrics.get(names.COVERAGE), window.metrics.get(names.ROWS_LABELLED)
+        coverage, labelled = window.figures.get(names.COVERAGE), window.counted
         figure = "no labels" if coverage is None else percent(coverage)
         rows = f" of {counted(labelled, 'row')}" if labelled and coverage is not None else ""
         name = window_name(window, view.timezone) + (f" (step {window.step})" if window.start else "")
@@ -139,9 +141,9 @@ def _shading(timeline: Timeline, y: Axis) -> list[Layer]:
         for end, window in zip(timeline.ends.tolist(), view.windows, strict=True)
         if view.served_from and window.end and window.end <= view.served_from
     ]
-    spans = timeline.alert_spans("coverage_under")
+    spans = timeline.alert_spans(*UNDER)
     if group := view.alerted_group:
-        spans += timeline.alert_spans("coverage_under", segment=group)
+        spans += timeline.alert_spans(*UNDER, segment=group)
     before = [(timeline.axis.low, max(unserved))] if unserved else []
     return [
         Areas(before, y.span, style.UNSERVED_SPAN, "Before it was served"),

@@ -37,7 +37,7 @@ def verdict_meaning(verdict: Verdict, task: Task) -> str:
 
 
 def why_no_curve(report: Report) -> str:
-    if not report.summary.total.labelled:
+    if not report.summary.labels.labelled:
         return "No labelled rows yet, so reliability is unknown."
     lacking = (
         "calibration scores" if report.reference.task == "regression" else "probabilities of known classes"

@@ -38,6 +38,8 @@ def render_page(view: SeriesView) -> str:
     tables = breakdowns(view)
     page = _template().render(
         view=view,
+        promise=(promise := view.reference.promise),
+        kind_names=ALERT_KIND | ({"width_drift": "Share acted on drifted"} if promise.decides else {}),
         verdict=view.verdict,
         findings=view.findings,
         age=_age(view),
@@ -75,7 +77,6 @@ def _template() -> "Template":
     }
     environment.filters |= {
         "whole": "{:,.0f}".format,
-        "kind_name": ALERT_KIND.get,
         "along": _along,
         "unbroken": _unbroken,
     }
@@ -113,7 +114,7 @@ def _unbroken(sentence: str) -> str:
 
 
 def _trends(view: SeriesView) -> dict[str, Any]:
-    measured = [window for window in view.windows if names.WIDTH in window.metrics]
+    measured = [window for window in view.windows if names.WIDTH in window.figures]
     fixed = view.reference.task == "regression" and view.reference.constant_width
     facts = {
         "latest_width": measured[-1] if measured else None,

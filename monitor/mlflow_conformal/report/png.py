@@ -25,9 +25,10 @@ _NOTHING = Chart("", Axis(0, 1, []), Axis(0, 1, []), [])
 
 def coverage_png(view: SeriesView) -> bytes:
     """Return coverage over time, with the healthy band, the intervals and the spells of alerts."""
-    title = f"Coverage of {abridge(view.title, 50)}"
+    rate = view.reference.promise.rate
+    title = f"{rate.title()} of {abridge(view.title, 50)}"
     if not view.windows:
-        return chart_png(_NOTHING, heading=(title, "No window has closed yet, so coverage is unknown."))
+        return chart_png(_NOTHING, heading=(title, f"No window has closed yet, so {rate} is unknown."))
     as_of = f"As of {when(view.as_of, view.timezone, clock=True, short=True)} {view.timezone}"
     return chart_png(coverage_chart(Timeline.of(view)), heading=(title, as_of))
 

@@ -28,9 +28,11 @@ _LOOKS: tuple[tuple[str, Marker], ...] = (
 _HOUR = 3_600
 
 
-def versions_png(name: str, stream: str, trends: Mapping[str, Trend], target: float, zone: str) -> bytes:
+def versions_png(
+    name: str, stream: str, trends: Mapping[str, Trend], target: float, zone: str, rate: str = "coverage"
+) -> bytes:
     where = "" if stream == names.DEFAULT_STREAM else f", stream {shorten(stream, 24)}"
-    heading = [f"Coverage of {shorten(name, 36)} across versions{where}"]
+    heading = [f"{rate.title()} of {shorten(name, 36)} across versions{where}"]
     return chart_png(versions_chart(trends, target, zone), heading=heading)
 
 

@@ -86,7 +86,7 @@ class Timeline:
     def values(self, metric: str) -> Floats:
         """Return a metric for each window, NaN where it has none."""
         return np.array(
-            [window.metrics.get(metric, np.nan) for window in self.view.windows], dtype=np.float64
+            [window.figures.get(metric, np.nan) for window in self.view.windows], dtype=np.float64
         )
 
     def joined(self, values: Floats) -> tuple[Floats, Floats]:
@@ -115,7 +115,7 @@ def width_chart(timeline: Timeline) -> Chart | None:
     before, price = timeline.view.reference.summary.width, timeline.values(names.ADAPT_WIDTH_RATIO)
     return _metric_chart(
         timeline,
-        f"Mean {'set size' if timeline.view.reference.task == 'multiclass' else 'width'} of each window",
+        f"{timeline.view.cost.capitalize()} of each window",
         timeline.values(names.WIDTH),
         before.mean if before.count else None,
         timeline.alert_spans("width_drift"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from mlflow_conformal.alerts import Alert, AlertKind, gravity
+from mlflow_conformal.alerts import UNDER, Alert, AlertKind, gravity
 from mlflow_conformal.series.state import Findings, Window
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.summary import Summary
@@ -15,7 +15,7 @@ from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import time_span
 
 ALERT_KIND: dict[AlertKind, str] = {
-    "coverage_under": "Coverage too low",
+    **{kind: f"{kind.removesuffix('_under').title()} too low" for kind in UNDER},
     "coverage_over": "Coverage too high",
     "width_drift": "Width drifted",
     "calibration_drift": "Calibration drifted",
@@ -77,6 +77,13 @@ class SeriesView:
     @cached_property
     def _effect(self) -> float:
         return rate_effect((each.total for each in self.days), self.reference)
+
+    @property
+    def cost(self) -> str:
+        promise = self.reference.promise
+        return (
+            "mean set size" if self.reference.task == "multiclass" and not promise.decides else promise.cost
+        )
 
     @property
     def alerted_group(self) -> tuple[str, str] | None:

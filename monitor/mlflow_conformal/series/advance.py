@@ -121,9 +121,9 @@ def _from_stored_windows(past: SeriesStore, state: State, policy: WindowPolicy) 
     recent, judge = RecentCoverage(state.alarm_state.coverage), policy.coverage_judge
     # An alert may have begun in the 28 days before the last 28.
     for record in latest_records(past, 2 * judge.steps + past.counts.pending):
-        metrics = record.window.metrics
-        if record.window.settled and record.labelled and not record.excluded_from_alarms:
-            rows = max(round(metrics.get(names.ROWS_EFFECTIVE, record.labelled)), 1)
+        metrics = record.window.figures
+        if record.window.settled and record.window.counted and not record.excluded_from_alarms:
+            rows = max(round(metrics.get(names.ROWS_EFFECTIVE, record.window.counted)), 1)
             recent = judge.spent(recent, (record.window.step, rows, round(metrics[names.COVERAGE] * rows)))
     return recent
 

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import pandas as pd
 
+from mlflow_conformal.alerts import UNDER
 from mlflow_conformal.diagnosis.advice import Advice, advise, pipeline_advice
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
@@ -102,11 +103,14 @@ def advice_on(
         return pipeline_advice(broken)
     if _is_flattered(trouble.firing, map(trouble.summary_of, trouble.steps), spec):
         return Advice("undecided", _OWN_ROWS, ())
-    fallen = (each.alert.segment for each in trouble.firing if each.alert.kind == "coverage_under")
+    fallen = (each.alert.segment for each in trouble.firing if each.alert.kind in UNDER)
     pooled = set(diagnoser.segments) - set(spec.by if spec else ())
     by = next((each[0] for each in fallen if each and each[0] in pooled), None)
+    by = by if policy.reference.promise.is_quantile else None
     changed = None
-    if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and not diagnoser.weighted:
+    # A sample has no weights, and only the labels of the rows that count.
+    is_fair = not (diagnoser.weighted or policy.reference.promise.decides)
+    if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and is_fair:
         changed = trouble.samples[trouble.steps[-1]].after_change(policy.reference.alpha)
     for recent, rows in _after_the_change(trouble, changed, policy, diagnoser):
         advice = advise(
@@ -156,6 +160,6 @@ def _is_flattered(
     firing: Iterable[AlertRecord], windows: Iterable[WindowSummary], calibration: Calibration | None
 ) -> bool:
     """Calibration rows mostly come among the fitted ones, and a refresh on those would lose coverage."""
-    if calibration is None or any(each.alert.kind == "coverage_under" for each in firing):
+    if calibration is None or any(each.alert.kind in UNDER for each in firing):
         return False
     return any(each.reuses(calibration.rare_rows) for each in windows)

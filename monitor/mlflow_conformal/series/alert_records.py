@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import count, filterfalse
 
-from mlflow_conformal.alerts import Alert, AlertKind, Severity
+from mlflow_conformal.alerts import UNDER, Alert, AlertKind, Severity
 from mlflow_conformal.series import messages
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.outbox import Outbox
@@ -41,7 +41,7 @@ def follow_alarms(
 ) -> AlertRecords:
     """Bring the alerts into line with the alarms, after these have taken in ``record``."""
     wanted = {(each.kind, segment_of(each, policy)): each for each in firing}
-    merged = ("coverage_under", None) in wanted
+    merged = any((kind, None) in wanted for kind in UNDER)
     updated = []
     for held in alerts:
         if _is_firing(held) and held.fired_step is not None:
@@ -50,7 +50,7 @@ def follow_alarms(
                 why = messages.unrecovered(segment, record.window, policy, merged=merged) if segment else None
                 held = _resolved(held, record.window.at, policy, why)
             elif kind == "width_drift" and alarm.fired_step != held.fired_step:
-                held = _resolved(held, record.window.at, policy, messages.width_crossed(alarm))
+                held = _resolved(held, record.window.at, policy, messages.width_crossed(alarm, policy))
             else:
                 held = _renewed(held, wanted.pop((kind, segment)), policy)
         updated.append(held)

@@ -52,11 +52,11 @@ def window_mark(window: Window, band: tuple[float, float]) -> Mark:
         return "excluded"
     if window.state in ("pending", "insufficient"):
         return window.state
-    if (coverage := window.metrics.get(names.COVERAGE)) is None:
+    if (coverage := window.figures.get(names.COVERAGE)) is None:
         return "insufficient"
     if band[0] <= coverage <= band[1]:
         return "ok"
-    low, high = (window.metrics.get(name, coverage) for name in (names.COVERAGE_LOW, names.COVERAGE_HIGH))
+    low, high = (window.figures.get(name, coverage) for name in (names.COVERAGE_LOW, names.COVERAGE_HIGH))
     return "low" if high < band[0] else "high" if low > band[1] else "unclear"
 
 

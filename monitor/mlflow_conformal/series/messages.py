@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from mlflow_conformal import names
-from mlflow_conformal.alerts import Alert
+from mlflow_conformal.alerts import UNDER, Alert
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
@@ -14,6 +14,7 @@ from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
 from mlflow_conformal.stats.alarms.budget import Budget
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.tally import Tally
+from mlflow_conformal.stats.promise import COVERAGE
 from mlflow_conformal.text import (
     abridge,
     counted,
@@ -24,11 +25,11 @@ from mlflow_conformal.text import (
     with_interval,
 )
 
-_MEASURES = {"width": "mean width", "brier": "the Brier score", "miscalibration": "miscalibration"}
+_MEASURES = {"brier": "the Brier score", "miscalibration": "miscalibration"}
 _RECOVERIES = {
-    "coverage_under": "coverage{where} is no longer too low",
+    **dict.fromkeys(UNDER, "{rate}{where} is no longer too low"),
     "coverage_over": "coverage{where} is no longer too high",
-    "width_drift": "width is back near its value at calibration",
+    "width_drift": "{cost} is back near its value at calibration",
     "calibration_drift": "the probabilities are back near their quality at calibration",
     "model_drift": "the model no longer needs a large correction",
     "unusable_rows": "nearly all rows can be used again",
@@ -46,6 +47,11 @@ def _where(segment: tuple[str, str] | None) -> str:
     return f" for {_group(segment)}" if segment else ""
 
 
+def _cost(policy: WindowPolicy) -> str:
+    promise = policy.reference.promise
+    return "width" if promise == COVERAGE else f"the {promise.cost}"
+
+
 def _held_to(expected: float, policy: WindowPolicy) -> str:
     if abs(expected - (1 - policy.reference.alpha)) < 1e-9:
         return f"a target of {exact_percent(expected)}"
@@ -61,23 +67,26 @@ def alarm_message(
     from_the_start: bool = True,
 ) -> str:
     """A ``figure`` replaces the alarm's own, and need not be of all the rows ``from_the_start``."""
-    since = when(alert.since, policy.timezone)
+    since, promise = when(alert.since, policy.timezone), policy.reference.promise
     found = with_interval(figure.coverage, (figure.low, figure.high)) if figure else percent(alarm.value)
     if alarm.budget and alarm.only_budget:
         spent = budget_sentence(alarm.budget, policy)
-        return f"{policy.title}: coverage has been too low since {since}. {spent}"
+        return f"{policy.title}: {promise.rate} has been too low since {since}. {spent}"
     if alarm.measure == "frozen_coverage":
         return (
             f"{policy.title}: the threshold has needed a large correction since {since}. Without it, "
-            f"coverage would be {found} against a target of {exact_percent(alarm.expected)}."
+            f"{promise.rate} would be {found} against a target of {exact_percent(alarm.expected)}."
         )
     if alarm.measure == "coverage":
-        effect = f"coverage{_where(alert.segment)} is {found} against {_held_to(alarm.expected, policy)}"
+        effect = (
+            f"{promise.rate}{_where(alert.segment)} is {found} against {_held_to(alarm.expected, policy)}"
+        )
     else:
         change = f", {alarm.value / alarm.expected - 1:+.0%}" if alarm.expected > 0 else ""
-        effect = (
-            f"{_MEASURES[alarm.measure]} is {alarm.value:.4g} against {alarm.expected:.4g} at calibration"
-        )
+        cost = promise.cost if promise == COVERAGE else _cost(policy)
+        spell = percent if alarm.measure == "width" and promise.decides else "{:.4g}".format
+        now, before = spell(alarm.value), spell(alarm.expected)
+        effect = f"{_MEASURES.get(alarm.measure, cost)} is {now} against {before} at calibration"
         effect += change if alarm.measure != "miscalibration" else ""
     lasted = "" if from_the_start else f"and has been too {'low' if alarm.direction == 'under' else 'high'} "
     return f"{policy.title}: {effect}, {lasted}since {since}."
@@ -88,21 +97,20 @@ def budget_sentence(budget: Budget, policy: WindowPolicy) -> str:
     days = round(budget.steps * policy.step_days, 6)
     count, unit = (days, "day") if policy.calendar and days.is_integer() else (budget.steps, "window")
     span = unit if count == 1 else counted(count, unit)
-    sentence = (
-        f"The last {span} covered {percent(budget.coverage)}, and the limit is {percent(budget.limit)}."
-    )
+    had = policy.reference.promise.verb(past=True)
+    sentence = f"The last {span} {had} {percent(budget.coverage)}, and the limit is {percent(budget.limit)}."
     if budget.coverage >= budget.limit:
         sentence += f" The alert ends at {percent(budget.recovery)}."
     return sentence
 
 
-def width_crossed(alarm: FiringAlarm) -> str:
+def width_crossed(alarm: FiringAlarm, policy: WindowPolicy) -> str:
     was, now = ("small", "large") if alarm.direction == "over" else ("large", "small")
-    return f"width has gone from too {was} to too {now}, which is a new alert"
+    return f"{_cost(policy)} has gone from too {was} to too {now}, which is a new alert"
 
 
-def source_sentence(rows: int, dates: str) -> str:
-    return f"The figures are from {counted(rows, 'labelled row')}, {dates}."
+def source_sentence(rows: int, dates: str, policy: WindowPolicy) -> str:
+    return f"The figures are from {counted(rows, policy.reference.promise.row)}, {dates}."
 
 
 def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
@@ -129,11 +137,11 @@ def unlabelled_sentence(total: Tally, policy: WindowPolicy) -> str:
     return f"That leaves out the {percent(share)} of those rows that have no label."
 
 
-def coverage_sentence(figure: Figure, dates: str, *, provisional: bool) -> str:
-    found = with_interval(figure.coverage, (figure.low, figure.high))
+def coverage_sentence(figure: Figure, dates: str, policy: WindowPolicy, *, provisional: bool) -> str:
+    found, promise = with_interval(figure.coverage, (figure.low, figure.high)), policy.reference.promise
     return (
-        f"{'Provisional coverage' if provisional else 'Coverage'} is {found} against a target of "
-        f"{exact_percent(figure.expected)}, on {counted(figure.rows, 'labelled row')} from {dates}."
+        f"{f'Provisional {promise.rate}' if provisional else promise.rate.title()} is {found} against a "
+        f"target of {exact_percent(figure.expected)}, on {counted(figure.rows, promise.row)} from {dates}."
     )
 
 
@@ -144,6 +152,8 @@ def correction_sentence(uncorrected: float | None, width_ratio: float | None, po
     sentence = f"Without correction it would be {percent(uncorrected)}."
     if width_ratio is None:
         return sentence
+    if policy.reference.promise != COVERAGE:
+        return f"{sentence} Correction multiplies {_cost(policy)} by {width_ratio:.2f}."
     served = "sets" if policy.reference.task == "multiclass" else "intervals"
     return f"{sentence} The corrected {served} are {width_ratio:.2f} times as wide."
 
@@ -154,7 +164,8 @@ def short_despite_correction(figure: Figure) -> str:
 
 def resolved_message(alert: Alert, until: str, policy: WindowPolicy, why: str | None = None) -> str:
     """``why`` replaces the news of a recovery, for an alert that ends without one."""
-    recovery = _RECOVERIES[alert.kind].replace("{where}", _where(alert.segment))
+    rate, where = policy.reference.promise.rate, _where(alert.segment)
+    recovery = _RECOVERIES[alert.kind].format(rate=rate, cost=_cost(policy), where=where)
     span = f"{when(alert.since, policy.timezone)} to {when(until, policy.timezone)}"
     return f"{policy.title}: {why or recovery}. The alert covered {span}."
 
@@ -163,13 +174,14 @@ def unrecovered(
     segment: tuple[str, str], window: Window, policy: WindowPolicy, *, merged: bool
 ) -> str | None:
     """Say why a segment's alert ends after ``window``, unless the segment has recovered."""
+    figures, rate = window.figures, policy.reference.promise.rate
     if merged:
-        return f"the alert{_where(segment)} has merged into the alert on all rows, whose coverage is too low"
-    if not {names.segment_coverage(*segment), names.class_coverage(segment[1])} & window.metrics.keys():
+        return f"the alert{_where(segment)} has merged into the alert on all rows, whose {rate} is too low"
+    if not {names.segment_coverage(*segment), names.class_coverage(segment[1])} & figures.keys():
         return f"the alert{_where(segment)} ends because that group no longer has labelled rows"
     alpha = policy.reference.alpha
-    if window.metrics.get(names.COVERAGE_HIGH, 1) < 1 - alpha - policy.alarms.coverage_tolerance(alpha):
-        return f"coverage{_where(segment)} no longer stands out, since that of all rows is low"
+    if figures.get(names.COVERAGE_HIGH, 1) < 1 - alpha - policy.alarms.coverage_tolerance(alpha):
+        return f"{rate}{_where(segment)} no longer stands out, since that of all rows is low"
     return None
 
 
@@ -198,7 +210,7 @@ def unusable_message(unusable: int, rows: int, left_out: LeftOut, policy: Window
 
 def sensitivity_sentence(sensitivity: Sensitivity | None) -> str:
     if sensitivity is None:
-        return "With so few labels in a window, this monitor would not notice a fall in coverage."
+        return "With so few labels in a window, this monitor would not notice a fall."
 
     def fall(size: float, windows: int | None) -> str:
         return f"a lasting fall of {100 * size:.1f} points within about {counted(windows or 0, 'window')}"

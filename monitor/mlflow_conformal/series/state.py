@@ -54,6 +54,21 @@ class Window:
     def settled(self) -> bool:
         return self.state != "pending"
 
+    @property
+    def figures(self) -> dict[str, float]:
+        """The metrics under the names of coverage and width, whatever the model promises."""
+        return names.as_coverage(self.metrics)
+
+    @property
+    def rate(self) -> str:
+        """The name of the promise's rate, which the metrics show."""
+        return next((name.partition("/")[0] for name in self.metrics if name in names.TARGETS), "coverage")
+
+    @property
+    def counted(self) -> int:
+        """The labelled rows that the promise is about."""
+        return int(self.metrics.get(names.ROWS_COUNTED, self.metrics.get(names.ROWS_LABELLED, 0)))
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "step": self.step,

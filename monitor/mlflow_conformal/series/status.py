@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from mlflow_conformal.alerts import UNDER
 from mlflow_conformal.series.figures import expected_of_mix
 from mlflow_conformal.series.period import RECENT_WINDOWS, Period, alarming
 from mlflow_conformal.series.state import State, Status, WindowRecord
@@ -60,7 +61,7 @@ def judged_period(
     """Return the latest settled windows, unless pending ones are all there is, or show a fall."""
     steps = list(state.findings.steps)
     kinds = {each.alert.kind for each in alarming(state.alert_records)}
-    if kinds & {"coverage_under", "coverage_over", "model_drift"}:
+    if kinds & {*UNDER, "coverage_over", "model_drift"}:
         return Period.of(steps, records, summary_of)
     ended = (step + 1 for step in steps if records[step].window.state in ("under", "over"))
     first = state.shortfall.first_step if state.shortfall else max(ended, default=None)
@@ -69,7 +70,7 @@ def judged_period(
     if state.shortfall or is_low(settled, state, policy, surely=True):
         return settled
     labels = {
-        step: each.labelled
+        step: each.window.counted
         for step, each in sorted(records.items())
         if each.closed
         and not (each.window.settled or each.excluded_from_alarms)

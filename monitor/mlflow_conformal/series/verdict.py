@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from mlflow_conformal.alerts import Alert, AlertKind
+from mlflow_conformal.alerts import UNDER, Alert, AlertKind
 from mlflow_conformal.series import messages
 from mlflow_conformal.series.alert_records import AlertRecords, segment_of
 from mlflow_conformal.series.correction import firing_model_drift
@@ -102,7 +102,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     also = ""
     if is_short and figures.coverage and alert.kind == "model_drift":
         also = messages.short_despite_correction(figures.coverage)
-    elif is_short and alert.kind not in ("coverage_under", "coverage_over"):
+    elif is_short and alert.kind not in (*UNDER, "coverage_over"):
         also = _measured(figures, period, policy)
     return replace(
         figures,
@@ -111,7 +111,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
         sentence=_joined(told, also),
         advice=advice.sentence if advice else None,
         since=alert.since,
-        worst=figures.worst if alert.kind == "coverage_under" else None,
+        worst=figures.worst if alert.kind in UNDER else None,
     )
 
 
@@ -147,15 +147,15 @@ def _told(
     spelled, from_the_start = dates(period.windows, policy), period.windows[0].step == record.onset_step
     sentences = [messages.alarm_message(alarm, alert, policy, figure, from_the_start=from_the_start)]
     if alarm.only_budget:
-        sentences.append(messages.coverage_sentence(figure, spelled, provisional=False))
+        sentences.append(messages.coverage_sentence(figure, spelled, policy, provisional=False))
     else:
-        sentences.append(messages.source_sentence(figure.rows, spelled))
+        sentences.append(messages.source_sentence(figure.rows, spelled, policy))
         tolerance = state.alarm_settings.coverage_tolerance(policy.reference.alpha)
         if alarm.budget:
             sentences.append(messages.budget_sentence(alarm.budget, policy))
         elif alarm.measure == "coverage" and abs(figure.coverage - figure.expected) < tolerance:
             sentences.append(messages.RECOVERING)
-    if (alert.kind, alert.segment) == ("coverage_under", None) and (worst := _worst(period, state, policy)):
+    if alert.kind in UNDER and not alert.segment and (worst := _worst(period, state, policy)):
         sentences.append(messages.worst_sentence(worst, policy))
     return _joined(*sentences)
 
@@ -207,12 +207,13 @@ def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, 
 def _sentence(
     figures: Verdict, period: Period, records: Mapping[int, WindowRecord], policy: WindowPolicy
 ) -> str:
+    promise = policy.reference.promise
     opening, closing = {
         "Healthy": ("is healthy", ""),
         "Below target": ("is below its target", "An alert fires if this lasts."),
         "Above target": ("is above its target", "Its predictions are wider than they need to be."),
         "Waiting for labels": ("is waiting for labels, or for a window to end", ""),
-        "Too little evidence": ("has too few recent labelled rows to judge", ""),
+        "Too little evidence": (f"has too few recent {promise.row}s to judge", ""),
     }[figures.word]
     if figures.word in ("Healthy", "Above target"):
         last = period.windows[-1]
@@ -222,9 +223,10 @@ def _sentence(
     elif figures.provisional:
         if figures.word == "Waiting for labels":
             opening = "is waiting for labels"
-        opening += ", and so far its coverage is too low" * (figures.tone == "warning")
+        opening += f", and so far its {promise.rate} is too low" * (figures.tone == "warning")
         closing = "No alert can fire on these windows until they settle."
-    unknown = "Its latest settled windows have no labels." if figures.steps else "No window has settled yet."
+    unknown = f"Its latest settled windows have no {promise.row if promise.decides else 'label'}s."
+    unknown = unknown if figures.steps else "No window has settled yet."
     return _joined(f"{policy.title} {opening}.", _measured(figures, period, policy) or unknown, closing)
 
 
@@ -232,8 +234,8 @@ def _measured(figures: Verdict, period: Period, policy: WindowPolicy) -> str:
     if not (figures.coverage and figures.period):
         return ""
     return _joined(
-        messages.coverage_sentence(figures.coverage, figures.period, provisional=figures.provisional),
-        "" if figures.provisional else messages.unlabelled_sentence(period.served.total, policy),
+        messages.coverage_sentence(figures.coverage, figures.period, policy, provisional=figures.provisional),
+        "" if figures.provisional else messages.unlabelled_sentence(period.served.labels, policy),
         messages.correction_sentence(figures.uncorrected, figures.width_ratio, policy),
     )
 

@@ -48,8 +48,8 @@ def judged(record: WindowRecord, watch: CoverageWatch, policy: WindowPolicy) -> 
     metrics, budget = record.window.metrics, watch.budget
     unusable = metrics.get(names.ROWS_UNPREDICTABLE, 0)
     is_whole = unusable <= max(MOST_UNUSABLE * (record.rows + unusable), 1)
-    state: WindowState = "ok" if is_whole and record.labelled >= policy.min_labels else "insufficient"
-    if record.labelled and budget.windows:
+    state: WindowState = "ok" if is_whole and record.window.counted >= policy.min_labels else "insufficient"
+    if record.window.counted and budget.windows:
         state = watch.direction or state
         metrics = metrics | {names.BUDGET_COVERAGE: budget.coverage, names.BUDGET_LIMIT: budget.limit}
     return replace(record, window=replace(record.window, state=state, metrics=metrics))

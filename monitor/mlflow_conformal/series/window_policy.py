@@ -141,7 +141,7 @@ class WindowPolicy:
 
     def awaits_a_class(self, window: Window, summary: Summary) -> bool:
         """Whether a window that could settle seems to lack the labels of one class, and so would mislead."""
-        before, total = self.reference.summary, summary.total
+        before, total = self.reference.summary, summary.labels
         if self.label_delay is None:
             # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
             return bool(unlabelled_classes(before, summary))
@@ -152,14 +152,15 @@ class WindowPolicy:
         lacking = unlabelled_classes(before, summary) & scarce_classes(before, summary, 0.5)
         if total.labelled < self.min_label_share * total.rows:
             return bool(lacking)
-        return any(not summary.by_class.get(name, Tally()).labelled for name in lacking)
+        return any(not summary.by_class.get(name, Tally()).rows for name in lacking)
 
     def sensitivity(self, state: State, latest: Sequence[Window]) -> Sensitivity | None:
         """Return the smallest fall that windows like the ``latest`` can expect to see."""
         settled = [window for window in latest if window.settled and not window.excluded][-30:]
-        counts = [
-            each.metrics.get(names.ROWS_EFFECTIVE, each.metrics[names.ROWS_LABELLED]) for each in settled
-        ] or [each.metrics[names.ROWS] for each in latest]
+        counts = [each.metrics.get(names.ROWS_EFFECTIVE, each.counted) for each in settled]
+        before = self.reference.summary.total
+        share = before.labelled / before.rows if before.labelled else 1.0
+        counts = counts or [share * each.metrics[names.ROWS] for each in latest]
         if not counts:
             return None
         days = self.days(latest[-1], latest[-2] if len(latest) > 1 else None)

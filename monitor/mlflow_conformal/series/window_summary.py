@@ -51,7 +51,7 @@ class WindowSummary:
 
     @property
     def labelled(self) -> int:
-        return self.summary.total.labelled
+        return self.summary.labels.labelled
 
     @property
     def frozen(self) -> Summary:

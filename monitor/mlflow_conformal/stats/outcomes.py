@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from mlflow_conformal.stats.arrays import Bools, Floats, Ints, Rows, Task
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 Flag: TypeAlias = Literal["pooled", "crossed", "unseen_category", "likely", "reliable", "unlike_version"]
 UNKNOWN_CLASS = -1.0
@@ -18,7 +19,8 @@ class PredictionSets:
 
     A classifier has ``sets`` and ``probabilities``, both (n, classes); for a binary one, column 1 is the
     positive class. Binary and regression models have ``lower`` and ``upper``, and a regressor has
-    ``point``. A prediction log may lack the probabilities, the point, or a binary model's bounds.
+    ``point``. A prediction log may lack the probabilities, the point, or a binary model's bounds. A decision
+    has no bounds, and the open side of a one-sided bound is infinite.
     """
 
     task: Task
@@ -29,6 +31,7 @@ class PredictionSets:
     lower: Floats | None = None
     upper: Floats | None = None
     flags: Mapping[Flag, Bools] = field(default_factory=dict)
+    promise: Promise = COVERAGE
 
     @property
     def set_size(self) -> Ints:
@@ -40,6 +43,8 @@ class PredictionSets:
     def width(self) -> Floats:
         if self.lower is None or self.upper is None:
             return self.set_size.astype(np.float64)
+        if side := self.promise.side:
+            return np.asarray(np.abs(getattr(self, side) - self.point))
         return self.upper - self.lower
 
     def flagged(self, flags: Mapping[Flag, Bools]) -> "PredictionSets":
@@ -90,6 +95,22 @@ class Outcomes:
     @property
     def labelled(self) -> Bools:
         return ~np.isnan(self.truth)
+
+    @property
+    def counted(self) -> Bools:
+        """Mark the rows that the promise is about. No other is ``covered``."""
+        return self.forecast.promise.counted(self.forecast.sets, self.truth)
+
+    @property
+    @np.errstate(over="ignore", invalid="ignore")
+    def interval_scores(self) -> Floats:
+        """Winkler's score (Gneiting and Raftery, 2007); for one bound, the pinball loss over alpha."""
+        said, truth = self.forecast, self.truth
+        assert said.lower is not None and said.upper is not None
+        outside = np.maximum(said.lower - truth, 0) + np.maximum(truth - said.upper, 0)
+        if said.promise.side:
+            return np.asarray(np.minimum(said.upper - truth, truth - said.lower) + outside / said.alpha)
+        return np.asarray(said.width + 2 / said.alpha * outside)
 
     def take(self, rows: Rows) -> "Outcomes":
         """Return the outcomes of some rows."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,19 @@ class Reference:
     day_correlation: float | None = None
     rows_per_day: float | None = None
     by_day: DailyFigures | None = None
+    promise: Promise = COVERAGE
 
     @property
     def size(self) -> int:
-        """How many unweighted rows the calibration rows are worth."""
+        """How many unweighted rows the calibration rows that count are worth."""
         total = self.summary.total
+        if total.labelled and not self.promise.is_quantile:
+            return total.labelled
         return self.n_calibration if total.weights is None else total.counted(total.clumping).labelled
+
+    @property
+    def target(self) -> float:
+        return round(1 - self.alpha, 12)
 
     @property
     def constant_width(self) -> bool:

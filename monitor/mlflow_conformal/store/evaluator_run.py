@@ -9,7 +9,7 @@ from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact
 
 from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.plots import pictures
 from mlflow_conformal.stats.metrics.evaluation import run_metrics
@@ -27,7 +27,7 @@ def log_evaluation(
     # MLflow's own evaluators take their weights from this key.
     weights = config.get("sample_weights")
     report = evaluate(conformal, X, y, alpha=alpha, segment=config.get("segment"), sample_weight=weights)
-    drawn = pictures(conformal, report, conformal.predict(X, alpha=alpha), y)
+    drawn = pictures(conformal, report, FromModel(conformal, alpha).predict(X), y)
     files = {f"{_FOLDER}/{name}.png": data for name, data in drawn.items()}
     upload(run_id, files)
     # Given a model's id, MLflow logs the result's metrics itself.

@@ -33,6 +33,7 @@ _OF_LAST_WINDOW = (
     names.COVERAGE_HIGH,
     names.COVERAGE_TARGET,
     names.ROWS_LABELLED,
+    names.ROWS_COUNTED,
 )
 
 
@@ -63,6 +64,7 @@ class LastJob:
     exclusions: tuple[str, ...] = ()
     drift_page: str | None = None
     has_windows: bool = True
+    rate: str = "coverage"
 
     @classmethod
     def of(cls, commits: CommitLog) -> "LastJob | None":
@@ -73,6 +75,8 @@ class LastJob:
         windows = [each.window for each in latest_records(commits, _WINDOWS_READ)]
         settled = [each for each in windows if each.settled and not each.excluded]
         latest = settled[-1].metrics if settled else {}
+        rate = windows[-1].rate if windows else "coverage"
+        kept = [names.of_rate(name, rate) for name in _OF_LAST_WINDOW]
         return cls(
             commit=head.number,
             next_run=head.next_run,
@@ -81,10 +85,11 @@ class LastJob:
             pending=pending,
             alerts=state.firing,
             evidence_until=settled[-1].at if settled else None,
-            metrics={name: latest[name] for name in _OF_LAST_WINDOW if name in latest},
+            metrics={name: latest[name] for name in kept if name in latest},
             shortfall=state.shortfall,
             trend=_trend(settled),
             has_windows=bool(windows),
+            rate=rate,
             as_of=state.changed_at,
             timezone=(zone := state.definition.timezone),
             exclusions=tuple(each.line(zone) for each in state.current_exclusions),
@@ -136,8 +141,8 @@ def _trend(settled: Sequence[Window]) -> Trend:
         [
             (((each.start or each.at).timestamp() + each.at.timestamp()) / 2, coverage, rows)
             for each in settled
-            if (coverage := each.metrics.get(names.COVERAGE)) is not None
-            and (rows := each.metrics.get(names.ROWS_LABELLED))
+            if (coverage := each.figures.get(names.COVERAGE)) is not None
+            and (rows := each.counted)
             and each.state != "insufficient"
         ]
     )

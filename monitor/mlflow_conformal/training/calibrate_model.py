@@ -28,6 +28,7 @@ def calibrate(
     *,
     sample_weight: Any = None,
     alpha: float = 0.1,
+    promise: str = "coverage",
     method: str = "split",
     score: str | None = None,
     recalibration: str | None = None,
@@ -66,6 +67,9 @@ def calibrate(
         y: Their labels, paired by position.
         sample_weight: How many rows of the population each row stands for, or their column in ``X``.
         alpha: The share of rows that may be missed.
+        promise: What holds at the rate ``1 - alpha``: ``coverage``; a regressor's ``upper`` or ``lower``
+            bound; or a classifier's ``recall``, ``precision``, or ``accuracy`` among the rows that it acts
+            on. The last two hold with 90% confidence, and the others on average.
         method: ``split``, ``mondrian``, ``localized``, or ``kernel``, which has no finite-sample guarantee.
         score: ``lac``, ``aps`` or ``raps`` for classifiers; ``absolute``, ``normalized`` or ``cqr`` for
             regressors.
@@ -74,7 +78,7 @@ def calibrate(
         standardize: Whether the kernel scales the features first.
         by: The column or columns whose groups ``mondrian`` covers; by default a classifier's classes.
         floor, ceiling: The least and the most that a regressor's target can be. Bounds are clipped to them.
-        positive: The class that a binary model's ``probability`` is of.
+        positive: The class that recall and precision, and a binary model's ``probability``, are of.
         classes: The classes in the order of the model's probabilities, if it does not know them.
         outputs: ``logits``, for a classifier that gives those in place of probabilities.
         target: The label column's name, for later jobs; by default the name of ``y``.

@@ -22,7 +22,7 @@ from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.measure.labelled_rows import select_rows
 from mlflow_conformal.measure.prediction_log import served_rows
 from mlflow_conformal.measure.prediction_sources import find_log
-from mlflow_conformal.model.calibrate import calibrate
+from mlflow_conformal.model.calibrate import calibrate, kept_positive
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
@@ -58,6 +58,7 @@ def recalibrate(
     target: str | None = None,
     name: str | None = None,
     alpha: float | None = None,
+    promise: str | None = None,
     method: str | None = None,
     score: str | None = None,
     recalibration: str | None = None,
@@ -115,7 +116,7 @@ def recalibrate(
         target: The label column; by default the one that the model remembers.
         name: The registered model that gets the version; by default the source's.
         alpha, method, score, bandwidth, standardize, by, floor, ceiling: As in ``calibrate``.
-        positive, classes, reference_rows, seed: As in ``calibrate``.
+        promise, positive, classes, reference_rows, seed: As in ``calibrate``.
         outputs: ``logits``, for a classifier that gives those in place of probabilities.
         recalibration, rule, limit, min_probability: As in ``calibrate``. ``"none"`` turns the first two off.
         time: The column of the rows' timestamps, so that alarms allow for daily swings.
@@ -234,6 +235,8 @@ def _registered_name(name: str | None, ref: ModelRef | None) -> str:
 
 def _settings(spec: Calibration | None, given: dict[str, Any]) -> CalibrationOptions:
     kept = dict(spec.options) if spec else {}
+    if spec and "promise" in given:
+        kept["positive"] = kept_positive(spec, given["promise"])
     if given.get("method", kept.get("method")) != kept.get("method"):
         kept |= {"by": None, "bandwidth": None}
     if given.get("rule") == _OFF:

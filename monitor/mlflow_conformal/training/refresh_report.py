@@ -37,8 +37,10 @@ def source_notes(
         return [] if feature_names(logged) else [unnamed]
     outcomes = score((log or FromModel(earlier)).predict(X), y)
     total = summarise(replace(outcomes, weights=sample_weights(X, weight))).total
+    promise = earlier.spec.promise
     before = (
-        f"{ref.title} covered {with_interval(total.coverage or 0, total.interval)} of these rows, "
+        f"{ref.title} {promise.verb(past=True)} {with_interval(total.coverage or 0, total.interval)} "
+        f"{'on' if promise.decides else 'of'} these rows, "
         f"against its target of {exact_percent(1 - earlier.alpha)}."
     )
     as_log = (
@@ -54,16 +56,8 @@ def source_notes(
 def refresh_pictures(
     conformal: ConformalModel, log: Log | None, X: pd.DataFrame, y: pd.Series, report: Report
 ) -> dict[str, bytes]:
-    if log is None:
-        return pictures(conformal, report, conformal.predict(X), y)
-    said = FromSharedLog(log, conformal.spec).predict(X).forecast()
-    centre = (
-        {"prediction": said.point}
-        if said.probabilities is None
-        else {"probability": said.probabilities[:, -1]}
-    )
-    bounds = {"lower": said.lower, "upper": said.upper, "width": said.width}
-    return pictures(conformal, report, pd.DataFrame(centre | bounds), y)
+    source = FromSharedLog(log, conformal.spec) if log else FromModel(conformal)
+    return pictures(conformal, report, source.predict(X), y)
 
 
 def _before_its_time(ref: ModelRef, times: pd.Series) -> list[str]:

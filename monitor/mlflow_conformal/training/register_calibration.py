@@ -27,6 +27,7 @@ def _fingerprint(spec: Calibration) -> str:
     """Return a hash of a calibration's rows, in any order, and of its settings."""
     # Options that came later are left out while unset, so that a retry finds an earlier release's version.
     unset = {name for name in ("floor", "ceiling", "outputs") if spec.options[name] is None}
+    unset |= {"promise"} if spec.options["promise"] == "coverage" else set()
     options = {name: value for name, value in spec.options.items() if name not in unset}
     settings = [options, spec.time_column, sorted(spec.reference.summary.by_segment)]
     rows = np.sort(spec.calibration_hashes).astype("<u8").tobytes()
@@ -48,9 +49,9 @@ def register_calibration(
     spec = conformal.spec
     report = Report(spec.reference.summary, spec.reference)
     notes = [*notes, *spec.notes, *shortfall_notes(report)]
-    if (labelled := len(spec.calibration_hashes)) > spec.reference.n_calibration:
+    if (labelled := len(spec.calibration_hashes)) > (scored := spec.reference.summary.total.rows):
         notes.append(
-            f"The threshold rests on {spec.reference.n_calibration:,} of the {labelled:,} rows. The others "
+            f"The threshold rests on {scored:,} of the {labelled:,} rows. The others "
             "were used to fit the recalibrator or the method, which must not see the same rows."
         )
     origin, tags = None, {names.TAG_CALIBRATION: _fingerprint(spec)}

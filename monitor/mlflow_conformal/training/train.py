@@ -20,7 +20,7 @@ from mlflow_conformal.measure.chunks import Progress
 from mlflow_conformal.measure.labelled_rows import select_rows
 from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.evaluate import evaluate
 from mlflow_conformal.model.folds import Folds
 from mlflow_conformal.model.tabular.column import Kind
@@ -196,7 +196,8 @@ def _boosted(
     if rows.task != "regression":
         classes = pd.factorize(rows.labels, sort=True)[1].tolist()
         return boosting.fit_classifier(X, y, classes, balanced=balanced, seed=seed, weights=weights), None
-    levels = (settings.alpha / 2, 1 - settings.alpha / 2) if settings.score == "cqr" else ()
+    tail = settings.alpha / 2 if settings.promise == "coverage" else settings.alpha
+    levels = sorted((tail, 1 - tail)) if settings.score == "cqr" else []
     base, *pair = (
         boosting.fit_regressor(X, y, seed=seed, quantile=q, weights=weights) for q in (None, *levels)
     )
@@ -251,6 +252,6 @@ def _pictures(conformal: ConformalModel, report: Report, rows: TrainingRows, tes
     if rows.task != "regression":
         figures["class_balance"] = plots.class_balance(rows.labels)
     pictures = plots.pictures(
-        conformal, report, conformal.predict(rows.table.iloc[test]), rows.labels.iloc[test]
+        conformal, report, FromModel(conformal).predict(rows.table.iloc[test]), rows.labels.iloc[test]
     )
     return pictures | {title: style.png(figure) for title, figure in figures.items()}

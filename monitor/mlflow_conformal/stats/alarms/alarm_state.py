@@ -1,7 +1,9 @@
 """All the alarms of one series, as a fold over its windows: the same windows give the same state."""
 
 from dataclasses import dataclass, field, replace
+from typing import cast
 
+from mlflow_conformal.alerts import AlertKind
 from mlflow_conformal.stats.alarms.band import healthy_band
 from mlflow_conformal.stats.alarms.baselines import calibrated_tally, segment_tallies
 from mlflow_conformal.stats.alarms.coverage import (
@@ -112,9 +114,10 @@ def firing_alarms(
     watch: AlarmState, reference: Reference, settings: AlarmSettings
 ) -> tuple[FiringAlarm, ...]:
     """Return what is firing now: at most one departure for each kind and segment."""
+    broken = cast(AlertKind, f"{reference.promise.rate}_under")
+    of_rates = (*firing_coverage(watch.coverage, reference), *firing_segments(watch.segments))
     return (
-        *firing_coverage(watch.coverage, reference),
-        *firing_segments(watch.segments),
+        *(replace(each, kind=broken) if each.direction == "under" else each for each in of_rates),
         *firing_probabilities(watch.probabilities, reference, settings),
         *firing_width(watch.width, reference, settings),
     )

@@ -12,7 +12,7 @@ from mlflow_conformal.stats.reference import Reference
 def expected_coverage(reference: Reference) -> float:
     """Return ``1 - alpha``, or the measured coverage of a method that has no guarantee."""
     measured = reference.summary.total.coverage
-    return round(1 - reference.alpha, 12) if reference.guaranteed or measured is None else measured
+    return reference.target if reference.guaranteed or measured is None else measured
 
 
 @lru_cache(maxsize=64)
@@ -20,7 +20,8 @@ def healthy_band(reference: Reference, settings: AlarmSettings) -> tuple[float, 
     """Return the wider of the tolerance and the range that the luck of the calibration set allows.
 
     Given its calibration set, a model's coverage is Beta(k, n + 1 - k). It lies outside the band with
-    probability ``false_alarm / 2`` at most. Ties at the threshold raise the top by their share.
+    probability ``false_alarm / 2`` at most. Ties at the threshold raise the top by their share. A decision
+    has no top, since to keep it better than promised shows in its cost.
     """
     centre, tolerance = expected_coverage(reference), settings.coverage_tolerance(reference.alpha)
     tail, total = settings.false_alarm / 4, reference.summary.total
@@ -38,5 +39,5 @@ def healthy_band(reference: Reference, settings: AlarmSettings) -> tuple[float, 
         ties = 0.0  # They are part of the measured coverage.
     low = float(betaincinv(*lowest, tail)) if all(lowest) else 0.0
     high = float(betaincinv(*highest, 1 - tail)) if all(highest) else 1.0
-    low, high = min(low, centre - tolerance), max(high, centre + tolerance) + ties
+    low, high = min(low, centre - tolerance), max(high, centre + tolerance) + ties + reference.promise.decides
     return round(max(low, 0.0), 12), round(min(high, 1.0), 12)

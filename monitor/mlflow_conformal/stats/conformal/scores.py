@@ -8,6 +8,7 @@ import numpy as np
 from mlflow_conformal.stats.arrays import Bools, Floats, Ints, Rows
 from mlflow_conformal.stats.conformal.quantile import sorted_quantile
 from mlflow_conformal.stats.outcomes import PredictionSets, taken
+from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 _ALL_BUT_SIGN = 2**63 - 1
 _BELOW_ONE = float(np.nextafter(1.0, 0.0))
@@ -83,9 +84,17 @@ def least_class_thresholds(
 
 
 def class_forecast(
-    probabilities: Floats, score: str, thresholds: Floats, alpha: float, penalty: Penalty | None = None
+    probabilities: Floats,
+    score: str,
+    thresholds: Floats,
+    alpha: float,
+    penalty: Penalty | None = None,
+    promise: Promise = COVERAGE,
 ) -> PredictionSets:
     """Return the sets whose scores are within ``thresholds``, which broadcast to (n, classes)."""
+    if promise.decides:
+        sets = promise.candidates(probabilities) & (class_scores(probabilities, score) <= thresholds)
+        return PredictionSets("multiclass" if sets.shape[1] > 2 else "binary", alpha, probabilities, sets)
     if probabilities.shape[1] > 2:
         return PredictionSets(
             "multiclass", alpha, probabilities, class_scores(probabilities, score, penalty) <= thresholds
@@ -109,7 +118,7 @@ class Band:
     """A regressor's estimate for n rows. A threshold q widens it to ``[low - q scale, high + q scale]``.
 
     ``absolute`` has ``low = high = point``; ``normalized`` adds a scale; ``cqr`` has two quantiles. Both
-    bounds are then clipped to ``floor`` and ``ceiling``.
+    bounds are then clipped to ``floor`` and ``ceiling``. With a ``side``, the other one is infinite.
     """
 
     point: Floats | None
@@ -118,6 +127,7 @@ class Band:
     scale: Floats | float = 1.0
     floor: float | None = None
     ceiling: float | None = None
+    side: str | None = None
 
     def take(self, rows: Rows) -> "Band":
         return replace(self, **taken(self, rows))
@@ -146,13 +156,16 @@ class Band:
             up[truth == self.floor], down[truth < self.floor] = -np.inf, np.inf
         if self.ceiling is not None:
             down[truth == self.ceiling], up[truth > self.ceiling] = -np.inf, np.inf
-        return np.maximum(down, up, out=down)
+        return {"lower": down, "upper": up}[self.side] if self.side else np.maximum(down, up, out=down)
 
     def forecast(self, thresholds: Floats, alpha: float) -> PredictionSets:
         reach = thresholds * self.scale
         lower, upper = self.low - reach, self.high + reach
         if (self.floor, self.ceiling) != (None, None):
             lower, upper = (np.clip(each, self.floor, self.ceiling) for each in (lower, upper))
+        if self.side:
+            endless = np.full(len(lower), np.inf)
+            lower, upper = (-endless, upper) if self.side == "upper" else (lower, endless)
         return interval_forecast(self.point, lower, upper, alpha)
 
 

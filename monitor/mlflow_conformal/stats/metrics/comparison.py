@@ -67,7 +67,9 @@ def compare_summaries(candidate: Summary, incumbent: Summary, day: int | None = 
 def row_figures(outcomes: Outcomes) -> dict[str, Floats]:
     """Return each row's figures, which are not finite where it has none."""
     forecast = outcomes.forecast
-    figures = {"coverage": np.where(outcomes.labelled, outcomes.covered, np.nan), "width": forecast.width}
+    figures = {"coverage": np.where(outcomes.counted, outcomes.covered, np.nan), "width": forecast.width}
+    if forecast.promise.side:
+        return figures | {"interval_score": outcomes.interval_scores}
     if forecast.probabilities is None:
         return figures
     events = outcomes.truth[:, None] == np.arange(forecast.probabilities.shape[1])

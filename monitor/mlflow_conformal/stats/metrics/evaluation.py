@@ -91,7 +91,7 @@ class Report:
             if counts.get(flag)
         ]
         empty = self.summary.by_set_size.get("0", Tally()).weight / (self.summary.total.weight or 1)
-        if empty > _MANY_EMPTY:
+        if empty > _MANY_EMPTY and not self.reference.promise.decides:
             notes.append(f"{empty:.1%} of the sets are empty; under the score aps, none would be.")
         if (total := self.summary.total).weights and total.labelled:
             notes.append(
@@ -107,18 +107,19 @@ class Report:
             "metrics": dict(self.metrics),
             "verdict": self.verdict,
             "reliability": [asdict(point) for point in self.reliability()],
-            "coverage_by": coverage_tables(self.summary),
+            "coverage_by": coverage_tables(self.summary, self.reference),
             "notes": self.notes,
         }
 
 
-def coverage_tables(summary: Summary) -> dict[str, Any]:
+def coverage_tables(summary: Summary, reference: Reference) -> dict[str, Any]:
     """Return coverage, with its count and interval, by class, by width or set size, and by segment."""
     by_size = (
         {"set_size": dict(sorted(summary.by_set_size.items(), key=lambda item: int(item[0])))}
         if summary.by_set_size
         else {"width": coverage_by_width(summary.widths)}
     )
+    by_size = {} if reference.promise.decides else by_size
     tables = {name: _table(tallies) for name, tallies in {"class": summary.by_class, **by_size}.items()}
     return {**tables, "segment": {column: _table(tallies) for column, tallies in summary.by_segment.items()}}
 
@@ -137,6 +138,8 @@ def label_free_metrics(summary: Summary, reference: Reference) -> dict[str, floa
     rows, counts = summary.total.rows, summary.counts
     metrics: dict[str, float | None] = {names.ROWS: rows}
     metrics |= {name: counts[flag] for flag, name in _COUNTED_WHEN_PRESENT.items() if counts.get(flag)}
+    if reference.promise.decides:
+        return _defined(metrics | {names.ACT_SHARE: summary.width.mean if rows else None})
     if rows and not counts.get("unbounded"):
         metrics |= _width_metrics(summary, reference.summary)
     if sizes := summary.by_set_size:
@@ -154,8 +157,12 @@ def label_free_metrics(summary: Summary, reference: Reference) -> dict[str, floa
 
 def label_metrics(summary: Summary, reference: Reference) -> dict[str, float]:
     """Return the figures that need labels."""
-    total, target = summary.total, round(1 - reference.alpha, 12)
-    metrics: dict[str, float | None] = {names.ROWS_LABELLED: total.labelled, names.COVERAGE_TARGET: target}
+    total, target, promise = summary.total, reference.target, reference.promise
+    metrics: dict[str, float | None] = {
+        names.ROWS_LABELLED: summary.labels.labelled,
+        names.ROWS_COUNTED: total.labelled if promise.decides else None,
+        names.COVERAGE_TARGET: target,
+    }
     if total.coverage is not None:
         metrics[names.COVERAGE] = total.coverage
         metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH] = total.interval
@@ -175,7 +182,7 @@ def label_metrics(summary: Summary, reference: Reference) -> dict[str, float]:
     if (error := summary.error).count:
         metrics[names.RMSE] = math.sqrt(error.mean**2 + error.squares / error.count)
         metrics[names.CORRELATION] = correlation(summary)
-    return _defined(metrics)
+    return _defined({names.of_rate(name, promise.rate): value for name, value in metrics.items()})
 
 
 def with_worst_classes(
@@ -186,7 +193,8 @@ def with_worst_classes(
         return dict(metrics)
     at_most = {label: tally.interval[1] for label, tally in summary.by_class.items() if tally.labelled}
     worst = sorted((high, label) for label, high in at_most.items() if high < 1 - reference.alpha)
-    others = set(map(names.class_coverage, at_most.keys() - {label for _, label in worst[:_WORST_CLASSES]}))
+    unnamed = at_most.keys() - {label for _, label in worst[:_WORST_CLASSES]}
+    others = {names.of_rate(names.class_coverage(label), reference.promise.rate) for label in unnamed}
     return {name: value for name, value in metrics.items() if name not in others}
 
 

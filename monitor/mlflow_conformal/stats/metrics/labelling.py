@@ -11,19 +11,19 @@ _CHANCE = 0.00135
 
 def scarce_classes(before: Summary, now: Summary, by: float = 0.5) -> set[str]:
     """Return the classes whose share of the labels is below that ``before`` by a part ``by``, or more."""
-    return set(_lacking(before, now, now.total.size, by))
+    return set(_lacking(before, now, now.labels.size, by))
 
 
 def unlabelled_classes(before: Summary, now: Summary) -> set[str]:
     """Return the classes that are scarce among all rows, where rows without a label could be much of that."""
-    total = now.total
+    total = now.labels
     rows = total.size * total.weight / total.labelled_weight if total.labelled else total.rows
     return {name for name, lack in _lacking(before, now, rows, 0.5).items() if rows - total.size > lack / 2}
 
 
 def _lacking(before: Summary, now: Summary, rows: float, by: float) -> dict[str, float]:
     """Return how many of ``rows`` each class is short of, if the luck of neither sample explains it."""
-    lacking, sizes, known = {}, now.class_sizes, before.total.size
+    lacking, sizes, known = {}, now.class_sizes, before.labels.size
     for name, then in before.class_sizes.items():
         expected, found = then / known * rows, sizes.get(name, 0.0)
         if found < (1 - by) * expected:

@@ -5,6 +5,7 @@ Summaries add, so chunks of a file, Spark partitions and whole windows all take 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ class Summary:
     ``unbounded``, ``unknown_label`` and ``correct``. Rows whose label the model never knew are misses,
     and take no part in the scores of probabilities. Where rows have weights, ``weighted_counts`` holds the
     weight behind each flag and ``correct``.
+
+    Tallies take as labelled only the rows that the promise counts. Those ``by_set_size`` take every label.
     """
 
     total: Tally = field(default_factory=Tally)
@@ -68,6 +71,12 @@ class Summary:
     def is_weighted(self) -> bool:
         return self.total.weights is not None
 
+    @cached_property
+    def labels(self) -> Tally:
+        """The tally of all the rows that have a label, whether or not the promise counts them."""
+        total, by_size = self.total, sum(self.by_set_size.values(), Tally())
+        return by_size if by_size.labelled > total.labelled else total
+
     @property
     def accuracy(self) -> float:
         if self.brier.weight:
@@ -77,9 +86,9 @@ class Summary:
     @property
     def class_sizes(self) -> dict[str, float]:
         """The labelled rows of each class. Weighted ones share out their effective size."""
-        total = self.total
+        total = self.labels
         scale = total.size / total.labelled_weight if total.labelled else 1.0
-        return {name: tally.labelled_weight * scale for name, tally in self.by_class.items()}
+        return {name: tally.weight * scale for name, tally in self.by_class.items()}
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -106,9 +115,9 @@ def _first_names(counts: Mapping[str, int]) -> dict[str, int]:
 
 def summarise(outcomes: Outcomes, segments: Mapping[str, Groups] | None = None) -> Summary:
     """Reduce outcomes to a summary, with a tally for each value of each segment column."""
-    labelled, covered = outcomes.labelled, outcomes.covered
+    counted, covered = outcomes.counted, outcomes.covered
     by_segment = {
-        name: tally_groups(groups, labelled, covered, outcomes.weights)
+        name: tally_groups(groups, counted, covered, outcomes.weights)
         for name, groups in (segments or {}).items()
     }
     rows = max(_CELLS_PER_BLOCK // max(len(outcomes.classes), 2), _LEAST_BLOCK_ROWS)
@@ -119,7 +128,7 @@ def summarise(outcomes: Outcomes, segments: Mapping[str, Groups] | None = None) 
 
 
 def _summarise_block(outcomes: Outcomes) -> Summary:
-    forecast, labelled, covered = outcomes.forecast, outcomes.labelled, outcomes.covered
+    forecast, counted, covered = outcomes.forecast, outcomes.counted, outcomes.covered
     with np.errstate(over="ignore"):
         width = forecast.width
     bounded = width <= _LARGEST_VALUE
@@ -127,16 +136,16 @@ def _summarise_block(outcomes: Outcomes) -> Summary:
     weights = _of(outcomes.weights, kept)
     counts: dict[str, int] = {flag: int(np.count_nonzero(rows)) for flag, rows in forecast.flags.items()}
     summary = Summary(
-        total=tally_rows(labelled, covered, outcomes.weights),
+        total=tally_rows(counted, covered, outcomes.weights),
         width=Moments.of(width[kept], weights),
         widths=Histogram.of(
-            width_keys(width[kept]), width[kept], labelled[kept], covered[kept], weights=weights
+            width_keys(width[kept]), width[kept], counted[kept], covered[kept], weights=weights
         ),
         counts={**counts, "unbounded": int(np.count_nonzero(~bounded))},
         weighted_counts=_weighed(forecast.flags, outcomes.weights),
     )
     if forecast.task == "regression":
-        return summary + _regression_part(outcomes.take(_selection(labelled)))
+        return summary + _regression_part(outcomes.take(_selection(counted)))
     return summary + _probability_part(outcomes)
 
 
@@ -155,16 +164,13 @@ def _weighed(marks: Mapping[Any, Bools], weights: Floats | None) -> dict[str, fl
 
 def _regression_part(outcomes: Outcomes) -> Summary:
     forecast, truth, weights = outcomes.forecast, outcomes.truth, outcomes.weights
-    assert forecast.lower is not None and forecast.upper is not None
     for values in (truth, forecast.point):
         if values is not None and (largest := np.abs(values).max(initial=0)) > _LARGEST_VALUE:
             raise InputError(
                 f"Labels and predictions must be within ±{_LARGEST_VALUE:g}, got a size of {largest:g}. "
                 "Leave the value blank if it stands for a missing one."
             )
-    outside = np.maximum(forecast.lower - truth, 0) + np.maximum(truth - forecast.upper, 0)
-    with np.errstate(over="ignore"):
-        interval_score = forecast.width + 2 / forecast.alpha * outside
+    interval_score = outcomes.interval_scores
     finite = interval_score <= _LARGEST_VALUE
     summary = Summary(interval_score=Moments.of(interval_score[finite], _of(weights, finite)))
     if outcomes.levels is not None:
@@ -181,8 +187,10 @@ def _sets_part(outcomes: Outcomes) -> Summary:
     classes = Groups(np.where(labelled, outcomes.truth, -1).astype(np.int64), outcomes.classes)
     sizes = Groups(_set_size(outcomes.forecast), tuple(map(str, range(len(outcomes.classes) + 1))))
     unknown = tally_groups(outcomes.unknown, labelled, covered) if outcomes.unknown else {}
+    # Within one class, precision is all or nothing.
+    counted = outcomes.counted & (outcomes.forecast.promise.name != "precision")
     return Summary(
-        by_class=tally_groups(classes, labelled, covered, outcomes.weights),
+        by_class=tally_groups(classes, counted, covered & counted, outcomes.weights),
         by_set_size=tally_groups(sizes, labelled, covered, outcomes.weights),
         counts={"unknown_label": int(np.count_nonzero(outcomes.truth < 0))},
         unknown_labels=_first_names({name: tally.rows for name, tally in unknown.items()}),

@@ -60,7 +60,7 @@ def stored_file(model, part):
     (folder / "recent.jsonl").unlink()
     if part == "commit":
         return folder / f"{home.data.params[max(home.data.params)]}.json"
-    page = folder / f"{commits.head.snapshot.pages[0].file}.json"
+    page = folder / f"{commits.head.contents.pages[0].file}.json"
     return page if part == "page" else folder / f"{json.loads(page.read_text())['batches']['1']}.json"
 
 

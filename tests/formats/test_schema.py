@@ -99,12 +99,12 @@ def test_every_field_of_a_working_class_is_stored(kind):
 
 def test_a_key_keeps_its_meaning_under_its_working_name():
     stored = sample("commit")["state"]
-    snapshot = schema.COMMIT.read(json.dumps(sample("commit")), "A commit").snapshot
-    assert snapshot.outbox.delivered == stored["told"]
-    assert snapshot.state.definition.window == stored["shape"]["window"]
-    assert snapshot.state.alarm_state.coverage.over.run == stored["watch"]["coverage"]["over"]["run"]
-    assert [each.id for each in snapshot.state.alerts] == [each["alert"]["id"] for each in stored["spells"]]
-    assert {*vars(snapshot.state), *vars(snapshot.outbox), "pages"} == {
+    contents = schema.COMMIT.read(json.dumps(sample("commit")), "A commit").contents
+    assert contents.outbox.delivered == stored["told"]
+    assert contents.state.definition.window == stored["shape"]["window"]
+    assert contents.state.alarm_state.coverage.over.run == stored["watch"]["coverage"]["over"]["run"]
+    assert [each.id for each in contents.state.alerts] == [each["alert"]["id"] for each in stored["spells"]]
+    assert {*vars(contents.state), *vars(contents.outbox), "pages"} == {
         each.attribute or name for name, each in schema.State.stored_keys().items()
     }
 
@@ -113,7 +113,7 @@ def test_a_state_may_give_its_absence_by_its_end():
     stored = sample("commit")
     stored["state"]["served_from"] = end = "2025-03-05T00:00:00+00:00"
     del stored["state"]["absences"]
-    state = schema.COMMIT.read(json.dumps(stored), "A commit").snapshot.state
+    state = schema.COMMIT.read(json.dumps(stored), "A commit").contents.state
     assert state.absences == ((BEGINNING, datetime.fromisoformat(end)),)
 
 

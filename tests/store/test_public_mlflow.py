@@ -1,6 +1,7 @@
 """Only what MLflow documents is used, so that its next release breaks nothing here."""
 
 import ast
+import re
 from pathlib import Path
 
 import mlflow_conformal
@@ -29,3 +30,21 @@ def test_no_private_module_or_name_of_mlflow_is_imported():
     ours = {(module, name) for module, name in used if module.split(".")[0] == "mlflow"}
     assert {module for module, _ in ours} - DOCUMENTED == UNLISTED
     assert [name for _, name in ours if name.startswith("_")] == []
+
+
+def test_no_private_member_of_another_librarys_object_is_used():
+    used = set()
+    for path in Path(mlflow_conformal.__file__).parent.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        ours = {getattr(node, "name", None) for node in nodes} | {
+            node.target.id
+            for node in nodes
+            if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
+        }
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+                used |= {node.attr} - ours
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+                used.add(getattr(node.args[1], "value", ""))
+    # XGBoost's wrapper takes a booster no other way, and os._exit is documented.
+    assert {each for each in used if re.match("_[^_]", str(each))} == {"_Booster", "_exit"}

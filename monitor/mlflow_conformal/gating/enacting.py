@@ -11,9 +11,9 @@ from mlflow_conformal.gating.decision import Decision
 from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.store.aliases import AliasState, claim_move, finish_move
 from mlflow_conformal.store.catalog import Catalog, open_catalog
+from mlflow_conformal.store.connection import discard_run
 from mlflow_conformal.store.decisions import (
     DecisionRecord,
-    discard_draft,
     draft_record,
     fingerprint,
     publish_record,
@@ -71,7 +71,7 @@ def _claim(
     earlier = (*state.earlier, holder) if holder and holder != version else state.earlier
     if claim_move(state, Move(state.alias, "promote", version, holder, earlier, request, run_id)):
         return replace(decision, run_id=run_id)
-    discard_draft(run_id)
+    discard_run(run_id)
     return None
 
 

@@ -15,13 +15,12 @@ from mlflow_conformal.store.aliases import (
     read_alias,
 )
 from mlflow_conformal.store.catalog import open_catalog
-from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.connection import discard_run, store_errors
 from mlflow_conformal.store.copies import disown_copy
 from mlflow_conformal.store.decisions import (
     DecisionRecord,
     current_time,
     current_user,
-    discard_draft,
     draft_record,
     fingerprint,
     publish_record,
@@ -79,7 +78,7 @@ def rollback(
         move = Move(alias, "rollback", str(restored.version), state.holder, earlier, request, run_id)
         if claim_move(state, move):
             return _finish(state, move, repeated=False)
-        discard_draft(run_id)
+        discard_run(run_id)
         # Two people who answer one incident mean one step back, not two.
         state = read_alias(name, alias)
         if state.last and state.last.request == request:

@@ -13,7 +13,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import PredictionSource
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.state import Update
-from mlflow_conformal.store.connection import decorate
+from mlflow_conformal.store.connection import try_to_write
 
 DRIFT_WINDOWS = 366
 
@@ -59,5 +59,5 @@ class DriftCheck:
 
         for slot, sample in measured.samples.items():
             if (step := update.steps[slot]) in wanted:
-                decorate("the pages of drift", partial(draw, names.drift_page(step), sample))
+                try_to_write("the pages of drift", partial(draw, names.drift_page(step), sample))
         return pages

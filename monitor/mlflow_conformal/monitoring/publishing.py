@@ -22,7 +22,7 @@ from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.connection import decorate
+from mlflow_conformal.store.connection import try_to_write
 from mlflow_conformal.store.documents import upload
 from mlflow_conformal.store.drift_pages import newest_drift_page
 from mlflow_conformal.store.entries import Heartbeat, ReportFacts, Series
@@ -54,7 +54,7 @@ def publish(job: Job, commits: CommitLog, observed: Observed, heartbeat: Heartbe
         for metrics in commits.unpublished():
             runs.log_points(series, metrics.points)
             curves = _curves(commits, metrics.settled, policy)
-            shown &= decorate("the windows' curves", partial(upload, series.run_id, curves))
+            shown &= try_to_write("the windows' curves", partial(upload, series.run_id, curves))
         runs.set_run_tags(series, life | last_job_tag(_last_job(commits, ref, policy, draws=bool(heartbeat))))
         if not (show_model(ref.name, job=(commits, _facts(commits, ref, policy, notes))) and shown):
             # The next job draws again, from the last commit only, so a lasting fault costs no more each time.
@@ -64,8 +64,8 @@ def publish(job: Job, commits: CommitLog, observed: Observed, heartbeat: Heartbe
         # If another job has committed meanwhile, these pages may have overwritten its newer ones.
         commits.refresh()
         redraw = commits.head.number > number
-    if commits.head and job.publishes_thresholds:
-        correction = commits.head.snapshot.state.correction
+    if commits.head and commits.state and job.publishes_thresholds:
+        correction = commits.state.correction
         sequence = series.generation * _COMMITS_IN_A_GENERATION + commits.head.number
         publish_thresholds(ref, correction.schedule if correction else (), sequence)
 
@@ -132,7 +132,7 @@ def _last_job(commits: CommitLog, ref: ModelRef, policy: WindowPolicy, *, draws:
             picture = versions_png(ref.name, series.stream, trends, last.target, policy.timezone, last.rate)
             upload(series.run_id, {names.VERSIONS_PICTURE: picture})
 
-        if decorate("the picture of the versions", draw):
+        if try_to_write("the picture of the versions", draw):
             return replace(last, picture=names.VERSIONS_PICTURE)
     return last
 

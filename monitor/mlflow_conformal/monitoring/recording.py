@@ -15,7 +15,7 @@ from mlflow_conformal.series.stores import MemoryStore
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import CommitLog, undamaged
-from mlflow_conformal.store.connection import decorate, forget
+from mlflow_conformal.store.connection import read_everything_again, try_to_write
 from mlflow_conformal.store.copies import disown_copy
 from mlflow_conformal.store.description import run_description
 from mlflow_conformal.store.documents import DamagedHistoryError, upload
@@ -33,7 +33,7 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
     restate = job.options.digest if job.options.windows.restate else None
     for attempt in range(_ATTEMPTS):
         if attempt:
-            forget()
+            read_everything_again()
         if not ((earlier := alias.generations()) or restate):
             require_not_purged(alias.ref, alias.stream)
         origin = f"{_required(rows.measure(job.plan(MemoryStore()))).digest}-{restate}" if restate else ""
@@ -64,7 +64,7 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
         # Only this job can make these, so they must be there before its commit.
         if job.drift:
             pages = job.drift.pages(observed.measured, update)
-            decorate("the pages of drift", partial(upload, commits.series.run_id, pages))
+            try_to_write("the pages of drift", partial(upload, commits.series.run_id, pages))
         if commits.commit(update):
             restated = _restated(update, superseded) if replaced else ()
             return commits, replace(observed, notes=(*restated, *observed.notes))

@@ -20,7 +20,7 @@ from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_timeline import notice_hand_moves
 from mlflow_conformal.store.catalog import find_catalog
 from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.connection import decorate, forget, is_active, store_errors
+from mlflow_conformal.store.connection import is_active, read_everything_again, store_errors, try_to_write
 from mlflow_conformal.store.description import (
     describe_model,
     describe_version,
@@ -62,8 +62,8 @@ def show_model(
     drawing = _Drawing(name, job, set(versions), in_full)
     with store_errors():
         if afresh:
-            forget()
-        return decorate(f"the pages of {name}", drawing.run) and drawing.is_whole
+            read_everything_again()
+        return try_to_write(f"the pages of {name}", drawing.run) and drawing.is_whole
 
 
 @dataclass
@@ -151,7 +151,7 @@ class _Drawing:
         return bool(versions) or not is_shown
 
     def _write(self, what: str, write: Any) -> bool:
-        worked = decorate(what, write)
+        worked = try_to_write(what, write)
         self.is_whole &= worked
         return worked
 

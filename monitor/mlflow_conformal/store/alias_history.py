@@ -3,17 +3,20 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import pairwise
 from typing import Literal
 
 from mlflow_conformal import names
 from mlflow_conformal.series.absences import Handovers, Tenure
 from mlflow_conformal.series.state import State
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.aliases import find_version, known_moves
-from mlflow_conformal.store.catalog import find_catalog
+from mlflow_conformal.store.alias_timeline import AliasTimeline
+from mlflow_conformal.store.aliases import find_version
+from mlflow_conformal.store.catalog import find_catalog, known_params
 from mlflow_conformal.store.commit_log import undamaged
-from mlflow_conformal.store.connection import is_active, known_run
-from mlflow_conformal.store.entries import Move, Series
+from mlflow_conformal.store.connection import is_active
+from mlflow_conformal.store.entries import Series, digest
+from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.registry import ModelRef, alias_in, alias_uris, resolve, under_name
 
 
@@ -80,36 +83,33 @@ class AliasHistory:
         if self.uri == self.ref.uri or (catalog := find_catalog(self.ref.name)) is None:
             return []
         tag, own = self._tag(self.uri), runs.series_key(self.ref, self.stream)
-        index = runs.series_run_index(catalog)
+        index = runs.series_runs_in(catalog.experiment_id)
         current = (each[-1] for key, each in runs.all_series(catalog).items() if key != own)
         return [
             each for each in current if (run := index.get(each.run_id)) and run.data.tags.get(tag) in states
         ]
 
     def _tenures(self) -> Iterator[Tenure]:
-        """Yield each recorded time that this version took the alias from another."""
-        name, version, ended = self.ref.name, self.ref.version, None
-        moves = known_moves(name, alias) if (alias := alias_in(self.uri)) else ()
-        for place, move in enumerate(moves):
-            if move.holder == version != move.version:
-                ended = _time_of(move)
-            elif move.version == version and move.holder not in (None, version) and (began := _time_of(move)):
-                # If it was taken away by hand, when the last one ended is not known.
-                if ended or not any(each.version == version for each in moves[:place]):
-                    monitored = (find_version(name, str(move.holder)), self.ref if ended else None)
-                    series = (each for ref in monitored if ref for each in runs.version_series(ref))
-                    yield Tenure(began, ended, max(_newest_rows(series), default=None))
-                ended = None
+        """Yield each time that the gate gave this version the alias, in place of another."""
+        name, alias = self.ref.name, alias_in(self.uri)
+        if not (alias and (catalog := find_catalog(name))):
+            return
+        terms = AliasTimeline.of(registered_model(name), known_params(catalog)).terms.get(alias, ())
+        ended, has_held = None, False
+        for before, term in pairwise(terms):
+            took_over = before.version and term.version == self.ref.version
+            if before.version == self.ref.version:
+                ended, has_held = term.decided, True
+            # If it was taken away by hand, when its last term ended is not known.
+            elif took_over and term.decided and (ended or not has_held):
+                monitored = (find_version(name, str(before.version)), self.ref if ended else None)
+                series = (each for ref in monitored if ref for each in runs.version_series(ref))
+                yield Tenure(term.decided, ended, max(_newest_rows(series), default=None))
 
 
 def follows_tag(uri: str, key: str, stream: str) -> str:
     """Return the tag that says whether the jobs given ``uri`` follow a series. ``key`` is its catalog's."""
-    return f"{names.TAG_FOLLOWS}.{runs.digest(under_name(uri, key), stream)}"
-
-
-def _time_of(move: Move) -> datetime | None:
-    run = known_run(move.run_id)
-    return run and datetime.fromtimestamp((run.info.end_time or run.info.start_time) / 1000, UTC)
+    return f"{names.TAG_FOLLOWS}.{digest(under_name(uri, key), stream)}"
 
 
 def _states(series: Iterable[Series]) -> list[State]:

@@ -8,7 +8,6 @@ import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import requests
@@ -18,7 +17,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import add_once, find_catalog, known_params, open_catalog, read_params
-from mlflow_conformal.store.connection import client, despite_races, is_absent, store_errors
+from mlflow_conformal.store.connection import client, store_errors, unless_absent
 from mlflow_conformal.store.entries import Move
 from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref, what_exists
@@ -70,16 +69,15 @@ def check_alias(alias: str) -> None:
 
 def find_version(name: str, version: str) -> ModelRef | None:
     """Return a version, unless it was deleted."""
-    try:
-        return version_ref(client().get_model_version(name, version))
-    except MlflowException as error:
-        if is_absent(error):
-            return None
-        raise
+    found = unless_absent(client().get_model_version, name, version)
+    return version_ref(found) if found else None
 
 
 def read_alias(name: str, alias: str) -> AliasState:
-    key = f"{_model_key(name)}.{names.slug(alias)}"
+    if (model := unless_absent(client().get_registered_model, name)) is None:
+        raise InputError(f"No model is registered as {name!r}. {what_exists(name)}")
+    # A model does not share its time with a deleted one of the same name.
+    key = f"move.{model.creation_timestamp}.{names.slug(alias)}"
     moves = _moves(_params(name), key)
     while True:
         holder = alias_holder(name, alias)
@@ -87,13 +85,6 @@ def read_alias(name: str, alias: str) -> AliasState:
         if (latest := _moves(_params(name), key)) == moves:
             return AliasState(name, alias, key, holder, moves)
         moves = latest
-
-
-def known_moves(name: str, alias: str) -> tuple[Move, ...]:
-    """Return an alias's recorded moves, as this job last read them."""
-    if (catalog := find_catalog(name)) is None:
-        return ()
-    return _moves(known_params(catalog), f"move.{catalog.created}.{names.slug(alias)}")
 
 
 def claim_move(state: AliasState, move: Move) -> bool:
@@ -162,17 +153,7 @@ def _bypass(state: AliasState) -> str | None:
 
 def _point(state: AliasState, move: Move) -> None:
     if alias_holder(state.name, state.alias) != move.version:
-        despite_races(partial(client().set_registered_model_alias, state.name, state.alias, move.version))
-
-
-def _model_key(name: str) -> str:
-    """Return a prefix that a model does not share with a deleted one of the same name."""
-    try:
-        return f"move.{client().get_registered_model(name).creation_timestamp}"
-    except MlflowException as error:
-        if not is_absent(error):
-            raise
-    raise InputError(f"No model is registered as {name!r}. {what_exists(name)}")
+        client().set_registered_model_alias(state.name, state.alias, move.version)
 
 
 def _params(name: str) -> Mapping[str, str]:

@@ -16,26 +16,22 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.store.connection import (
     active_run,
-    any_run,
     client,
-    decorate,
-    despite_races,
     discard_run,
-    forget,
     is_active,
     known_run,
-    remember,
-    remembered,
+    read_everything_again,
+    try_to_write,
 )
 from mlflow_conformal.store.databricks import PARAMS_PER_RUN, on_databricks
 from mlflow_conformal.store.entries import digest
 from mlflow_conformal.store.experiments import (
     PREFIX_VARIABLE,
     create_experiment,
-    fitted,
+    experiment_named,
+    experiment_title,
     prefix,
     records_title,
-    title_under,
 )
 from mlflow_conformal.store.faults import is_refusal
 from mlflow_conformal.store.listings import registered_model
@@ -51,10 +47,7 @@ def find_catalog(name: str) -> Catalog | None:
     """Return a model's catalog without creating anything."""
     if (catalog := look_up(name)) is None:
         # A search does not show an experiment that this account may not use, or that was made just now.
-        title = fitted(title_under(prefix(), key := lasting_name(name)))
-        if (
-            experiment := remembered(("experiment", title), lambda: client().get_experiment_by_name(title))
-        ) is None:
+        if (experiment := experiment_named(experiment_title(prefix(), key := lasting_name(name)))) is None:
             return None
         catalog = _just_made(experiment, name, key)
     return _undeleted(catalog)
@@ -63,16 +56,16 @@ def find_catalog(name: str) -> Catalog | None:
 def open_catalog(name: str) -> Catalog:
     """Return a model's catalog. Make it if there is none, and mark it as the model's if it is not."""
     if find_catalog(name) is None:
-        forget()
+        read_everything_again()
     catalog = find_catalog(name) or _create(name)
     if not catalog.is_marked:
-        decorate(f"the tags of the experiment {catalog.title}", partial(_mark, catalog))
-    return remember(("catalog", name), replace(catalog, is_marked=True))
+        try_to_write(f"the tags of the experiment {catalog.title}", partial(_mark, catalog))
+    return _noted(name, replace(catalog, is_marked=True))
 
 
-def model_experiment(name: str) -> str:
-    """Return the id of the experiment that holds a model's runs."""
-    return open_catalog(name).experiment_id
+def _noted(name: str, catalog: Catalog) -> Catalog:
+    look_up.note(catalog, name)
+    return catalog
 
 
 def _create(name: str) -> Catalog:
@@ -84,13 +77,13 @@ def _create(name: str) -> Catalog:
         if not is_refusal(error):
             raise
         # An experiment belongs to whoever made it, and that was another team.
-        candidate = _catalog_run(key, created, fitted(title_under(records, key)))
+        candidate = _catalog_run(key, created, experiment_title(records, key))
     tags = {
         names.TAG_CATALOG: candidate,
         names.TAG_NAME: key,
         **marks(model.name if model else name, created),
     }
-    catalog = _just_made(create_experiment(fitted(title_under(prefix(), key)), tags), name, key)
+    catalog = _just_made(create_experiment(experiment_title(prefix(), key), tags), name, key)
     if catalog.run_id != candidate:
         discard_run(candidate)
     return _undeleted(catalog)
@@ -103,15 +96,15 @@ def _just_made(experiment: Any, name: str, key: str) -> Catalog:
             f"Rename it, or set {PREFIX_VARIABLE} to another prefix."
         )
     catalog, model = Catalog.of(experiment), registered_model(name)
-    return remember(("catalog", name), catalog.given_to(model) if model else catalog)
+    return _noted(name, catalog.given_to(model) if model else catalog)
 
 
 def _mark(catalog: Catalog) -> None:
     for key, value in marks(catalog.name, catalog.created).items():
-        despite_races(partial(client().set_experiment_tag, catalog.experiment_id, key, value))
+        client().set_experiment_tag(catalog.experiment_id, key, value)
     if catalog.created:
         mark = _election(catalog.key, catalog.created)
-        despite_races(partial(client().set_tag, catalog.run_id, names.TAG_ELECTION, mark))
+        client().set_tag(catalog.run_id, names.TAG_ELECTION, mark)
 
 
 def _election(key: str, created: int | None) -> str:
@@ -165,7 +158,7 @@ def records_experiment(run_id: str) -> str:
 
 def read_params(run_id: str) -> dict[str, str]:
     """Return all that a catalog holds now."""
-    return _all_params(run_id, any_run)
+    return _all_params(run_id, known_run.afresh)
 
 
 def known_params(catalog: Catalog) -> dict[str, str]:
@@ -204,7 +197,7 @@ def _is_full(params: Mapping[str, str]) -> bool:
     return _SUCCESSOR in params and len(params) >= PARAMS_PER_RUN
 
 
-def _own_params(run_id: str, read: Callable[[str], Any] = any_run) -> dict[str, str]:
+def _own_params(run_id: str, read: Callable[[str], Any] = known_run.afresh) -> dict[str, str]:
     if not is_active(run := read(run_id)):
         what = f"The run {run_id}, which holds records of mlflow-conformal,"
         raise MissingHistoryError(deleted_run(what, run, f"To start afresh, set another {PREFIX_VARIABLE}."))
@@ -213,7 +206,7 @@ def _own_params(run_id: str, read: Callable[[str], Any] = any_run) -> dict[str, 
 
 def write_once(run_id: str, key: str, value: str) -> str:
     """Set a param unless another job has, and return the value that stands."""
-    forget(("run", run_id))
+    known_run.drop(run_id)
     try:
         client().log_param(run_id, key, value, synchronous=True)
     except MlflowException:

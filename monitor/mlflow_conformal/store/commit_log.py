@@ -17,9 +17,15 @@ from mlflow_conformal.series.stores import WindowCounts
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import hidden_run, write_once
-from mlflow_conformal.store.connection import any_run, client, despite_races, discard_run, is_active
-from mlflow_conformal.store.documents import RESTATE, DamagedHistoryError, Documents, holder, located
-from mlflow_conformal.store.entries import Commit, MetricsToLog, Page, PageEntry, Series, Snapshot
+from mlflow_conformal.store.connection import client, discard_run, is_active, known_run
+from mlflow_conformal.store.documents import (
+    RESTATE,
+    DamagedHistoryError,
+    Documents,
+    enclosing_commit,
+    located,
+)
+from mlflow_conformal.store.entries import Commit, Contents, MetricsToLog, Page, PageEntry, Series
 from mlflow_conformal.store.remedies import deleted_run
 
 # MLflow returns all of a run's params at once, so the chain moves on to a new run now and then.
@@ -70,11 +76,11 @@ class CommitLog:
 
     @property
     def state(self) -> State | None:
-        return self.head.snapshot.state if self.head else None
+        return self.head.contents.state if self.head else None
 
     @property
     def outbox(self) -> Outbox:
-        return self.head.snapshot.outbox if self.head else Outbox()
+        return self.head.contents.outbox if self.head else Outbox()
 
     @property
     def counts(self) -> WindowCounts:
@@ -99,17 +105,17 @@ class CommitLog:
         return self._documents.read(schema.SUMMARIES, name)["batches"][step]
 
     def commit(self, update: Update) -> bool:
-        pages, snapshot = dict(self._index), Snapshot(update.state, update.outbox)
+        pages, contents = dict(self._index), Contents(update.state, update.outbox)
         inside = len(update.summaries) <= _ENCLOSED_WINDOWS
         for number, steps in groupby(sorted(update.summaries), _page_of):
             pages[number] = self._stage_page(number, list(steps), update, inside=inside)
         logged = MetricsToLog(update.points, update.settled)
         metrics = self._documents.stage(schema.METRICS, logged, inside=inside) if update.points else None
-        return self._append(replace(snapshot, pages=pages), metrics, copies=True)
+        return self._append(replace(contents, pages=pages), metrics, copies=True)
 
     def commit_outbox(self, outbox: Outbox) -> bool:
         assert self.head is not None
-        return self._append(replace(self.head.snapshot, outbox=outbox), None, copies=False)
+        return self._append(replace(self.head.contents, outbox=outbox), None, copies=False)
 
     def unpublished(self) -> list[MetricsToLog]:
         """Return the metrics of the commits that may not have reached the series run, oldest first."""
@@ -122,7 +128,7 @@ class CommitLog:
         return found[::-1]
 
     def mark_published(self, number: int) -> None:
-        despite_races(lambda: client().set_tag(self._home, names.TAG_PUBLISHED, str(number)))
+        client().set_tag(self._home, names.TAG_PUBLISHED, str(number))
         self.published = number
 
     def check(self) -> None:
@@ -137,17 +143,17 @@ class CommitLog:
 
     @property
     def _index(self) -> Mapping[int, PageEntry]:
-        return self.head.snapshot.pages if self.head else {}
+        return self.head.contents.pages if self.head else {}
 
     def _commit(self, name: str) -> Commit:
         """Return a commit, in which the documents inside it have their whole names."""
         commit = self._documents.read(schema.COMMIT, name)
         pages = {
             number: replace(entry, file=located(entry.file, name))
-            for number, entry in commit.snapshot.pages.items()
+            for number, entry in commit.contents.pages.items()
         }
         metrics = commit.metrics and located(commit.metrics, name)
-        return replace(commit, snapshot=replace(commit.snapshot, pages=pages), metrics=metrics)
+        return replace(commit, contents=replace(commit.contents, pages=pages), metrics=metrics)
 
     def _page(self, number: int) -> Page:
         return self._read_page(entry) if (entry := self._index.get(number)) else Page({}, {})
@@ -155,7 +161,8 @@ class CommitLog:
     def _read_page(self, entry: PageEntry) -> Page:
         page = self._documents.read(schema.PAGE, entry.file)
         return Page(
-            page.records, {step: located(name, holder(entry.file)) for step, name in page.summaries.items()}
+            page.records,
+            {step: located(name, enclosing_commit(entry.file)) for step, name in page.summaries.items()},
         )
 
     def _wanted_next(self, pages: Mapping[int, PageEntry]) -> list[str]:
@@ -185,22 +192,22 @@ class CommitLog:
         pending = [each.window for each in records.values() if not each.window.settled]
         return PageEntry(name, len(records), len(pending), pending[0].start if pending else None)
 
-    def _append(self, snapshot: Snapshot, metrics: str | None, *, copies: bool) -> bool:
+    def _append(self, contents: Contents, metrics: str | None, *, copies: bool) -> bool:
         number, run_id = (self.head.number + 1, self.head.next_run) if self.head else (1, self._home)
         next_run = run_id
         if number % COMMITS_PER_RUN == 0:
             next_run = hidden_run(
                 f"commits from {number + 1} of {self._home}", {names.TAG_ROLE: "commits"}, beside=run_id
             )
-        commit = Commit(number, self._head_name, next_run, snapshot, metrics, self._documents.take_enclosed())
+        commit = Commit(number, self._head_name, next_run, contents, metrics, self._documents.take_enclosed())
         name = self._documents.stage(schema.COMMIT, commit)
         if copies:
             # Those inside the commit come with it.
-            others = (each for each in self._wanted_next(snapshot.pages) if not each.endswith("@"))
+            others = (each for each in self._wanted_next(contents.pages) if not each.endswith("@"))
             self._documents.stage_copies([name, *others])
         self._documents.flush()
         if copies and not self._has_copies:
-            despite_races(lambda: client().set_tag(self._home, names.TAG_HAS_COPIES, "true"))
+            client().set_tag(self._home, names.TAG_HAS_COPIES, "true")
             self._has_copies = True
         if write_once(run_id, f"commit.{number:09d}", name) != name:
             if next_run != run_id:
@@ -209,7 +216,7 @@ class CommitLog:
             return False
         self.head, self._head_name = self._commit(name), name
         if number % COMMITS_PER_RUN == 1 and number > 1:
-            despite_races(lambda: client().set_tag(self._home, names.TAG_HEAD, run_id))
+            client().set_tag(self._home, names.TAG_HEAD, run_id)
         return True
 
 
@@ -227,7 +234,7 @@ def _page_of(step: int) -> int:
 
 
 def _run_data(run_id: str) -> Any:
-    if not is_active(run := any_run(run_id)):
+    if not is_active(run := known_run.afresh(run_id)):
         what = f"The run {run_id}, which holds this series' history,"
         raise DamagedHistoryError(deleted_run(what, run, RESTATE))
     return run.data

@@ -1,19 +1,21 @@
-"""The connection to MLflow: quick failure, errors in one line, and writes that a job can do without."""
+"""The connection to MLflow: quick failure, errors in one line, and reads that a job makes only once."""
 
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import mlflow
 import requests
 import sqlalchemy
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import watchdog
@@ -29,20 +31,22 @@ from mlflow_conformal.store.faults import (
     without_secrets,
 )
 
-__all__ = ["is_absent"]
-
 T = TypeVar("T")
 
 _QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false", "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true"}
 _CONTACT_SECONDS = 6
 _FAULTS = (MlflowException, requests.RequestException, sqlalchemy.exc.DBAPIError)
+# Of two first writes of one tag, metric or alias MLflow fails one, and its database may break a deadlock.
+_RACE_CODES = ("BAD_REQUEST", "TEMPORARILY_UNAVAILABLE")
+_REPEATABLE = re.compile(r"set_(\w+_)?(tag|alias)|log_batch")
+_RACE_PAUSES = (0.05, 0.2, 0.8)
 
 
 @dataclass
 class _Job:
     """What a job has learnt of its store: ``notes`` for its user, and the error of a call left unanswered.
 
-    ``known`` holds the answers that it need not ask for twice.
+    ``known`` holds what each ``ReadOnce`` has read, by its arguments.
     """
 
     notes: list[str] = field(default_factory=list)
@@ -54,12 +58,23 @@ _job: ContextVar[_Job | None] = ContextVar("job", default=None)
 
 
 class _Client:
-    """MLflow's client. After one unanswered call the job's other calls fail at once, or each would wait."""
+    """MLflow's client, which repeats a write that lost a race where that is safe.
+
+    After one unanswered call the job's other calls fail at once, or each would wait.
+    """
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
             # Making a client can wait for the store too.
-            return getattr(MlflowClient(), name)(*arguments, **keywords)
+            method = partial(getattr(MlflowClient(), name), *arguments, **keywords)
+            for pause in _RACE_PAUSES if _REPEATABLE.fullmatch(name) else ():
+                try:
+                    return method()
+                except MlflowException as error:
+                    if error.error_code not in _RACE_CODES:
+                        raise
+                    time.sleep(pause)
+            return method()
 
         return partial(self._call, name, call)
 
@@ -85,23 +100,47 @@ def client() -> Any:
     return _Client()
 
 
-def remembered(key: Hashable, read: Callable[[], T]) -> T:
-    """Return what this job has read under a key, or else read it now. Outside a job nothing is kept."""
-    known = (_job.get() or _Job()).known
-    value: T = known[key] if key in known else remember(key, read())
-    return value
+@dataclass(frozen=True)
+class ReadOnce(Generic[T]):
+    """A read that a job makes once for the same arguments. Outside a job, it is made each time.
+
+    Whatever a race depends on is read ``afresh``.
+    """
+
+    read: Callable[..., T]
+
+    def __call__(self, *arguments: Hashable) -> T:
+        known: dict[Hashable, T] = _known()
+        return known[self, arguments] if (self, arguments) in known else self.afresh(*arguments)
+
+    def afresh(self, *arguments: Hashable) -> T:
+        return self.note(self.read(*arguments), *arguments)
+
+    def note(self, answer: T, *arguments: Hashable) -> T:
+        """Keep an answer that came another way, as from a search."""
+        _known()[self, arguments] = answer
+        return answer
+
+    def drop(self, *arguments: Hashable) -> None:
+        _known().pop((self, arguments), None)
 
 
-def remember(key: Hashable, value: T) -> T:
-    (_job.get() or _Job()).known[key] = value
-    return value
+def read_everything_again() -> None:
+    """Drop all that this job has read, as others have written since."""
+    _known().clear()
 
 
-def forget(*keys: Hashable) -> None:
-    """Have this job read some things again, or with no key everything."""
-    known = (_job.get() or _Job()).known
-    for key in keys or list(known):
-        known.pop(key, None)
+def _known() -> dict[Hashable, Any]:
+    return (_job.get() or _Job()).known
+
+
+def unless_absent(read: Callable[..., T], *arguments: object) -> T | None:
+    try:
+        return read(*arguments)
+    except MlflowException as error:
+        if is_absent(error):
+            return None
+        raise
 
 
 def every_page(search: Callable[..., Any], *arguments: Any, **keywords: Any) -> list[Any]:
@@ -115,7 +154,7 @@ def every_page(search: Callable[..., Any], *arguments: Any, **keywords: Any) -> 
 def store_errors(first_read: Callable[[], object] | None = None) -> Iterator[list[str]]:
     """Check that the store answers, then turn any fault of the store into a one-line ``JobError``.
 
-    It gives the list that gathers a note for each decoration that could not be written. ``first_read``
+    It gives the list that gathers a note for each ``try_to_write`` that failed. ``first_read``
     is a read of the registry that the job needs anyway, and that then serves as the check of its server.
     """
     if job := _job.get():
@@ -135,13 +174,13 @@ def store_errors(first_read: Callable[[], object] | None = None) -> Iterator[lis
         if isinstance(error, _FAULTS) or (
             not isinstance(error, InputError | JobError) and denied_bucket(error)
         ):
-            raise store_failure(error) from None
+            raise _store_failure(error) from None
         raise
     finally:
         _job.reset(token)
 
 
-def decorate(what: str, write: Callable[[], object]) -> bool:
+def try_to_write(what: str, write: Callable[[], object]) -> bool:
     """Write something that is only for show, and say whether that worked. A failure becomes a note."""
     try:
         write()
@@ -158,7 +197,7 @@ def add_note(text: str) -> None:
         job.notes.append(text)
 
 
-def store_failure(error: Exception, uri: str | None = None) -> JobError:
+def _store_failure(error: Exception, uri: str | None = None) -> JobError:
     where = without_secrets(uri) if uri else store_name()
     return JobError(f"Cannot use the MLflow store at {where}: {explain(error)}")
 
@@ -179,7 +218,7 @@ def _make_contact(uri: str, read: Callable[[], object] | None) -> None:
     except Exception as error:
         # A server that refuses, or asks for patience, is up. Later calls wait for it as MLflow's own do.
         if not (is_refusal(error) or is_busy(error)):
-            raise store_failure(error, uri) from None
+            raise _store_failure(error, uri) from None
 
 
 def store_name() -> str:
@@ -195,35 +234,21 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(path.partition("?")[0]).resolve() if scheme == "sqlite" else None
 
 
-def despite_races(write: Callable[[], T]) -> T:
-    """Repeat a write that is safe to repeat.
-
-    Of two first writes of one tag, metric or alias MLflow fails one, and its database may break a deadlock.
-    """
-    for pause in (0.05, 0.2, 0.8):
-        try:
-            return write()
-        except MlflowException as error:
-            if error.error_code not in ("BAD_REQUEST", "TEMPORARILY_UNAVAILABLE"):
-                raise
-            time.sleep(pause)
-    return write()
-
-
-def any_run(run_id: str) -> Any:
+@ReadOnce
+def known_run(run_id: str) -> Any:
     """Return a run, deleted or not, or None if it was purged."""
     try:
-        run = client().get_run(run_id)
+        return client().get_run(run_id)
     except MlflowException as error:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
-        run = None
-    return remember(("run", run_id), run)
+        return None
 
 
-def known_run(run_id: str) -> Any:
-    """Return ``any_run`` as this job last read it."""
-    return remembered(("run", run_id), lambda: any_run(run_id))
+def search_runs(experiment_ids: list[str], condition: str) -> list[Any]:
+    """Return all the runs that match, deleted or not. This job then knows each."""
+    found = every_page(client().search_runs, experiment_ids, condition, ViewType.ALL)
+    return [known_run.note(run, run.info.run_id) for run in found]
 
 
 def is_active(run: Any) -> bool:
@@ -232,13 +257,10 @@ def is_active(run: Any) -> bool:
 
 def active_run(run_id: str) -> Any:
     """Return a run, or None if it was deleted or purged."""
-    return run if is_active(run := any_run(run_id)) else None
+    return run if is_active(run := known_run.afresh(run_id)) else None
 
 
 def discard_run(run_id: str) -> None:
-    """Delete a run that lost a race. Nothing refers to it, so an account that may not delete leaves it."""
-    try:
+    """Delete a run that lost a race. Nothing refers to it, so where that fails it can stay."""
+    with suppress(MlflowException):
         client().delete_run(run_id)
-    except MlflowException as error:
-        if not is_refusal(error):
-            raise

@@ -5,11 +5,18 @@ from functools import partial
 from mlflow_conformal import names
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import find_catalog
-from mlflow_conformal.store.connection import client, decorate
+from mlflow_conformal.store.connection import client, try_to_write
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.decisions import outcome_tag
 from mlflow_conformal.store.description import GATE, composed, parted, status_marker
-from mlflow_conformal.store.registry import ModelRef, has_copied_tags, own_mark, set_version_tags, tag_of
+from mlflow_conformal.store.registry import (
+    ModelRef,
+    has_copied_tags,
+    known_version,
+    own_mark,
+    set_version_tags,
+    tag_of,
+)
 
 _OF_A_STREAM = (names.TAG_STATUS, names.TAG_ALERTS, names.TAG_SERIES_RUN)
 _OF_THE_GATE = (names.TAG_GATE, names.TAG_GATE_RUN)
@@ -18,12 +25,12 @@ _OF_THE_GATE = (names.TAG_GATE, names.TAG_GATE_RUN)
 def disown_copy(ref: ModelRef) -> None:
     """Take from a copy what our jobs said of its original. What says how the model was made is still true."""
     if ref.is_copy:
-        decorate(f"the page of the copy {ref.title}", partial(_disown, ref))
+        try_to_write(f"the page of the copy {ref.title}", partial(_disown, ref))
 
 
 def _disown(ref: ModelRef) -> None:
     streams, is_gated = _own_streams(ref), _is_gated(ref)
-    version = client().get_model_version(ref.name, ref.version)
+    version = known_version.afresh(ref)
     if not has_copied_tags(version):
         return
     # An earlier release, or a job on another stream, may have written the copy's own already.

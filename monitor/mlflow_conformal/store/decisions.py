@@ -3,7 +3,6 @@
 A run is drafted first, and counts only once a write-once param names it. It is then finished and linked.
 """
 
-import contextlib
 import getpass
 import hashlib
 import json
@@ -22,7 +21,7 @@ from mlflow_conformal import names
 from mlflow_conformal.report.markdown import escape, fit
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import Catalog, add_once, read_params
-from mlflow_conformal.store.connection import active_run, client, decorate
+from mlflow_conformal.store.connection import active_run, client, discard_run, try_to_write
 from mlflow_conformal.store.description import set_gate_block
 from mlflow_conformal.store.documents import download
 from mlflow_conformal.store.links import run_link, run_url
@@ -109,11 +108,6 @@ def _opening(page: str) -> str:
     return "\n\n".join([*kept, f"The whole record is {names.DECISION_PAGE}, under Artifacts."])
 
 
-def discard_draft(run_id: str) -> None:
-    with contextlib.suppress(MlflowException):
-        client().delete_run(run_id)
-
-
 def record_once(catalog: Catalog, record: DecisionRecord) -> tuple[str, bool]:
     """Record a decision that moves nothing. Return the run that counts, and whether this call wrote it."""
     params, key = read_params(catalog.run_id), f"decision.{record.key}"
@@ -125,7 +119,7 @@ def record_once(catalog: Catalog, record: DecisionRecord) -> tuple[str, bool]:
     draft = draft_record(catalog, record)
     standing = add_once(catalog.run_id, key, draft)
     if standing != draft:
-        discard_draft(draft)
+        discard_run(draft)
     return standing, standing == draft
 
 
@@ -136,7 +130,7 @@ def publish_record(catalog: Catalog, run_id: str, versions: Sequence[ModelRef]) 
             client().set_terminated(run_id)
         attempts = f"tags.`{names.TAG_DECISION}` = '{run.data.tags[names.TAG_DECISION]}'"
         for draft in client().search_runs([catalog.experiment_id], f"{attempts} AND status = 'RUNNING'"):
-            discard_draft(draft.info.run_id)
+            discard_run(draft.info.run_id)
     for ref in versions:
         _link(catalog, ref)
     return run_url(catalog.experiment_id, run_id, f"artifacts/{names.DECISION_PAGE}")
@@ -179,5 +173,5 @@ def _link(catalog: Catalog, ref: ModelRef) -> None:
             f"{when:%Y-%m-%d %H:%M} UTC, by {escape(tags[_USER])}{f'. {fit(why, 400)}' if why else ''}"
         )
     latest = {names.TAG_GATE: runs[0].data.tags[tag], names.TAG_GATE_RUN: runs[0].info.run_id}
-    decorate(f"the tags of {ref.title}", partial(set_version_tags, ref, latest))
-    decorate(f"the description of {ref.title}", partial(set_gate_block, ref, "\n".join(lines)))
+    try_to_write(f"the tags of {ref.title}", partial(set_version_tags, ref, latest))
+    try_to_write(f"the description of {ref.title}", partial(set_gate_block, ref, "\n".join(lines)))

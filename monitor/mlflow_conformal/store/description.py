@@ -3,18 +3,17 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.store.catalog import Catalog
-from mlflow_conformal.store.connection import add_note, client, despite_races, is_absent
+from mlflow_conformal.store.connection import add_note, client, unless_absent
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.faults import is_refusal
 from mlflow_conformal.store.migrations.first_release import without_unmarked_note
-from mlflow_conformal.store.registry import ModelRef, read_version, set_version_tags, version_ref
+from mlflow_conformal.store.registry import ModelRef, known_version, set_version_tags, version_ref
 
 # MySQL and PostgreSQL refuse a longer one.
 LONGEST = 5_000
@@ -114,19 +113,15 @@ def describe_version(
     catalog: Catalog, number: str, blocks: Mapping[str, str], tags: Mapping[str, str | None]
 ) -> None:
     """Give a version these blocks and no others, but for the gate's, and these tags. It may be gone."""
-    try:
-        version = client().get_model_version(catalog.name, number)
-    except MlflowException as error:
-        if is_absent(error):
-            return
-        raise
+    if (version := unless_absent(client().get_model_version, catalog.name, number)) is None:
+        return
     ref, text = version_ref(version, catalog.key), version.description or ""
     _rewrite(ref, text, {**blocks, GATE: parted(text)[1].get(GATE, "")})
-    set_version_tags(ref, tags, lambda _: version)
+    set_version_tags(ref, tags, version)
 
 
 def set_gate_block(ref: ModelRef, markdown: str) -> None:
-    text = read_version(ref).description or ""
+    text = known_version.afresh(ref).description or ""
     _rewrite(ref, text, parted(text)[1] | {GATE: markdown})
 
 
@@ -150,7 +145,7 @@ def describe_model(name: str, blocks: Mapping[str, str], tags: Mapping[str, str]
     try:
         for key, value in zip(map(tag_key, tags), tags.values(), strict=True):
             if model.tags.get(key) != value:
-                despite_races(partial(client().set_registered_model_tag, name, key, value))
+                client().set_registered_model_tag(name, key, value)
         if (updated := _described(text, blocks, name, leads=False)) != text:
             client().update_registered_model(name, updated)
     except MlflowException as error:

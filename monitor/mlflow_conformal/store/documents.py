@@ -63,7 +63,7 @@ def located(name: str, commit: str) -> str:
     return name + commit if name.endswith("@") else name
 
 
-def holder(name: str) -> str:
+def enclosing_commit(name: str) -> str:
     """Return the commit that a document is inside, or "" if it is a file."""
     return name.partition("@")[2]
 
@@ -116,7 +116,7 @@ class Documents:
 
     def read(self, kind: Document[T], name: str) -> T:
         if (digest := _digest_in(name)) not in self._values:
-            what = f"The monitoring record {_path(holder(name) or name)} of run {self.run_id}"
+            what = f"The monitoring record {_path(enclosing_commit(name) or name)} of run {self.run_id}"
             data = self._bytes.get(digest) or self._fetch(name, what)
             try:
                 document = kind.read(data, what)
@@ -131,8 +131,10 @@ class Documents:
         return value
 
     def _fetch(self, name: str, what: str) -> bytes:
-        if holder(name):
-            return self.read(schema.COMMIT, holder(name)).documents.get(_digest_in(name), "").encode()
+        if enclosing_commit(name):
+            return (
+                self.read(schema.COMMIT, enclosing_commit(name)).documents.get(_digest_in(name), "").encode()
+            )
         return self._download(_path(name), what)
 
     def _download(self, path: str, what: str) -> bytes:

@@ -90,7 +90,9 @@ class PageEntry:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Contents:
+    """All that a series holds as of one commit."""
+
     state: State
     outbox: Outbox = field(default_factory=Outbox)
     pages: Mapping[int, PageEntry] = field(default_factory=dict)
@@ -106,7 +108,7 @@ class Commit:
     number: int
     previous: str | None
     next_run: str
-    snapshot: Snapshot
+    contents: Contents
     metrics: str | None = None
     documents: Mapping[str, str] = field(default_factory=dict)
 

@@ -1,6 +1,7 @@
 """The work of the ``conformal`` evaluator, once the model is known to be ours."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import mlflow
@@ -40,9 +41,10 @@ def log_evaluation(
 
 
 def _conformal(model: Any, model_id: str | None) -> ConformalModel:
-    if isinstance(getattr(getattr(model, "_model_impl", None), "conformal", None), ConformalModel):
-        conformal: ConformalModel = model.get_raw_model()
-        return conformal
+    # A model that is served in another process has none to give.
+    with suppress(NotImplementedError):
+        if isinstance(conformal := model.get_raw_model(), ConformalModel):
+            return conformal
     if model_id is None:
         raise InputError("The conformal evaluator needs the model in this process. Pass env_manager='local'.")
     return flavor.load_model(f"models:/{model_id}")

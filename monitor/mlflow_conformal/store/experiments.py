@@ -7,7 +7,7 @@ import mlflow
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.store.connection import client, sqlite_file
+from mlflow_conformal.store.connection import ReadOnce, client, sqlite_file
 from mlflow_conformal.store.databricks import experiment_path, in_unity_catalog, on_databricks
 from mlflow_conformal.store.links import workspace
 from mlflow_conformal.text import shorten
@@ -21,6 +21,11 @@ def prefix() -> str:
     return experiment_path(given) if on_databricks() else given
 
 
+def experiment_title(start: str, name: str) -> str:
+    """A model's name may be as long as an experiment's, which has a prefix too."""
+    return shorten(title_under(start, name), _LONGEST_NAME)
+
+
 def title_under(start: str, name: str) -> str:
     # Unity Catalog ignores a name's case. On Databricks a slash would need a folder, which we cannot make.
     return f"{start}{'.' if on_databricks() else '/'}{name.lower() if in_unity_catalog() else name}"
@@ -30,9 +35,9 @@ def records_title(start: str) -> str:
     return f"{start}-records"
 
 
-def fitted(title: str) -> str:
-    """A model's name may be as long as an experiment's, which has a prefix too."""
-    return shorten(title, _LONGEST_NAME)
+@ReadOnce
+def experiment_named(title: str) -> Any:
+    return client().get_experiment_by_name(title)
 
 
 def create_experiment(title: str, tags: dict[str, str]) -> Any:

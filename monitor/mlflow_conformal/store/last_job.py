@@ -71,7 +71,7 @@ class LastJob:
         """Return what a history shows by itself; None before its first commit."""
         if (head := commits.head) is None:
             return None
-        state, pending = head.snapshot.state, commits.counts.pending
+        state, pending = head.contents.state, commits.counts.pending
         windows = [each.window for each in latest_records(commits, _WINDOWS_READ)]
         settled = [each for each in windows if each.settled and not each.excluded]
         latest = settled[-1].metrics if settled else {}

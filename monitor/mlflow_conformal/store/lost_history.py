@@ -7,7 +7,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.connection import forget, known_run
+from mlflow_conformal.store.connection import known_run, read_everything_again
 from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
 from mlflow_conformal.store.documents import RESTATE
 from mlflow_conformal.store.entries import Series
@@ -21,7 +21,7 @@ from mlflow_conformal.store.remedies import MissingHistoryError, deleted_run
 
 def whole_series(ref: ModelRef) -> list[Series]:
     """Return the series that each of a version's streams has now, or raise if any is missing."""
-    forget()
+    read_everything_again()
     known = {series.run_id for series in runs.version_series(ref, superseded=True)}
     for run_id in ref.series_runs.values():
         if run_id not in known:

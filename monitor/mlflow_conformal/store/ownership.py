@@ -6,18 +6,24 @@ holds that time. A catalog without it, from an earlier release, is known by the 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
 from mlflow.entities import ViewType
 
 from mlflow_conformal import names
-from mlflow_conformal.store.connection import client, every_page, known_run, remember, remembered
+from mlflow_conformal.store.connection import ReadOnce, client, every_page, known_run
 from mlflow_conformal.store.databricks import in_unity_catalog
-from mlflow_conformal.store.entries import digest, version_identity
-from mlflow_conformal.store.experiments import fitted, prefix, records_title, title_under
+from mlflow_conformal.store.experiments import (
+    experiment_named,
+    experiment_title,
+    prefix,
+    records_title,
+    title_under,
+)
 from mlflow_conformal.store.listings import all_models, all_versions, registered_model, versions_of
-from mlflow_conformal.store.migrations.first_release import have_a_past, unmarked_prefix
+from mlflow_conformal.store.migrations.first_release import has_records_of, have_a_past, unmarked_prefix
 
 
 @dataclass(frozen=True)
@@ -64,11 +70,6 @@ def marks(name: str, created: int | None) -> dict[str, str]:
     return {names.TAG_OWNER: f"{created or ''}/{name}", names.TAG_PREFIX: prefix()}
 
 
-def look_up(name: str) -> Catalog | None:
-    """Return the catalog of the model that now has a name, even if its experiment is deleted."""
-    return remembered(("catalog", name), lambda: _look_up(name))
-
-
 def lasting_name(name: str) -> str:
     """Return the key of a model's catalog, or the key that it will get."""
     if catalog := look_up(name):
@@ -76,10 +77,10 @@ def lasting_name(name: str) -> str:
     name = _as_registered(name)
     # Some databases ignore the case of an experiment's name.
     taken = {
-        fitted(each).casefold() for one in _catalogs() for each in (one.title, title_under(prefix(), one.key))
+        each.casefold() for one in _catalogs() for each in (one.title, experiment_title(prefix(), one.key))
     }
     keys = chain([name], (f"{name} ({number})" for number in count(2)))
-    return next(key for key in keys if fitted(title_under(prefix(), key)).casefold() not in taken)
+    return next(key for key in keys if experiment_title(prefix(), key).casefold() not in taken)
 
 
 def all_catalogs() -> Iterator[Catalog]:
@@ -91,8 +92,7 @@ def all_catalogs() -> Iterator[Catalog]:
         marked.setdefault(catalog.created, []).append(catalog)
     for model in models:
         found = _among([*marked.get(model.creation_timestamp, ()), *marked.get(None, ())], model, versions)
-        remember(("catalog", model.name), found)
-        yield from filter(None, [found])
+        yield from filter(None, [look_up.note(found, model.name)])
     yield from (each for each in marked.get(None, ()) if each.name not in named and _is_unclaimed(each))
 
 
@@ -104,7 +104,9 @@ def former_catalogs(name: str) -> list[Catalog]:
     return [living.get(each.run_id) or replace(each, created=None) for each in former]
 
 
-def _look_up(name: str) -> Catalog | None:
+@ReadOnce
+def look_up(name: str) -> Catalog | None:
+    """Return the catalog of the model that now has a name, even if its experiment is deleted."""
     if (model := registered_model(name)) is None:
         unowned = (each for each in _catalogs() if each.created is None and _is_called(each, name))
         return next((replace(each, name=name) for each in unowned if _is_unclaimed(each)), None)
@@ -139,11 +141,7 @@ def _listed_versions(name: str) -> list[Any]:
 
 
 def _holds(catalog: Catalog, model: Any, versions: Callable[[str], Iterable[Any]]) -> bool:
-    """Whether a catalog has a move of a model's aliases, or a series of one of its versions."""
-    starts = {".".join(key.partition("-")[0].split(".")[:2]) for key in _params(catalog)}
-    return f"move.{model.creation_timestamp}" in starts or any(
-        f"series.{digest(version_identity(catalog.key, each))}" in starts for each in versions(model.name)
-    )
+    return has_records_of(_params(catalog), catalog.key, model, partial(versions, model.name))
 
 
 def _is_unclaimed(catalog: Catalog) -> bool:
@@ -166,8 +164,9 @@ def _as_registered(name: str) -> str:
     return name.lower() if in_unity_catalog() else name
 
 
+@ReadOnce
 def _catalogs() -> list[Catalog]:
-    return remembered("catalogs", lambda: _search(f"tags.`{names.TAG_CATALOG}` != ''"))
+    return _search(f"tags.`{names.TAG_CATALOG}` != ''")
 
 
 def _search(condition: str) -> list[Catalog]:
@@ -182,7 +181,5 @@ def _is_ours(experiment: Any) -> bool:
     if names.TAG_PREFIX in experiment.tags:
         return bool(experiment.tags[names.TAG_PREFIX] == prefix())
     start = unmarked_prefix(experiment.name, title_under("", experiment.tags[names.TAG_NAME]))
-    if start is None or start == prefix():
-        return True
     # Another prefix has records of its own; a rename has not.
-    return not remembered(("records", start), lambda: client().get_experiment_by_name(records_title(start)))
+    return start in (None, prefix()) or not experiment_named(records_title(str(start)))

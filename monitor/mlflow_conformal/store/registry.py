@@ -1,11 +1,10 @@
 """Model versions: finding them, and marking them."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import partial
 from itertools import product, starmap
 from pathlib import Path
 from typing import Any
@@ -18,18 +17,16 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.addresses import REGISTERED
 from mlflow_conformal.spellings import suggestion
 from mlflow_conformal.store.connection import (
+    ReadOnce,
     client,
-    despite_races,
     every_page,
-    is_absent,
-    remember,
-    remembered,
+    unless_absent,
     waiting_for_store,
 )
 from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
 from mlflow_conformal.store.entries import version_identity
 from mlflow_conformal.store.faults import is_refusal, without_secrets
-from mlflow_conformal.store.listings import search_versions
+from mlflow_conformal.store.listings import versions_of
 from mlflow_conformal.store.migrations.first_release import same_version
 from mlflow_conformal.store.ownership import former_catalogs, lasting_name
 
@@ -39,7 +36,9 @@ _FORMS = "Write it as models:/NAME/VERSION or models:/NAME@ALIAS."
 class UnknownModelError(InputError):
     """A URI means no version. ``name`` is the model that it names."""
 
-    name: str
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 @dataclass(frozen=True)
@@ -74,14 +73,8 @@ def resolve(uri: str) -> ModelRef:
     if parts is None:
         return _unregistered(str(uri))
     name = parts["name"]
-    try:
-        version = _find_version(name, parts["version"], parts["alias"])
-    except MlflowException as error:
-        if not is_absent(error):
-            raise
-        unknown = UnknownModelError(f"No model is registered as {uri!r}. {what_exists(name)}")
-        unknown.name = name
-        raise unknown from None
+    if (version := unless_absent(_find_version, name, parts["version"], parts["alias"])) is None:
+        raise UnknownModelError(f"No model is registered as {uri!r}. {what_exists(name)}", name)
     return version_ref(version)
 
 
@@ -171,7 +164,7 @@ def what_exists(name: str) -> str:
 
 
 def _newest(model: Any) -> int | None:
-    versions = search_versions(model.name) if in_unity_catalog() else model.latest_versions
+    versions = versions_of.afresh(model.name) if in_unity_catalog() else model.latest_versions
     return max((int(each.version) for each in versions), default=None)
 
 
@@ -179,8 +172,8 @@ def tagged_versions(name: str, key: str, value: str) -> list[Any]:
     """Return a model's versions that have one of our tags, oldest first."""
     if in_unity_catalog():
         # It searches by name only, and leaves the tags out of what it finds.
-        listed = _unless_absent(partial(search_versions, name)) or []
-        whole = (_unless_absent(partial(client().get_model_version, name, each.version)) for each in listed)
+        listed = unless_absent(versions_of.afresh, name) or []
+        whole = (unless_absent(client().get_model_version, name, each.version) for each in listed)
         found = [each for each in whole if each and each.status == "READY" and tag_of(each, key) == value]
     else:
         # Filters cannot quote a name, so the search is by the tag alone.
@@ -195,16 +188,7 @@ def tag_of(version: Any, key: str) -> str | None:
 
 
 def _tag(ref: ModelRef, key: str) -> str | None:
-    return tag_of(client().get_model_version(ref.name, ref.version), key) if ref.version else None
-
-
-def _unless_absent(read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except MlflowException as error:
-        if is_absent(error):
-            return None
-        raise
+    return tag_of(known_version(ref), key) if ref.version else None
 
 
 def _unregistered(uri: str) -> ModelRef:
@@ -227,11 +211,7 @@ def made_from(ref: ModelRef, source: ModelRef) -> bool:
 
 
 def registered_at(ref: ModelRef) -> datetime | None:
-    if ref.version is None:
-        return None
-    return datetime.fromtimestamp(
-        client().get_model_version(ref.name, ref.version).creation_timestamp / 1000, UTC
-    )
+    return datetime.fromtimestamp(known_version(ref).creation_timestamp / 1000, UTC) if ref.version else None
 
 
 def refreshed_from(ref: ModelRef) -> ModelRef | None:
@@ -257,26 +237,23 @@ def share_base(first: ModelRef, second: ModelRef) -> bool:
 
 def alias_holder(name: str, alias: str) -> str | None:
     """Return the version that holds an alias, if any does."""
-    held = _unless_absent(partial(client().get_model_version_by_alias, name, alias))
+    held = unless_absent(client().get_model_version_by_alias, name, alias)
     return str(held.version) if held else None
 
 
-def read_version(ref: ModelRef) -> Any:
-    return remember(("version", ref.uri), client().get_model_version(ref.name, ref.version))
-
-
+@ReadOnce
 def known_version(ref: ModelRef) -> Any:
-    """Return ``read_version`` as this job last read it."""
-    return remembered(("version", ref.uri), partial(read_version, ref))
+    return client().get_model_version(ref.name, ref.version)
 
 
-def set_version_tags(
-    ref: ModelRef, tags: Mapping[str, str | None], read: Callable[[ModelRef], Any] = read_version
-) -> None:
-    """Set tags, or delete those given as None. Only changes are written, as each fires MLflow's webhooks."""
+def set_version_tags(ref: ModelRef, tags: Mapping[str, str | None], version: Any = None) -> None:
+    """Set tags, or delete those given as None. Only changes are written, as each fires MLflow's webhooks.
+
+    ``version`` is the registry's, if it has just been read.
+    """
     if ref.version is None:
         return
-    registry, current = client(), read(ref).tags
+    registry, current = client(), (version or known_version.afresh(ref)).tags
     for key, value in zip(map(tag_key, tags), tags.values(), strict=True):
         if value is None and key in current:
             try:
@@ -287,4 +264,4 @@ def set_version_tags(
                 # Deleting a tag takes a right that could delete the version too.
                 value = "none"
         if value is not None and current.get(key) != value:
-            despite_races(partial(registry.set_model_version_tag, ref.name, ref.version, key, value))
+            registry.set_model_version_tag(ref.name, ref.version, key, value)

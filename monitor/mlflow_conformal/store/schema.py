@@ -104,7 +104,7 @@ class Definition(Stored, of=state.SeriesDefinition):
     weighted = field(version=2, absent=False)
 
 
-class State(Stored, of=entries.Snapshot, inlined=(state.State, outbox.Outbox), dropped=("silences",)):
+class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), dropped=("silences",)):
     """One object holds the series' state, its outbox and the index of its pages."""
 
     pages: dict[int, entries.PageEntry]
@@ -124,18 +124,18 @@ class State(Stored, of=entries.Snapshot, inlined=(state.State, outbox.Outbox), d
     reading = field(version=3)
 
     @classmethod
-    def load(cls, attributes: dict[str, Any]) -> entries.Snapshot:
+    def load(cls, attributes: dict[str, Any]) -> entries.Contents:
         sent = {name: attributes.pop(name) for name in vars(outbox.Outbox()) if name in attributes}
         pages = attributes.pop("pages")
-        return entries.Snapshot(state.State(**attributes), outbox.Outbox(**sent), pages)
+        return entries.Contents(state.State(**attributes), outbox.Outbox(**sent), pages)
 
     @classmethod
-    def dump(cls, value: entries.Snapshot) -> Mapping[str, Any]:
+    def dump(cls, value: entries.Contents) -> Mapping[str, Any]:
         return {**vars(value.state), **vars(value.outbox), "pages": value.pages}
 
 
 class Commit(Stored, of=entries.Commit):
-    state = field("snapshot")
+    state = field("contents")
     news = field("metrics")
     documents = field(version=2, absent={})
 

@@ -1,11 +1,10 @@
 """The runs of one model version's stream: electing them once, and finding them again."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from mlflow.entities import Metric, RunTag, ViewType
+from mlflow.entities import Metric, RunTag
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
@@ -22,17 +21,13 @@ from mlflow_conformal.store.catalog import (
     records_experiment,
 )
 from mlflow_conformal.store.connection import (
+    ReadOnce,
     add_note,
-    any_run,
     client,
-    despite_races,
     discard_run,
-    every_page,
-    forget,
     is_active,
     known_run,
-    remember,
-    remembered,
+    search_runs,
 )
 from mlflow_conformal.store.documents import RESTATE
 from mlflow_conformal.store.entries import Heartbeat, Series, digest
@@ -47,10 +42,6 @@ _OVER_QUOTA = ("QUOTA_EXCEEDED", "RESOURCE_LIMIT_EXCEEDED")
 
 def series_key(ref: ModelRef, stream: str) -> str:
     return f"{digest(ref.identity)}-{digest(stream)}"
-
-
-def is_of(series: Series, ref: ModelRef) -> bool:
-    return series.key.startswith(digest(ref.identity))
 
 
 def all_series(catalog: Catalog) -> dict[str, list[Series]]:
@@ -77,28 +68,20 @@ def version_series(ref: ModelRef, *, superseded: bool = False) -> list[Series]:
     """Return the current series of each of a version's streams, and if asked the ``superseded`` ones."""
     catalog = find_catalog(ref.name)
     everything = all_series(catalog) if catalog else {}
-    own = (each for each in everything.values() if is_of(each[-1], ref))
+    own = (each for each in everything.values() if each[-1].key.startswith(digest(ref.identity)))
     return [series for each in own for series in (each if superseded else each[-1:])]
 
 
-def series_run_index(catalog: Catalog) -> dict[str, Any]:
-    """Return a model's series runs by their ids, with the deleted ones, as this job last read them."""
-    return _index(catalog.experiment_id)
-
-
-def _index(experiment_id: str) -> dict[str, Any]:
-    def read() -> dict[str, Any]:
-        condition = f"tags.`{names.TAG_SERIES}` != ''"
-        found = every_page(client().search_runs, [experiment_id], condition, run_view_type=ViewType.ALL)
-        return {run.info.run_id: remember(("run", run.info.run_id), run) for run in found}
-
-    return remembered(("series runs", experiment_id), read)
+@ReadOnce
+def series_runs_in(experiment_id: str) -> dict[str, Any]:
+    """Return a model's series runs by their ids, with the deleted ones."""
+    return {run.info.run_id: run for run in search_runs([experiment_id], f"tags.`{names.TAG_SERIES}` != ''")}
 
 
 def series_run(series: Series) -> Any:
     """Return a series' run, deleted or not, as this job last read or wrote it. None if it was purged."""
     # A search may lag behind a run that was made just now.
-    return _index(series.experiment_id).get(series.run_id) or known_run(series.run_id)
+    return series_runs_in(series.experiment_id).get(series.run_id) or known_run(series.run_id)
 
 
 def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") -> Series:
@@ -130,7 +113,7 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
     winner = _parsed(
         add_once(catalog.run_id, f"series.{key}.{generation:04d}", schema.SERIES.write(mine)), catalog
     )
-    forget(("series runs", catalog.experiment_id))
+    series_runs_in.drop(catalog.experiment_id)
     if winner.run_id != run_id:
         for loser in (history_id, run_id):
             discard_run(loser)
@@ -142,7 +125,7 @@ def sweep(series: Series) -> None:
     election = f"{series.key}.{series.generation}"
     rivals = [
         run_id
-        for run_id, run in _index(series.experiment_id).items()
+        for run_id, run in series_runs_in(series.experiment_id).items()
         if is_active(run) and run.data.tags[names.TAG_SERIES] == election and run_id != series.run_id
     ]
     if rivals:
@@ -156,7 +139,7 @@ def sweep(series: Series) -> None:
 
 def run_tags(series: Series) -> dict[str, str] | None:
     """Return the tags that a series run has now, or None if someone has deleted it."""
-    return dict(run.data.tags) if is_active(run := any_run(series.run_id)) else None
+    return dict(run.data.tags) if is_active(run := known_run.afresh(series.run_id)) else None
 
 
 def require_run_tags(series: Series) -> dict[str, str]:
@@ -172,7 +155,8 @@ def missing_run(series: Series, run: Any) -> MissingHistoryError:
 
 def current_run_tags(series: Series) -> dict[str, str]:
     """Read a model's series runs again, and return the tags of one."""
-    forget(("series runs", series.experiment_id), ("run", series.run_id))
+    known_run.drop(series.run_id)
+    series_runs_in.afresh(series.experiment_id)
     return require_run_tags(series)
 
 
@@ -180,7 +164,7 @@ def set_run_tags(series: Series, tags: Mapping[str, str]) -> None:
     if not tags:
         return
     batch = [RunTag(key, value) for key, value in tags.items()]
-    despite_races(lambda: client().log_batch(series.run_id, tags=batch, synchronous=True))
+    client().log_batch(series.run_id, tags=batch, synchronous=True)
     series_run(series).data.tags.update(tags)
 
 
@@ -200,24 +184,23 @@ def heartbeat_tag(heartbeat: Heartbeat) -> dict[str, str]:
 
 def log_points(series: Series, points: Iterable[Point]) -> None:
     """Log metrics. MLflow drops a point that it already holds, so this is safe to repeat."""
-    metrics = list(_metrics(points))
-    for start in range(0, len(metrics), _METRICS_PER_CALL):
-        batch = metrics[start : start + _METRICS_PER_CALL]
-        try:
-            despite_races(partial(client().log_batch, series.run_id, metrics=batch, synchronous=True))
-        except MlflowException as error:
-            if error.error_code not in _OVER_QUOTA:
-                raise
-            # A full run stays full, and must not hold up the alerts for good.
-            add_note(
-                f"The series run {series.run_id} holds as many metric points as the store allows, so its "
-                "charts end here. The alerts, the status and the report go on. --restate starts a new run."
+    # MLflow refuses times before 1970.
+    metrics = [
+        Metric(name, value, max(round(point.at.timestamp() * 1000), 0), point.step)
+        for point in points
+        for name, value in point.metrics.items()
+    ]
+    try:
+        # Each call is progress, and a race repeats only one.
+        for start in range(0, len(metrics), _METRICS_PER_CALL):
+            client().log_batch(
+                series.run_id, metrics=metrics[start : start + _METRICS_PER_CALL], synchronous=True
             )
-            return
-
-
-def _metrics(points: Iterable[Point]) -> Iterator[Any]:
-    for point in points:
-        # MLflow refuses times before 1970.
-        stamp = max(round(point.at.timestamp() * 1000), 0)
-        yield from (Metric(name, value, stamp, point.step) for name, value in point.metrics.items())
+    except MlflowException as error:
+        if error.error_code not in _OVER_QUOTA:
+            raise
+        # A full run stays full, and must not hold up the alerts for good.
+        add_note(
+            f"The series run {series.run_id} holds as many metric points as the store allows, so its "
+            "charts end here. The alerts, the status and the report go on. --restate starts a new run."
+        )

@@ -12,7 +12,11 @@ from mlflow_conformal.series.controls import Controls
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_timeline import AliasTimeline
 from mlflow_conformal.store.catalog import Catalog, MissingHistoryError, all_catalogs, known_params
-from mlflow_conformal.store.connection import client, every_page, forget, known_run, remember
+from mlflow_conformal.store.connection import (
+    client,
+    known_run,
+    search_runs,
+)
 from mlflow_conformal.store.control_log import controls_in
 from mlflow_conformal.store.databricks import in_unity_catalog
 from mlflow_conformal.store.entries import Series, digest, version_identity
@@ -66,10 +70,10 @@ def take_snapshot(catalog: Catalog, versions: Sequence[Any] | None = None) -> Sn
 
 def snapshot_afresh(catalog: Catalog) -> Snapshot:
     """Read again what other jobs and people may have changed."""
-    name = catalog.name
-    forget(
-        ("model", name), ("versions", name), ("run", catalog.run_id), ("series runs", catalog.experiment_id)
-    )
+    registered_model.drop(catalog.name)
+    versions_of.drop(catalog.name)
+    known_run.drop(catalog.run_id)
+    runs.series_runs_in.drop(catalog.experiment_id)
     return take_snapshot(catalog)
 
 
@@ -79,7 +83,7 @@ def read_latest_decisions(catalog: Catalog) -> None:
     for run in client().search_runs(
         [catalog.experiment_id], condition, ViewType.ALL, _LATEST_DECISIONS, ["start_time DESC"]
     ):
-        remember(("run", run.info.run_id), run)
+        known_run.note(run, run.info.run_id)
 
 
 def read_fleet(name: str | None) -> list[tuple[Catalog, Sequence[Any]]]:
@@ -108,10 +112,6 @@ def read_fleet(name: str | None) -> list[tuple[Catalog, Sequence[Any]]]:
     if name is None and not in_unity_catalog():
         versions = all_versions()
         return [(each, versions.get(each.name, [])) for each in catalogs]
-    if name is None:
-        # Unity Catalog lists its models without their aliases.
-        for each in catalogs:
-            forget(("model", each.name))
     return [(each, versions_of(each.name) if each.created else []) for each in catalogs]
 
 
@@ -121,5 +121,4 @@ def _read_runs(wanted: Collection[tuple[str, str]]) -> None:
     for start in range(0, len(listed), _PER_SEARCH):
         experiments, ids = zip(*listed[start : start + _PER_SEARCH], strict=True)
         condition = f"attributes.run_id IN ({', '.join(map(repr, ids))})"
-        for run in every_page(client().search_runs, sorted(set(experiments)), condition, ViewType.ALL):
-            remember(("run", run.info.run_id), run)
+        search_runs(sorted(set(experiments)), condition)

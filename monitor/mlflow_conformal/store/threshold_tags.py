@@ -1,13 +1,12 @@
 """Publishing corrected thresholds beside a version, where a served model finds them."""
 
 from datetime import UTC, datetime
-from functools import partial
 
 from mlflow_conformal import limits, names
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.flavor.following import TAG_LENGTH, Published, newest, read_copies, schedule_of
 from mlflow_conformal.model.adaptation import Schedule, in_force
-from mlflow_conformal.store.connection import client, despite_races
+from mlflow_conformal.store.connection import client
 from mlflow_conformal.store.databricks import (
     UNITY_ADAPTED_GROUPS,
     UNITY_TAG_LENGTH,
@@ -50,9 +49,7 @@ def publish_thresholds(ref: ModelRef, schedule: Schedule, sequence: int) -> None
         key = min(stale, key=lambda key: each.sequence if (each := copies.get(key)) else -1)
         for name, text in wanted.as_tags(key, UNITY_TAG_LENGTH if in_unity_catalog() else TAG_LENGTH).items():
             if tag_of(version, name) != text:
-                despite_races(
-                    partial(registry.set_model_version_tag, ref.name, ref.version, tag_key(name), text)
-                )
+                registry.set_model_version_tag(ref.name, ref.version, tag_key(name), text)
         version = registry.get_model_version(ref.name, ref.version)
     raise JobError(f"The threshold of {ref.title} kept changing while this job published it. Run it again.")
 

@@ -12,7 +12,7 @@ import mlflow
 from mlflow_conformal import names
 from mlflow_conformal.flavor.saving import Staged
 from mlflow_conformal.flavor.sets_flavor import StagedSets
-from mlflow_conformal.store.catalog import model_experiment
+from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.connection import client, store_errors, waiting_for_store
 from mlflow_conformal.store.databricks import tag_key
 from mlflow_conformal.store.documents import upload
@@ -69,7 +69,7 @@ def _run(name: str, job: str, params: Mapping[str, str]) -> Any:
         return contextlib.nullcontext(active)
     if any(os.environ.get(variable) for variable in _CHOSEN_BY):
         return mlflow.start_run(**options)
-    return mlflow.start_run(experiment_id=model_experiment(name), **options)
+    return mlflow.start_run(experiment_id=open_catalog(name).experiment_id, **options)
 
 
 def _version(found: Any, run_id: str) -> Version:

@@ -1,10 +1,11 @@
 """What the first release left in the registry and among the experiments, outside any stored document."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mlflow_conformal import names
+from mlflow_conformal.store.entries import digest, version_identity
 
 _UNMARKED_NOTE = re.compile(
     r"^\*\*[^*\n]+\*\* · \[Open the report\]\(\S+\)(?: · \[Model version: .*?\]\(\S+\))?(?:\n\n.*)?"
@@ -32,3 +33,13 @@ def have_a_past(versions: Iterable[Any]) -> bool:
     """Whether a model was monitored or gated, and so may have been renamed away from an unmarked catalog."""
     marks = (names.TAG_SERIES_RUN, names.TAG_GATE_RUN)
     return any(key.startswith(marks) for version in versions for key in version.tags)
+
+
+def has_records_of(
+    params: Iterable[str], key: str, model: Any, versions: Callable[[], Iterable[Any]]
+) -> bool:
+    """Whether an unmarked catalog has a move of a model's aliases, or a series of one of its versions."""
+    starts = {".".join(param.partition("-")[0].split(".")[:2]) for param in params}
+    return f"move.{model.creation_timestamp}" in starts or any(
+        f"series.{digest(version_identity(key, each))}" in starts for each in versions()
+    )

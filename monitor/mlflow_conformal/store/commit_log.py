@@ -23,6 +23,7 @@ from mlflow_conformal.store.documents import (
     DamagedHistoryError,
     Documents,
     enclosing_commit,
+    known_copies,
     located,
 )
 from mlflow_conformal.store.entries import Commit, Contents, MetricsToLog, Page, PageEntry, Series
@@ -134,6 +135,7 @@ class CommitLog:
     def check(self) -> None:
         """Read all that a job could need, and so raise ``DamagedHistoryError`` if any of it is damaged."""
         # Copies would hide the damage only for as long as they last.
+        known_copies.drop(self._home)
         self._documents = Documents(self._home)
         if self._head_name:
             self._commit(self._head_name)

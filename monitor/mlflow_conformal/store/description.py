@@ -117,7 +117,7 @@ def describe_version(
         return
     ref, text = version_ref(version, catalog.key), version.description or ""
     _rewrite(ref, text, {**blocks, GATE: parted(text)[1].get(GATE, "")})
-    set_version_tags(ref, tags, version)
+    set_version_tags(ref, tags, known_version.note(version, ref))
 
 
 def set_gate_block(ref: ModelRef, markdown: str) -> None:

@@ -8,7 +8,6 @@ import hashlib
 import secrets
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.store import schema
-from mlflow_conformal.store.connection import client
+from mlflow_conformal.store.connection import ReadOnce, client
 from mlflow_conformal.store.entries import Commit
 from mlflow_conformal.store.faults import explain, without_secrets
 from mlflow_conformal.store.remedies import MissingHistoryError
@@ -68,6 +67,16 @@ def enclosing_commit(name: str) -> str:
     return name.partition("@")[2]
 
 
+@ReadOnce
+def known_copies(run_id: str) -> dict[str, bytes]:
+    """Return a history's copies by their hashes, so that old ones can only be too few."""
+    try:
+        return {_digest(line): line for line in download(run_id, _COPIES).split(b"\n")}
+    # Any job may be rewriting the file, and the documents themselves are still there.
+    except (MlflowException, OSError):
+        return {}
+
+
 class Documents:
     """The documents of one run. ``stage`` names a document, and ``flush`` uploads those staged."""
 
@@ -106,9 +115,7 @@ class Documents:
         self._staged[_COPIES] = b"\n".join(lines)
 
     def read_copies(self) -> None:
-        # Any job may be rewriting the file, and the documents themselves are still there.
-        with suppress(MlflowException, OSError):
-            self._bytes |= {_digest(line): line for line in download(self.run_id, _COPIES).split(b"\n")}
+        self._bytes |= known_copies(self.run_id)
 
     def flush(self) -> None:
         upload(self.run_id, self._staged)

@@ -14,7 +14,7 @@ from tests.support.monitored import command, day, register, rows, swinging
 
 pytestmark = pytest.mark.slow
 
-SCREENS = {"desktop": (1280, 720), "phone": (390, 740)}
+SCREENS = {"desktop": (1280, 720), "phone": (390, 740), "narrow": (320, 900)}
 # The smallest text of any chart as drawn, and the figures that a line's end has cut in two.
 FLAWS = """() => {
     const texts = [...document.querySelectorAll("svg text")].filter(each => each.checkVisibility());
@@ -108,7 +108,9 @@ def test_the_first_screen_gives_one_verdict_with_the_figures_of_the_json(page, s
         period = page.locator("#period")
         assert verdict["period"] in period.inner_text() and period.bounding_box()["y"] < height - 40
         flaws = page.evaluate(FLAWS)
-        assert (flaws["broken"], flaws["width"]) == ([], width) and flaws["smallest"] >= 9.5
+        assert (flaws["broken"], flaws["width"]) == ([], width) and flaws["smallest"] >= 9.5 * min(
+            width / 390, 1
+        )
     if case == "segment":
         assert "--method mondrian --by" in page.locator("#advice").inner_text()
     if case == "broken":

@@ -12,7 +12,7 @@ from mlflow_conformal.report.png import coverage_png, reliability_png
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series.period import Period
 from mlflow_conformal.series.stores import latest_records
-from mlflow_conformal.stats.alarms.alarm_state import healthy_band
+from mlflow_conformal.stats.alarms.alarm_state import firing_alarms, healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.alias_timeline import AliasTimeline
@@ -85,6 +85,7 @@ def _view(health: Health, timeline: AliasTimeline, commits: CommitLog, facts: Re
         drift_page=last.drift_page,
         sensitivity=facts.sensitivity,
         notes=facts.notes,
+        alarms=firing_alarms(state.alarm_state, facts.reference, state.alarm_settings),
         controls=control_lines(health),
         # A replay of an earlier time knows nothing of that move.
         served_from=served_from if served_from and served_from <= as_of else None,

@@ -8,6 +8,7 @@ from functools import cached_property
 from mlflow_conformal.alerts import UNDER, Alert, AlertKind, gravity
 from mlflow_conformal.series.state import Findings, Window
 from mlflow_conformal.series.verdict import Verdict
+from mlflow_conformal.stats.alarms.firing import FiringAlarm
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.swings import rate_effect, swinging_interval
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
@@ -34,7 +35,7 @@ class SeriesView:
     ``windows`` are the latest of ``total_windows``, in time order. ``alerts`` are both firing and past.
     ``recent`` is the sum of the verdict's windows, and ``days`` holds its rows by day if they have times.
     Times are shown in ``timezone``. ``drift_page`` is the path of the newest of Evidently's pages.
-    ``served_from`` is when the gate first gave the version an alias.
+    ``served_from`` is when the gate first gave the version an alias. ``alarms`` have the alerts' figures.
     """
 
     title: str
@@ -57,6 +58,7 @@ class SeriesView:
     notes: Sequence[str] = ()
     controls: Sequence[str] = ()
     served_from: datetime | None = None
+    alarms: Sequence[FiringAlarm] = ()
 
     @property
     def firing(self) -> list[Alert]:
@@ -84,6 +86,12 @@ class SeriesView:
         return (
             "mean set size" if self.reference.task == "multiclass" and not promise.decides else promise.cost
         )
+
+    @property
+    def other_alarm(self) -> FiringAlarm | None:
+        """The alarm of the gravest alert, if that is about width or the probabilities."""
+        kinds = {"width_drift", "calibration_drift"} & {each.kind for each in self.firing[:1]}
+        return next((each for each in self.alarms if each.kind in kinds), None)
 
     @property
     def alerted_group(self) -> tuple[str, str] | None:

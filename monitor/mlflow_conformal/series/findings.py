@@ -11,7 +11,7 @@ from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.series.advising import Diagnoser, Trouble, advice_on
 from mlflow_conformal.series.measurements import Measurements
-from mlflow_conformal.series.period import alarming, dates, recent_steps
+from mlflow_conformal.series.period import Period, alarming, recent_steps
 from mlflow_conformal.series.placement import Placement
 from mlflow_conformal.series.state import Findings, Point, Update
 from mlflow_conformal.series.stores import SeriesStore
@@ -107,10 +107,13 @@ def _investigate(
         broken = next((records[step].broken for step in reversed(judged) if records[step].broken), ())
     sampled = _enough_for_drift(latest, samples)
     drift = diagnoser.drift(sample_of(sampled)) if diagnoser.measure_drift else None
-    drift_period = dates([records[step].window for step in sampled], policy) if drift else None
+    drift_period = Period.of(sampled, records, summary_of).dates(policy) if drift else None
+    # A job can search only the windows whose rows it was given.
+    searched, worst = [step for step in judged if step in samples], diagnoser.worst_slice(sample)
+    slice_period = Period.of(searched, records, summary_of).dates(policy) if worst else None
     trouble = Trouble(firing, judged, records, summary_of, samples)
     advice = advice_on(trouble, broken, drift, policy, diagnoser) if firing else None
-    return Findings(tuple(judged), advice, diagnoser.worst_slice(sample), broken, drift, drift_period)
+    return Findings(tuple(judged), advice, worst, broken, drift, drift_period, slice_period)
 
 
 def _enough_for_drift(steps: list[int], samples: Mapping[int, Sample]) -> list[int]:

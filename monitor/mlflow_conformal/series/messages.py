@@ -8,6 +8,7 @@ from mlflow_conformal.alerts import UNDER, Alert
 from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
+from mlflow_conformal.series.period import dates
 from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
@@ -65,8 +66,12 @@ def alarm_message(
     figure: Figure | None = None,
     *,
     from_the_start: bool = True,
+    corrected: bool = False,
 ) -> str:
-    """A ``figure`` replaces the alarm's own, and need not be of all the rows ``from_the_start``."""
+    """A ``figure`` replaces the alarm's own, and need not be of all the rows ``from_the_start``.
+
+    Under correction, the rate is judged as served, and width at calibration's threshold.
+    """
     since, promise = when(alert.since, policy.timezone), policy.reference.promise
     found = with_interval(figure.coverage, (figure.low, figure.high)) if figure else percent(alarm.value)
     if alarm.budget and alarm.only_budget:
@@ -78,12 +83,12 @@ def alarm_message(
             f"{promise.rate} would be {found} against a target of {exact_percent(alarm.expected)}."
         )
     if alarm.measure == "coverage":
-        effect = (
-            f"{promise.rate}{_where(alert.segment)} is {found} against {_held_to(alarm.expected, policy)}"
-        )
+        rate = f"corrected {promise.rate}" if corrected else promise.rate
+        effect = f"{rate}{_where(alert.segment)} is {found} against {_held_to(alarm.expected, policy)}"
     else:
         change = f", {alarm.value / alarm.expected - 1:+.0%}" if alarm.expected > 0 else ""
         cost = promise.cost if promise == COVERAGE else _cost(policy)
+        cost += " without correction" if corrected else ""
         spell = percent if alarm.measure == "width" and promise.decides else "{:.4g}".format
         now, before = spell(alarm.value), spell(alarm.expected)
         effect = f"{_MEASURES.get(alarm.measure, cost)} is {now} against {before} at calibration"
@@ -158,8 +163,9 @@ def correction_sentence(uncorrected: float | None, width_ratio: float | None, po
     return f"{sentence} The corrected {served} are {width_ratio:.2f} times as wide."
 
 
-def short_despite_correction(figure: Figure) -> str:
-    return f"Even corrected, it is only {with_interval(figure.coverage, (figure.low, figure.high))}."
+def corrected_sentence(figure: Figure, *, is_low: bool) -> str:
+    found = with_interval(figure.coverage, (figure.low, figure.high))
+    return f"Even corrected, it is only {found}." if is_low else f"As served, with correction, it is {found}."
 
 
 def resolved_message(alert: Alert, until: str, policy: WindowPolicy, why: str | None = None) -> str:
@@ -195,8 +201,8 @@ def stale_message(since: str, limit: timedelta, policy: WindowPolicy) -> str:
 def overdue_message(record: WindowRecord, policy: WindowPolicy) -> str:
     waited = describe_duration(policy.longest_pause if policy.label_delay is None else policy.label_delay)
     return (
-        f"{policy.title}: {label_share(record):.0%} of {counted(record.rows, 'row')} up to "
-        f"{end_of(record.window.at, policy.timezone)} have a label, {waited} later. Check the source of "
+        f"{policy.title}: {label_share(record):.0%} of the {counted(record.rows, 'row')} from "
+        f"{dates([record.window], policy)} have a label, {waited} later. Check the source of "
         "labels, and that the input still holds those rows."
         + " If labels take this long, set --label-delay."
         * (policy.label_delay is None)

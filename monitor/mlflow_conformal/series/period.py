@@ -7,6 +7,7 @@ from functools import cached_property
 from math import ceil
 
 from mlflow_conformal.alerts import gravity
+from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.state import AlertRecord, Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
@@ -49,6 +50,14 @@ class Period:
         summary_of: Callable[[int], WindowSummary],
     ) -> "Period":
         return cls(tuple(records[step].window for step in steps), tuple(map(summary_of, steps)))
+
+    def dates(self, policy: WindowPolicy) -> str:
+        """Spell the period. Its first week or month may start before its rows, and its last be open."""
+        first, last, zone = self.parts[0].first, self.parts[-1].last, policy.timezone
+        if not (first and last and policy.calendar and policy.calendar.length > timedelta(days=1)):
+            return dates(self.windows, policy)
+        start, end = (in_zone(each, zone).replace(hour=0, minute=0) for each in (first, last))
+        return time_span(start, end, zone, inclusive=True)
 
     @cached_property
     def served(self) -> Summary:

@@ -183,6 +183,7 @@ class Findings:
     broken: tuple[BrokenInput, ...] = ()
     drift: Drift | None = None
     drift_period: str | None = None
+    slice_period: str | None = None
 
 
 @dataclass(frozen=True)

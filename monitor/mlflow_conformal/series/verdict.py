@@ -14,7 +14,7 @@ from mlflow_conformal.series.figures import (
     figure_of,
     worst_group,
 )
-from mlflow_conformal.series.period import Period, alarming, dates
+from mlflow_conformal.series.period import Period, alarming
 from mlflow_conformal.series.state import AlertRecord, State, Status, WindowRecord
 from mlflow_conformal.series.status import is_low, judged_period
 from mlflow_conformal.series.stores import SeriesStore
@@ -100,8 +100,10 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
     # An alert about something else must not hide low coverage.
     also = ""
-    if is_short and figures.coverage and alert.kind == "model_drift":
-        also = messages.short_despite_correction(figures.coverage)
+    if figures.coverage and alert.kind == "model_drift":
+        also = messages.corrected_sentence(
+            figures.coverage, is_low=is_low(period, state, policy, surely=True)
+        )
     elif is_short and alert.kind not in (*UNDER, "coverage_over"):
         also = _measured(figures, period, policy)
     return replace(
@@ -138,14 +140,18 @@ def explained(
 def _told(
     record: AlertRecord, alarm: FiringAlarm | None, period: Period, state: State, policy: WindowPolicy
 ) -> str:
-    alert = record.alert
+    alert, corrected = record.alert, period.uncorrected is not None
     if alarm is None:
         return alert.message
     days = {"coverage": period.days, "frozen_coverage": period.uncorrected_days}.get(alarm.measure, [])
     if not (figure := figure_of(days, alarm.expected, alert.segment, policy)):
-        return messages.alarm_message(alarm, alert, policy)
-    spelled, from_the_start = dates(period.windows, policy), period.windows[0].step == record.onset_step
-    sentences = [messages.alarm_message(alarm, alert, policy, figure, from_the_start=from_the_start)]
+        return messages.alarm_message(alarm, alert, policy, corrected=corrected)
+    spelled, from_the_start = period.dates(policy), period.windows[0].step == record.onset_step
+    sentences = [
+        messages.alarm_message(
+            alarm, alert, policy, figure, from_the_start=from_the_start, corrected=corrected
+        )
+    ]
     if alarm.only_budget:
         sentences.append(messages.coverage_sentence(figure, spelled, policy, provisional=False))
     else:
@@ -178,7 +184,7 @@ def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
         "",
         "waiting",
         "",
-        period=dates(period.windows, policy),
+        period=period.dates(policy),
         start=first.start.isoformat() if first.start else None,
         end=last.end.isoformat() if last.end else None,
         steps=tuple(each.step for each in period.windows),

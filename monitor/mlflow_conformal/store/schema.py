@@ -81,6 +81,7 @@ class Advice(Stored, of=advice.Advice, dropped=("command", "gate_command", "note
 
 class Findings(Stored, of=state.Findings):
     drift_period = field(version=2)
+    slice_period = field(version=3)
 
 
 class Pool(Stored, of=adaptive.Pool):

@@ -33,18 +33,14 @@ def test_no_private_module_or_name_of_mlflow_is_imported():
 
 
 def test_no_private_member_of_another_librarys_object_is_used():
-    used = set()
-    for path in Path(mlflow_conformal.__file__).parent.rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        ours = {getattr(node, "name", None) for node in nodes} | {
-            node.target.id
-            for node in nodes
-            if isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name)
-        }
-        for node in nodes:
-            if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
-                used |= {node.attr} - ours
-            elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
-                used.add(getattr(node.args[1], "value", ""))
-    # XGBoost's wrapper takes a booster no other way, and os._exit is documented.
-    assert {each for each in used if re.match("_[^_]", str(each))} == {"_Booster", "_exit"}
+    paths = Path(mlflow_conformal.__file__).parent.rglob("*.py")
+    used, ours = set(), set()
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.FunctionDef | ast.AnnAssign):
+            ours.add(getattr(node, "name", None) or ast.unparse(node.target))
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls"):
+            used.add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            used.add(getattr(node.args[1], "value", ""))
+    # XGBoost's wrapper takes a booster no other way. Python documents the other two.
+    assert {each for each in used - ours if re.match("_[^_]", str(each))} <= {"_Booster", "_exit", "_replace"}

@@ -1,5 +1,6 @@
 """The pictures that ``train`` logs. Each returns a matplotlib Figure that pyplot does not know of."""
 
+import base64
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -337,3 +338,8 @@ def pictures(conformal: ConformalModel, report: Report, said: Predictions, y: An
             given = {key: settings[key] for key in ("limit", "min_probability") if settings[key] is not None}
             figures["width_histogram"] = width_histogram(predictions, **given)
     return {name: style.png(figure) for name, figure in figures.items()}
+
+
+def scores_html(conformal: ConformalModel) -> str:
+    picture = base64.b64encode(style.png(scores(conformal))).decode()
+    return f'<img alt="The calibration scores and their threshold" src="data:image/png;base64,{picture}">'

@@ -64,6 +64,7 @@ def test_only_these_functions_need_code_that_is_left_behind():
     assert late == {
         "calibration.adapter",
         "calibration.rare_rows",
+        "conformal._picture",
         "outputs.unpack",
         "recalibration_report.table",
         # The copy has what this one imports.

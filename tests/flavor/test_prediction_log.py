@@ -201,6 +201,8 @@ def test_rows_wait_out_a_fault_and_the_monitor_counts_those_dropped(store, tmp_p
         ("minutes", {"score": "normalized", "floor": -20}),
         ("minutes", {"method": "kernel"}),
         ("late", {"method": "localized", "rule": "absolute_width", "limit": 0.6}),
+        ("minutes", {"promise": "upper"}),
+        ("late", {"promise": "precision", "alpha": 0.4}),
         ("grade", {"method": "mondrian", "by": "colour", "score": "aps"}),
     ],
 )

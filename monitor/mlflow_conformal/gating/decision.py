@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.gating.check import IMPROVEMENT, Check, blocks, figure, is_difference
 from mlflow_conformal.report.markdown import escape
 from mlflow_conformal.stats.metrics.evaluation import Report
@@ -28,8 +29,8 @@ class Examination:
     notes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Decision:
+@dataclass(frozen=True, repr=False)
+class Decision(Displayed):
     """The gate's answer. ``promoted`` says whether this decision moved the alias.
 
     ``override`` is the reason given, when it overruled the checks; ``decision`` stays what they found.
@@ -73,6 +74,15 @@ class Decision:
     def why(self) -> str:
         """The gravest check that did not pass, with its reason and what would pass."""
         return reasons(self)[0]
+
+    def _headline(self) -> str:
+        return headline(self)
+
+    def _remarks(self) -> list[str]:
+        return [*reasons(self), *self.notes]
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [HEADERS, *table(self)]
 
     def to_dict(self) -> dict[str, Any]:
         document: dict[str, Any] = to_jsonable_python(self)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.report.markdown import escape
@@ -30,8 +31,8 @@ from mlflow_conformal.store.entries import Move
 from mlflow_conformal.store.registry import ModelRef
 
 
-@dataclass(frozen=True)
-class Rollback:
+@dataclass(frozen=True, repr=False)
+class Rollback(Displayed):
     """``model`` now holds the alias, in place of ``replaced``. ``repeated`` marks a retry of that move."""
 
     model: str
@@ -44,6 +45,9 @@ class Rollback:
     run_id: str | None = None
     url: str | None = None
     notes: tuple[str, ...] = ()
+
+    def _headline(self) -> str:
+        return f"{self.model} holds the alias {self.alias}, in place of {self.replaced or 'no version'}."
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "notes": list(self.notes)}

@@ -11,6 +11,7 @@ import pandas as pd
 
 from mlflow_conformal.columns.categories import Label, Vocabulary
 from mlflow_conformal.columns.set_cells import set_cells
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.adaptation import CALIBRATED, Threshold
 from mlflow_conformal.model.calibration import Calibration
@@ -36,7 +37,7 @@ class AnswerLog(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ConformalModel:
+class ConformalModel(Displayed):
     """Gives sets or intervals that hold the label with probability ``1 - alpha`` or more.
 
     That holds on average over rows, while they are exchangeable with the calibration rows, for every
@@ -51,9 +52,20 @@ class ConformalModel:
     id: tuple[str, ...] = ()
     log: AnswerLog | None = None
 
-    def __repr__(self) -> str:
-        positive = f"positive={self.classes[1]!r}, " if self.task == "binary" else ""
-        return f"ConformalModel({type(self.base).__name__}, {positive}{repr(self.spec).removeprefix('Spec(')}"
+    def _headline(self) -> str:
+        positive = f", of {self.classes[1]!r}" if self.task == "binary" else ""
+        return (
+            f"{type(self.base).__name__} ({self.task}{positive}) for {self.spec.promise.name} at alpha "
+            f"{self.alpha}, by {self.method} and {self.score}, on {self.spec.reference.n_calibration:,} rows."
+        )
+
+    def _remarks(self) -> tuple[str, ...]:
+        return self.spec.notes
+
+    def _picture(self) -> str:
+        from mlflow_conformal.plots import scores_html
+
+        return scores_html(self)
 
     @property
     def task(self) -> Task:

@@ -1,6 +1,7 @@
 """The state of every monitored model, without running anything."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from typing import Any
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.pages.health import Health, ModelHealth, model_health
 from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.series.controls import Control
@@ -75,8 +77,8 @@ class MonitorStatus:
         }
 
 
-@dataclass(frozen=True)
-class Overview:
+@dataclass(frozen=True, repr=False)
+class Overview(Displayed):
     """``unmonitored`` are the streams of served versions that no job has watched yet."""
 
     monitors: tuple[MonitorStatus, ...]
@@ -93,6 +95,17 @@ class Overview:
         return (
             4 if any(each.status in ("stopped", "missing") for each in (*current, *self.unmonitored)) else 0
         )
+
+    def _headline(self) -> str:
+        statuses = Counter(each.status for each in (*self.monitors, *self.unmonitored))
+        return (
+            ", ".join(f"{count:,} {status}" for status, count in statuses.items()) or "Nothing is monitored."
+        )
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        every = (*self.monitors, *self.unmonitored)
+        rows = [(x.model, x.stream, x.status, x.verdict.sentence if x.verdict else "") for x in every]
+        return [("Model", "Stream", "Status", "Verdict"), *rows]
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -7,8 +7,13 @@ from typing import Any, Literal
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.monitoring.observing import Observed
 from mlflow_conformal.monitoring.preparing import Job
+from mlflow_conformal.report.coverage_chart import coverage_chart
+from mlflow_conformal.report.svg import chart_svg
+from mlflow_conformal.report.trends import Timeline
+from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.state import AlertChange, Status, Window
 from mlflow_conformal.series.stores import SeriesStore
@@ -18,8 +23,8 @@ from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
 
 
-@dataclass(frozen=True, kw_only=True)
-class MonitorResult:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MonitorResult(Displayed):
     """The state of a series after a job.
 
     ``windows`` are all that the input touches, new or already recorded, in time order. ``alerts`` are
@@ -43,13 +48,13 @@ class MonitorResult:
     verdict: Verdict
     message: str
     exit_code: int
-    windows: tuple[Window, ...] = field(repr=False)
+    windows: tuple[Window, ...]
     new_windows: int
     alerts: tuple[Alert, ...]
     shortfall: Shortfall | None = None
     advice: Advice | None
     sensitivity: Sensitivity | None
-    coverage_by: Mapping[str, Any] = field(repr=False)
+    coverage_by: Mapping[str, Any]
     rows: Mapping[str, int]
     notes: tuple[str, ...]
     sent: tuple[str, ...] = ()
@@ -57,11 +62,19 @@ class MonitorResult:
     band: tuple[float, float] | None = None
     silences: tuple[Control, ...] = ()
     dry_run: bool = False
-    timeline: tuple[AlertChange, ...] = field(default=(), repr=False)
+    timeline: tuple[AlertChange, ...] = ()
+    _view: SeriesView | None = field(default=None, compare=False)
+
+    def _headline(self) -> str:
+        return self.message
+
+    def _picture(self) -> str:
+        view = self._view
+        return chart_svg(coverage_chart(Timeline.of(view)), 680, 200) if view and view.windows else ""
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **vars(self),
+            **{name: each for name, each in vars(self).items() if name != "_view"},
             "verdict": self.verdict.to_dict(),
             "windows": [window.to_dict() for window in self.windows],
             "alerts": [alert.to_dict() for alert in self.alerts],
@@ -92,7 +105,22 @@ def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResul
         if alert.state == "resolved" and (alert not in known or _touches(alert, windows))
     ]
     verdict = series_verdict(state, store, policy)
+    band = healthy_band(policy.reference, state.alarm_settings)
+    view = SeriesView(
+        policy.title,
+        job.ref.uri,
+        policy.stream,
+        verdict,
+        policy.as_of,
+        policy.timezone,
+        policy.target,
+        policy.reference,
+        band,
+        latest,
+        alerts=state.alerts,
+    )
     return MonitorResult(
+        _view=view,
         model=job.ref.uri,
         stream=policy.stream,
         status=state.status,
@@ -117,7 +145,7 @@ def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResul
             "held_back": measured.held_back,
         },
         notes=observed.notes,
-        band=healthy_band(policy.reference, state.alarm_settings),
+        band=band,
     )
 
 

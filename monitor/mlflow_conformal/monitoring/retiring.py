@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from mlflow_conformal.alerts import Notice
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.monitoring.delivery import Delivery, resolve_all, resolve_orphans
 from mlflow_conformal.monitoring.result import MonitorResult
@@ -32,8 +33,8 @@ from mlflow_conformal.text import counted
 from mlflow_conformal.validation import parse_keywords
 
 
-@dataclass(frozen=True)
-class Retirement:
+@dataclass(frozen=True, repr=False)
+class Retirement(Displayed):
     """What ``retire`` did. ``retirement`` says who, when and why; it is None after ``undo``, and
     for a model that was deleted.
 
@@ -51,6 +52,12 @@ class Retirement:
     @property
     def exit_code(self) -> int:
         return 1 if self.undelivered or self.still_open else 0
+
+    def _headline(self) -> str:
+        return self.message
+
+    def _remarks(self) -> tuple[str, ...]:
+        return (*self.undelivered, *self.still_open, *self.notes)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {name: list(each) if isinstance(each, tuple) else each for name, each in vars(self).items()}

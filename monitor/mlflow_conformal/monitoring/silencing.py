@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.durations import is_duration, parse_duration
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.monitoring import SilenceOptions
@@ -18,14 +19,17 @@ from mlflow_conformal.text import when
 from mlflow_conformal.validation import parse_keywords, shown
 
 
-@dataclass(frozen=True)
-class Silences:
+@dataclass(frozen=True, repr=False)
+class Silences(Displayed):
     """The ``silences`` that hold for a model after a call, and what the call did, as a ``message``."""
 
     name: str
     message: str
     silences: tuple[Control, ...]
     notes: tuple[str, ...]
+
+    def _headline(self) -> str:
+        return self.message
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -4,13 +4,14 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.stats.metrics.evaluation import Report
 
 
-@dataclass(frozen=True)
-class TrainResult:
+@dataclass(frozen=True, repr=False)
+class TrainResult(Displayed):
     """A registered version. ``report`` is of the test rows after ``train``, else of the calibration rows.
 
     ``created`` is False when an earlier job had already made the version, and ``source`` is the model that
@@ -25,6 +26,12 @@ class TrainResult:
     recalibration: tuple[dict[str, Any], ...] = ()
     source: str | None = None
     created: bool = True
+
+    def _headline(self) -> str:
+        return f"{self.model} {'is' if self.created else 'was already'} registered. {self.report._headline()}"
+
+    def _picture(self) -> str:
+        return self.report._picture()
 
     def to_dict(self) -> dict[str, Any]:
         reference = self.report.reference

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from mlflow_conformal import names
+from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.metrics import reliability
 from mlflow_conformal.stats.metrics.brier import area_under_curve, split_brier
@@ -15,7 +16,7 @@ from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.metrics.widths import coverage_by_width, width_quantile
 from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import counted
+from mlflow_conformal.text import counted, exact_percent, with_interval
 
 _MANY_CLASSES, _WORST_CLASSES = 50, 10
 _MANY_EMPTY = 0.02
@@ -34,8 +35,8 @@ _COUNT_NOTES = {
 }
 
 
-@dataclass(frozen=True)
-class Report:
+@dataclass(frozen=True, repr=False)
+class Report(Displayed):
     """How a model did on some rows. A figure that is undefined for them is left out of ``metrics``."""
 
     summary: Summary
@@ -101,6 +102,21 @@ class Report:
         elif total.rows and not total.weights and self.reference.summary.is_weighted:
             notes.append("The model was calibrated with weights, and each of these rows counts once.")
         return notes
+
+    def _headline(self) -> str:
+        total, promise = self.summary.total, self.reference.promise
+        rate, rows = promise.rate.capitalize(), counted(total.labelled, promise.row)
+        if total.coverage is None:
+            return f"{rate} is unknown, on {rows}."
+        return (
+            f"{rate} is {with_interval(total.coverage, total.interval)} against a target of "
+            f"{exact_percent(self.reference.target)}, on {rows}. Reliability: {self.verdict}."
+        )
+
+    def _picture(self) -> str:
+        from mlflow_conformal.report.curves import reliability_svg
+
+        return reliability_svg(self, "Reliability")
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -94,6 +94,7 @@ def test_the_first_screen_gives_one_verdict_with_the_figures_of_the_json(page, s
         if each
         for name in ("coverage", "expected")
     ]
+    shares += [result["windows"][-1]["metrics"].get(f"budget/{each}", 0) for each in ("coverage", "limit")]
     known = {f"{share:.1%}" for share in [*shares, verdict["uncorrected"] or shares[0]]}
 
     page.set_content(mlflow.artifacts.load_text(f"runs:/{result['run_id']}/report.html"))

@@ -65,3 +65,26 @@ def test_any_split_into_jobs_gives_the_figures_of_one_job(tmp_path, monkeypatch,
         assert [ours.summary.total.coverage, theirs.summary.total.coverage] == pytest.approx([coverage] * 2)
         assert ours.fingerprint.digest == theirs.fingerprint.digest
         assert ours.summary.by_segment == theirs.summary.by_segment
+
+
+@pytest.mark.parametrize(
+    ("task", "promise"),
+    [
+        ("binary", {"promise": "precision", "positive": True}),
+        ("binary", {"promise": "recall", "positive": True}),
+        ("multiclass", {"promise": "accuracy"}),
+        ("regression", {"promise": "upper"}),
+        ("regression", {"promise": "lower"}),
+    ],
+)
+@pytest.mark.parametrize("weight", [None, "w"])
+def test_each_promise_is_measured_from_a_ledger_as_from_the_rows(tmp_path, task, promise, weight):
+    model, table = conformal(task, **promise), rows(2, each=400, task=task, noise=1.3)
+    table["w"] = 1.0 + table["id"] % 3
+    options = {"time": "ts", "segment": "region", "weight": weight, "label_delay": "3d"}
+    kept, in_ledger = Monitor(model), {"id": "id", "ledger": str(tmp_path), **options}
+    kept(table.drop(columns="y"), as_of=day(2), **in_ledger)
+    later = kept(table[:0].drop(columns="y"), labels=table[["id", "y"]], as_of=day(6), **in_ledger)
+    whole = Monitor(model)(table, as_of=day(6), **options)
+    assert [dict(x.metrics) for x in later.windows] == [pytest.approx(x.metrics) for x in whole.windows]
+    assert any(name.endswith("/empirical") for name in later.windows[-1].metrics)

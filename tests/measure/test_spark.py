@@ -120,6 +120,16 @@ def test_weights_count_the_same(spark, store):
     assert (there.metrics, there.data_hash) == (pytest.approx(here.metrics), here.data_hash)
 
 
+def test_a_promise_counts_the_same_rows(spark, store):
+    uri, rows = register("multiclass", promise="accuracy"), week("multiclass")
+    local, spread = (
+        mc.monitor(uri, data, time="time", stream=name)
+        for name, data in (("pandas", rows), ("spark", on_spark(spark, rows).repartition(2)))
+    )
+    assert 0 < local.windows[1].metrics["act/share"] < 1
+    assert findings(spread) == to_rounding(findings(local))
+
+
 def test_the_threshold_is_corrected_the_same(spark, store):
     uri, rows = register("regression"), week("regression")
     local, spread = (

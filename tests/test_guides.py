@@ -7,11 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.components import real_data
 from tests.support.monitored import command
 
 ROOT = Path(__file__).parents[1]
 GUIDES = ROOT / "docs" / "guides"
-WALKS = [["first-model", "alert-at-night"], ["keeping-coverage"], ["late-labels"], ["outputs-only"]]
+WALKS = [
+    ["first-model", "alert-at-night"],
+    ["keeping-coverage"],
+    ["late-labels"],
+    ["outputs-only"],
+    ["precision"],
+]
 # Installing is checked by scripts/compatibility.sh, and the server by tests/cli/test_demo.py.
 NOT_RUN = ("python3 -m venv", "cp monitor/", "mlflow-conformal ui")
 
@@ -32,6 +39,8 @@ def run_commands(block, capsys):
 @pytest.mark.parametrize("walk", WALKS, ids="+".join)
 def test_a_guide_does_what_it_says(walk, store, capsys):
     shutil.copy(ROOT / "monitor" / "mlflow_conformal" / "data" / "flights.parquet", ".")
+    if walk == ["precision"]:
+        shutil.copy(real_data("online_shoppers_intention.csv"), ".")
     text, printed = "".join((GUIDES / f"{name}.md").read_text(encoding="utf-8") for name in walk), ""
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "python":

@@ -137,7 +137,9 @@ def _trade(conformal: ConformalModel, said: Predictions, y: Any) -> "Figure":
         is_shown = counted >= _ROWS_FOR_A_POINT or (counted and not shift)
         return outcomes.forecast.width.mean(), outcomes.covered.sum() / counted if is_shown else np.nan
 
-    shifts = np.quantile(spec.scores, np.linspace(0.5 * bool(promise.side), 0.995, 80)) - spec.threshold()
+    # Precision is often of a rare class, so the strictest thresholds lie close together.
+    levels = np.linspace(0.5 * bool(promise.side), 0.995, 80) ** (3 if promise.name == "precision" else 1)
+    shifts = np.quantile(spec.scores, levels) - spec.threshold()
     (cost, rate), spell = point(0.0), percent if promise.decides else number
     rates = promise.rate.title()
     figure, axes = _axes(f"{rates} against its cost, on {said.rows:,} rows", promise.cost.capitalize(), rates)
@@ -146,6 +148,8 @@ def _trade(conformal: ConformalModel, said: Predictions, y: Any) -> "Figure":
         1 - cutoffs.alpha, color=style.GREY, ls="--", label=f"Target {exact_percent(1 - cutoffs.alpha)}"
     )
     axes.scatter(cost, rate, color=style.RED, zorder=3, label=f"Chosen: {percent(rate)} at {spell(cost)}")
+    if promise.name == "precision" and 0 < cost < 0.2:
+        axes.set_xlim(0, 5 * cost)
     for axis in (axes.yaxis, axes.xaxis)[: 1 + promise.decides]:
         axis.set_major_formatter(lambda share, _: exact_percent(share))
     return _finish(figure, axes)

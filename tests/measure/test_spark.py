@@ -107,6 +107,14 @@ def test_monitor_finds_the_same_however_the_rows_are_partitioned(task, spark, st
     assert local.status == "alert" and local.alerts and "region" in local.coverage_by["segment"]
 
 
+def test_a_decision_counts_the_same(spark, store):
+    uri, rows = register("binary", promise="precision"), week("binary")
+    sources = {"pandas": rows, "spark": on_spark(spark, rows).repartition(2)}
+    local, spread = (mc.monitor(uri, data, time="time", stream=name) for name, data in sources.items())
+    assert local.alerts[0].kind == "precision_under"
+    assert [each.metrics for each in spread.windows] == [pytest.approx(x.metrics) for x in local.windows]
+
+
 def test_weights_count_the_same(spark, store):
     uri, rows = register("regression"), week("regression")
     rows = rows.assign(w=1.0 + rows.index % 4)

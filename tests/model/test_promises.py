@@ -196,4 +196,4 @@ def test_the_picture_of_the_trade_marks_the_chosen_point():
     metrics, axes = mc.evaluate(model, rows, rows.y).metrics, plots.trade(model, rows, rows.y).axes[0]
     chosen = [metrics["act/share"], metrics["precision/empirical"]]
     assert axes.collections[0].get_offsets().tolist() == [pytest.approx(chosen)]
-    assert axes.lines[0].get_xydata()[-1] == pytest.approx([1, rows.y.mean()], abs=0.02)
+    assert axes.lines[0].get_xydata()[-1] == pytest.approx([1, rows.y.mean()], abs=0.03)

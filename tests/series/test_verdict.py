@@ -1,13 +1,15 @@
 """The verdict: its word follows from its figures, and those are of one period."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from mlflow_conformal.cli.monitoring import print_result
 from mlflow_conformal.diagnosis.drift import Drift
+from mlflow_conformal.monitoring.observing import observe
 from mlflow_conformal.series.advising import Diagnoser
-from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.stores import MemoryStore
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, firing, rows, swinging
@@ -151,17 +153,17 @@ def test_a_warning_about_the_correction_does_not_hide_that_it_falls_short():
 )
 def test_drift_is_judged_on_enough_rows_and_dated(each, sampled, period):
     monitor, data = Monitor(), pd.concat([rows(5, each=each), rows(1, first=5, each=24)])
-    _, given, policy = monitor.prepare(data, time="ts")
     diagnoser = Diagnoser(measure_drift=lambda sample: Drift(len(sample.rows), too_small=False))
-    _, update = given.update(MemoryStore(), plan_read(MemoryStore(), policy), policy, diagnoser)
+    job, past = replace(monitor.job(data, time="ts"), diagnoser=diagnoser), MemoryStore()
+    update = observe(job, past, job.plan(past)).update
     assert (update.state.findings.drift.rows, update.state.findings.drift_period) == (sampled, period)
 
 
 def test_the_terminal_marks_each_window_and_ends_with_the_verdict(capsys):
     result = Monitor(swinging())(pd.concat([rows(1, first=40), rows(1, first=41, noise=1.5)]), time="ts")
     print_result(result)
-    first, header, _, bad, *_, verdict, link = capsys.readouterr().out.splitlines()
+    first, header, _, bad, *_, verdict = capsys.readouterr().out.splitlines()
     cells = dict(zip(header.replace("95% ", "").split(), bad.split(), strict=True))
     assert (result.windows[-1].state, cells["step"], cells["mark"]) == ("ok", "1", "low")
     assert first.endswith("Status: below_target.")
-    assert verdict == result.verdict.sentence and link.startswith("Report: ")
+    assert verdict == result.verdict.sentence

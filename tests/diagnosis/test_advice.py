@@ -17,7 +17,7 @@ from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from tests.support.in_memory import Monitor
-from tests.support.monitored import rows
+from tests.support.monitored import firing, rows
 from tests.support.stated import binary_draw, classified, reference_of, regressed
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -70,8 +70,14 @@ def test_a_shift_that_keeps_the_ranking_calls_for_calibration(outcomes, referenc
 def test_a_segments_alert_is_not_answered_with_no_change():
     sound, segment = summarise(binary(1)), ("region", "EU")
     assert "in the rows with region=EU" in advise(sound, BINARY, segment=segment).sentence
-    fallen = advise(sound, BINARY, segment=segment, own_threshold="region")
-    assert fallen.cause == "recalibrate" and fallen.sentence.endswith("--method mondrian --by region.")
+    assert advise(sound, BINARY, segment=segment, segment_fell=True).cause == "recalibrate"
+
+
+def test_repair_is_not_the_step_for_an_alert_that_it_leaves_alone():
+    shifted = rows(40, each=500).assign(y=lambda each: each.y + 1)
+    result = Monitor()(shifted, time="ts", adapt=True)
+    assert firing(result) == ["model_drift"]
+    assert result.advice.sentence.endswith("so recalibrate it with calibrate on recent rows.")
 
 
 def many_classes(seed, confused):

@@ -119,6 +119,8 @@ def print_alerts(result: "MonitorResult") -> None:
         say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
     if len(firing) > _ALERTS_SHOWN:
         say(f"{counted(len(firing) - _ALERTS_SHOWN, 'more alert is', 'more alerts are')} firing.")
+    if result.repair and result.repair.why != result.message:
+        say(f"Repair: {result.repair.why}")
     for line in result.sent:
         say(f"Sent {line}.")
 

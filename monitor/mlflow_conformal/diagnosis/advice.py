@@ -18,6 +18,8 @@ from mlflow_conformal.text import counted, number
 
 Cause: TypeAlias = Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
 
+REPAIR = "monitor --repair"
+
 _LEAST_LABELS = 50
 _STANDARD_ERRORS = 2.5
 _COLUMNS_NAMED = 5
@@ -131,12 +133,13 @@ def advise(
     *,
     rows: str = "the recent windows",
     segment: tuple[str, str] | None = None,
-    own_threshold: str | None = None,
+    segment_fell: bool = False,
+    step: str = REPAIR,
 ) -> Advice:
     """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is.
 
-    ``segment`` is the part of the rows that the alert is about. ``own_threshold`` is the column of one that
-    fell, and that shares its threshold with the rest.
+    ``segment`` is the part of the rows that the alert is about. If a ``segment_fell``, it can be given a
+    threshold of its own. ``step`` is the command that would recalibrate.
     """
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
@@ -156,7 +159,7 @@ def advise(
     found = f"The model {ranking.skill} {ranking.how_well} it did ({ranking.figures})"
     if ranking.lost:
         return Advice("retrain", f"{found}, {_RETRAIN}", evidence)
-    if not (own_threshold or errors.shifted or _coverage_moved(recent, reference)):
+    if not (segment_fell or errors.shifted or _coverage_moved(recent, reference)):
         sentence = "The cause is not clear, since the latest rows, taken together, show no clear change."
         if segment:
             sentence = (
@@ -171,10 +174,6 @@ def advise(
         )
     elif ranking.how_well.startswith("less"):
         found += ", but keeps most of its skill"
-    # One threshold for all would cover a fallen segment at the others' expense, and leave it short.
-    step = "monitor --repair"
-    if own_threshold:
-        step = f"calibrate --method mondrian --by {quotable(own_threshold)}"
     return Advice("recalibrate", f"{found}, so recalibrate it with {step}.", evidence)
 
 

@@ -27,7 +27,7 @@ class KeptLog:
 
 
 def read_log(
-    address: str,
+    address: str | Ledger,
     ref: ModelRef,
     spec: Calibration,
     stream: str,
@@ -42,7 +42,7 @@ def read_log(
         raise InputError(
             "A ledger holds its own labels, got labels too. Give them to monitor --ledger first."
         )
-    ledger = Ledger.of(address, ref, stream)
+    ledger = address if isinstance(address, Ledger) else Ledger.of(address, ref, stream)
     listing, tables = ledger.listing(), []
     first, last = (each and str(each.astimezone(UTC).date()) for each in (period.since, period.until))
     for day in (each for each in sorted(listing.rows) if (first or each) <= each <= (last or each)):

@@ -62,6 +62,17 @@ def deliver_all(
     return delivery
 
 
+def owe_notice(alias: AliasHistory, commits: CommitLog, channels: Sequence[Channel], alert: Alert) -> None:
+    """Have channels hear how an alert ends, though a repair may end it before they hear that it fired."""
+    alias.mark(commits.series, "yes")
+    # A later tenure means that a racing job has told them.
+    tenure = commits.outbox.tenure
+    while (outbox := commits.outbox).tenure == tenure:
+        due = [(x.key, alert) for x in channels if outbox.pending_notices([alert], x.key, x.min_severity)]
+        if not due or commits.commit_outbox(outbox.claimed(outbox.lease, due)):
+            return
+
+
 def resolve_orphans(
     orphans: Iterable[Orphan], channels: Sequence[Channel], now: datetime, delivery: Delivery
 ) -> None:
@@ -108,6 +119,12 @@ def _resolve_replaced_version(
         )
         return not any(each.key in commits.outbox.delivered for each in channels)
     message = f"{alias.uri} now means {alias.ref.title}, so this alert's version is no longer monitored."
+    if (state := commits.state) and (mended := [x for x in state.firing if x.id == alias.ref.repairs]):
+        advice = state.findings.advice
+        message = (
+            f"{alias.uri} was repaired, and now means {alias.ref.title}, whose new scores passed the gate. "
+            f"The alert said: {mended[0].message.removesuffix(f' {advice.sentence}' if advice else '')}"
+        )
     return resolve_all(commits, channels, message, now, delivery)
 
 

@@ -12,6 +12,7 @@ from mlflow_conformal.measure.chunks import is_distributed
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.monitoring.observing import observe
 from mlflow_conformal.monitoring.preparing import Job
+from mlflow_conformal.monitoring.repair import repair
 from mlflow_conformal.monitoring.result import MonitorResult, job_result
 from mlflow_conformal.series.stores import MemoryStore
 from mlflow_conformal.series.timeline import timeline
@@ -21,7 +22,10 @@ _NOTE = "This was a dry run, on an empty series. Nothing was written or sent."
 
 def dry_run(job: Job) -> MonitorResult:
     with _harmless(job.rows) as rows:
-        result = run_in_memory(replace(job, rows=rows), MemoryStore())
+        job, store = replace(job, rows=rows), MemoryStore()
+        result = run_in_memory(job, store)
+        if job.options.repair:
+            result = replace(result, repair=repair(job, store))
     return replace(result, notes=(*result.notes, _NOTE), dry_run=True)
 
 

@@ -8,22 +8,23 @@ from functools import partial
 from mlflow_conformal.alerts import Notice
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.monitoring.delivery import deliver_all, silence_clock
+from mlflow_conformal.monitoring.delivery import deliver_all, owe_notice, silence_clock
 from mlflow_conformal.monitoring.dry_run import dry_run
 from mlflow_conformal.monitoring.preparing import Job, prepare
 from mlflow_conformal.monitoring.publishing import next_heartbeat, note_deliveries, publish
 from mlflow_conformal.monitoring.recording import record
-from mlflow_conformal.monitoring.result import MonitorResult, job_result
+from mlflow_conformal.monitoring.repair import repair
+from mlflow_conformal.monitoring.result import MonitorResult, handed_over, job_result
 from mlflow_conformal.monitoring.retiring import retired_job, with_incidents_ended
 from mlflow_conformal.notify import open_channels
 from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.pages.showing import showing_on_failure
 from mlflow_conformal.store.commit_log import CommitLog, undamaged
-from mlflow_conformal.store.connection import store_errors
+from mlflow_conformal.store.connection import read_everything_again, store_errors
 from mlflow_conformal.store.control_log import known_controls
 from mlflow_conformal.store.documents import DamagedHistoryError
 from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.registry import UnknownModelError, name_in, registered_name
+from mlflow_conformal.store.registry import UnknownModelError, name_in, registered_name, resolve
 from mlflow_conformal.text import counted
 
 # Beyond the label delay, a replaced version's series that nothing has changed for this long is let go.
@@ -57,24 +58,39 @@ def run_monitor(
         commits, observed = record(job)
         try:
             publish(job, commits, observed, next_heartbeat(job, commits.series, every))
+            found = job_result(job, commits, observed)
+            result = replace(found, run_id=commits.series.run_id, url=commits.series.url)
+            if options.repair:
+                owe = partial(owe_notice, job.alias, commits, channels)
+                result = replace(result, repair=repair(job, commits, owe))
+            if options.repair and resolve(uri) != job.ref:
+                job, commits, serving = _follow_alias(job, data, every)
+                result = handed_over(result, serving, job.policy.as_of)
         finally:
-            # A page that cannot be written must not keep an alert from its people.
+            # A page or a repair that fails must not keep an alert from its people.
             delivery = deliver_all(job.alias, commits, channels, job.policy.as_of)
         note_deliveries(commits)
         settled = tuple(_settle_replaced_versions(job, data))
         job.rows.finish()
-        result = job_result(job, commits, observed)
     silences = controls.silences(silence_clock(job.policy.as_of))
     return replace(
         result,
-        run_id=commits.series.run_id,
-        url=commits.series.url,
         exit_code=1 if delivery.failed else result.exit_code,
         notes=(*result.notes, *settled, *(each.line(job.policy.timezone) for each in silences), *unwritten),
         sent=tuple(delivery.sent),
         undelivered=tuple(delivery.failed),
         silences=silences,
     )
+
+
+def _follow_alias(job: Job, data: object, every: timedelta | None) -> tuple[Job, CommitLog, MonitorResult]:
+    """Begin the series of the version that took the alias during a job, which has the last word."""
+    job.rows.finish()
+    read_everything_again()
+    job = prepare(job.uri, data, job.options.without_resets, job.rows.progress)
+    commits, observed = record(job)
+    publish(job, commits, observed, next_heartbeat(job, commits.series, every))
+    return job, commits, job_result(job, commits, observed)
 
 
 def _settle_replaced_versions(job: Job, data: object) -> Iterator[str]:

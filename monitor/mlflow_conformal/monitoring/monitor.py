@@ -69,6 +69,7 @@ def monitor(
     timezone: str | None = None,
     table: str | None = None,
     query: str | None = None,
+    repair: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
 ) -> MonitorResult:
@@ -133,6 +134,8 @@ def monitor(
             ``epoch-ms`` or ``excel``.
         timezone: The zone of times that name none, and of the windows' edges; by default UTC.
         table, query: The table or the SELECT, when ``data`` is a database.
+        repair: When coverage alerts, calibrate a new version on the rows since the change, gate it on later
+            ones, and move the alias. The result's ``repair`` says what was done, or why nothing was.
         dry_run: Replay ``data`` on an empty series, and write and send nothing. The result's ``timeline``
             says when each alert would have fired and ended.
         progress: Is called with a few words on each step.

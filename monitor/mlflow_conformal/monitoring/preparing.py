@@ -38,11 +38,12 @@ from mlflow_conformal.options.monitoring import (
     WindowOptions,
 )
 from mlflow_conformal.options.rows import LabelOptions, ReadOptions
+from mlflow_conformal.series.absences import merged
 from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.period import RECENT_WINDOWS
 from mlflow_conformal.series.read_plan import ReadPlan, Since, plan_read
-from mlflow_conformal.series.state import SeriesDefinition
+from mlflow_conformal.series.state import BEGINNING, SeriesDefinition
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import NoFilesError, Source
@@ -81,7 +82,11 @@ class Job:
     def plan(self, past: SeriesStore) -> ReadPlan:
         """Say which rows are needed, given a series' past and the times at which other versions served."""
         handovers = self.alias.handovers(is_new=past.state is None) if self.rows.may_mix_versions else None
-        return plan_read(past, self.policy, self.rows.since, handovers)
+        plan = plan_read(past, self.policy, self.rows.since, handovers)
+        if start := self.ref.judged_from:
+            # The rows that a repair rested on would flatter its version, and those before them are stale.
+            return replace(plan, absences=merged([*plan.absences, (BEGINNING, start)]))
+        return plan
 
 
 def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:

@@ -1,7 +1,7 @@
 """What a monitoring job found."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -23,6 +23,15 @@ from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
 
 
+@dataclass(frozen=True)
+class Repair:
+    """What ``repair`` did, and ``why``. ``model`` is the new version, if there is one."""
+
+    model: str | None
+    promoted: bool
+    why: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MonitorResult(Displayed):
     """The state of a series after a job.
@@ -36,6 +45,9 @@ class MonitorResult(Displayed):
     if a notice is ``undelivered``, else 3 if an alert in ``fail_on`` is firing, else 0. ``shortfall`` is
     coverage that is measurably short though no alert says so; it sends no notice and sets no exit code.
     ``band`` is the healthy range of coverage.
+
+    ``repair`` is None unless it was asked for. Once it has moved the alias, the ``alerts`` are resolved, and
+    ``status`` and ``exit_code`` are the new version's. The rest is of the ``model`` that was replaced.
 
     A ``dry_run`` has no run, and its ``timeline`` says when each alert would have fired and ended.
     """
@@ -61,6 +73,7 @@ class MonitorResult(Displayed):
     undelivered: tuple[str, ...] = ()
     band: tuple[float, float] | None = None
     silences: tuple[Control, ...] = ()
+    repair: Repair | None = None
     dry_run: bool = False
     timeline: tuple[AlertChange, ...] = ()
     _view: SeriesView | None = field(default=None, compare=False)
@@ -88,6 +101,7 @@ class MonitorResult(Displayed):
             "undelivered": list(self.undelivered),
             "band": self.band and list(self.band),
             "silences": [each.to_dict() for each in self.silences],
+            "repair": self.repair and asdict(self.repair),
             "timeline": [each.to_dict() for each in self.timeline],
         }
 
@@ -146,6 +160,24 @@ def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResul
         },
         notes=observed.notes,
         band=band,
+    )
+
+
+def handed_over(result: MonitorResult, serving: MonitorResult, now: datetime) -> MonitorResult:
+    """Return the result of a job on a version that has since lost its alias to the one ``serving``."""
+    ended = (
+        replace(each, state="resolved", until=now.isoformat(), message=result.verdict.without_advice(each))
+        if each.state == "firing"
+        else each
+        for each in result.alerts
+    )
+    assert result.repair is not None
+    return replace(
+        result,
+        status=serving.status,
+        exit_code=serving.exit_code,
+        message=serving.message if serving.status == "alert" else result.repair.why,
+        alerts=(*(each for each in serving.alerts if each.state == "firing"), *ended),
     )
 
 

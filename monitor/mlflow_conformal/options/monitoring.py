@@ -143,6 +143,9 @@ class MonitorOptions:
     correction: CorrectionOptions = CorrectionOptions()
     channels: ChannelOptions = ChannelOptions()
     reading: ReadOptions = ReadOptions()
+    repair: bool = option(
+        False, None, "When coverage alerts, recalibrate on recent rows, gate the result and move the alias."
+    )
     dry_run: bool = option(
         False, None, "Replay DATA, show which alerts would fire, and write and send nothing."
     )
@@ -168,6 +171,12 @@ class MonitorOptions:
                 f"ledger_retention must be longer than a window and label_delay together ({needed}), got "
                 f"{self.ledger.ledger_retention}. Raise --ledger-retention."
             )
+
+    @property
+    def without_resets(self) -> "MonitorOptions":
+        """The options less those that are meant for one series, once."""
+        correction = replace(self.correction, reset_threshold=False)
+        return replace(self, windows=replace(self.windows, restate=False), correction=correction)
 
     @property
     def of_replaced_version(self) -> "MonitorOptions":

@@ -45,7 +45,7 @@ def find_absences(state: State | None, handovers: Handovers, policy: WindowPolic
             found.append((tenure.last_ended or BEGINNING, _next_edge(tenure.began, policy)))
     # A move by hand has no time, but the rows that the last holder's jobs saw were not this version's.
     after_own = state.newest_row + _TICK if state and state.newest_row else BEGINNING
-    return _merged([*found, *((after_own, _next_edge(each, policy)) for each in handovers.last_rows)])
+    return merged([*found, *((after_own, _next_edge(each, policy)) for each in handovers.last_rows)])
 
 
 def _next_edge(time: datetime, policy: WindowPolicy) -> datetime:
@@ -54,11 +54,11 @@ def _next_edge(time: datetime, policy: WindowPolicy) -> datetime:
     return calendar.start(calendar.number(time) + 1) if calendar else time + _TICK
 
 
-def _merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
-    merged: list[Absence] = []
+def merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
+    spans: list[Absence] = []
     for start, end in sorted(each for each in absences if each[0] < each[1]):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
         else:
-            merged.append((start, end))
-    return tuple(merged)
+            spans.append((start, end))
+    return tuple(spans)

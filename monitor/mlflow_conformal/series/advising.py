@@ -7,7 +7,8 @@ from datetime import datetime
 import pandas as pd
 
 from mlflow_conformal.alerts import UNDER
-from mlflow_conformal.diagnosis.advice import Advice, advise, pipeline_advice
+from mlflow_conformal.diagnosis.advice import REPAIR, Advice, advise, is_miscalibrated, pipeline_advice
+from mlflow_conformal.diagnosis.columns import quotable
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.sample import Sample
@@ -21,6 +22,7 @@ from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.text import counted, when
 
+OFF_TARGET = (*UNDER, "coverage_over")
 _OWN_ROWS = "The model has seen these rows before, which flatters it, so monitor later ones with --since."
 
 
@@ -104,8 +106,7 @@ def advice_on(
     if _is_flattered(trouble.firing, map(trouble.summary_of, trouble.steps), spec):
         return Advice("undecided", _OWN_ROWS, ())
     fallen = (each.alert.segment for each in trouble.firing if each.alert.kind in UNDER)
-    pooled = set(diagnoser.segments) - set(spec.by if spec else ())
-    by = next((each[0] for each in fallen if each and each[0] in pooled), None)
+    by = next((each[0] for each in fallen if each and each[0] in diagnoser.segments), None)
     by = by if policy.reference.promise.is_quantile else None
     changed = None
     # A sample has no weights, and only the labels of the rows that count.
@@ -119,11 +120,34 @@ def advice_on(
             drift,
             rows=rows,
             segment=trouble.firing[0].alert.segment,
-            own_threshold=by,
+            segment_fell=by is not None,
+            step=_step(trouble.firing, by, recent, spec),
         )
         if advice.cause != "undecided":
             break
     return advice
+
+
+def repairable(firing: Iterable[AlertRecord], spec: Calibration) -> AlertRecord | None:
+    """Return an alert on the coverage of all rows, or else of a group with a threshold of its own."""
+
+    def has_threshold(column: str, value: str) -> bool:
+        return column in spec.by or (spec.reference.owed_by_class and value in spec.reference.classes)
+
+    found = (each for each in firing if each.alert.kind in OFF_TARGET)
+    own = (each for each in found if each.alert.segment is None or has_threshold(*each.alert.segment))
+    return min(own, key=lambda each: each.alert.segment is not None, default=None)
+
+
+def _step(firing: Iterable[AlertRecord], by: str | None, recent: Summary, spec: Calibration | None) -> str:
+    """Return the command that would recalibrate. ``by`` is the column of a segment that has fallen."""
+    if spec and by and by not in spec.by:
+        # One threshold for all would cover the fallen segment at the others' expense, and leave it short.
+        return f"calibrate --method mondrian --by {quotable(by)}"
+    if spec and repairable(firing, spec):
+        return REPAIR
+    refits = spec and is_miscalibrated(recent, spec.reference.summary)
+    return f"calibrate{' --recalibration auto' if refits else ''} on recent rows"
 
 
 def _after_the_change(

@@ -57,7 +57,7 @@ class Outbox:
             if alert.id in heard
         ]
 
-    def claimed(self, lease: Lease, sends: Iterable[Send]) -> "Outbox":
+    def claimed(self, lease: Lease | None, sends: Iterable[Send]) -> "Outbox":
         """Note sends before they are made, since one that seems to fail may have arrived and need an end."""
         delivered = {channel: dict(heard) for channel, heard in self.delivered.items()}
         for channel, alert in sends:

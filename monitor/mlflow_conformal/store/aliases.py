@@ -19,12 +19,14 @@ from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import add_once, find_catalog, known_params, open_catalog, read_params
 from mlflow_conformal.store.connection import client, store_errors, unless_absent
 from mlflow_conformal.store.entries import Move
+from mlflow_conformal.store.faults import is_refusal
 from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref, what_exists
 
 _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.IGNORECASE)
 # As many as fit well inside one param.
 _EARLIER_KEPT = 400
+_NO_VERSION = str(2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,15 @@ def read_alias(name: str, alias: str) -> AliasState:
         if (latest := _moves(_params(name), key)) == moves:
             return AliasState(name, alias, key, holder, moves)
         moves = latest
+
+
+def may_move(state: AliasState) -> bool:
+    """Ask for a version that cannot exist, since a server checks the account's rights first."""
+    try:
+        client().set_registered_model_alias(state.name, state.alias, _NO_VERSION)
+    except MlflowException as error:
+        return not is_refusal(error)
+    return True
 
 
 def claim_move(state: AliasState, move: Move) -> bool:

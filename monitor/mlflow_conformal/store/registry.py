@@ -47,7 +47,8 @@ class ModelRef:
 
     ``identity`` tells it from an earlier model that had the same name and number, and outlasts a rename.
     ``series_runs`` are the runs in which, by the version's own tags, it has been monitored.
-    ``is_copy`` says that its tags may still be those of an original.
+    ``is_copy`` says that its tags may still be those of an original. A version that ``repairs`` an
+    alert, named by its id, is ``judged_from`` the end of the rows that made it.
     """
 
     uri: str
@@ -56,6 +57,8 @@ class ModelRef:
     identity: str
     series_runs: Mapping[str, str] = field(default_factory=dict, compare=False)
     is_copy: bool = field(default=False, compare=False)
+    repairs: str | None = field(default=None, compare=False)
+    judged_from: datetime | None = field(default=None, compare=False)
 
     @property
     def key(self) -> str:
@@ -122,7 +125,15 @@ def version_ref(version: Any, key: str | None = None) -> ModelRef:
         version_identity(key or lasting_name(name), version),
         {tag: run_id for tag, run_id in own.items() if tag.startswith(start) and run_id != "none"},
         is_copy,
+        own.get(tag_key(names.TAG_REPAIRS)),
+        _as_time(own.get(tag_key(names.TAG_JUDGED_FROM), "")),
     )
+
+
+def _as_time(tag: str) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.fromisoformat(tag).astimezone(UTC)
+    return None
 
 
 def has_copied_tags(version: Any) -> bool:

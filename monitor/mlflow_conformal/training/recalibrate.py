@@ -212,6 +212,19 @@ def _open_rows(
     return own[1], replace(options, columns=replace(options.columns, time=options.columns.time or TIMESTAMP))
 
 
+def refreshed(
+    logged: Logged, log: Log | None, X: pd.DataFrame, y: pd.Series, columns: ColumnOptions
+) -> ConformalModel:
+    """Return a conformal model with new scores and the same settings, and register nothing."""
+    assert logged.conformal is not None
+    spec = logged.conformal.spec
+    if isinstance(log, FromOutputs):
+        X, log = log.features(X), None
+    if not log:
+        X, y, _ = without_fitted_rows(spec, X, y)
+    return _calibrate(logged, log, X, y, _settings(spec, {}), columns, spec.options["classes"], None)
+
+
 def _from_ledger(model_uri: str | None, options: RecalibrateOptions) -> tuple[pa.Table, RecalibrateOptions]:
     """Return a version's kept rows as a log, and the options that name its columns."""
     ref = None if model_uri is None else resolve(model_uri)

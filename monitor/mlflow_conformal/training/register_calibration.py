@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -45,7 +45,9 @@ def register_calibration(
     name: str,
     notes: list[str],
     allow_pickle: bool,
+    marks: Mapping[str, str] | None = None,
 ) -> TrainResult:
+    """``marks`` are further tags, which may replace the one by which a retry knows its version."""
     spec = conformal.spec
     report = Report(spec.reference.summary, spec.reference)
     notes = [*notes, *spec.notes, *shortfall_notes(report)]
@@ -54,7 +56,7 @@ def register_calibration(
             f"The threshold rests on {scored:,} of the {labelled:,} rows. The others "
             "were used to fit the recalibrator or the method, which must not see the same rows."
         )
-    origin, tags = None, {names.TAG_CALIBRATION: _fingerprint(spec)}
+    origin, tags = None, {names.TAG_CALIBRATION: _fingerprint(spec), **(marks or {})}
     if ref is not None:
         origin = ref.uri if ref.uri.startswith(("models:/", "runs:/")) else ref.identity
         tags |= {names.TAG_SOURCE: origin, names.TAG_SOURCE_ID: ref.identity}

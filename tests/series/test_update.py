@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.monitoring.observing import observe
-from mlflow_conformal.series.absences import Handovers, Tenure
+from mlflow_conformal.series.absences import Handovers, Takeover
 from mlflow_conformal.series.read_plan import ReadPlan, plan_read
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.series.stores import MemoryStore
@@ -58,10 +58,10 @@ def test_measurements_serve_no_plan_that_needs_other_rows():
     ("handovers", "absences"),
     [
         (Handovers(), ()),
-        (Handovers(tenures=(Tenure(day(3.5), None, day(3)),)), ((BEGINNING, day(4)),)),
-        (Handovers(tenures=(Tenure(day(3.5), day(1.2), day(3)),)), ((day(1.2), day(4)),)),
+        (Handovers(takeovers=(Takeover(day(3.5), None, day(3)),)), ((BEGINNING, day(4)),)),
+        (Handovers(takeovers=(Takeover(day(3.5), day(1.2), day(3)),)), ((day(1.2), day(4)),)),
         # A move that is yet to come, and one long after the rows that were monitored.
-        (Handovers(tenures=(Tenure(day(40), None, day(39)), Tenure(day(20), None, day(3)))), ()),
+        (Handovers(takeovers=(Takeover(day(40), None, day(39)), Takeover(day(20), None, day(3)))), ()),
         (Handovers(last_rows=(day(1.5),), absences=((day(2), day(5)),)), ((BEGINNING, day(5)),)),
     ],
 )

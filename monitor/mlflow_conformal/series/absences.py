@@ -13,7 +13,7 @@ _TICK = timedelta(microseconds=1)
 
 
 @dataclass(frozen=True)
-class Tenure:
+class Takeover:
     """A recorded move of the alias to this version. ``last_ended`` is when it had lost it before, if ever.
 
     ``newest_row`` is the latest that jobs have seen of the versions on either side of the move.
@@ -31,7 +31,7 @@ class Handovers:
     ``absences`` are those that this version's other series know of.
     """
 
-    tenures: tuple[Tenure, ...] = ()
+    takeovers: tuple[Takeover, ...] = ()
     last_rows: tuple[datetime, ...] = ()
     absences: tuple[Absence, ...] = ()
 
@@ -40,9 +40,13 @@ def find_absences(state: State | None, handovers: Handovers, policy: WindowPolic
     """Return all the absences that are known by now, in order and without overlaps."""
     found = [*(state.absences if state else ()), *handovers.absences]
     lag = max(_LONGEST_LAG, policy.idle_limit)
-    for tenure in handovers.tenures:
-        if tenure.began <= policy.as_of and tenure.newest_row and tenure.newest_row >= tenure.began - lag:
-            found.append((tenure.last_ended or BEGINNING, _next_edge(tenure.began, policy)))
+    for takeover in handovers.takeovers:
+        if (
+            takeover.began <= policy.as_of
+            and takeover.newest_row
+            and takeover.newest_row >= takeover.began - lag
+        ):
+            found.append((takeover.last_ended or BEGINNING, _next_edge(takeover.began, policy)))
     # A move by hand has no time, but the rows that the last holder's jobs saw were not this version's.
     after_own = state.newest_row + _TICK if state and state.newest_row else BEGINNING
     return merged([*found, *((after_own, _next_edge(each, policy)) for each in handovers.last_rows)])

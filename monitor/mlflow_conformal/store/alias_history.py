@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Literal
 
 from mlflow_conformal import names
-from mlflow_conformal.series.absences import Handovers, Tenure
+from mlflow_conformal.series.absences import Handovers, Takeover
 from mlflow_conformal.series.state import State
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_timeline import AliasTimeline
@@ -71,7 +71,7 @@ class AliasHistory:
             if each.stream == self.stream or self._tag(self.uri, each.stream) in (runs.run_tags(each) or {})
         )
         return Handovers(
-            tenures=tuple(self._tenures()),
+            takeovers=tuple(self._takeovers()),
             last_rows=_newest_rows(self._earlier("yes")),
             absences=tuple(span for state in _states(alike) for span in state.absences),
         )
@@ -89,7 +89,7 @@ class AliasHistory:
             each for each in current if (run := index.get(each.run_id)) and run.data.tags.get(tag) in states
         ]
 
-    def _tenures(self) -> Iterator[Tenure]:
+    def _takeovers(self) -> Iterator[Takeover]:
         """Yield each time that the gate gave this version the alias, in place of another."""
         name, alias = self.ref.name, alias_in(self.uri)
         if not (alias and (catalog := find_catalog(name))):
@@ -104,7 +104,7 @@ class AliasHistory:
             elif took_over and term.decided and (ended or not has_held):
                 monitored = (find_version(name, str(before.version)), self.ref if ended else None)
                 series = (each for ref in monitored if ref for each in runs.version_series(ref))
-                yield Tenure(term.decided, ended, max(_newest_rows(series), default=None))
+                yield Takeover(term.decided, ended, max(_newest_rows(series), default=None))
 
 
 def follows_tag(uri: str, key: str, stream: str) -> str:

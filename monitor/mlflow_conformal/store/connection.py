@@ -27,7 +27,7 @@ from mlflow_conformal.store.faults import (
     explain,
     is_busy,
     is_refusal,
-    is_silence,
+    is_unanswered,
     without_secrets,
 )
 
@@ -50,7 +50,7 @@ class _Job:
     """
 
     notes: list[str] = field(default_factory=list)
-    silence: Exception | None = None
+    unanswered: Exception | None = None
     known: dict[Hashable, Any] = field(default_factory=dict)
 
 
@@ -86,13 +86,13 @@ class _Client:
     @staticmethod
     def _call(name: str, method: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         job = _job.get() or _Job()
-        if job.silence:
-            raise job.silence
+        if job.unanswered:
+            raise job.unanswered
         try:
             with waiting_for_store(f"answer {name}"):
                 return method(*arguments, **keywords)
         except _FAULTS as error:
-            job.silence = error if is_silence(error) else None
+            job.unanswered = error if is_unanswered(error) else None
             raise
 
 

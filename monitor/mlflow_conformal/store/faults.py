@@ -4,7 +4,7 @@ import re
 
 _AGAIN = "it is safe to run the job again"
 _OUTAGE = f"Check that it is up, and MLFLOW_TRACKING_URI; {_AGAIN}"
-_SILENT = "timed out|timeout expired"
+_TIMED_OUT = "timed out|timeout expired"
 _DOWN = "connection refused|actively refused"
 _BUSY = r"too many 429 error|error code 429|429 Client Error|REQUEST_LIMIT_EXCEEDED"
 _REFUSED = r"error code 403|403 Client Error|PERMISSION_DENIED"
@@ -44,7 +44,7 @@ _CAUSES = (
         f"Use fewer --workers; {_AGAIN}",
     ),
     (_DOWN, "it refused the connection", _OUTAGE),
-    (_SILENT, "it did not answer in time", _OUTAGE),
+    (_TIMED_OUT, "it did not answer in time", _OUTAGE),
     (r"too many 5\d\d error", "the server reports a fault of its own", f"Its log has the cause; {_AGAIN}"),
 )
 # The right that MLflow's authentication asks for, by the path of the request.
@@ -95,10 +95,10 @@ def is_busy(error: BaseException) -> bool:
     return bool(re.search(_BUSY, _whole_text(error)))
 
 
-def is_silence(error: BaseException) -> bool:
+def is_unanswered(error: BaseException) -> bool:
     # An error with a code of its own is an answer, whatever name it quotes.
     answered = getattr(error, "error_code", "INTERNAL_ERROR") != "INTERNAL_ERROR"
-    return not answered and bool(re.search(f"{_SILENT}|{_DOWN}", _whole_text(error), re.IGNORECASE))
+    return not answered and bool(re.search(f"{_TIMED_OUT}|{_DOWN}", _whole_text(error), re.IGNORECASE))
 
 
 def _whole_text(error: BaseException | None) -> str:

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.slow
 def test_the_demo_tells_its_story_and_can_run_twice(store, capsys):
     code, out, _ = command(capsys, "demo")
     assert code == 0
-    story = ["demo-air-time/1 passed", "[critical]", "demo-air-time/2 was refused", "demo-air-time/3 passed"]
-    places = [out.index(each) for each in (*story, "[resolved]", "demo-air-time v3 is healthy")]
+    story = ["demo-air-time/1 passed", "[critical]", "demo-air-time/2 was refused", "[resolved]"]
+    places = [out.index(each) for each in (*story, "demo-air-time v3 now holds", "demo-air-time v3 is")]
     assert (places, out.count("[critical]")) == (sorted(places), 1)
 
     names = ("demo-air-time", "demo-air-time-corrected", "demo-late-arrival")
@@ -30,6 +30,9 @@ def test_the_demo_tells_its_story_and_can_run_twice(store, capsys):
     assert static < 0.83
     assert (corrected, late) == pytest.approx((0.9, 0.9), abs=0.015)
     assert before["demo-late-arrival"]["width/mean"].mean() < 0.4
+
+    repaired = mc.history("models:/demo-air-time/3").dropna(subset="coverage/empirical")
+    assert repaired["coverage/empirical"].mean() > 0.85 and repaired["start"].min().month >= 7
 
     assert command(capsys, "demo")[0] == 0
     for name, history in before.items():

@@ -77,7 +77,7 @@ def test_repair_is_not_the_step_for_an_alert_that_it_leaves_alone():
     shifted = rows(40, each=500).assign(y=lambda each: each.y + 1)
     result = Monitor()(shifted, time="ts", adapt=True)
     assert firing(result) == ["model_drift"]
-    assert result.advice.sentence.endswith("so recalibrate it with calibrate on recent rows.")
+    assert result.advice.sentence.endswith("so recalibrate it on recent rows.")
 
 
 def many_classes(seed, confused):

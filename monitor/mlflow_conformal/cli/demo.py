@@ -1,6 +1,7 @@
 """The command ``demo``."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 from textwrap import fill, indent
@@ -21,7 +22,7 @@ _LINE = 100
 
 
 def demo() -> None:
-    """Watch a model drift, correct it and replace it, on real flights. Needs no network."""
+    """Watch a model drift, correct it and repair it, on real flights. Needs no network."""
     from mlflow_conformal.flights import CLASSIFIER, CORRECTED, STATIC, load_flights, months
     from mlflow_conformal.store.connection import store_errors
     from mlflow_conformal.store.registry import alias_holder
@@ -30,13 +31,13 @@ def demo() -> None:
     say("How long will a flight from New York be in the air? The models promise to be right 9 times in 10.")
     with progress() as show:
         with store_errors():
-            is_replaced = alias_holder(STATIC, "champion") not in (None, "1")
-        if is_replaced:
+            is_repaired = alias_holder(STATIC, "champion") not in (None, "1")
+        if is_repaired:
             say("\nThis store has been through the demo before, so only its last step is run again.")
         else:
             _promote_first_versions(months(flights, 1, 3), show)
             _drift(months(flights, 4, 7), show)
-            _replace(flights, show)
+            _repair(flights, show)
         say("\n5. Monitor August and September.")
         _tell(_monitor(STATIC, months(flights, 8, 9), show).message)
         _tell(_monitor(CLASSIFIER, months(flights, 4, 9), show).message)
@@ -89,16 +90,15 @@ def _mean(windows: "Iterable[Window]", metric: str) -> float:
     return fmean([each[metric] for each in found], [each[names.ROWS_LABELLED] for each in found])
 
 
-def _replace(flights: "pd.DataFrame", show: _Show) -> None:
-    from mlflow_conformal.flights import STATIC, months, split, trained
+def _repair(flights: "pd.DataFrame", show: _Show) -> None:
+    from mlflow_conformal.flights import STATIC, months
     from mlflow_conformal.training.recalibrate import recalibrate
 
-    summer, holdout = split(months(flights, 5, 7))
-    say("\n4. Answer the alert. The gate tries each candidate on held-out flights of May to July.")
-    say("   The first is recalibrated on April, which was before the change:")
-    _gate(recalibrate(f"models:/{STATIC}/1", months(flights, 4, 4), progress=show).model, holdout, show)
-    say("   The second is fitted and calibrated on the summer's flights:")
-    _gate(trained(STATIC, summer, show), holdout, show)
+    say("\n4. Answer the alert. New scores from April, which was before the change, do not pass the gate:")
+    stale = recalibrate(f"models:/{STATIC}/1", months(flights, 4, 4), progress=show).model
+    _gate(stale, months(flights, 7, 7), show)
+    say("   The job of step 2, run again with --repair, finds the right rows and gates the result itself:")
+    _tell(_monitor(STATIC, months(flights, 4, 7), show, repair=True).message)
 
 
 def _gate(uri: str, rows: "pd.DataFrame", show: _Show) -> None:
@@ -110,11 +110,11 @@ def _gate(uri: str, rows: "pd.DataFrame", show: _Show) -> None:
     _tell(" ".join([headline(decision), *failed[:1]]))
 
 
-def _monitor(name: str, rows: "pd.DataFrame", show: _Show) -> "MonitorResult":
+def _monitor(name: str, rows: "pd.DataFrame", show: _Show, *, repair: bool = False) -> "MonitorResult":
     from mlflow_conformal.flights import monitor_options
     from mlflow_conformal.monitoring.job import run_monitor
 
-    options = monitor_options(name, rows)
+    options = replace(monitor_options(name, rows), repair=repair)
     return run_monitor(f"models:/{name}@champion", rows, options, on_alert=_announce, progress=show)
 
 

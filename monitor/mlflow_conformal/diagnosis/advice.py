@@ -18,7 +18,7 @@ from mlflow_conformal.text import counted, number
 
 Cause: TypeAlias = Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
 
-REPAIR = "monitor --repair"
+REPAIR = "with monitor --repair"
 
 _LEAST_LABELS = 50
 _STANDARD_ERRORS = 2.5
@@ -139,7 +139,7 @@ def advise(
     """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is.
 
     ``segment`` is the part of the rows that the alert is about. If a ``segment_fell``, it can be given a
-    threshold of its own. ``step`` is the command that would recalibrate.
+    threshold of its own. ``step`` says how to recalibrate.
     """
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
@@ -174,7 +174,7 @@ def advise(
         )
     elif ranking.how_well.startswith("less"):
         found += ", but keeps most of its skill"
-    return Advice("recalibrate", f"{found}, so recalibrate it with {step}.", evidence)
+    return Advice("recalibrate", f"{found}, so recalibrate it {step}.", evidence)
 
 
 def is_miscalibrated(recent: Summary, before: Summary) -> bool:

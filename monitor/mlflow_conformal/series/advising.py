@@ -140,14 +140,14 @@ def repairable(firing: Iterable[AlertRecord], spec: Calibration) -> AlertRecord 
 
 
 def _step(firing: Iterable[AlertRecord], by: str | None, recent: Summary, spec: Calibration | None) -> str:
-    """Return the command that would recalibrate. ``by`` is the column of a segment that has fallen."""
+    """Say how to recalibrate. ``by`` is the column of a segment that has fallen."""
     if spec and by and by not in spec.by:
         # One threshold for all would cover the fallen segment at the others' expense, and leave it short.
-        return f"calibrate --method mondrian --by {quotable(by)}"
+        return f"with calibrate --method mondrian --by {quotable(by)}"
     if spec and repairable(firing, spec):
         return REPAIR
     refits = spec and is_miscalibrated(recent, spec.reference.summary)
-    return f"calibrate{' --recalibration auto' if refits else ''} on recent rows"
+    return f"on recent rows{', with --recalibration auto' if refits else ''}"
 
 
 def _after_the_change(

@@ -3,8 +3,7 @@ import pandas as pd
 import pytest
 from pydantic import TypeAdapter
 
-from mlflow_conformal.diagnosis.inputs import BrokenInput
-from mlflow_conformal.diagnosis.stretches import broken_inputs
+from mlflow_conformal.diagnosis.inputs import BrokenInput, broken_inputs
 from tests.support.comparable import NOT_INPUTS, real_inputs
 
 pytestmark = pytest.mark.filterwarnings("error")

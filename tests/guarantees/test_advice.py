@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.diagnosis.advice import advise
-from mlflow_conformal.diagnosis.stretches import broken_inputs
+from mlflow_conformal.diagnosis.inputs import broken_inputs
 from mlflow_conformal.stats.metrics.summary import summarise
 from tests.support.echo_models import outcomes_of
 from tests.support.in_memory import Monitor

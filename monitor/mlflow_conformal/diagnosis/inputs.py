@@ -2,24 +2,28 @@
 
 Rows of a short window move together: an empty room reads no light, and a summer is warm. So a change
 that the world could have made counts as a fault only while the other columns look as they did.
+
+An input may break in some rows only: from noon on, for a night, or in one client's requests. Among sound rows
+that looks like drift, so the odd rows of each column are also checked alone.
 """
 
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal, TypeAlias
 
 import numpy as np
+import pandas as pd
 
-from mlflow_conformal.diagnosis.columns import CodedColumn
+from mlflow_conformal.diagnosis.columns import CodedColumn, paired_columns
 from mlflow_conformal.model.privacy import FEWEST_SHARING, WITHHELD
-from mlflow_conformal.stats.arrays import Floats
+from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 
 Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
 
-LEAST_ROWS = 20
+_LEAST_ROWS = 20
 _LEAST_VALUES = 50
 _LONG_WINDOW = 200
 _SHARE_THAT_MATTERS = 0.25
@@ -31,6 +35,12 @@ _VAST_FACTOR = 50.0
 _BEYOND_GROWTH = 20.0
 _ALL_RENAMED = 0.9
 _SAME_SHAPE = 0.1
+# Fewer rows could not move coverage by the alarm's default tolerance.
+_LEAST_SHARE = 0.02
+_TAILS = (0.01, 0.99)
+_FAR = 3.0
+# How far from its usual rate towards every row an oddity must go, for a stretch to grow.
+_OFTEN, _ALWAYS = 0.3, 0.95
 _TEMPERATURES = {
     "Fahrenheit in place of Celsius": (1.8, 32.0),
     "Celsius in place of Fahrenheit": (1 / 1.8, -32 / 1.8),
@@ -66,33 +76,85 @@ class BrokenInput:
 Pairs: TypeAlias = Sequence[tuple[CodedColumn, CodedColumn]]
 
 
-def faults_among(pairs: Pairs, beyond_growth: bool) -> tuple[BrokenInput, ...]:
-    """Return the columns that went missing, constant, into other units or into unseen categories.
+def broken_inputs(
+    rows: pd.DataFrame,
+    reference_sample: pd.DataFrame,
+    *,
+    beyond_growth: bool = False,
+    dates: Callable[[int, int], str] | None = None,
+) -> tuple[BrokenInput, ...]:
+    """Return the columns that are broken in all of some rows, which are in order, or in a part of them.
 
     With ``beyond_growth``, a column that a growing business or a new market could have changed is let pass.
+    ``dates`` says when the rows between two positions were.
     """
+    if min(len(rows), len(reference_sample)) < _LEAST_ROWS:
+        return ()
+    pairs = paired_columns(rows, reference_sample)
     steady = cache(partial(_steady_columns, pairs))
-    found = (_fault(now, before, partial(_alone, now.name, steady), beyond_growth) for now, before in pairs)
-    return tuple(each for each in found if each)
+
+    def in_a_part(place: int) -> BrokenInput | None:
+        for part in _odd_parts(*pairs[place]):
+            if len(part) < max(_LEAST_ROWS, _LEAST_SHARE * len(rows)):
+                continue
+            among = [(replace(column, values=column.values[part]), usual) for column, usual in pairs]
+            if fault := _fault(*among[place], partial(_steady_columns, among), beyond_growth):
+                which = f"{len(part) / len(rows):.0%} of the rows that were checked"
+                if dates and part[-1] - part[0] + 1 == len(part):
+                    which = f"the rows {dates(part[0], part[-1])}"
+                return replace(fault, evidence=f"In {which}, {fault.evidence}")
+        return None
+
+    found = (_fault(*pair, steady, beyond_growth) or in_a_part(place) for place, pair in enumerate(pairs))
+    return tuple(filter(None, found))
 
 
-def fault_of(place: int, pairs: Pairs, beyond_growth: bool) -> BrokenInput | None:
-    """Return what ``faults_among`` finds in one of the columns."""
-    now, before = pairs[place]
-    return _fault(now, before, partial(_alone, now.name, partial(_steady_columns, pairs)), beyond_growth)
+def _odd_parts(now: CodedColumn, before: CodedColumn) -> Iterator[Ints]:
+    """Yield the positions of the rows that each kind of fault would have to be in."""
+    values, usual = now.values, before.values
+    yield _stretch(np.isnan(values), before.missing_share, _OFTEN)
+    if not len(before.present):
+        return
+    yield _stretch(_repeats(values), _repeats(usual).mean(), _ALWAYS)
+    if before.levels is not None:
+        yield _stretch(~np.isin(values, before.present) & ~np.isnan(values), 0.0, _OFTEN)
+        return
+    # Zero is zero in any unit, so it neither starts nor ends a change of units.
+    sized = np.flatnonzero(np.abs(values) > 0)
+    if not len(sizes := np.abs(before.present[before.present != 0])):
+        return
+    odd = _outside(values[sized], *np.quantile(before.present[before.present != 0], _TAILS))
+    odd |= _outside(np.abs(values[sized]), *np.quantile(sizes, (0.05, 1)))
+    if len(stretch := sized[_stretch(odd, 0.05, _OFTEN)]):
+        yield np.arange(stretch[0], stretch[-1] + 1)
+    yield np.flatnonzero(np.abs(values) / _FAR > sizes.max())
 
 
-def _alone(name: str, steady: Callable[[], dict[str, bool]]) -> bool:
-    others = [same for other, same in steady().items() if other != name]
-    return sum(others) >= 0.6 * len(others)
+def _repeats(values: Floats) -> Bools:
+    return np.append(False, values[1:] == values[:-1])
+
+
+def _outside(values: Floats, low: float, high: float) -> Bools:
+    return (values < low) | (values > high)
+
+
+def _stretch(odd: Bools, usual: float, share: float) -> Ints:
+    """Return the consecutive rows that are odd most in excess of a rate: the largest sum of a subarray."""
+    sums = np.append(0.0, np.cumsum(odd - (usual + share * (1 - usual))))
+    stop = int(np.argmax(sums - np.minimum.accumulate(sums)))
+    return np.arange(int(np.argmin(sums[: stop + 1])), stop)
 
 
 def _fault(
-    now: CodedColumn, before: CodedColumn, alone: Callable[[], bool], beyond_growth: bool
+    now: CodedColumn, before: CodedColumn, steady: Callable[[], dict[str, bool]], beyond_growth: bool
 ) -> BrokenInput | None:
+    def alone() -> bool:
+        others = [same for name, same in steady().items() if name != now.name]
+        return sum(others) >= 0.6 * len(others)
+
     if evidence := _missing(now, before):
         return BrokenInput(now.name, "missing", evidence)
-    if min(len(now.present), len(before.present)) < LEAST_ROWS or _follows_calendar(now, before):
+    if min(len(now.present), len(before.present)) < _LEAST_ROWS or _follows_calendar(now, before):
         return None
     if evidence := _unseen(now, before, _ALL_RENAMED if beyond_growth else 0):
         return BrokenInput(now.name, "unseen", evidence)
@@ -106,7 +168,7 @@ def _fault(
 
 def _missing(now: CodedColumn, before: CodedColumn) -> str | None:
     share, usual = now.missing_share, before.missing_share
-    emptied = share == 1 and (1 - usual) * len(now.values) >= LEAST_ROWS and usual <= 0.9
+    emptied = share == 1 and (1 - usual) * len(now.values) >= _LEAST_ROWS and usual <= 0.9
     if not (emptied or _rose(share, usual, len(now.values), len(before.values))):
         return None
     return f"{now.name} is missing in {share:.0%} of rows, against {usual:.0%} at calibration."
@@ -138,7 +200,7 @@ def _constant(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool]) 
     value, share = _commonest(now.present)
     others = before.present[before.present != value]
     usual = 1 - len(others) / len(before.present)
-    if share < _STUCK_SHARE or usual > 0.9 or len(now.present) * (1 - usual) < LEAST_ROWS:
+    if share < _STUCK_SHARE or usual > 0.9 or len(now.present) * (1 - usual) < _LEAST_ROWS:
         return None
     distinct = len(np.unique(others))
     if before.levels is not None:
@@ -162,7 +224,7 @@ def _is_filler(value: float, before: Floats) -> bool:
 def _rescaled(now: CodedColumn, before: CodedColumn, alone: Callable[[], bool], least: float) -> str | None:
     # Zero is zero in any unit.
     new, old = (column.present[column.present != 0] for column in (now, before))
-    if before.levels is not None or min(len(new), len(old)) < LEAST_ROWS or new[0] == new[-1]:
+    if before.levels is not None or min(len(new), len(old)) < _LEAST_ROWS or new[0] == new[-1]:
         return None
     sizes = np.log([np.quantile(np.abs(each), [0.1, 0.3, 0.5, 0.7, 0.9]) for each in (new, old)])
     log_factors = sizes[0] - sizes[1]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.special import gammaln, xlogy
+from scipy.special import xlogy
 
 from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points, read_column
 from mlflow_conformal.errors import InputError
@@ -135,11 +135,8 @@ def _tally(covered: Bools) -> Tally:
 
 def _is_worse(tally: Tally, rest: Tally) -> bool:
     """Fisher's one-sided exact test, and a gap large enough to matter."""
-    covered = tally.covered + rest.covered
-    inside = np.arange(max(0, covered - rest.rows), min(tally.rows, covered) + 1)
-    cells = [inside, tally.rows - inside, covered - inside, rest.rows - covered + inside]
-    log_chance = -gammaln(np.array(cells) + 1).sum(axis=0)
-    chance = np.exp(log_chance - log_chance.max())
-    p_value = chance[inside <= tally.covered].sum() / chance.sum()
+    from scipy.stats import hypergeom
+
+    p_value = hypergeom.cdf(tally.covered, tally.rows + rest.rows, tally.covered + rest.covered, tally.rows)
     gap = rest.covered / rest.rows - tally.covered / tally.rows
     return bool(p_value <= _FALSE_ALARM and gap >= _GAP_THAT_MATTERS)

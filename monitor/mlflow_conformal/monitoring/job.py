@@ -70,7 +70,8 @@ def run_monitor(
             # A page or a repair that fails must not keep an alert from its people.
             delivery = deliver_all(job.alias, commits, channels, job.policy.as_of)
         note_deliveries(commits)
-        settled = tuple(_settle_replaced_versions(job, data))
+        # A job that has just repaired a version has given it its labels already.
+        settled = tuple(_settle_replaced_versions(job, data)) if job.ref.uri == result.model else ()
         job.rows.finish()
     silences = controls.silences(silence_clock(job.policy.as_of))
     return replace(

@@ -1,6 +1,6 @@
 """The rows that a repair rests on: those since the change, the earlier to calibrate, the later to gate."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import names
-from mlflow_conformal.diagnosis.stretches import broken_inputs
+from mlflow_conformal.diagnosis.inputs import broken_inputs
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.ledger.as_log import read_log
 from mlflow_conformal.ledger.ledger_input import LedgerInput
@@ -167,13 +167,12 @@ def _days(times: pd.Series, zone: str) -> pd.Series:
 
 def _without_broken_days(frame: pd.DataFrame, days: pd.Series, spec: Calibration) -> pd.DataFrame:
     """A job checks the inputs of its newest windows only, so its records may not know of a fault."""
-
-    def broken() -> Iterator[object]:
-        for day, rows in frame[list(spec.inputs)].groupby(days) if spec.sample is not None else ():
-            if broken_inputs(spec.comparable(rows), spec.sample, beyond_growth=True):
-                yield day
-
-    return frame[~days.isin(list(broken()))]
+    broken = [
+        day
+        for day, rows in frame[list(spec.inputs)].groupby(days)
+        if spec.sample is not None and broken_inputs(spec.comparable(rows), spec.sample, beyond_growth=True)
+    ]
+    return frame[~days.isin(broken)]
 
 
 def _cut(times: pd.Series, zone: str) -> datetime:

@@ -1,22 +1,22 @@
 """Which rows advice rests on, and what is needed to look into them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
 import pandas as pd
 
 from mlflow_conformal.alerts import UNDER
-from mlflow_conformal.diagnosis.advice import REPAIR, Advice, advise, is_miscalibrated, pipeline_advice
+from mlflow_conformal.diagnosis.advice import REPAIR, Advice, advise, is_miscalibrated
 from mlflow_conformal.diagnosis.columns import quotable
 from mlflow_conformal.diagnosis.drift import Drift
-from mlflow_conformal.diagnosis.inputs import BrokenInput
+from mlflow_conformal.diagnosis.inputs import BrokenInput, broken_inputs
 from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.diagnosis.slices import Slice, worst_slice
-from mlflow_conformal.diagnosis.stretches import broken_inputs
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions, score_truth
-from mlflow_conformal.series.state import AlertRecord, WindowRecord
+from mlflow_conformal.series.period import alarming
+from mlflow_conformal.series.state import AlertRecord, Update
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
@@ -40,9 +40,6 @@ class Diagnoser:
 
     def drift(self, sample: Sample | None) -> Drift | None:
         return self.measure_drift(sample) if self.measure_drift and sample else None
-
-    def metrics(self, sample: Sample | None) -> dict[str, float]:
-        return found.metrics() if (found := self.drift(sample)) else {}
 
     def worst_slice(self, sample: Sample | None) -> Slice | None:
         # The search counts rows, so its coverage would be that of the sample and not of the population.
@@ -74,54 +71,42 @@ class Diagnoser:
         return self._checked[sample]
 
 
-@dataclass(frozen=True)
-class Trouble:
-    """The alerts that alarms have raised, the gravest first, and the settled ``steps`` that are judged.
-
-    ``samples`` holds some rows of each step that this job's input has.
-    """
-
-    firing: Sequence[AlertRecord]
-    steps: Sequence[int]
-    records: Mapping[int, WindowRecord]
-    summary_of: Callable[[int], WindowSummary]
-    samples: Mapping[int, Sample]
-
-    @property
-    def onset(self) -> int:
-        return self.firing[0].onset_step or 0
-
-
 def advice_on(
-    trouble: Trouble,
-    broken: Sequence[BrokenInput],
+    update: Update,
+    summary_of: Callable[[int], WindowSummary],
+    samples: Mapping[int, Sample],
     drift: Drift | None,
     policy: WindowPolicy,
     diagnoser: Diagnoser,
 ) -> Advice:
-    """Judge the latest rows that are enough to decide on."""
-    spec = diagnoser.calibration
-    if broken:
-        return pipeline_advice(broken)
-    if _is_flattered(trouble.firing, map(trouble.summary_of, trouble.steps), spec):
+    """Judge the latest rows that are enough to decide on. ``samples`` are of the steps in the job's input."""
+    spec, steps = diagnoser.calibration, update.state.findings.steps
+    firing = alarming(update.state.alert_records)
+    # Calibration rows mostly come among the fitted ones, and a refresh on those would lose coverage.
+    is_short = any(each.alert.kind in UNDER for each in firing)
+    if spec and not is_short and any(summary_of(step).reuses(spec.rare_rows) for step in steps):
         return Advice("undecided", _OWN_ROWS, ())
-    fallen = (each.alert.segment for each in trouble.firing if each.alert.kind in UNDER)
+    fallen = (each.alert.segment for each in firing if each.alert.kind in UNDER)
     by = next((each[0] for each in fallen if each and each[0] in diagnoser.segments), None)
     by = by if policy.reference.promise.is_quantile else None
     changed = None
     # A sample has no weights, and only the labels of the rows that count.
     is_fair = not (diagnoser.weighted or policy.reference.promise.decides)
-    if len(trouble.steps) in (1, 2) and trouble.steps[-1] in trouble.samples and is_fair:
-        changed = trouble.samples[trouble.steps[-1]].after_change(policy.reference.alpha)
-    for recent, rows in _after_the_change(trouble, changed, policy, diagnoser):
+    if len(steps) in (1, 2) and steps[-1] in samples and is_fair:
+        changed = samples[steps[-1]].after_change(policy.reference.alpha)
+    spells = _latest_windows(update, summary_of, firing[0].onset_step or 0)
+    if changed and diagnoser.predict:
+        later_part = summarise(score_truth(diagnoser.predict(changed.rows), changed.truth))
+        spells = iter([(later_part, "the later part of the last settled window", changed.time_of(0))])
+    for recent, rows, start in spells:
         advice = advise(
             recent,
             policy.reference,
             drift,
-            rows=rows,
-            segment=trouble.firing[0].alert.segment,
+            rows=f"{rows}, from {when(start, policy.timezone)} on" if start else rows,
+            segment=firing[0].alert.segment,
             segment_fell=by is not None,
-            step=_step(trouble.firing, by, recent, spec),
+            step=_step(firing, by, recent, spec),
         )
         if advice.cause != "undecided":
             break
@@ -150,40 +135,17 @@ def _step(firing: Iterable[AlertRecord], by: str | None, recent: Summary, spec: 
     return f"on recent rows{', with --recalibration auto' if refits else ''}"
 
 
-def _after_the_change(
-    trouble: Trouble, changed: Sample | None, policy: WindowPolicy, diagnoser: Diagnoser
-) -> Iterator[tuple[Summary, str]]:
-    """Yield ever more of the latest rows, with words for them. ``changed`` are the last window's.
+def _latest_windows(
+    update: Update, summary_of: Callable[[int], WindowSummary], onset: int
+) -> Iterator[tuple[Summary, str, datetime | None]]:
+    """Yield ever more of the latest windows, with words for them and their start.
 
     Rows from before a change, mixed with rows from after it, make a shifted level look like lost ranking, and
     lost ranking like a shifted level. The first window may hold both, and the onset is only an estimate.
     """
-
-    def dated(rows: str, start: datetime | None) -> str:
-        return f"{rows}, from {when(start, policy.timezone)} on" if start else rows
-
-    if changed and diagnoser.predict:
-        outcomes = score_truth(diagnoser.predict(changed.rows), changed.truth)
-        yield summarise(outcomes), dated("the later part of the last settled window", changed.time_of(0))
-        return
-    steps = tuple(trouble.steps)
-    later_half, after_onset = (
-        steps[(len(steps) + 1) // 2 :],
-        tuple(step for step in steps if step > trouble.onset),
-    )
+    steps = update.state.findings.steps
+    later_half, after_onset = steps[(len(steps) + 1) // 2 :], tuple(step for step in steps if step > onset)
     for judged in dict.fromkeys((later_half or steps, after_onset or steps)):
         windows = "settled window" if len(judged) == 1 else counted(len(judged), "settled window")
-        recent = sum((trouble.summary_of(step).frozen for step in judged), Summary())
-        yield (
-            recent,
-            dated(f"the last {windows}", trouble.records[judged[0]].window.start if judged else None),
-        )
-
-
-def _is_flattered(
-    firing: Iterable[AlertRecord], windows: Iterable[WindowSummary], calibration: Calibration | None
-) -> bool:
-    """Calibration rows mostly come among the fitted ones, and a refresh on those would lose coverage."""
-    if calibration is None or any(each.alert.kind in UNDER for each in firing):
-        return False
-    return any(each.reuses(calibration.rare_rows) for each in windows)
+        recent = sum((summary_of(step).frozen for step in judged), Summary())
+        yield recent, f"the last {windows}", update.records[judged[0]].window.start if judged else None

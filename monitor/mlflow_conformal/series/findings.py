@@ -7,9 +7,10 @@ from itertools import accumulate
 from operator import add
 
 from mlflow_conformal import names
+from mlflow_conformal.diagnosis.advice import pipeline_advice
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.diagnosis.sample import Sample
-from mlflow_conformal.series.advising import Diagnoser, Trouble, advice_on
+from mlflow_conformal.series.advising import Diagnoser, advice_on
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.period import Period, alarming, recent_steps
 from mlflow_conformal.series.placement import Placement
@@ -71,7 +72,7 @@ def _with_drift(
         # Drift is measured on rows, so a window that is restated without them keeps what it had.
         before = placed.restated[step].window.metrics if step in placed.restated else {}
         kept = {name: value for name, value in before.items() if name.startswith(names.DRIFT_PREFIXES)}
-        if drift := diagnoser.metrics(samples.get(step)) or kept:
+        if drift := ((found := diagnoser.drift(samples.get(step))) and found.metrics()) or kept:
             points.append(Point(step, window.at, drift))
             logged = () if window.settled else (*record.logged, *drift)
             records[step] = replace(
@@ -111,8 +112,9 @@ def _investigate(
     # A job can search only the windows whose rows it was given.
     searched, worst = [step for step in judged if step in samples], diagnoser.worst_slice(sample)
     slice_period = Period.of(searched, records, summary_of).dates(policy) if worst else None
-    trouble = Trouble(firing, judged, records, summary_of, samples)
-    advice = advice_on(trouble, broken, drift, policy, diagnoser) if firing else None
+    advice = pipeline_advice(broken) if firing and broken else None
+    if firing and not broken:
+        advice = advice_on(update, summary_of, samples, drift, policy, diagnoser)
     return Findings(tuple(judged), advice, worst, broken, drift, drift_period, slice_period)
 
 

@@ -58,13 +58,23 @@ def test_a_pages_python_prints_the_text_that_follows_it(page, store):
 
 
 @pytest.mark.quick
-def test_the_readme_goes_from_a_registered_model_to_an_alert(store, capsys):
-    fit = rows(10, task="binary", seed=1)
+def test_the_readme_goes_from_a_served_model_to_an_alert(store, capsys, monkeypatch):
+    fit, fresh = rows(10, task="binary", seed=1), rows(10, task="binary", noise=2, seed=3)
     model = LogisticRegression().fit(fit[FEATURES], fit["y"])
     mlflow.sklearn.log_model(model, name="model", registered_model_name="churn", pip_requirements=[])
-    for seed, (name, noise) in enumerate({"held_out": 1, "other_rows": 1, "fresh": 2}.items(), 2):
-        rows(20, task="binary", noise=noise, seed=seed).rename(columns={"y": "churned"}).to_csv(f"{name}.csv")
-    assert [command(capsys, *arguments)[0] for arguments in commands_in(README)] == [0, 0, 3]
+    rows(20, task="binary", seed=2).rename(columns={"y": "churned"}).to_csv("held_out.csv")
+    wrap, monitor = commands_in(README)
+    assert command(capsys, *wrap)[0] == 0
+
+    # The pyfunc that the server would load. The guide's test starts a real server.
+    variable, log, uri = re.search(r"^(\w+)=(\S+) mlflow models serve -m (\S+)", text(README), re.M).groups()
+    monkeypatch.setenv(variable, log)
+    served = mlflow.pyfunc.load_model(uri)
+    served.predict(fresh[FEATURES]).assign(churned=fresh["y"])[["prediction_id", "churned"]].to_csv("outcomes.csv")
+    assert served.get_raw_model().flush()
+
+    tomorrow = pd.Timestamp.now("UTC") + pd.Timedelta(days=1)
+    assert command(capsys, *monitor, "--as-of", tomorrow.isoformat())[0] == 3
 
 
 @each([page for page in MANUAL if commands_in(page)])

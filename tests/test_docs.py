@@ -70,7 +70,9 @@ def test_the_readme_goes_from_a_served_model_to_an_alert(store, capsys, monkeypa
     variable, log, uri = re.search(r"^(\w+)=(\S+) mlflow models serve -m (\S+)", text(README), re.M).groups()
     monkeypatch.setenv(variable, log)
     served = mlflow.pyfunc.load_model(uri)
-    served.predict(fresh[FEATURES]).assign(churned=fresh["y"])[["prediction_id", "churned"]].to_csv("outcomes.csv")
+    served.predict(fresh[FEATURES]).assign(churned=fresh["y"])[["prediction_id", "churned"]].to_csv(
+        "outcomes.csv"
+    )
     assert served.get_raw_model().flush()
 
     tomorrow = pd.Timestamp.now("UTC") + pd.Timedelta(days=1)

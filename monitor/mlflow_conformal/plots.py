@@ -117,6 +117,9 @@ def scores(conformal: ConformalModel) -> "Figure":
 def trade(conformal: ConformalModel, X: Any, y: Any) -> "Figure":
     """Draw the promise's rate against its cost as the threshold moves, with the chosen point marked.
 
+    Example:
+        figure = mc.plots.trade(conformal, X, y)
+
     Args:
         conformal: The model.
         X: Rows that it was not fitted on.

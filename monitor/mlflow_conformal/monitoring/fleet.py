@@ -125,6 +125,9 @@ def status(name: str | None = None) -> Overview:
     The result has a line for each version's stream in ``monitors``, the command's ``exit_code``, and
     ``to_dict()``.
 
+    Example:
+        statuses = {each.model: each.status for each in mc.status().monitors}
+
     Args:
         name: One registered model; by default all.
     """

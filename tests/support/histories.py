@@ -96,7 +96,9 @@ def history(model):
     ids = {model.name: "MODEL", series.key: "KEY", f"experiments/{series.experiment_id}/": "experiments/E/"}
     ids |= {run.info.run_id: f"RUN{number}" for number, run in enumerate(runs)}
     ids |= {alert.id: f"ALERT{number}" for number, alert in enumerate(commits.state.alerts)}
-    return json.loads(re.sub("|".join(map(re.escape, ids)), lambda found: ids[found[0]], json.dumps(seen)))
+    # The hashes of a description's lines differ with the ids in them.
+    text = re.sub(r"(conformal-lines:)[ 0-9a-f]*", r"\1", json.dumps(seen))
+    return json.loads(re.sub("|".join(map(re.escape, ids)), lambda found: ids[found[0]], text))
 
 
 def _lasting(tags):

@@ -35,6 +35,9 @@ def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, R
             upload(series.run_id, _without_facts(health, series, present))
             return
     commits, facts = job or (CommitLog(series), _stored_facts(series))
+    # Another job may have overtaken this one, and its verdict is of windows that this one has not seen.
+    if health.last and commits.head and health.last.commit > commits.head.number:
+        commits.refresh()
     view = _view(health, timeline, commits, facts)
     alerts = {
         "format_version": schema.ALERTS_FILE_VERSION,

@@ -39,6 +39,7 @@ _MOST_BARS = 20
 _MOST_POINTS = 2_000
 _BINS = 40
 _ROWS_FOR_A_POINT = 20
+_MOST_CELLS = 1_000_000
 
 
 def class_balance(y: Any) -> "Figure":
@@ -129,10 +130,11 @@ def trade(conformal: ConformalModel, X: Any, y: Any) -> "Figure":
 
 
 def _trade(conformal: ConformalModel, said: Predictions, y: Any) -> "Figure":
-    spec, promise, cutoffs = conformal.spec, said.promise, said.cutoffs
+    spec, promise, cutoffs = conformal.spec, said.scorer.promise, said.cutoffs
     if not isinstance(cutoffs, Cutoffs):
         raise InputError("trade moves one threshold, and method 'kernel' has one for each row.")
-    truth = read_truth(y, said.rows, said.classes)[0]
+    rows = np.random.default_rng(0).permutation(said.rows)[: _MOST_CELLS // max(len(conformal.classes), 10)]
+    truth, said = read_truth(y, said.rows, said.classes)[0][rows], said.take(rows)
 
     def point(shift: float) -> tuple[float, float]:
         outcomes = score_truth(said.at(list(cutoffs.values + shift)), truth)
@@ -326,9 +328,9 @@ def pictures(conformal: ConformalModel, report: Report, said: Predictions, y: An
     figures = {"scores": scores(conformal), "reliability": reliability(report)}
     if conformal.spec.recalibration is not None:
         figures["reliability_before_after"] = reliability_before_after(conformal)
-    if said.promise != COVERAGE and isinstance(said.cutoffs, Cutoffs):
+    if said.scorer.promise != COVERAGE and isinstance(said.cutoffs, Cutoffs):
         figures["trade"] = _trade(conformal, said, y)
-    if said.promise == COVERAGE and conformal.task != "multiclass":
+    if said.scorer.promise == COVERAGE and conformal.task != "multiclass":
         served = said.forecast()
         centre = (
             {"prediction": served.point}

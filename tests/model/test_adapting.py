@@ -135,7 +135,9 @@ def test_a_log_served_at_other_thresholds_gives_the_scores_of_its_features(setup
     values = values_at(model.spec, 0.04)
     wanted = score(FromModel(model).predict(X).at(values), y, with_scores=True)
     log = pd.concat([log_of(model, X[:300], values), log_of(model, X[300:], ()).assign(threshold=np.nan)])
-    predictions = from_log(model, log.rename(columns={"threshold": "q"}), threshold="q")
+    # A classifier's scores need no threshold, so a mapping of it is refused.
+    mapping = {"threshold": "q"} if model.task == "regression" else {}
+    predictions = from_log(model, log.rename(columns={"threshold": "q"}), **mapping)
     found = score(predictions, y, with_scores=True)
     assert found.scores == pytest.approx(wanted.scores, abs=1e-9)
     assert (found.score_groups == wanted.score_groups).all()

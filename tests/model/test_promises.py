@@ -137,6 +137,9 @@ def test_a_log_of_decisions_alone_is_enough_and_its_answers_stand():
         served_columns(model.spec, ["act"], {}).predict(said)
     with pytest.raises(InputError, match="must have the columns prediction and upper"):
         served_columns(conformal("regression", 1, promise="upper").spec, ["upper"], {})
+    local = conformal("regression", 1, promise="upper", method="localized").spec
+    with pytest.raises(InputError, match="log of a localized bound"):
+        served_columns(local, ["prediction", "upper"], {}).require_adaptable()
 
 
 @pytest.mark.parametrize(("task", "promise"), [("regression", "upper"), ("binary", "recall")])

@@ -56,6 +56,14 @@ def test_windows_settle_on_their_labels_and_are_judged_on_the_rows_that_count():
     assert "too few recent labelled actions" in result.message
 
 
+def test_windows_without_a_row_that_counts_still_speak_for_the_probabilities():
+    held = payments(7)
+    model = mc.calibrate(None, held[["probability"]], held.y, promise="recall")
+    monitor = Monitor(model)
+    monitor(payments(2, each=100).assign(y=0), time="ts", as_of=day(2))
+    assert monitor.streams["default"].state.alarm_state.probabilities.classes == {"0": 200}
+
+
 def test_a_segment_alerts_on_its_own_recall():
     data = rows(21, task="binary", each=900)
     data["y"] |= (data.region == "EU") & (data.id % 3 == 0)

@@ -10,11 +10,11 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.measure.labelled_rows import select_rows
+from mlflow_conformal.model.flattery import fresh_rows
 from mlflow_conformal.options.rows import ReadOptions, RowOptions
 from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.training import train as training
-from mlflow_conformal.training.calibration_rows import without_fitted_rows
 from mlflow_conformal.validation import parse_options
 from tests.support.candidates import conformal, draw, fit
 from tests.support.monitored import command
@@ -110,14 +110,14 @@ def test_a_refresh_leaves_out_the_rows_that_train_fitted_on(store):
     assert (len(spec.calibration_hashes), len(spec.fitted_hashes)) == (300, 700)
     fitted = rows[np.isin(spec.fitting_hashes(rows, rows.y), spec.fitted_hashes)]
     with pytest.raises(mc.InputError, match="700 of 700 rows are ones that the model was fitted on"):
-        without_fitted_rows(spec, fitted, fitted.y)
+        fresh_rows(spec, fitted, fitted.y)
 
 
 def test_rows_that_equal_fitted_ones_by_chance_are_kept():
     fitted, fresh = (draw("binary", 3000, seed).round(0) for seed in (1, 2))
     spec = conformal("binary", 1).spec
     spec = replace(spec, fitted_hashes=spec.fitting_hashes(fitted, fitted.y))
-    assert without_fitted_rows(spec, fresh, fresh.y)[0] is fresh
+    assert fresh_rows(spec, fresh, fresh.y)[0].all()
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_shoppers_logs_everything_and_points_to_mondrian(store):
     assert metrics["coverage_by_class/True"] < 0.7
     assert len(result.notes) == 1 and "class 'True'" in result.notes[0] and "mondrian" in result.notes[0]
     assert metrics.items() <= mlflow.get_run(result.run_id).data.metrics.items()
-    assert plots_of(result) == set(mc.plots.__all__)
+    assert plots_of(result) == set(mc.plots.__all__) - {"trade"}
     logged = mlflow.artifacts.load_dict(f"runs:/{result.run_id}/recalibration.json")
     before, after = pd.DataFrame(**logged).brier
     assert after < 0.08 < before

@@ -11,7 +11,6 @@ import numpy as np
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.stats.arrays import Floats
-from mlflow_conformal.stats.conformal.scores import Band, class_forecast, class_scores, least_class_thresholds
 from mlflow_conformal.stats.outcomes import Outcomes
 from mlflow_conformal.stats.promise import COVERAGE, Promise
 
@@ -54,20 +53,13 @@ class Shortfalls:
 
 
 def shortfalls(said: Predictions, outcomes: Outcomes) -> Shortfalls:
-    (thresholds, unit), estimate = _thresholds(said), said.estimate
+    (thresholds, unit), estimate, truth = _thresholds(said), said.estimate, outcomes.truth
     assert estimate is not None
-    if isinstance(estimate, Band):
-        needed = estimate.scores(outcomes.truth) - thresholds[:, 0]
-    elif not said.promise.is_quantile:
-        acted_as = said.promise.candidates(estimate)
-        needed = np.where(outcomes.labelled, (class_scores(estimate, "lac") - thresholds)[acted_as], np.nan)
-        return Shortfalls.of(needed, outcomes.weights, 1.0 * (acted_as.argmax(axis=1) == outcomes.truth))
-    else:
-        labels = np.nan_to_num(outcomes.truth).clip(0).astype(np.int64)
-        needed = least_class_thresholds(estimate, str(said.score), labels, said.penalty)
-        needed -= np.broadcast_to(thresholds, estimate.shape)[np.arange(len(labels)), labels]
-        needed[outcomes.truth < 0] = np.inf
-    return Shortfalls.of(np.where(outcomes.counted, needed / unit, np.nan), outcomes.weights)
+    labels = said.scorer.scored_classes(estimate, truth)
+    own = thresholds[:, 0] if thresholds.shape[1] == 1 else thresholds[0, labels]
+    needed = (said.scorer.least_thresholds(estimate, truth) - own) / unit
+    counted = outcomes.counted if said.scorer.promise.is_quantile else outcomes.labelled
+    return Shortfalls.of(np.where(counted, needed, np.nan), outcomes.weights, 1.0 * (labels == truth))
 
 
 def shifted(said: Predictions, shift: float) -> Predictions:
@@ -76,12 +68,9 @@ def shifted(said: Predictions, shift: float) -> Predictions:
     (thresholds, unit), alpha = _thresholds(said), said.cutoffs.alpha
     # Rounding must not lose the rows that tie at the new threshold.
     moved = thresholds + np.reshape(unit, (-1, 1)) * (shift + 1e-12 * abs(shift)) + 1e-12 * np.abs(thresholds)
-    if isinstance(said.estimate, Band):
-        forecast = said.estimate.forecast(moved[:, 0], alpha)
-    else:
-        moved = moved if said.promise.decides else moved.clip(0)
-        forecast = class_forecast(said.estimate, str(said.score), moved, alpha, said.penalty, said.promise)
-    return replace(said, logged=forecast, cutoffs=None)
+    if not (said.scorer.is_signed or said.scorer.promise.decides):
+        moved = moved.clip(0)
+    return replace(said, logged=said.scorer.forecast(said.estimate, moved, alpha), cutoffs=None)
 
 
 def _thresholds(said: Predictions) -> tuple[Floats, Floats | float]:

@@ -108,7 +108,7 @@ def examine_rows(
     return Examination(
         tuple(checks),
         source.name,
-        trial.sketch.digest + (f"{trial.weighted:016x}" if weight else ""),
+        trial.sketch.digest + (f"{trial.weighted % 2**64:016x}" if weight else ""),
         report,
         (
             *source.notes,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.hashes import hash_columns
@@ -43,24 +44,12 @@ class Trial:
     theirs: Tally = field(default_factory=Tally)
     fault: str | None = None
     weighted: int = 0
-    weightless: bool = False
+    weightless: int = 0
 
     def __add__(self, other: "Trial") -> "Trial":
-        summary = self.summary + other.summary
-        check_segment_sizes(summary)
-        return Trial(
-            summary,
-            self.sketch + other.sketch,
-            self.rounded + other.rounded,
-            self.fitted + other.fitted,
-            self.days + other.days,
-            self.comparison + other.comparison,
-            self.shortfalls + other.shortfalls,
-            self.theirs + other.theirs,
-            self.fault or other.fault,
-            (self.weighted + other.weighted) % 2**64,
-            self.weightless or other.weightless,
-        )
+        sums = {name: each + getattr(other, name) for name, each in vars(self).items() if name != "fault"}
+        check_segment_sizes(sums["summary"])
+        return Trial(**sums, fault=self.fault or other.fault)
 
 
 @dataclass(frozen=True)
@@ -96,7 +85,7 @@ class TrialMeter:
         if not len(chunk):
             return Trial()
         if self.weight and not (weights := read_weights(chunk[self.weight])).all():
-            return replace(self(chunk[weights > 0]), weightless=True)
+            return replace(self(chunk[weights > 0]), weightless=int(np.count_nonzero(weights == 0)))
         spec, source = self.candidate.spec, self._source(self.candidate)
         X, y = chunk[list(source.inputs)], chunk[self.target]
         layout = RowLayout(self.columns, self.target, self.time, self.segments, self.weight)

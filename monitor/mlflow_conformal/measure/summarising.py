@@ -64,7 +64,9 @@ def _window_summary(
 def _summary(rows: Rows, outcomes: Outcomes) -> Summary:
     """Where bounds are moved to reach their target, also count the labels that lie within them unmoved."""
     summary, band = summarise(outcomes, rows.segments), rows.predictions.estimate
-    if not (isinstance(band, Band) and rows.predictions.score == "cqr" and rows.predictions.logged is None):
+    if not (
+        isinstance(band, Band) and rows.predictions.scorer.score == "cqr" and rows.predictions.logged is None
+    ):
         return summary
     within = (band.low <= rows.truth) & (rows.truth <= band.high)
     weighed = {} if rows.weights is None else {UNMOVED: float(rows.weights[within].sum())}

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.categories import Vocabulary
-from mlflow_conformal.model.fitting import CalibrationRows
+from mlflow_conformal.model.fitting import CalibrationRows, fit
 from mlflow_conformal.model.predictions import Predictions, score_truth
 from mlflow_conformal.model.privacy import shareable
 from mlflow_conformal.model.recalibration_report import RecalibrationReport
@@ -24,10 +25,39 @@ from mlflow_conformal.stats.conformal.quantile import conformal_rank, in_order, 
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Groups, Outcomes
+from mlflow_conformal.stats.promise import Promise
 from mlflow_conformal.stats.reference import Reference
 
 
-def own_outcomes(
+def fitted_parts(
+    rows: CalibrationRows,
+    options: CalibrationOptions,
+    promise: Promise,
+    classes: tuple[str, ...],
+    segments: Mapping[str, Groups],
+    days: Floats | None,
+    *,
+    by_inputs: bool = False,
+) -> dict[str, Any]:
+    """Return the fields of a ``Calibration`` that are fitted or measured on its rows.
+
+    ``segments`` and ``days`` run over all the rows of X. ``by_inputs`` adds the coverage of each shareable
+    value of the inputs.
+    """
+    scorer, thresholds, scored = fit(rows, options, str(options.score), promise)
+    outcomes = _own_outcomes(scored, scorer, thresholds, options, classes)
+    reference = _reference(outcomes, scored, thresholds, segments, by_inputs)
+    return {
+        "scorer": scorer,
+        "thresholds": thresholds,
+        "reference": with_days(reference, outcomes, None if days is None else days[scored.positions]),
+        "recalibration": options.recalibration and _recalibration_report(scored, scorer, outcomes, options),
+        "segments": tuple(segments),
+        "notes": tuple(_small_group_notes(thresholds, options.alpha, classes)),
+    }
+
+
+def _own_outcomes(
     rows: CalibrationRows,
     scorer: Scorer,
     thresholds: Thresholds,
@@ -39,30 +69,24 @@ def own_outcomes(
     if isinstance(cutoffs, KernelCutoffs):
         places = np.argsort(np.argsort(scorer.scores(estimate, rows.truth), kind="stable"))
         cutoffs = replace(cutoffs, left_out=places)
-    rule = Rule.of(options.reliable)
-    said = Predictions(len(rows.truth), Vocabulary(classes), scorer.score, rule, estimate, cutoffs)
-    said = replace(said, penalty=scorer.penalty, promise=scorer.promise)
+    said = Predictions(
+        len(rows.truth), Vocabulary(classes), scorer, Rule.of(options.reliable), estimate, cutoffs
+    )
     return replace(score_truth(said, rows.truth), weights=rows.weights)
 
 
-def make_reference(
+def _reference(
     outcomes: Outcomes,
     rows: CalibrationRows,
     thresholds: Thresholds,
     segments: Mapping[str, Groups],
-    days: Floats | None,
-    *,
-    by_inputs: bool = False,
+    by_inputs: bool,
 ) -> Reference:
-    """``segments`` and ``days`` run over all the rows of X, of which ``rows`` gave the scores.
-
-    ``by_inputs`` adds the coverage of each shareable value of the inputs.
-    """
     mondrian = thresholds if isinstance(thresholds, Mondrian) else None
     by = mondrian.columns if mondrian else {}
-    named = {name: Groups(each.codes[rows.positions], each.names) for name, each in segments.items()}
+    named = {name: each.take(rows.positions) for name, each in segments.items()}
     summary = summarise(outcomes, {**_input_segments(rows, by, by_inputs), **named})
-    reference = Reference(
+    return Reference(
         task=outcomes.forecast.task,
         alpha=outcomes.forecast.alpha,
         n_calibration=len(thresholds.scores),
@@ -75,27 +99,18 @@ def make_reference(
         owed_by_column=min(by, key=lambda name: len(set(by[name])), default=None),
         promise=outcomes.forecast.promise,
     )
-    return with_days(reference, outcomes, None if days is None else days[rows.positions])
 
 
 def with_days(reference: Reference, outcomes: Outcomes, days: Floats | None) -> Reference:
     """Add how the outcomes behind a reference swing from day to day, if their days are known."""
     if days is None:
         return reference
-    days = np.where(outcomes.counted, days, np.nan)
-    swings = _day_swings(outcomes, days)
-    return replace(
-        reference,
-        day_correlation=swings[0] if swings else None,
-        rows_per_day=swings[1] if swings else None,
-        by_day=daily_figures(outcomes, days, reference.summary),
-    )
-
-
-def _day_swings(outcomes: Outcomes, days: Floats) -> tuple[float, float] | None:
-    timed = ~np.isnan(days)
+    timed = ~np.isnan(days := np.where(outcomes.counted, days, np.nan))
     weights = None if outcomes.weights is None else outcomes.weights[timed]
-    return day_correlation(~outcomes.covered[timed], days[timed].astype(np.int64), weights)
+    swings = day_correlation(~outcomes.covered[timed], days[timed].astype(np.int64), weights)
+    bound, rows_per_day = swings or (None, None)
+    by_day = daily_figures(outcomes, days, reference.summary)
+    return replace(reference, day_correlation=bound, rows_per_day=rows_per_day, by_day=by_day)
 
 
 def _tie_share(thresholds: Thresholds, alpha: float, total: Tally) -> float:
@@ -135,18 +150,20 @@ def _is_discrete(column: Column, values: pd.Series) -> bool:
     return not (np.floor(numbers := column.numbers(values)) < numbers).any()
 
 
-def recalibration_report(
+def _recalibration_report(
     rows: CalibrationRows, scorer: Scorer, after: Outcomes, options: CalibrationOptions
 ) -> RecalibrationReport:
     raw = replace(scorer, recalibrator=None)
-    before = own_outcomes(rows, raw, Split(*in_order(rows.scores(raw), rows.weights)), options, after.classes)
+    before = _own_outcomes(
+        rows, raw, Split(*in_order(rows.scores(raw), rows.weights)), options, after.classes
+    )
     assert after.forecast.probabilities is not None
     flipped = np.count_nonzero(rows.output.argmax(axis=1) != after.forecast.probabilities.argmax(axis=1))
     method = "none" if scorer.recalibrator is None else scorer.recalibrator.method
     return RecalibrationReport(method, summarise(before), summarise(after), int(flipped))
 
 
-def small_group_notes(thresholds: Thresholds, alpha: float, classes: tuple[str, ...]) -> list[str]:
+def _small_group_notes(thresholds: Thresholds, alpha: float, classes: tuple[str, ...]) -> list[str]:
     if not isinstance(thresholds, Mondrian):
         return []
     names = [", ".join(each) for each in zip(*thresholds.columns.values(), strict=True)] or classes

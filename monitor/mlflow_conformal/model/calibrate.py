@@ -15,12 +15,12 @@ from mlflow_conformal.columns.lookup import find_column, is_unnamed
 from mlflow_conformal.columns.values import as_seconds, refuse_rows
 from mlflow_conformal.columns.weights import sample_weights
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model import baseline
+from mlflow_conformal.model.baseline import fitted_parts
 from mlflow_conformal.model.calibration import Calibration, labelled_hashes, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import read_segments, segment_names
 from mlflow_conformal.model.faithfulness import ROWS_TO_CHECK, check_faithful
-from mlflow_conformal.model.fitting import CalibrationRows, fit
+from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.flattery import check_not_memorised, fresh_rows
 from mlflow_conformal.model.folds import Folds
 from mlflow_conformal.model.privacy import reference_sample, with_needed_levels
@@ -111,11 +111,11 @@ def calibrate(
         check_not_memorised(model, rows, classifies=bool(columns))
     check_faithful(base, frame.iloc[rows.positions[:ROWS_TO_CHECK]], said_quantiles or gives_quantiles(model))
     check_range(rows, labels, options)
-    options = replace(options, by=by, score=(score := _settled_score(options.score, task, rows)))
+    options = replace(options, by=by, score=_settled_score(options.score, task, rows))
     unseen = folds.cross_fitted(base, frame, rows, _seconds(frame, time), options.seed) if folds else rows
-    scorer, thresholds, scored = fit(unseen, options, score, promise)
-    outcomes = baseline.own_outcomes(scored, scorer, thresholds, options, vocabulary.names)
     kept = np.sort(np.random.default_rng(options.seed).permutation(rows.positions)[: options.reference_rows])
+    parts = fitted_parts(unseen, options, promise, vocabulary.names, groups, days, by_inputs=len(kept) > 0)
+    parts["notes"] += (*left_out, *_task_notes(task, rows))
     exact, rounded = labelled_hashes(inputs, frame, *read_truth(labels, len(frame), vocabulary))
     settled = {
         "classes": list(columns) or None,
@@ -127,28 +127,15 @@ def calibrate(
         schema=inputs,
         classes=vocabulary.values,
         positive_column=place,
-        scorer=scorer,
-        thresholds=thresholds,
-        reference=baseline.make_reference(
-            outcomes, scored, thresholds, groups, days, by_inputs=len(kept) > 0
-        ),
         calibration_hashes=exact[rows.positions],
         rounded_hashes=rounded[rows.positions],
-        output_hashes=output_hashes(rows.estimate(scorer), rows.truth, None),
+        output_hashes=output_hashes(rows.estimate(parts["scorer"]), rows.truth, None),
         fitted_hashes=source.fitted_hashes if source else None,
         class_weight=source.class_weight if source else None,
         options={**stored_options(options), **settled},
         sample=reference_sample(inputs, frame, kept) if len(kept) else None,
-        recalibration=baseline.recalibration_report(scored, scorer, outcomes, options)
-        if options.recalibration
-        else None,
         time_column=time_column or _name_of(time),
-        segments=tuple(groups),
-        notes=(
-            *baseline.small_group_notes(thresholds, options.alpha, vocabulary.names),
-            *left_out,
-            *_task_notes(task, rows),
-        ),
+        **parts,
     )
     if folds:
         note = f"The scores are from out-of-fold predictions, so {promise.rate} has no finite-sample proof."

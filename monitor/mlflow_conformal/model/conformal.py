@@ -149,13 +149,11 @@ class ConformalModel(Displayed):
         predictions = Predictions(
             len(inputs),
             spec.vocabulary,
-            spec.score,
+            spec.scorer,
             spec.rule,
             spec.scorer.estimate(answer.output, spec.schema, inputs),
             spec.thresholds.cutoffs(spec.schema, inputs, alpha),
             flags={"unseen_category": answer.unseen},
-            penalty=spec.scorer.penalty,
-            promise=spec.promise,
         )
         return predictions.at(threshold.values) if threshold else predictions, answer
 

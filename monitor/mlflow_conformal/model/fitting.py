@@ -35,7 +35,7 @@ from mlflow_conformal.stats.conformal.quantile import (
 )
 from mlflow_conformal.stats.conformal.recalibration import choose_recalibration, fit_recalibrator
 from mlflow_conformal.stats.conformal.risk_control import threshold_ladder
-from mlflow_conformal.stats.conformal.scores import choose_penalty, class_scores, steps_to_reach
+from mlflow_conformal.stats.conformal.scores import choose_penalty, steps_to_reach
 from mlflow_conformal.stats.promise import Promise
 
 _LEAST_ROWS_TO_FIT = 10
@@ -118,10 +118,8 @@ def _fit_controlled(rows: CalibrationRows, scorer: Scorer, alpha: float) -> Cont
             f"promise={scorer.promise.name!r} is shown by counting errors, which is not right for weighted "
             "rows. Calibrate on a random sample, without weights."
         )
-    probabilities = np.asarray(rows.estimate(scorer))
-    candidates = scorer.promise.candidates(probabilities)
-    scores = class_scores(probabilities, scorer.score)[candidates]
-    ladder = threshold_ladder(scores, candidates.argmax(axis=1) == rows.truth, alpha)
+    scores = scorer.scores(estimate := rows.estimate(scorer), rows.truth)
+    ladder = threshold_ladder(scores, scorer.scored_classes(estimate, rows.truth) == rows.truth, alpha)
     return Controlled(np.sort(scores), ladder=ladder)
 
 

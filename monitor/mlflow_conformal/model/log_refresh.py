@@ -14,7 +14,7 @@ import pandas as pd
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.weights import sample_weights
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model import baseline
+from mlflow_conformal.model.baseline import fitted_parts
 from mlflow_conformal.model.calibrate import (
     check_range,
     check_task,
@@ -26,7 +26,7 @@ from mlflow_conformal.model.calibrate import (
 from mlflow_conformal.model.calibration import Calibration, output_hashes
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.evaluate import read_segments
-from mlflow_conformal.model.fitting import CalibrationRows, fit
+from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.raw_outputs import FromOutputs
 from mlflow_conformal.model.rows import FromRows
@@ -122,29 +122,25 @@ def calibrate_on_log(
     check_range(rows, labels, options)
     # The logged estimates have been through the kept parts already, so those are not fitted or applied.
     options = replace(options, by=by, score=score)
-    fitting = replace(options, recalibration=None if kept else options.recalibration)
-    fitted, thresholds, scored = fit(rows, fitting, "absolute" if score == "normalized" else score, promise)
-    outcomes = baseline.own_outcomes(scored, fitted, thresholds, options, spec.vocabulary.names)
-    groups = read_segments(frame, list(segment), schema, {})
-    hashes = output_hashes(rows.estimate(fitted), rows.truth, None)
-    report = None
-    if fitting.recalibration:
-        report = baseline.recalibration_report(scored, fitted, outcomes, options)
+    recalibration, plain = (
+        None if kept else options.recalibration,
+        "absolute" if score == "normalized" else score,
+    )
+    groups, days = read_segments(frame, list(segment), schema, {}), day_numbers(frame, time)
+    fitting = replace(options, recalibration=recalibration, score=plain)
+    parts = fitted_parts(rows, fitting, promise, spec.vocabulary.names, groups, days)
+    hashes = output_hashes(rows.estimate(fitted := parts.pop("scorer")), rows.truth, None)
     refreshed = replace(
         spec,
         schema=schema,
         scorer=replace(scorer, recalibrator=kept or fitted.recalibrator, penalty=fitted.penalty),
-        thresholds=thresholds,
-        reference=baseline.make_reference(outcomes, scored, thresholds, groups, day_numbers(frame, time)),
         calibration_hashes=hashes[0],
         rounded_hashes=hashes[1],
         output_hashes=hashes,
         options={**spec.options, **stored_options(options), "target": labels.name},
         sample=_kept_sample(spec, schema, options.reference_rows),
-        recalibration=report,
         time_column=time,
-        segments=tuple(groups),
-        notes=tuple(baseline.small_group_notes(thresholds, options.alpha, spec.vocabulary.names)),
+        **parts,
     )
     return ConformalModel(refreshed, model.base, model.quantile_models if score == "cqr" else None)
 

@@ -12,21 +12,19 @@ from mlflow_conformal.columns.labels import read_truth
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.reliable import Rule
-from mlflow_conformal.model.scoring import RowEstimates
+from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.thresholds import Cutoffs, KernelCutoffs
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Rows
 from mlflow_conformal.stats.conformal.scores import (
     Band,
-    Penalty,
-    class_forecast,
     fewest_steps,
     is_covered,
-    least_class_thresholds,
 )
-from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, Flag, Groups, Outcomes, PredictionSets
-from mlflow_conformal.stats.promise import COVERAGE, Promise
+from mlflow_conformal.stats.outcomes import Flag, Groups, Outcomes, PredictionSets
 from mlflow_conformal.stats.reference import Reference
+
+_NO_SCORER = Scorer("")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,29 +32,22 @@ class Predictions:
     """Predictions for some rows, without their labels.
 
     The sets or intervals are the ``estimate`` cut at the ``cutoffs``, unless a log holds them (``logged``).
-    A log may lack the estimate or the cutoffs. ``score`` names the nonconformity score, and
-    ``penalty`` is that of ``raps``.
+    A log may lack the estimate or the cutoffs. Another library's has an empty ``scorer``.
     """
 
     rows: int
     classes: Vocabulary
-    score: str | None = None
+    scorer: Scorer = _NO_SCORER
     rule: Rule | None = None
     estimate: RowEstimates | None = None
     cutoffs: Cutoffs | KernelCutoffs | None = None
     logged: PredictionSets | None = None
     flags: Mapping[Flag, Bools] = field(default_factory=dict)
-    penalty: Penalty | None = None
-    promise: Promise = COVERAGE
 
     @classmethod
     def of(cls, spec: Calibration | None, classes: Vocabulary, rows: int) -> "Predictions":
         """Return what all the predictions of a version have in common."""
-        return (
-            cls(rows, classes, spec.score, spec.rule, penalty=spec.scorer.penalty, promise=spec.promise)
-            if spec
-            else cls(rows, classes)
-        )
+        return cls(rows, classes, spec.scorer, spec.rule) if spec else cls(rows, classes)
 
     def take(self, rows: Rows) -> "Predictions":
         """Return the predictions of some rows."""
@@ -84,7 +75,7 @@ class Predictions:
         """Mark the rows of a log whose answer is not that of some thresholds; None if that cannot be told."""
         if self.logged is None or self.estimate is None or not isinstance(self.cutoffs, Cutoffs):
             return None
-        logged, due = replace(self.logged, promise=self.promise), self.at(values).forecast()
+        logged, due = replace(self.logged, promise=self.scorer.promise), self.at(values).forecast()
         width = due.set_size if logged.lower is None else due.width
         # Logs are often rounded, and probabilities to two decimals.
         return ~np.isclose(logged.width, width, rtol=0.005, atol=0.011 if self.classes.values else 0)
@@ -179,15 +170,11 @@ def score_truth(
 
 def _with_scores(outcomes: Outcomes, predictions: Predictions) -> Outcomes:
     (estimate, cutoffs), truth = _adaptable(predictions), outcomes.truth
-    if isinstance(estimate, Band):
-        labels, scores = np.full(len(truth), -1), estimate.least_thresholds(truth)
-    else:
-        labels = np.nan_to_num(truth, nan=UNKNOWN_CLASS).astype(np.int64)
-        scores = least_class_thresholds(estimate, str(predictions.score), labels, predictions.penalty)
-        scores[labels < 0] = np.inf
+    scorer = predictions.scorer
+    scores, labels = scorer.least_thresholds(estimate, truth), scorer.scored_classes(estimate, truth)
     if np.ndim(cutoffs.offset) or np.ndim(cutoffs.scale):
         scores = fewest_steps(scores, cutoffs.offset, cutoffs.scale)
-    if predictions.score != "cqr" and not predictions.promise.side:
+    if not scorer.is_signed:
         # Rounding lets a threshold just below zero cover an exact hit.
         np.maximum(scores, 0.0, out=scores)
     scores[~outcomes.counted] = np.nan
@@ -205,30 +192,19 @@ def _adaptable(predictions: Predictions) -> tuple[RowEstimates, Cutoffs]:
 
 def _cut(predictions: Predictions, truth: Floats | None) -> tuple[PredictionSets, Floats | None]:
     """Return the sets or intervals, and a regressor's ``levels``. The kernel finds both in one pass."""
-    estimate, cutoffs = predictions.estimate, predictions.cutoffs
+    estimate, cutoffs, scorer = predictions.estimate, predictions.cutoffs, predictions.scorer
     forecast, levels = predictions.logged, None
     if estimate is not None and cutoffs is not None:
         thresholds, levels = cutoffs.resolve(_own_scores(estimate, truth))
-        if forecast is None and isinstance(estimate, Band):
-            forecast = estimate.forecast(thresholds[:, 0], cutoffs.alpha)
-        elif not isinstance(estimate, Band) and (forecast is None or forecast.lower is None):
-            rebuilt = class_forecast(
-                estimate,
-                str(predictions.score),
-                thresholds,
-                cutoffs.alpha,
-                predictions.penalty,
-                predictions.promise,
-            )
+        if forecast is None or forecast.lower is None:
+            rebuilt = scorer.forecast(estimate, thresholds, cutoffs.alpha)
             forecast = rebuilt if forecast is None else replace(rebuilt, sets=forecast.sets)
     assert forecast is not None
     if isinstance(cutoffs, Cutoffs) and cutoffs.by_row is not None:
         forecast = forecast.flagged({"pooled": cutoffs.by_row == cutoffs.pooled})
     if predictions.rule is not None:
         forecast = predictions.rule.mark(forecast)
-    return replace(
-        forecast, flags={**forecast.flags, **predictions.flags}, promise=predictions.promise
-    ), levels
+    return replace(forecast, flags={**forecast.flags, **predictions.flags}, promise=scorer.promise), levels
 
 
 # A log's bounds may be infinite, or have no width.

@@ -23,7 +23,7 @@ class RecalibrationReport:
             {
                 "stage": stage,
                 "method": method,
-                "rows": summary.total.labelled,
+                "rows": summary.labels.labelled,
                 "brier": summary.brier.mean,
                 "ece": calibration_error(probability_curve(summary.confidence)),
                 "log_loss": summary.log_loss.mean,

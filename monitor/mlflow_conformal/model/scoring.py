@@ -15,7 +15,15 @@ from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.conformal.difficulty import Difficulty
 from mlflow_conformal.stats.conformal.recalibration import Recalibrator
-from mlflow_conformal.stats.conformal.scores import Band, Penalty, both_classes, class_scores
+from mlflow_conformal.stats.conformal.scores import (
+    Band,
+    Penalty,
+    both_classes,
+    class_forecast,
+    class_scores,
+    least_class_thresholds,
+)
+from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, PredictionSets
 from mlflow_conformal.stats.promise import COVERAGE, Promise
 
 RowEstimates: TypeAlias = Floats | Band
@@ -159,4 +167,28 @@ class Scorer:
             scores = estimate.covering_scores(truth)
             # A prediction below the floor covers a label on the floor without any width.
             return np.maximum(scores, scores[scores > -np.inf].min(initial=0.0) if self.is_signed else 0.0)
-        return class_scores(estimate, self.score, self.penalty)[np.arange(len(truth)), truth.astype(np.int64)]
+        labels = self.scored_classes(estimate, truth)
+        return class_scores(estimate, self.score, self.penalty)[np.arange(len(truth)), labels]
+
+    def scored_classes(self, estimate: RowEstimates, truth: Floats) -> Ints:
+        """Return the class whose score is each row's: its label, or the one to act on; -1 for none."""
+        if isinstance(estimate, Band):
+            return np.full(len(truth), -1)
+        if self.promise.is_quantile:
+            return np.nan_to_num(truth, nan=UNKNOWN_CLASS).astype(np.int64)
+        return np.asarray(self.promise.candidates(estimate).argmax(axis=1))
+
+    def least_thresholds(self, estimate: RowEstimates, truth: Floats) -> Floats:
+        """Return the least threshold at which ``forecast`` holds each row's label, or scored class."""
+        if isinstance(estimate, Band):
+            return estimate.least_thresholds(truth)
+        labels = self.scored_classes(estimate, truth)
+        return np.where(
+            labels < 0, np.inf, least_class_thresholds(estimate, self.score, labels, self.penalty)
+        )
+
+    def forecast(self, estimate: RowEstimates, thresholds: Floats, alpha: float) -> PredictionSets:
+        """Return the sets or intervals at thresholds that broadcast to (rows, classes)."""
+        if isinstance(estimate, Band):
+            return estimate.forecast(thresholds[:, 0], alpha)
+        return class_forecast(estimate, self.score, thresholds, alpha, self.penalty, self.promise)

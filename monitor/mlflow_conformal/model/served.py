@@ -91,10 +91,11 @@ class FromLog:
 
     def require_adaptable(self) -> None:
         spec = adaptable(self.calibration)
-        localized = spec.task != "regression" and isinstance(spec.thresholds, Localized)
-        hides_scale = spec.promise.side and (spec.score != "absolute" or spec.method == "localized")
-        if localized or ((spec.score == "cqr" or hides_scale) and spec.scorer.clips):
-            what = "a localized classifier" if localized else f"{spec.score} with a floor or ceiling"
+        side, is_local = spec.promise.side, isinstance(spec.thresholds, Localized)
+        localized = is_local and (spec.task != "regression" or side)
+        if localized or (spec.scorer.clips and (spec.score == "cqr" or (side and spec.score != "absolute"))):
+            what = f"a localized {'bound' if side else 'classifier'}"
+            what = what if localized else f"{spec.score} with a floor or ceiling"
             raise InputError(
                 f"adapt needs each row's score, which the log of {what} cannot give. Monitor its features, "
                 f"{list(spec.inputs)[:8]}, without --predictions."
@@ -280,14 +281,14 @@ def _with_band(known: Predictions, spec: Calibration, cutoffs: Cutoffs, served: 
     assert logged is not None and logged.lower is not None and logged.upper is not None
     if spec.scorer.clips and (spec.score == "cqr" or logged.point is None):
         return known
-    if known.score == "cqr":
+    if spec.score == "cqr":
         ends = [getattr(logged, side or each) for each in ("lower", "upper")]
         band = spec.scorer.band(logged.point, *ends)
         return replace(known, estimate=band, cutoffs=replace(cutoffs, offset=-served))
     centre = (logged.lower + logged.upper) / 2 if logged.point is None else logged.point
-    if known.score == "absolute" and not isinstance(cutoffs.method, Localized):
+    if spec.score == "absolute" and not isinstance(cutoffs.method, Localized):
         return replace(known, estimate=spec.scorer.band(logged.point, centre, centre))
-    if not served.all() or (side and spec.scorer.clips):
+    if not served.all() or (side and (spec.scorer.clips or isinstance(cutoffs.method, Localized))):
         return known
     if side:
         reach = logged.upper - centre if side == "upper" else centre - logged.lower

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from mlflow_conformal import limits
 from mlflow_conformal.diagnosis.sample import Sample
@@ -16,10 +16,9 @@ from mlflow_conformal.series.read_plan import ReadPlan
 from mlflow_conformal.series.state import LedgerDay
 from mlflow_conformal.series.window_summary import Arrival, WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import add_by_name
 
 _STRAY_GAP = timedelta(days=3_653)
-
-T = TypeVar("T", Arrival, Sample)
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,10 @@ class Measurements:
     ledger_days: Mapping[str, LedgerDay] | None = None
 
     def __add__(self, other: "Measurements") -> "Measurements":
-        arrivals, samples = _added(self.arrivals, other.arrivals), _added(self.samples, other.samples)
+        arrivals, samples = (
+            add_by_name(self.arrivals, other.arrivals),
+            add_by_name(self.samples, other.samples),
+        )
         limits.enforce(len(arrivals), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
         newest = {slot: samples[slot] for slot in sorted(samples)[-self.sampled :]}
         return replace(
@@ -90,7 +92,7 @@ class Measurements:
             samples=newest,
             left_out=self.left_out + other.left_out,
             thresholds={**self.thresholds, **other.thresholds},
-            input_checks=_added(self.input_checks, other.input_checks),
+            input_checks=add_by_name(self.input_checks, other.input_checks),
         )
 
     @cached_property
@@ -169,7 +171,3 @@ def check_span(first: int, last: int, calendar: Calendar) -> None:
     limits.enforce(
         last - first + 1, limits.WINDOWS_PER_JOB, "windows from a job's first row to its last", remedy
     )
-
-
-def _added(first: Mapping[int, T], second: Mapping[int, T]) -> dict[int, T]:
-    return {**first, **{slot: first[slot] + each if slot in first else each for slot, each in second.items()}}

@@ -20,8 +20,6 @@ from mlflow_conformal.model.tabular.libraries import own_classes
 from mlflow_conformal.model.tabular.outputs import Outputs
 from mlflow_conformal.options.training import ColumnOptions
 from mlflow_conformal.sources import Source
-from mlflow_conformal.stats.conformal.quantile import rows_needed
-from mlflow_conformal.stats.metrics.overlap import RowSketch, copies_of, find_overlap
 from mlflow_conformal.training.training_rows import as_spelled, column_of, label_kind
 
 _KINDS: dict[str, Kind] = {"string": "text", "boolean": "boolean", "datetime": "time"}
@@ -107,25 +105,6 @@ def read_rows(
     if isinstance(logged.base, Outputs) and logged.conformal is None:
         table = logged.base.unpack(table)
     return table, labels
-
-
-def without_fitted_rows(
-    spec: Calibration, X: pd.DataFrame, y: pd.Series
-) -> tuple[pd.DataFrame, pd.Series, list[str]]:
-    """Leave out the rows that ``train`` fitted on, whose scores are too good; and say so.
-
-    Where chance explains the equal rows they stay, since only the rare kinds of row would be left.
-    """
-    if spec.fitted_hashes is None:
-        return X, y, []
-    hashes = spec.fitting_hashes(X, y)
-    if not find_overlap(RowSketch.of(hashes), spec.fitted_hashes).leaked:
-        return X, y, []
-    fresh = ~copies_of(spec.fitted_hashes, hashes)
-    found = f"{len(X) - fresh.sum():,} of {len(X):,} rows are ones that the model was fitted on"
-    if fresh.sum() < rows_needed(spec.alpha):
-        raise InputError(f"{found}, and calibration needs others. Give newer rows.")
-    return X[fresh], y[fresh], [f"{found}, and are left out."]
 
 
 def _label_kind(source: Source, target: str, logged: Logged, has_classes: bool) -> Kind:

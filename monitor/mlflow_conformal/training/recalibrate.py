@@ -25,6 +25,7 @@ from mlflow_conformal.measure.prediction_sources import find_log
 from mlflow_conformal.model.calibrate import calibrate, kept_positive
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.flattery import fresh_rows
 from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
 from mlflow_conformal.model.raw_outputs import FromOutputs, find_outputs, named_by_labels
 from mlflow_conformal.model.tabular.outputs import Outputs
@@ -35,17 +36,11 @@ from mlflow_conformal.sources import Source, open_source
 from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
-from mlflow_conformal.training.calibration_rows import (
-    grouping_columns,
-    read_rows,
-    without_fitted_rows,
-)
+from mlflow_conformal.training.calibration_rows import grouping_columns, read_rows
 from mlflow_conformal.training.refresh_report import refresh_pictures, source_notes
 from mlflow_conformal.training.register_calibration import register_calibration
 from mlflow_conformal.training.register_sets import register_sets
-from mlflow_conformal.training.train_result import (
-    TrainResult,
-)
+from mlflow_conformal.training.train_result import TrainResult
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
 _OFF = "none"
@@ -150,7 +145,7 @@ def recalibrate(
         if options.n_calibration is not None:
             if ref is not None:
                 raise InputError("n_calibration is for another library's sets. Leave out it, or the model.")
-            return register_sets(source, name, options, reading, given_keywords(CalibrationOptions, keywords))
+            return register_sets(source, name, options, given_keywords(CalibrationOptions, keywords))
         if ref is None:
             logged = Logged(
                 find_outputs(
@@ -188,8 +183,8 @@ def recalibrate(
     if isinstance(log, FromOutputs):
         X, log = log.features(X), None
     if spec and not log:
-        X, y, left_out = without_fitted_rows(spec, X, y)
-        notes += left_out
+        fresh, left_out = fresh_rows(spec, X, y)
+        X, y, notes = X[fresh], y[fresh], notes + left_out
     say(f"Calibrating on {len(X):,} rows")
     conformal = _calibrate(logged, log, X, y.rename(target), settings, columns, classes, options.outputs)
     if blank := len(X) - len(conformal.spec.calibration_hashes):

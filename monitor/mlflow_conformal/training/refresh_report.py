@@ -14,9 +14,7 @@ from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.store.registry import ModelRef, registered_at
 from mlflow_conformal.text import exact_percent, listed, with_interval
-from mlflow_conformal.training.calibration_rows import (
-    feature_names,
-)
+from mlflow_conformal.training.calibration_rows import feature_names
 
 
 def source_notes(

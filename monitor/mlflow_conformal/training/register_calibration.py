@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -14,13 +15,7 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store.registry import ModelRef
-from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
-from mlflow_conformal.training.train_result import (
-    TrainResult,
-    recalibration_table,
-    run_files,
-    run_params,
-)
+from mlflow_conformal.training.train_result import TrainResult, register
 
 
 def _fingerprint(spec: Calibration) -> str:
@@ -60,28 +55,13 @@ def register_calibration(
     if ref is not None:
         origin = ref.uri if ref.uri.startswith(("models:/", "runs:/")) else ref.identity
         tags |= {names.TAG_SOURCE: origin, names.TAG_SOURCE_ID: ref.identity}
-    made = None
-    if (version := earlier_version(name, tags)) is None:
-        with staged(
-            conformal,
-            id=logged.conformal.id if logged.conformal else None,
-            allow_pickle=allow_pickle or logged.pickled,
-            code_paths=logged.code_paths,
-            inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),
-        ) as model:
-            files = run_files(conformal, report, notes, drawn(report))
-            params = {**run_params(spec), "source": origin}
-            made = record_version(
-                model, name=name, job="calibrate", params=params, metrics={}, files=files, tags=tags
-            )
-        version = keep_first(name, made, tags)
-    return TrainResult(
-        version.uri,
-        version.run_id,
-        version.url,
-        report,
-        tuple(notes),
-        recalibration_table(conformal),
-        origin,
-        version is made,
+    staging = staged(
+        conformal,
+        allow_pickle=allow_pickle or logged.pickled,
+        code_paths=logged.code_paths,
+        inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),
+    )
+    draw, params = partial(drawn, report), {"source": origin}
+    return register(
+        staging, report, notes, name=name, job="calibrate", tags=tags, params=params, spec=spec, draw=draw
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -17,14 +18,12 @@ from mlflow_conformal.model.foreign_sets import FOREIGN_SETS, ForeignSets, sets_
 from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options.calibration import CalibrationOptions
-from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.options.training import RecalibrateOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.conformal.quantile import require_rows
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
-from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
-from mlflow_conformal.training.train_result import TrainResult
+from mlflow_conformal.training.train_result import TrainResult, register
 from mlflow_conformal.training.training_rows import as_spelled, column_of
 from mlflow_conformal.validation import parse_keywords
 
@@ -35,13 +34,13 @@ _NOTE = (
 
 
 def register_sets(
-    source: Source, name: str, options: RecalibrateOptions, reading: ReadOptions, settings: dict[str, object]
+    source: Source, name: str, options: RecalibrateOptions, settings: dict[str, object]
 ) -> TrainResult:
     """``settings`` are the keywords of calibration that were given."""
     if unused := [*sorted(settings.keys() - {"alpha"}), *(["weight"] if options.columns.weight else [])]:
         raise InputError(f"Another library's sets are taken as they are, got {unused[0]}. Leave it out.")
     alpha = parse_keywords(CalibrationOptions, settings).alpha if settings else None
-    sets = _measure(source, options, reading, alpha)
+    sets = _measure(source, options, alpha)
     reference = sets.reference
     report = Report(reference.summary, reference)
     notes = [*source.notes, _NOTE, *report.notes]
@@ -50,22 +49,12 @@ def register_sets(
     # The hash keeps the number that it was first made with, so that a retry finds its version.
     content = json.dumps(FOREIGN_SETS.dump(sets) | {"format_version": 2}, separators=(",", ":"))
     tags = {names.TAG_CALIBRATION: hashlib.sha256(content.encode()).hexdigest()}
-    made = None
-    if (version := earlier_version(name, tags)) is None:
-        params = {"task": reference.task, "alpha": reference.alpha, "n_calibration": reference.n_calibration}
-        files = {"report.json": json.dumps({**report.to_dict(), "notes": notes}, indent=1).encode()}
-        made = record_version(
-            StagedSets(sets), name=name, job="calibrate", params=params, metrics={}, files=files, tags=tags
-        )
-        version = keep_first(name, made, tags)
-    return TrainResult(
-        version.uri, version.run_id, version.url, report, tuple(notes), created=version is made
-    )
+    params = {"task": reference.task, "alpha": reference.alpha, "n_calibration": reference.n_calibration}
+    staging = nullcontext(StagedSets(sets))
+    return register(staging, report, notes, name=name, job="calibrate", tags=tags, params=params)
 
 
-def _measure(
-    source: Source, options: RecalibrateOptions, reading: ReadOptions, alpha: float | None
-) -> ForeignSets:
+def _measure(source: Source, options: RecalibrateOptions, alpha: float | None) -> ForeignSets:
     assert options.n_calibration is not None
     if options.target is None or alpha is None:
         raise InputError(
@@ -74,7 +63,7 @@ def _measure(
         )
     log = sets_log(source.columns, options.log.column, options.classes, alpha, options.n_calibration)
     columns = as_spelled(source, options.columns)
-    rows = select_rows(source, reading, options.rows, columns.time)
+    rows = select_rows(source, options.reading, options.rows, columns.time)
     target = column_of(rows.labels, options.target, "target")
     kinds: dict[str, Kind] = {**dict.fromkeys(columns.segment, "text"), **log.inputs}
     if columns.time:

@@ -31,19 +31,14 @@ from mlflow_conformal.report import style
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.arrays import Ints
 from mlflow_conformal.stats.conformal.quantile import rows_needed
-from mlflow_conformal.stats.metrics.evaluation import Report, run_metrics
+from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import copies_of
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
+from mlflow_conformal.store.versions import earlier_version
 from mlflow_conformal.training import boosting
 from mlflow_conformal.training.leakage import giveaway_notes
-from mlflow_conformal.training.train_result import (
-    TrainResult,
-    recalibration_table,
-    run_files,
-    run_params,
-)
+from mlflow_conformal.training.train_result import TrainResult, register
 from mlflow_conformal.training.training_rows import TrainingRows, as_spelled, column_of, read_training_rows
 
 _ROWS_TO_ADAPT = 50
@@ -91,9 +86,10 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         params["cv"] = options.cv
     if columns.weight:
         params["weight"] = columns.weight
-    tags = {
-        names.TAG_CALIBRATION: _fingerprint(rows, [params, by_name(settings), columns.time, columns.segment])
-    }
+    # The default promise is left out, so that a retry finds an earlier release's version.
+    chosen_settings = {key: x for key, x in by_name(settings).items() if (key, x) != ("promise", "coverage")}
+    described = [params, chosen_settings, columns.time, columns.segment]
+    tags = {names.TAG_CALIBRATION: _fingerprint(rows, described)}
     if earlier := earlier_version(options.name, tags):
         with store_errors():
             conformal = load_model(earlier.uri)
@@ -112,24 +108,10 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         *shortfall_notes(report),
         *report.notes,
     ]
-    made = None
-    if (version := earlier) is None:
-        files = run_files(conformal, report, notes, _pictures(conformal, report, rows, test))
-        params = {**run_params(conformal.spec), **params, "rows_fit": len(fit)}
-        with staged(conformal) as model:
-            made = record_version(
-                model,
-                name=options.name,
-                job="train",
-                params=params,
-                metrics=run_metrics(report),
-                files=files,
-                tags=tags,
-            )
-        version = keep_first(options.name, made, tags)
-    table = recalibration_table(conformal)
-    return TrainResult(
-        version.uri, version.run_id, version.url, report, tuple(notes), table, created=version is made
+    draw, params["rows_fit"] = partial(_pictures, conformal, report, rows, test), len(fit)
+    name, spec, staging = options.name, conformal.spec, staged(conformal)
+    return register(
+        staging, report, notes, name=name, job="train", tags=tags, params=params, spec=spec, draw=draw
     )
 
 

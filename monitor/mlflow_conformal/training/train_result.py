@@ -1,13 +1,15 @@
-"""What ``train`` and ``recalibrate`` return, and the parts of it that they share."""
+"""What ``train`` and ``recalibrate`` return, and the one way in which they register a version."""
 
 import json
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from mlflow_conformal.display import Displayed
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.stats.metrics.evaluation import Report, run_metrics
+from mlflow_conformal.store.versions import earlier_version, keep_first, record_version
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,7 +52,7 @@ class TrainResult(Displayed):
         }
 
 
-def run_params(spec: Calibration) -> dict[str, Any]:
+def _run_params(spec: Calibration) -> dict[str, Any]:
     """Return the settings that took effect."""
     unused = {"classes"} if spec.rule else {"classes", "limit"}
     if spec.method not in ("kernel", "localized"):
@@ -62,17 +64,42 @@ def run_params(spec: Calibration) -> dict[str, Any]:
     }
 
 
-def recalibration_table(conformal: ConformalModel) -> tuple[dict[str, Any], ...]:
-    change = conformal.spec.recalibration
-    return () if change is None else tuple(change.table())
+def register(
+    staging: AbstractContextManager[Any],
+    report: Report,
+    notes: list[str],
+    *,
+    name: str,
+    job: str,
+    tags: Mapping[str, str],
+    params: Mapping[str, Any],
+    spec: Calibration | None = None,
+    draw: Callable[[], dict[str, bytes]] = dict,
+) -> TrainResult:
+    """Register the model that ``staging`` gives, or return the version that has these ``tags``."""
+    made, table = None, tuple(spec.recalibration.table()) if spec and spec.recalibration else ()
+    if (version := earlier_version(name, tags)) is None:
+        params = {**(_run_params(spec) if spec else {}), **params}
+        # Only train's report is of rows that calibration did not see.
+        metrics = run_metrics(report) if job == "train" else {}
+        with staging as model:
+            files = _run_files(report, notes, table, draw())
+            made = record_version(
+                model, name=name, job=job, params=params, metrics=metrics, files=files, tags=tags
+            )
+        version = keep_first(name, made, tags)
+    source = params.get("source")
+    return TrainResult(
+        version.uri, version.run_id, version.url, report, tuple(notes), table, source, version is made
+    )
 
 
-def run_files(
-    conformal: ConformalModel, report: Report, notes: list[str], pictures: dict[str, bytes]
+def _run_files(
+    report: Report, notes: list[str], table: tuple[dict[str, Any], ...], pictures: dict[str, bytes]
 ) -> dict[str, bytes]:
     """Return the artifacts of a training run, by path."""
     documents: dict[str, dict[str, Any]] = {"report.json": {**report.to_dict(), "notes": notes}}
-    if table := recalibration_table(conformal):
+    if table:
         # In this form MLflow's artifact viewer can show it as a table.
         documents["recalibration.json"] = {
             "columns": list(table[0]),

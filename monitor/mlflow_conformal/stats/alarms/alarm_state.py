@@ -84,7 +84,8 @@ def watch_labels(
     watch_classes: bool = False,
 ) -> AlarmState:
     """Take in a window that has settled, whose rows span ``days``. A step is ``length`` days long."""
-    if not summary.total.labelled:
+    # Rows that the promise does not count still say how good the probabilities are.
+    if not summary.labels.labelled:
         return watch
     tallies = segment_tallies(summary, classes=watch_classes or reference.owed_by_class)
     if pool := pool_for(watch.label_pool, summary, reference):

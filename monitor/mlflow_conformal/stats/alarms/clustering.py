@@ -40,7 +40,7 @@ def day_correlation(misses: Bools, days: Ints, weights: Floats | None = None) ->
 
 
 def effective_rows(weights: Floats | None, rows: int) -> Floats:
-    """Return each row's part of the effective size of all."""
+    """Return each row's part of the effective size of all, ``sum(w)^2 / sum(w^2)`` (Kish, 1965)."""
     return np.ones(rows) if weights is None else weights * float(weights.sum() / (weights @ weights))
 
 
@@ -50,7 +50,7 @@ def window_span(reference: Reference, rows: float, days: float | None) -> float:
 
 
 def calibration_days(reference: Reference) -> float:
-    """Return the number of equally large days that the calibration rows amount to."""
+    """Return how many equally large days the calibration rows amount to: ``sum(n)^2 / sum(n^2)``."""
     if reference.by_day:
         rows = np.array(reference.by_day.rows, float)
         return float(rows.sum() ** 2 / (rows @ rows))

@@ -32,7 +32,9 @@ def coverage_alarm(
     """Return the alarm's state after each window, from its counts of covered and of labelled rows.
 
     These are the states that ``monitor`` gives to daily windows: ``under`` while the calm alarm fires or
-    the last 28 windows are past the coverage budget, and ``over`` while coverage has risen for good.
+    the last 28 windows are past the coverage budget, and ``over`` while coverage has risen for good. The calm
+    alarm is a Bayes filter on beta-binomial days. With ``u = sqrt(alpha (1 - alpha))``, the budget allows a
+    shortfall of ``u * max(1/6, 2.5 * sqrt(1/rows + 1/n_calibration))``, or the tolerance if that is more.
 
     Args:
         covered, labelled: Each window's counts. One without labels keeps the state before it.

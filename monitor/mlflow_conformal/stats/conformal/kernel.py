@@ -1,5 +1,7 @@
 """Quantiles of the calibration scores, weighted for each new row by a Gaussian kernel.
 
+A calibration row at a distance d weighs ``exp(-d^2 / (2 bandwidth^2))``.
+
 The scores are sorted once. Weights come from a matrix product in cache-sized tiles and are kept only as
 sums over blocks of scores; the one block that holds a row's quantile is then opened. This runs in float32.
 A row whose cumulative weight is within rounding of the level is done again in float64, and if still in

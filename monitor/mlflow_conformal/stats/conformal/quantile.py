@@ -35,7 +35,7 @@ def conformal_rank(n: int, alpha: float) -> int:
 
 @lru_cache(typed=True)
 def rows_needed(alpha: float) -> int:
-    """Return the fewest scores that have a conformal quantile."""
+    """Return the fewest scores that have a conformal quantile: ``ceil(1 / alpha) - 1``."""
     return math.ceil(1 / Fraction(str(alpha))) - 1
 
 
@@ -50,7 +50,8 @@ def require_rows(n: int, alpha: float) -> None:
 def conformal_quantile(scores: Floats, *, alpha: float) -> float:
     """Return the score that a new case stays within, with probability 1 - alpha or more.
 
-    Holds on average over calibration sets, while new cases are exchangeable with them.
+    It is the ``ceil((n + 1)(1 - alpha))``-th smallest of n (Vovk, Gammerman and Shafer, 2005). That holds on
+    average over calibration sets, while new cases are exchangeable with them.
 
     Args:
         scores: The nonconformity scores of the calibration rows.

@@ -59,6 +59,7 @@ class Recalibrator:
 def fit_recalibrator(
     method: str, probabilities: Floats, truth: Ints, weights: Floats | None = None
 ) -> Recalibrator:
+    """Fit the map of Guo et al. (2017), Platt (1999), Zadrozny and Elkan (2002) or Vovk and Petej (2014)."""
     if method == "temperature":
         return Recalibrator(method, (np.array([_fit_temperature(_logits(probabilities), truth, weights)]),))
     fit = {"platt": _fit_platt, "isotonic": _fit_isotonic, "venn_abers": _fit_venn_abers}[method]

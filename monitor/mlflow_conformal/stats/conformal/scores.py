@@ -35,9 +35,9 @@ def both_classes(positive: Floats) -> Floats:
 def class_scores(probabilities: Floats, score: str, penalty: Penalty | None = None) -> Floats:
     """Return the score (n, classes) that each row would have under each label.
 
-    ``lac`` is one minus the class's probability. ``aps`` is the summed probability of the classes that
-    are strictly more likely, so it needs no random numbers and its sets hold the top class. ``raps`` adds a
-    penalty for a low rank (Angelopoulos et al., 2021).
+    ``lac`` is one minus the class's probability (Sadinle et al., 2019). ``aps`` (Romano et al., 2020) is the
+    summed probability of the classes that are strictly more likely, so it needs no random numbers and its
+    sets hold the top class. ``raps`` adds a penalty for a low rank (Angelopoulos et al., 2021).
 
     >>> class_scores(np.array([[0.5, 0.25, 0.25]]), "aps").tolist()
     [[0.0, 0.5, 0.5]]

@@ -22,7 +22,7 @@ def unlabelled_classes(before: Summary, now: Summary) -> set[str]:
 
 
 def _lacking(before: Summary, now: Summary, rows: float, by: float) -> dict[str, float]:
-    """Return how many of ``rows`` each class is short of, if the luck of neither sample explains it."""
+    """Return how many of ``rows`` each class is short of, if Fisher's exact test rules out luck."""
     lacking, sizes, known = {}, now.class_sizes, before.labels.size
     for name, then in before.class_sizes.items():
         expected, found = then / known * rows, sizes.get(name, 0.0)

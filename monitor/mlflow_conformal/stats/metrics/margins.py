@@ -54,6 +54,7 @@ class Estimate:
 
 
 def rows_to_show(gap: float, spread: float) -> float:
+    """Return the rows at which a 95% interval clears a gap four times in five: ``(2.8 spread / gap)^2``."""
     return (_CLEARANCE * spread / gap) ** 2 if gap > 0 else 0.0
 
 

@@ -44,7 +44,7 @@ def swinging_interval(days: Iterable[Tally], reference: Reference | None = None)
 
 
 def rate_effect(days: Iterable[Tally], reference: Reference | None = None) -> float:
-    """Return how many of the labelled rows are worth one independent row, for their rate."""
+    """Return the design effect (Kish, 1965) of a rate: the rows that are worth one independent row."""
     days = [each for each in days if each.labelled]
     total = sum(days, Tally())
     if not days:

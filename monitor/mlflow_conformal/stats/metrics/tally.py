@@ -12,7 +12,8 @@ from mlflow_conformal.stats.arrays import Bools, Floats
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.outcomes import Groups
 
-_Addable = TypeVar("_Addable", bound=Any)
+_Key = TypeVar("_Key")
+_Sum = TypeVar("_Sum", bound=Any)
 
 
 def rate_interval(hits: float, trials: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -158,5 +159,5 @@ def tally_groups(
     return {name: Tally(*counts, each) for name, counts, each in found if counts[0]}
 
 
-def add_by_name(first: Mapping[str, _Addable], second: Mapping[str, _Addable]) -> dict[str, _Addable]:
+def add_by_name(first: Mapping[_Key, _Sum], second: Mapping[_Key, _Sum]) -> dict[_Key, _Sum]:
     return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}

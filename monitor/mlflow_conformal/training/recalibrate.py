@@ -215,8 +215,6 @@ def refreshed(
     spec = logged.conformal.spec
     if isinstance(log, FromOutputs):
         X, log = log.features(X), None
-    if not log:
-        X, y, _ = without_fitted_rows(spec, X, y)
     return _calibrate(logged, log, X, y, _settings(spec, {}), columns, spec.options["classes"], None)
 
 
@@ -267,7 +265,7 @@ def _calibrate(
     if isinstance(model, Outputs):
         model = named_by_labels(model, X, y, settings.positive)
     with without_autologging(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*calibration rows have no label")
+        warnings.filterwarnings("ignore", ".*(calibration rows have no label|the model was fitted on)")
         if log:
             return calibrate_on_log(
                 model, log, X, y, settings, time=columns.time, segment=columns.segment, weight=columns.weight

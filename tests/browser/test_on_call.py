@@ -104,11 +104,14 @@ def test_the_run_leads_to_the_version_and_the_version_to_the_charts(browser, not
 
     page = follow(page, "Charts of every metric")
     card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="empirical")
+    card.scroll_into_view_if_needed()
     card.locator(".scatterlayer .js-line").first.wait_for(state="attached")
     drawn = card.locator(".js-plotly-plot").evaluate("plot => plot.data.at(-1).y")
     assert [coverage > 0.85 for coverage in drawn] == [day < DAYS / 2 for day in range(DAYS)]
     headers = page.get_by_test_id("experiment-view-compare-runs-section-header").all_inner_texts()
     groups = dict(header.split("\n")[:2] for header in headers)
-    assert list(groups)[:3] == ["calibration", "coverage", "coverage_by_class"] and len(groups) <= 10
+    assert (
+        list(groups)[:4] == ["budget", "calibration", "coverage", "coverage_by_class"] and len(groups) <= 11
+    )
     assert groups["coverage_by_class"] == f"({len(CLASSES)})"
     assert groups[f"segment {names.slug(COLUMN)}"] == f"({len(TEAMS)})"

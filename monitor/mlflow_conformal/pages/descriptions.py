@@ -54,7 +54,7 @@ def status_block(health: Health) -> str:
     links, picture = [], ""
     if series and health.last:
         links = [*_report_links(health), f"[Charts of every metric]({address(series.link('model-metrics'))})"]
-        if health.last.has_windows and not health.has_ended:
+        if health.last.has_windows:
             picture = _picture(f"{health.last.rate.title()} over time", series.run_id, names.COVERAGE_PICTURE)
     return _paragraphs(
         f"**Conformal monitor{stream}: {verdict.word}** {_dated(health)}".strip(),

@@ -1,8 +1,10 @@
 """An alert: something that a person should know about a monitored model."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
+
+from mlflow_conformal.text import Plain
 
 AlertKind = Literal[
     "coverage_under",
@@ -26,7 +28,7 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 
 
 @dataclass(frozen=True)
-class Alert:
+class Alert(Plain):
     """One spell of trouble. Its ``id`` stays the same from firing to resolved, and across retries.
 
     ``since`` and ``until`` are ISO 8601 times. ``segment`` is set when the alert is about part of the
@@ -41,10 +43,6 @@ class Alert:
     since: str
     until: str | None = None
     segment: tuple[str, str] | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        segment = self.segment and {"column": self.segment[0], "value": self.segment[1]}
-        return {**asdict(self), "segment": segment}
 
 
 def gravity(alert: Alert) -> tuple[bool, bool, bool]:

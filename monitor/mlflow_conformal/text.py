@@ -2,8 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from datetime import datetime, timedelta
+from typing import Any
 from zoneinfo import ZoneInfo
 
 # Not strftime's, which follow the process's locale.
@@ -186,3 +188,28 @@ def fit_bytes(text: str, size: int) -> str:
         return text
     tail = (size - 3) // 3
     return f"{data[: size - 3 - tail].decode(errors='ignore')}...{data[-tail:].decode(errors='ignore')}"
+
+
+class Plain:
+    """A dataclass that programs read as JSON."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the public fields as dicts, lists, text and numbers."""
+        return _fields(self)
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    found = {each.name: _plain(getattr(value, each.name)) for each in fields(value) if each.name[0] != "_"}
+    if segment := found.get("segment"):
+        found["segment"] = {"column": segment[0], "value": segment[1]}
+    return found
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return value.to_dict() if hasattr(value, "to_dict") else _fields(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value]
+    return value.isoformat() if isinstance(value, datetime) else value

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from mlflow_conformal.stats.metrics.margins import FEWEST_ROWS, Estimate, Ruling, round_up
-from mlflow_conformal.text import number
+from mlflow_conformal.text import Plain, number
 
 IMPROVEMENT = "improvement"
 _DIFFERENCES = ("width", "set_size", "act_share", "brier", "interval_score", IMPROVEMENT)
@@ -17,7 +17,7 @@ _SHARES = (
 
 
 @dataclass(frozen=True)
-class Check:
+class Check(Plain):
     """A figure with its 95% interval, the limit that it must keep to, and the reason for the ruling.
 
     ``rows_needed`` estimates the labelled rows, in all, with which an insufficient check would pass. It is
@@ -36,9 +36,6 @@ class Check:
     rows: int | None = None
     rows_needed: int | None = None
     days_needed: int | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def overall(checks: Iterable[Check]) -> Ruling:

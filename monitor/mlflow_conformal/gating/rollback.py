@@ -1,7 +1,6 @@
 """Return an alias to the version that held it before."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError, JobError
@@ -29,10 +28,11 @@ from mlflow_conformal.store.decisions import (
 )
 from mlflow_conformal.store.entries import Move
 from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.text import Plain
 
 
 @dataclass(frozen=True, repr=False)
-class Rollback(Displayed):
+class Rollback(Displayed, Plain):
     """``model`` now holds the alias, in place of ``replaced``. ``repeated`` marks a retry of that move."""
 
     model: str
@@ -48,9 +48,6 @@ class Rollback(Displayed):
 
     def _headline(self) -> str:
         return f"{self.model} holds the alias {self.alias}, in place of {self.replaced or 'no version'}."
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "notes": list(self.notes)}
 
 
 def rollback(

@@ -3,7 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,6 +23,7 @@ from mlflow_conformal.store.control_log import is_retired, require_name
 from mlflow_conformal.store.last_job import LastJob
 from mlflow_conformal.store.lost_history import lost_histories
 from mlflow_conformal.store.snapshot import read_fleet, take_snapshot
+from mlflow_conformal.text import Plain
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Figures:
 
 
 @dataclass(frozen=True)
-class MonitorStatus:
+class MonitorStatus(Plain):
     """``status`` is the last job's, or ``stopped``, ``missing``, or ``replaced`` once its alias has moved on.
 
     ``model`` is a URI, of the model ``name``. ``metrics`` are of the last settled window alone. ``rate``
@@ -67,14 +68,6 @@ class MonitorStatus:
     figures: Figures = field(default_factory=Figures)
     silences: tuple[Control, ...] = ()
     rate: str = "coverage"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            **asdict(self),
-            "alerts": [alert.to_dict() for alert in self.alerts],
-            "verdict": self.verdict and self.verdict.to_dict(),
-            "silences": [each.to_dict() for each in self.silences],
-        }
 
 
 @dataclass(frozen=True, repr=False)

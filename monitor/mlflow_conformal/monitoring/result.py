@@ -1,7 +1,7 @@
 """What a monitoring job found."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from mlflow_conformal.series.verdict import Verdict, series_verdict
 from mlflow_conformal.stats.alarms.alarm_state import Shortfall, healthy_band
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
+from mlflow_conformal.text import Plain
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Repair:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class MonitorResult(Displayed):
+class MonitorResult(Displayed, Plain):
     """The state of a series after a job.
 
     ``windows`` are all that the input touches, new or already recorded, in time order. ``alerts`` are
@@ -84,26 +85,6 @@ class MonitorResult(Displayed):
     def _picture(self) -> str:
         view = self._view
         return chart_svg(coverage_chart(Timeline.of(view)), 680, 200) if view and view.windows else ""
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            **{name: each for name, each in vars(self).items() if name != "_view"},
-            "verdict": self.verdict.to_dict(),
-            "windows": [window.to_dict() for window in self.windows],
-            "alerts": [alert.to_dict() for alert in self.alerts],
-            "advice": self.advice and {**asdict(self.advice), "evidence": list(self.advice.evidence)},
-            "shortfall": self.shortfall and asdict(self.shortfall),
-            "sensitivity": self.sensitivity and asdict(self.sensitivity),
-            "coverage_by": dict(self.coverage_by),
-            "rows": dict(self.rows),
-            "notes": list(self.notes),
-            "sent": list(self.sent),
-            "undelivered": list(self.undelivered),
-            "band": self.band and list(self.band),
-            "silences": [each.to_dict() for each in self.silences],
-            "repair": self.repair and asdict(self.repair),
-            "timeline": [each.to_dict() for each in self.timeline],
-        }
 
 
 def job_result(job: Job, store: SeriesStore, observed: Observed) -> MonitorResult:

@@ -29,12 +29,12 @@ from mlflow_conformal.store.listings import registered_model
 from mlflow_conformal.store.orphans import of_deleted_models, of_deleted_versions
 from mlflow_conformal.store.ownership import former_catalogs
 from mlflow_conformal.store.registry import UnknownModelError
-from mlflow_conformal.text import counted
+from mlflow_conformal.text import Plain, counted
 from mlflow_conformal.validation import parse_keywords
 
 
 @dataclass(frozen=True, repr=False)
-class Retirement(Displayed):
+class Retirement(Displayed, Plain):
     """What ``retire`` did. ``retirement`` says who, when and why; it is None after ``undo``, and
     for a model that was deleted.
 
@@ -60,12 +60,7 @@ class Retirement(Displayed):
         return (*self.undelivered, *self.still_open, *self.notes)
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {name: list(each) if isinstance(each, tuple) else each for name, each in vars(self).items()}
-        return {
-            **plain,
-            "retirement": self.retirement and self.retirement.to_dict(),
-            "exit_code": self.exit_code,
-        }
+        return {**super().to_dict(), "exit_code": self.exit_code}
 
 
 def retire(

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from mlflow_conformal.display import Displayed
 from mlflow_conformal.durations import is_duration, parse_duration
@@ -15,12 +14,12 @@ from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.control_log import add_control, controlled_catalog
 from mlflow_conformal.store.decisions import current_user
-from mlflow_conformal.text import when
+from mlflow_conformal.text import Plain, when
 from mlflow_conformal.validation import parse_keywords, shown
 
 
 @dataclass(frozen=True, repr=False)
-class Silences(Displayed):
+class Silences(Displayed, Plain):
     """The ``silences`` that hold for a model after a call, and what the call did, as a ``message``."""
 
     name: str
@@ -30,13 +29,6 @@ class Silences(Displayed):
 
     def _headline(self) -> str:
         return self.message
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "silences": [each.to_dict() for each in self.silences],
-            "notes": list(self.notes),
-        }
 
 
 def silence(

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Literal
+from typing import Literal
 
 from mlflow_conformal.alerts import Alert, AlertKind
-from mlflow_conformal.text import when
+from mlflow_conformal.text import Plain, when
 
 
 @dataclass(frozen=True)
-class Control:
+class Control(Plain):
     """One act, with who did it, when and why. A ``kind``, ``stream`` or ``version`` of None means all."""
 
     action: Literal["silence", "end_silence", "retire", "resume"]
@@ -38,9 +38,6 @@ class Control:
         """Return the sentence after one word that says what it is about."""
         word = {"silence": "Silenced", "end_silence": "Ended", "retire": "Retired", "resume": "Resumed"}
         return f"{word[self.action]}. {self.sentence(zone)}"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "at": self.at.isoformat(), "until": self.until and self.until.isoformat()}
 
 
 def signed(did: str, by: str, at: datetime, reason: str, zone: str) -> str:

@@ -22,6 +22,7 @@ from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, AlarmState,
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift
 from mlflow_conformal.stats.alarms.revisions import RecentCoverage
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
+from mlflow_conformal.text import Plain
 
 BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
 _EXCLUSIONS_ON_TOP = 2
@@ -157,14 +158,11 @@ class AlertRecord:
 
 
 @dataclass(frozen=True)
-class AlertChange:
+class AlertChange(Plain):
     """An alert as it was when it fired, changed severity or ended, and when that was seen."""
 
     at: datetime
     alert: Alert
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"at": self.at.isoformat(), "alert": self.alert.to_dict()}
 
 
 def changes(before: Iterable[AlertRecord], after: Iterable[AlertRecord], at: datetime) -> list[AlertChange]:

@@ -1,8 +1,8 @@
 """The verdict on a series. Alerts, pages, the terminal and the JSON all take their figures from here."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 from mlflow_conformal.alerts import UNDER, Alert, AlertKind
 from mlflow_conformal.series import messages
@@ -21,6 +21,7 @@ from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, firing_alarms, healthy_band
+from mlflow_conformal.text import Plain
 
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]
 _Alarms: TypeAlias = Mapping[tuple[AlertKind, Segment | None], FiringAlarm]
@@ -37,7 +38,7 @@ _WINDOWS_SEARCHED = 64
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verdict(Plain):
     """How a series stands, in a ``word`` and a ``sentence``, with the figures of one period.
 
     ``since`` is when the gravest alert's trouble began. ``period`` spells the windows ``steps``, which run
@@ -68,16 +69,6 @@ class Verdict:
     def without_advice(self, alert: Alert) -> str:
         """Return an alert's message for a place that gives the advice once."""
         return alert.message.removesuffix(f" {self.advice}")
-
-    def to_dict(self) -> dict[str, Any]:
-        def plain(figure: Figure | None) -> dict[str, Any] | None:
-            if figure is None:
-                return None
-            segment = figure.segment and {"column": figure.segment[0], "value": figure.segment[1]}
-            return {**asdict(figure), "segment": segment}
-
-        figures = {"coverage": plain(self.coverage), "worst": plain(self.worst)}
-        return {**vars(self), "steps": list(self.steps), **figures}
 
 
 def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Verdict:

@@ -102,11 +102,9 @@ def test_only_the_jobs_own_ids_can_contradict_each_other(monkeypatch):
         joined([1, 2], labels)
 
 
-def test_rows_that_came_after_the_ids_were_read_get_their_labels():
-    table = LabelTable(
-        where(pd.DataFrame({"id": [1, 2, 3], "y": ["a", "b", "c"]})), [pd.DataFrame({"id": [2]})]
-    )
-    assert table.attach(pd.DataFrame({"id": [3, 2]}))["y"].tolist() == ["c", "b"]
+def test_a_row_that_came_after_the_ids_were_read_takes_no_other_rows_label():
+    table = LabelTable(where(pd.DataFrame({"id": [1, 2], "y": ["a", "b"]})), [pd.DataFrame({"id": [2]})])
+    assert table.attach(pd.DataFrame({"id": [3, 2]}))["y"].fillna("none").tolist() == ["none", "b"]
 
 
 def test_memory_does_not_grow_with_the_labels_of_other_rows(monkeypatch):

@@ -120,38 +120,22 @@ class Vocabulary:
         if (position := self._exact.get((isinstance(value, str), value))) is not None:
             return position
         text = canonical(value)
-        if (
-            position := self._by_text.get(composed(text), self._by_fold.get(spellings.fold(text)))
-        ) is not None:
+        by_text, by_fold, by_number, by_truth = self._indexes
+        if (position := by_text.get(composed(text), by_fold.get(spellings.fold(text)))) is not None:
             return position
-        if is_number(text) and (position := self._by_number.get(Decimal(text))) is not None:
+        if (position := by_number.get(_as_decimal(text))) is not None:
             known = self.values[position]
-            codes = (
-                isinstance(value, str) and isinstance(known, str) and (is_padded(text) or is_padded(known))
-            )
-            return -1 if codes else position
-        return self._by_truth.get(truth_value(text), -1)
+            are_texts = isinstance(value, str) and isinstance(known, str)
+            return -1 if are_texts and (is_padded(text) or is_padded(str(known))) else position
+        return by_truth.get(truth_value(text), -1) if len(by_truth) == len(self.values) else -1
 
     @cached_property
     def _exact(self) -> dict[Hashable, int]:
         return {(isinstance(value, str), value): position for position, value in enumerate(self.values)}
 
     @cached_property
-    def _by_text(self) -> dict[Hashable, int]:
-        return self._index(composed)
-
-    @cached_property
-    def _by_fold(self) -> dict[Hashable, int]:
-        return self._index(spellings.fold)
-
-    @cached_property
-    def _by_number(self) -> dict[Hashable, int]:
-        return self._index(lambda text: Decimal(text) if is_number(text) else None)
-
-    @cached_property
-    def _by_truth(self) -> dict[Hashable, int]:
-        index = self._index(truth_value)
-        return index if len(index) == len(self.values) else {}
+    def _indexes(self) -> list[dict[Hashable, int]]:
+        return [self._index(key) for key in (composed, spellings.fold, _as_decimal, truth_value)]
 
     def _index(self, key: Callable[[str], Hashable]) -> dict[Hashable, int]:
         """Map keys to positions, leaving out any key that two values share."""
@@ -160,3 +144,7 @@ class Vocabulary:
             found = key(canonical(value))
             index[found] = -1 if found in index else position
         return {found: position for found, position in index.items() if found is not None and position >= 0}
+
+
+def _as_decimal(text: str) -> Decimal | None:
+    return Decimal(text) if is_number(text) else None

@@ -1,6 +1,5 @@
 """Arrow arrays of raw cells: making them from Python objects, and the booleans and numbers they spell."""
 
-import contextlib
 import json
 import re
 import uuid
@@ -27,7 +26,7 @@ MARKS = (".", ",")
 
 DecimalMark = Callable[[pa.Array], str]
 
-_SPACERS = " '\u2019\u00a0\u202f\u2009"
+_SPACERS = " _'\u2019\u00a0\u202f\u2009"
 _CURRENCY = r"\s?[$€£¥₹]\s?"
 _PROOF = re.compile(r"-?[0-9]+([.,])(?:[0-9]{1,2}|[0-9]{4,})")
 _SCIENTIFIC = r"^[+-]?\d\.\d+e[+-]?\d+$"
@@ -192,10 +191,10 @@ def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     >>> read_numbers(pa.array(["1.234,5", "12%", "1.5"]), ",").tolist()
     [1234.5, 0.12, nan]
     """
-    if (quick := cast_numbers(text, mark)) is not None:
+    if (quick := _cast_numbers(text, mark)) is not None:
         return quick
     text = tidy(text)
-    if (quick := cast_numbers(text, mark)) is not None:
+    if (quick := _cast_numbers(text, mark)) is not None:
         return quick
     text = pc.replace_substring_regex(text, rf"^([-+(]?){_CURRENCY}|{_CURRENCY}(\)?)$", r"\1\2")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$|^(.*\d)-$|^\x{2212}", r"-\1\2")
@@ -208,7 +207,7 @@ def read_numbers(text: pa.Array, mark: str) -> NDArray[np.float64]:
     return _floats(digits)
 
 
-def cast_numbers(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
+def _cast_numbers(text: pa.Array, mark: str) -> NDArray[np.float64] | None:
     """Return the numbers if every cell is a bare one, at the speed of Arrow's cast."""
     if mark == ",":
         if holds(text, b"."):
@@ -253,8 +252,14 @@ def to_numbers(values: pa.Array, decimal_mark: DecimalMark | None) -> pa.Array:
         numbers = numbers.copy()
         words = tidy(values.take(unread))
         numbers[unread] = _floats(read_booleans(words))
-        for at in np.flatnonzero(mask(words.is_valid()) & np.isnan(numbers[unread])):
-            numbers[unread[at]] = _as_python_reads(words[at].as_py(), mark, int(unread[at]))
+        if len(bad := unread[mask(words.is_valid()) & np.isnan(numbers[unread])]):
+            problem = "is not a number. Correct it or leave it blank."
+            if not np.isnan(read_numbers(values.take(bad[:1]), _other(mark))[0]):
+                problem = (
+                    f"is not a number with the decimal mark {mark!r}, which holds for this column. "
+                    "Write all its values one way, and name the mark with --decimal."
+                )
+            raise BadValueError(int(bad[0]), problem)
     return pa.array(numbers)
 
 
@@ -298,17 +303,3 @@ def _each_alone(text: pa.Array) -> NDArray[np.float64]:
         doubtful &= mask(pc.match_substring(text, ","))
     refuse(doubtful, "may have a decimal mark or a thousands separator. Pass it as a number, not as text.")
     return np.where(np.isnan(point), comma, point)
-
-
-def _as_python_reads(word: str, mark: str, position: int) -> float:
-    """Read what only Python does: 1_000, and the digits of other scripts."""
-    if _other(mark) not in word:
-        with contextlib.suppress(ValueError):
-            return float(word.replace(mark, "."))
-    if np.isnan(read_numbers(pa.array([word]), _other(mark))[0]):
-        raise BadValueError(position, "is not a number. Correct it or leave it blank.")
-    raise BadValueError(
-        position,
-        f"is not a number with the decimal mark {mark!r}, which holds for this column. "
-        "Write all its values one way, and name the mark with --decimal.",
-    )

@@ -1,7 +1,6 @@
 """Any column of times, however they are stored or spelled, as instants in UTC or as on the wall clock."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -68,24 +67,17 @@ _DIGITS_OF_AN_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2
 DateOrder = Callable[[pa.Array], str]
 
 
-@dataclass(frozen=True)
-class Spelled:
-    """The times that text may mean, by date order: in UTC where `zoned`, else as on the wall clock."""
-
-    readings: dict[str, Times]
-    zoned: NDArray[np.bool_]
-
-
-def read_spelled(text: pa.Array) -> Spelled:
+def _read_spelled(text: pa.Array) -> tuple[dict[str, Times], Bools]:
+    """Return the times that text may mean, by date order, and which have a zone and so are in UTC."""
     encoded = text.dictionary_encode(null_encoding="encode")
     fields = _fields(tidy(encoded.dictionary))
     clock, rows = _clock(fields), encoded.indices.to_numpy()
     readings = {order: (days + clock)[rows] for order, days in _days(fields).items()}
-    return Spelled(readings, mask(pc.not_equal(fields["zone"], ""))[rows])
+    return readings, mask(pc.not_equal(fields["zone"], ""))[rows]
 
 
 def date_readings(text: pa.Array) -> dict[str, Times]:
-    return read_spelled(text).readings
+    return _read_spelled(text)[0]
 
 
 def _fields(text: pa.Array) -> dict[str, pa.Array]:
@@ -193,7 +185,7 @@ def _stored(values: pa.Array) -> tuple[Times, Bools]:
 def _written(values: pa.Array, form: str | None, date_order: DateOrder | None) -> tuple[Times, Bools]:
     if form is None and date_order:
         _refuse_hours(values)
-    if form is None and (quick := cast_times(values) if is_text(values) else _all_epochs(values)):
+    if form is None and (quick := _cast_times(values) if is_text(values) else _all_epochs(values)):
         return quick
     text = _as_text(values)
     if form is None and is_text(values):
@@ -231,7 +223,7 @@ def _as_text(values: pa.Array) -> pa.Array:
     return pc.if_else(whole, digits, values.cast(pa.string()))
 
 
-def cast_times(text: pa.Array) -> tuple[Times, Bools] | None:
+def _cast_times(text: pa.Array) -> tuple[Times, Bools] | None:
     """Return the times, and which have a zone, if all are in one ISO form that Arrow's cast reads."""
     for target in (pa.timestamp("us"), INSTANT):
         try:
@@ -269,9 +261,9 @@ def _by_pattern(text: pa.Array, pattern: str) -> tuple[Times, Bools]:
     if pattern.startswith("%Y-%d") or not np.isnat(times).any():
         return times, zoned
     # One format serves a whole job, whose other columns and files may well be in ISO form.
-    iso = read_spelled(pc.if_else(pc.match_substring_regex(text, _ISO_DAY), text, NO_TEXT))
+    iso, has_zone = _read_spelled(pc.if_else(pc.match_substring_regex(text, _ISO_DAY), text, NO_TEXT))
     unread = np.isnat(times)
-    return np.where(unread, iso.readings["year-first"], times), np.where(unread, iso.zoned, zoned)
+    return np.where(unread, iso["year-first"], times), np.where(unread, has_zone, zoned)
 
 
 def _by_form(text: pa.Array, form: str | None, date_order: DateOrder | None) -> tuple[Times, Bools]:
@@ -280,20 +272,19 @@ def _by_form(text: pa.Array, form: str | None, date_order: DateOrder | None) -> 
     if unit is None:
         counted = pc.and_not(counted, pc.match_substring_regex(text, _DIGITS_OF_A_DATE))
     words = pc.if_else(counted, NO_TEXT, text)
-    spelled = read_spelled(words)
+    readings, zoned = _read_spelled(words)
     if form in DATE_ORDERS:
-        times = spelled.readings[form]
+        times = readings[form]
     else:
-        times, *others = spelled.readings.values()
+        times, *others = readings.values()
         if not all(np.array_equal(times, other, equal_nan=True) for other in others):
-            times = spelled.readings[date_order(words)] if date_order else _each_alone([times, *others])
-    zoned, is_count = spelled.zoned, mask(counted)
+            times = readings[date_order(words)] if date_order else _each_alone([times, *others])
     if (rare := np.isnat(times) & mask(pc.match_substring_regex(words, r"^\d{4}"))).any():
         # pandas knows more of ISO 8601, such as 2025/06 and 2025-06-03T1400.
         iso = pc.utf8_upper(words.filter(rare))
         times[rare] = _parsed(iso, "ISO8601")
         zoned[rare] = mask(pc.match_substring_regex(iso, r"[T ].*[Z+-]"))
-    if is_count.any():
+    if (is_count := mask(counted)).any():
         times[is_count] = _counts(text.filter(is_count), unit)
         zoned[is_count] = unit != "excel"
     return times, zoned

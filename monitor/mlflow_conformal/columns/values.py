@@ -15,7 +15,6 @@ from mlflow_conformal.columns.cells import (
     Kind,
     exact_integers,
     from_series,
-    is_long,
     plain,
     to_booleans,
     to_numbers,
@@ -116,11 +115,6 @@ def as_numbers(values: pd.Series) -> Floats:
     else:
         numbers = values.to_numpy(dtype=np.float64, na_value=np.nan)
     return numbers
-
-
-def long_integers(values: pd.Series, numbers: Floats) -> pa.Array | None:
-    """Return a column as integers if its ``numbers`` are whole, and too long to be exact."""
-    return exact_integers(plain(from_series(values, "integer")), numbers) if is_long(numbers) else None
 
 
 def as_booleans(values: pd.Series) -> Floats:

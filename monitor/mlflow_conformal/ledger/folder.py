@@ -32,7 +32,6 @@ LABELS, INBOX, KEY_FILE = "labels", "inbox", "key.json"
 FORGET = "Restore it from a backup. Or run one job without --ledger, and then give the pending rows again."
 # A task holds about this many bytes of Parquet in memory.
 TASK_BYTES = 32 * 2**20
-_REMEMBERED_BYTES = 64 * 2**20
 _GROUP_BYTES = 4 * 2**20
 _ROWS_PER_GROUP = 2**16
 _VERSION = 1
@@ -136,20 +135,6 @@ class KeyRange:
         ]
 
 
-class _Remembered(dict[str, bytes]):
-    """Small files by their path. None ever changes, so a job need fetch each only once."""
-
-    size = 0
-
-    def add(self, path: str, data: bytes) -> None:
-        if len(data) < SMALL_BYTES and self.size < _REMEMBERED_BYTES:
-            self[path], self.size = data, self.size + len(data)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        # Spark's workers start with none.
-        return _Remembered, ()
-
-
 @dataclass(frozen=True)
 class Ledger:
     """One stream's folder. Versions share its labels, and each has its ``rows`` in a folder of its own.
@@ -163,7 +148,6 @@ class Ledger:
     rows: str
     now: datetime = field(default_factory=lambda: datetime.now(UTC))
     job: str = field(default_factory=lambda: f"-job{secrets.token_hex(4)}")
-    _remembered: _Remembered = field(default_factory=_Remembered, compare=False, repr=False)
 
     @classmethod
     def of(cls, address: str, ref: ModelRef, stream: str) -> "Ledger":
@@ -225,21 +209,11 @@ class Ledger:
                 opened, columns=columns, filters=keys.filters, page_checksum_verification=True
             )
 
-    def schema(self, file: File) -> pa.Schema:
-        with self.opened(file) as opened:
-            return pq.read_schema(opened)
-
     @contextmanager
     def opened(self, file: File) -> Iterator[pa.NativeFile]:
         """A small file is fetched whole, since an object store would be asked for each of its columns."""
-        with self._access("read", file):
-            if (data := self._remembered.get(file.path)) is None:
-                with self.root.filesystem.open_input_file(file.path) as opened:
-                    if not file.is_small:
-                        yield opened
-                        return
-                    self._remembered.add(file.path, data := opened.read())
-            yield pa.BufferReader(data)
+        with self._access("read", file), self.root.filesystem.open_input_file(file.path) as opened:
+            yield pa.BufferReader(opened.read()) if file.is_small else opened
 
     def write(self, folder: str, table: pa.Table, tag: str = "") -> None:
         self.put(f"{folder}/{_new_name(time.time_ns())}{self.job}{tag}.parquet", _as_parquet(table, {}))
@@ -267,13 +241,11 @@ class Ledger:
                 stream.write(data)
             if has_folders:
                 filesystem.move(str(aside), str(path))
-        self._remembered.add(str(path), data)
 
     def get(self, name: str) -> bytes | None:
-        with suppress(FileNotFoundError), self._access("read"):
-            with self.root.filesystem.open_input_file(f"{self.base}/{name}") as opened:
-                data: bytes = opened.read()
-            return data or None
+        path, filesystem = f"{self.base}/{name}", self.root.filesystem
+        with suppress(FileNotFoundError), self._access("read"), filesystem.open_input_file(path) as opened:
+            return bytes(opened.read()) or None
         return None
 
     def delete(self, files: Iterable[File]) -> None:

@@ -182,38 +182,30 @@ def _each_once(tables: Sequence[pa.Table]) -> list[pa.Table]:
     return [pa.concat_tables(each) for each in alike.values()]
 
 
-@dataclass(frozen=True)
-class DayReducer:
-    """Measures the rows of one day and range of keys that lie in the ``slots``.
+def measure_day(
+    ledger: Ledger, listing: Listing, reducer: WindowReducer, slots: set[int], task: tuple[str, KeyRange]
+) -> Kept:
+    """Measure the rows of one day and range of keys that lie in the ``slots``.
 
-    Under the day's name, it counts the labels whose own time is yet to come.
+    Under the day's name, count the labels whose own time is yet to come.
     """
-
-    ledger: Ledger
-    listing: Listing
-    reducer: WindowReducer
-    slots: frozenset[int]
-
-    def __call__(self, task: tuple[str, KeyRange]) -> Kept:
-        reducer, layout, total = self.reducer, self.reducer.layout, self.reducer.nothing
-        assert isinstance(reducer.source, FromRows)
-        day, keys = task
-        given = read_labels(self.ledger, self.listing.labels.get(day, ()), keys)
-        for table, labels in with_labels(
-            self.ledger.read_all(self.listing.rows[day], keys), given, reducer.as_of
-        ):
-            rows = reducer.source.read(table, labels, layout.segments)
-            if layout.weight and rows.weights is None:
-                raise InputError(
-                    f"weight needs the weight of every row, and the ledger's rows of {day} were kept "
-                    "without. Give the rows again, with another --ledger."
-                )
-            rows = rows if layout.weight else replace(rows, weights=None)
-            assert rows.clock is not None
-            wanted = np.isin(reducer.slots_of(rows.clock, rows.numbers), list(self.slots))
-            if (wanted := wanted & (rows.clock <= as_tick(reducer.as_of))).any():
-                total += reducer.measure(rows if wanted.all() else rows.take(wanted))
-        return Kept(total, Counter({day: int((given["time"] > reducer.as_of).sum()) if len(given) else 0}))
+    layout, total = reducer.layout, reducer.nothing
+    assert isinstance(reducer.source, FromRows)
+    day, keys = task
+    given = read_labels(ledger, listing.labels.get(day, ()), keys)
+    for table, labels in with_labels(ledger.read_all(listing.rows[day], keys), given, reducer.as_of):
+        rows = reducer.source.read(table, labels, layout.segments)
+        if layout.weight and rows.weights is None:
+            raise InputError(
+                f"weight needs the weight of every row, and the ledger's rows of {day} were kept "
+                "without. Give the rows again, with another --ledger."
+            )
+        rows = rows if layout.weight else replace(rows, weights=None)
+        assert rows.clock is not None
+        wanted = np.isin(reducer.slots_of(rows.clock, rows.numbers), list(slots))
+        if (wanted := wanted & (rows.clock <= as_tick(reducer.as_of))).any():
+            total += reducer.measure(rows if wanted.all() else rows.take(wanted))
+    return Kept(total, Counter({day: int((given["time"] > reducer.as_of).sum()) if len(given) else 0}))
 
 
 def _keys_by_content(hashes: Hashes, clock: Ints) -> Hashes:

@@ -13,8 +13,8 @@ from mlflow_conformal.errors import JobError
 from mlflow_conformal.ledger.description import declared_key, describe
 from mlflow_conformal.ledger.folder import FORGET, INBOX, KeyRange, Ledger, Listing
 from mlflow_conformal.ledger.kept_labels import NONE_WAITS, Filing, receive
-from mlflow_conformal.ledger.kept_rows import DayReducer, Keeper, Kept, clashes, shared_by_rows
-from mlflow_conformal.ledger.merging import count_origins, merge, plan_merges
+from mlflow_conformal.ledger.kept_rows import Keeper, Kept, clashes, measure_day, shared_by_rows
+from mlflow_conformal.ledger.merging import count_origins, merge, plan_merge
 from mlflow_conformal.measure.chunks import Stages, T, add_up, reduce_chunks
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_join import (
@@ -167,13 +167,9 @@ class LedgerInput(JobInput):
         source = FromRows(reducer.source.reference, reducer.source.calibration, reducer.source.classes)
         # The ledger holds each window whole, so nothing is to be told from what earlier jobs saw.
         whole = replace(reducer, source=source, plan=replace(plan, seen_until={}))
-        read = self._sum(DayReducer(self.ledger, listing, whole, frozenset(slots)), tasks) or Kept(
-            reducer.nothing
-        )
-        found, unfinished = (
-            read.measured,
-            {*+read.counts, *(day for day in listing.rows if day >= self._today)},
-        )
+        read = self._sum(partial(measure_day, self.ledger, listing, whole, slots), tasks)
+        found, awaited = (read.measured, +read.counts) if read else (reducer.nothing, Counter())
+        unfinished = {*awaited, *(day for day in listing.rows if day >= self._today)}
         held = {day + _SO_FAR if day in unfinished else day: each for day, each in held.items()}
         if self.labels and brought.arrivals and not found.summary.labels.labelled and not self._spark:
             first = next(self.source.chunks(self.key.columns))
@@ -213,7 +209,7 @@ class LedgerInput(JobInput):
     def _merged(self, listing: Listing, days: Sequence[str]) -> Listing:
         """Merge the small files of some days, and return the files as they are then."""
         folders = (kind.get(day, ()) for day in days for kind in (listing.rows, listing.labels))
-        if not (merges := [each for files in folders for each in plan_merges(self.ledger, files)]):
+        if not (merges := [each for files in folders if (each := plan_merge(self.ledger, files))]):
             return listing
         self._sum(partial(merge, self.ledger), merges)
         now = self.ledger.listing()

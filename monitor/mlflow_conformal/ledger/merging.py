@@ -4,11 +4,14 @@ A merged file is whole before any of its parts is deleted, and only its own writ
 a race leaves some rows in two files, never in none, and the next job merges those.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from typing import TypeAlias
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from mlflow_conformal.ledger import folder
 from mlflow_conformal.ledger.folder import File, Ledger
@@ -29,18 +32,18 @@ def count_origins(ledger: Ledger, files: Sequence[File]) -> int:
     return len(frozenset().union(*_origins(ledger, files).values()))
 
 
-def plan_merges(ledger: Ledger, files: Sequence[File]) -> Iterator[Origins]:
-    """Yield the sets of one folder's files that are each to become one."""
-    if len(files) < 2:
-        return
-    origins = _origins(ledger, files)
-    groups = _overlapping(origins)
-    small = [group[0] for group in groups if len(group) == 1 and group[0].is_small]
-    # Jobs that race on a very large day can tangle more files than a task has room for.
-    batches = [group for group in groups if sum(each.size for each in group) <= 4 * folder.TASK_BYTES]
-    if len(small) > MOST_SMALL_FILES:
-        batches += _batched(small)
-    yield from ({each: origins[each] for each in batch} for batch in batches if len(batch) > 1)
+def plan_merge(ledger: Ledger, files: Sequence[File]) -> Origins:
+    """Return those of one folder's files that are to become one, as far as a task has room for them.
+
+    They are those that share rows, after a kill or a race, and the small ones if there are many.
+    """
+    origins = _origins(ledger, files) if len(files) > 1 else {}
+    copies = Counter(name for names in origins.values() for name in names)
+    chosen = [file for file, names in origins.items() if any(copies[name] > 1 for name in names)]
+    if len(small := [x for x in origins if x.is_small and x not in chosen]) > MOST_SMALL_FILES:
+        chosen += small
+    fitting = sum(size <= 4 * folder.TASK_BYTES for size in accumulate(each.size for each in chosen))
+    return {file: names for file, names in origins.items() if file in chosen[:fitting] and fitting > 1}
 
 
 def merge(ledger: Ledger, origins: Origins) -> int:
@@ -60,34 +63,12 @@ def merge(ledger: Ledger, origins: Origins) -> int:
 
 def _origins(ledger: Ledger, files: Sequence[File]) -> Origins:
     def of(file: File) -> tuple[File, frozenset[str]]:
-        names = ledger.schema(file).metadata[_ORIGINS].decode().split() if file.is_merged else [file.name]
-        return file, frozenset(names)
+        if not file.is_merged:
+            return file, frozenset([file.name])
+        with ledger.opened(file) as opened:
+            return file, frozenset(pq.read_schema(opened).metadata[_ORIGINS].decode().split())
 
     return dict(ledger.read_each(files, of))
-
-
-def _overlapping(origins: Origins) -> list[list[File]]:
-    """Return the files in groups, of which no two hold the rows of one origin."""
-    groups: dict[File, list[File]] = {}
-    holders: dict[str, File] = {}
-    for file, names in origins.items():
-        earlier = {holders[name] for name in names if name in holders}
-        group = [*(each for last in earlier for each in groups.pop(last)), file]
-        groups[file] = sorted(group, key=lambda each: each.path)
-        holders |= {name: file for each in group for name in origins[each]}
-    return list(groups.values())
-
-
-def _batched(files: Iterable[File]) -> list[list[File]]:
-    batches: list[list[File]] = []
-    room = 0
-    for file in files:
-        if file.size > room:
-            batches.append([])
-            room = folder.TASK_BYTES
-        batches[-1].append(file)
-        room -= file.size
-    return batches
 
 
 def _each_once(table: pa.Table) -> pa.Table:

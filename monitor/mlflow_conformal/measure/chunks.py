@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from mlflow_conformal.measure.label_join import LabelSource, RowsOnce, key_index, stream_labels
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
@@ -81,40 +79,25 @@ def reduce_chunks(
 
 
 class LabelTable:
-    """The labels of some rows and of no others, so that its size follows the job's rows."""
+    """The labels of some rows and of no others, so that its size follows the job's rows.
+
+    A row that a table gains once its keys have been read gets its label from the next job.
+    """
 
     def __init__(self, where: LabelSource, rows: Iterable[pd.DataFrame]) -> None:
-        self._where = where
-        self._keys = pd.Index([], dtype=object)
-        self._labels: NDArray[Any] = np.empty(0, where.rules.dtype)
-        keys = self._keys.append([key_index(where.rules.key, each) for each in rows])
-        keys = keys.dropna() if keys.hasnans else keys
-        self._once = RowsOnce(where.rules, () if keys.is_unique else keys[keys.duplicated()])
-        self._look_up(keys)
+        self._rules = rules = where.rules
+        keys = pd.Index([], dtype=object).append([key_index(rules.key, each) for each in rows]).dropna()
+        self._once = RowsOnce(rules, () if keys.is_unique else keys[keys.duplicated()])
+        if isinstance(where.source, SparkSource):
+            self._labels = fetch_labels(where.source, rules, keys.unique())
+        else:
+            self._labels = stream_labels(where, keys.unique())
 
     def attach(self, chunk: pd.DataFrame) -> pd.DataFrame:
         """Return each row once, with its label."""
-        rules = self._where.rules
-        places = self._keys.get_indexer(keys := key_index(rules.key, chunk))
-        # A table may have gained rows since its keys were read, and a query may draw others.
-        if len(unforeseen := keys[places < 0].dropna()):
-            self._look_up(unforeseen)
-            places = self._keys.get_indexer(keys)
-        joined, is_first = chunk.copy(deep=False), self._once(chunk, keys)
-        labels = pd.api.extensions.take(self._labels, places, allow_fill=True)
-        joined[rules.target] = pd.Series(labels, chunk.index, rules.dtype)
-        return joined if is_first.all() else joined[is_first]
-
-    def _look_up(self, keys: pd.Index) -> None:
-        wanted, where = keys if keys.is_unique else keys.unique(), self._where
-        if isinstance(where.source, SparkSource):
-            found = fetch_labels(where.source, where.rules, wanted)
-        else:
-            found = stream_labels(where, wanted)
-        labels: NDArray[Any] = np.full(len(wanted), np.nan, where.rules.dtype)
-        labels[wanted.get_indexer(found.index)] = found.to_numpy()
-        self._keys = self._keys.append(wanted) if len(self._keys) else wanted
-        self._labels = np.concatenate([self._labels, labels])
+        keys, joined = key_index(self._rules.key, chunk), chunk.copy(deep=False)
+        joined[self._rules.target] = self._labels.reindex(keys).set_axis(chunk.index)
+        return joined if (is_first := self._once(chunk, keys)).all() else joined[is_first]
 
 
 def add_up(parts: Iterable[T]) -> T | None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 
 import pandas as pd
 
@@ -59,7 +58,11 @@ class LabelledRows:
     ) -> T | None:
         """Return the sum of ``measure`` over chunks of the rows, of which some may be empty."""
         wanted, since, labels, time = self._plan(columns, target)
-        within = partial(_measured_within, measure, time, self.options.until)
+        until = self.options.until
+
+        def within(rows: pd.DataFrame) -> T:
+            return measure(_within(time, until, rows))
+
         return reduce_chunks(
             self.source, wanted, within, since=since, labels=labels, outputs=outputs, progress=progress
         )
@@ -100,9 +103,3 @@ def _within(time: str | None, until: datetime | None, rows: pd.DataFrame) -> pd.
     if time is None:
         return rows
     return rows[rows[time].notna() if until is None else rows[time] < until]
-
-
-def _measured_within(
-    measure: Callable[[pd.DataFrame], T], time: str | None, until: datetime | None, rows: pd.DataFrame
-) -> T:
-    return measure(_within(time, until, rows))

@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, reduce
 from operator import add
 from typing import Any
 
@@ -35,6 +35,8 @@ from mlflow_conformal.sources.spark import (
     spark_errors,
 )
 
+Batches = Iterable[pa.RecordBatch]
+
 _SUMS = "part long, total binary"
 _PARTS_PER_GROUP = 32
 _BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
@@ -50,18 +52,12 @@ def reduce_on_spark(
     outputs: int,
 ) -> Any:
     """Return the sum of ``measure`` over all chunks, or None if there are no rows."""
-    # Unlike pickle, it takes a model whose class is defined in the user's script.
-    from pyspark import cloudpickle
-
     with spark_errors(), _batches_by_rows(source.session, len(columns)):
         rows, reader = source.select(columns, since)
         if labels is not None:
             rows = join_labels(rows, reader, labels)
             reader = replace(reader, columns={**columns, labels.rules.target: labels.rules.kind})
-        sums = rows.mapInArrow(
-            partial(_measure_partition, reader, outputs, cloudpickle.dumps(measure)), _SUMS
-        )
-        return _collected(sums)
+        return _summed(rows, lambda batches: map(measure, reader.chunks(batches, outputs)))
 
 
 @contextmanager
@@ -83,48 +79,47 @@ def _batches_by_rows(session: Any, columns: int) -> Iterator[None]:
 
 def reduce_tasks(session: Any, work: Callable[[Any], object], tasks: Sequence[object]) -> Any:
     """Return the sum of ``work`` over some tasks, each run by one of Spark's workers."""
-    from pyspark import cloudpickle
-
     with spark_errors():
         places = session.range(len(tasks), numPartitions=len(tasks))
-        return _collected(places.mapInArrow(partial(_run_tasks, cloudpickle.dumps((work, tasks))), _SUMS))
+        return _summed(places, lambda batches: (work(tasks[x.as_py()]) for each in batches for x in each[0]))
 
 
-def _run_tasks(packed: bytes, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    work, tasks = _unpacked(packed)
-    return _packed_sum(work(tasks[place.as_py()]) for batch in batches for place in batch["id"])
+def _mapped(frame: Any, work: Callable[[Batches], Iterable[pa.Table]], schema: Any) -> Any:
+    def run(batches: Batches) -> Batches:
+        with sealing_errors():
+            for table in work(batches):
+                yield from table.to_batches()
+
+    return frame.mapInArrow(run, schema)
 
 
-def _collected(sums: Any) -> Any:
-    groups = sums.repartition((sums["part"] / _PARTS_PER_GROUP).cast("long"))
-    sums = groups.sortWithinPartitions("part").mapInArrow(_add_sums, _SUMS)
-    found = sums.repartition(1).sortWithinPartitions("part").mapInArrow(_add_sums, _SUMS).collect()
-    return pickle.loads(found[0]["total"]) if found else None
+def _summed(frame: Any, work: Callable[[Batches], Iterator[Any]]) -> Any:
+    """Return the sum of all that ``work`` gives for each partition. Workers add it up, in two rounds."""
+    # Unlike pickle, it takes a model whose class is defined in the user's script.
+    from pyspark import cloudpickle
+
+    def added(batches: Batches) -> Iterator[pa.Table]:
+        return _packed_sum(pickle.loads(total.as_py()) for batch in batches for total in batch["total"])
+
+    packed = cloudpickle.dumps(work)
+    sums = _mapped(frame, lambda batches: _packed_sum(_unpacked(packed)(batches)), _SUMS)
+    for groups in ((sums["part"] / _PARTS_PER_GROUP).cast("long"), 1):
+        sums = _mapped(sums.repartition(groups).sortWithinPartitions("part"), added, _SUMS)
+    return pickle.loads(found[0]["total"]) if (found := sums.collect()) else None
 
 
 @lru_cache(maxsize=1)
-def _unpacked(measure: bytes) -> Any:
+def _unpacked(work: bytes) -> Any:
     """Spark keeps a Python worker from task to task, and so the worker keeps the model."""
-    return pickle.loads(measure)
+    return pickle.loads(work)
 
 
-def _measure_partition(
-    reader: PartitionReader, outputs: int, measure: bytes, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    return _packed_sum(_unpacked(measure)(chunk) for chunk in reader.chunks(batches, outputs))
-
-
-def _add_sums(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    return _packed_sum(pickle.loads(total.as_py()) for batch in batches for total in batch["total"])
-
-
-def _packed_sum(parts: Iterator[Any]) -> Iterator[pa.RecordBatch]:
+def _packed_sum(parts: Iterator[Any]) -> Iterator[pa.Table]:
     from pyspark import TaskContext
 
-    with sealing_errors():
-        if (first := next(parts, None)) is not None:
-            total = pickle.dumps(reduce(add, parts, first))
-            yield pa.record_batch({"part": [TaskContext.get().partitionId()], "total": [total]})
+    if (first := next(parts, None)) is not None:
+        total = pickle.dumps(reduce(add, parts, first))
+        yield pa.table({"part": [TaskContext.get().partitionId()], "total": [total]})
 
 
 def check_labels(labels: SparkSource, rules: LabelRules) -> None:
@@ -179,21 +174,15 @@ def _with_key(frame: Any, reader: PartitionReader, key: Key) -> Any:
     keyed = frame.withColumn("key", frame[place].cast("string"))
     if _is_number(key, frame.dtypes[place][1]):
         return keyed
-    return frame.mapInArrow(partial(_add_keys, reader, key), keyed.schema.toNullable())
+
+    def add_key(table: pa.Table) -> pa.Table:
+        return table.append_column("key", key.texts(reader.source(table).read(key.columns)))
+
+    return _mapped(frame, lambda batches: map(add_key, reader.tables(batches)), keyed.schema.toNullable())
 
 
 def _is_number(key: Key, first_type: str) -> bool:
     return len(key.names) == 1 and key.time is None and first_type in WHOLE_TYPES
-
-
-def _add_keys(
-    reader: PartitionReader, key: Key, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    with sealing_errors():
-        for table in reader.tables(batches):
-            yield from table.append_column(
-                "key", key.texts(reader.source(table).read(key.columns))
-            ).to_batches()
 
 
 def _labels_by_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
@@ -208,16 +197,11 @@ def _labels_by_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -
     if wanted is not None:
         keyed = keyed.join(wanted, "key", "semi").select(*keyed.columns)
     together = keyed.repartition("key").sortWithinPartitions("key")
-    return together.mapInArrow(partial(_choose_labels, reader, rules), _schema(rules))
 
+    def chosen(table: pa.Table) -> pa.Table:
+        return _as_arrow(one_label_per_key(reader.source(table).read(rules.columns), rules))
 
-def _choose_labels(
-    reader: PartitionReader, rules: LabelRules, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    with sealing_errors():
-        for table in _whole_keys(reader.tables(batches)):
-            chosen = one_label_per_key(reader.source(table).read(rules.columns), rules)
-            yield from _as_arrow(chosen).to_batches()
+    return _mapped(together, lambda batches: map(chosen, _whole_keys(reader.tables(batches))), _schema(rules))
 
 
 def _whole_keys(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:

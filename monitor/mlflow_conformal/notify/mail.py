@@ -116,18 +116,14 @@ def _mail_server() -> MailServer:
         raise InputError(
             f"{SMTP_HOST} must be a bare host name, such as smtp.example.com. Put the port in {SMTP_PORT}."
         )
-    port = _port()
+    text = variable(SMTP_PORT)
+    port = int(text) if re.fullmatch("[0-9]{1,5}", text) else 0
+    if text and not 0 < port < 2**16:
+        raise InputError(f"{SMTP_PORT} must be a number from 1 to 65535, got {text!r}.")
     security = variable(SMTP_SECURITY).lower() or ("ssl" if port == 465 else "starttls")
     if security not in PORTS:
         raise InputError(f"{SMTP_SECURITY} must be starttls, ssl or none, got {security!r}.")
     return MailServer(host, port or PORTS[security], security, *_login(security))
-
-
-def _port() -> int | None:
-    text = variable(SMTP_PORT)
-    if text and not (text.isdecimal() and len(text) <= 5 and 0 < int(text) < 2**16):
-        raise InputError(f"{SMTP_PORT} must be a number from 1 to 65535, got {text!r}.")
-    return int(text) if text else None
 
 
 def _login(security: str) -> tuple[str, str]:

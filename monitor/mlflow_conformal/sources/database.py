@@ -33,24 +33,6 @@ _ORDERED_TO_THE_END = re.compile(
     r"\border\s+by\b(?!.*\b(?:limit|fetch|offset\s+\d+)\b)", re.IGNORECASE | re.DOTALL
 )
 _MYSQL_TIMESTAMP, _MYSQL_BIT = 7, 16
-# MySQL's drivers call most faults operational. These are the ones that pass: a lost connection, a full disk
-# or memory, too many connections, a shutdown, a lock, a killed query and a time-out.
-_MYSQL_PASSING = {
-    *range(2000, 3000),
-    1021,
-    1037,
-    1038,
-    1040,
-    1041,
-    1053,
-    1114,
-    1205,
-    1213,
-    1317,
-    1927,
-    1969,
-    3024,
-}
 # A value of each of Delta's types that can hold a time.
 _SAMPLES = {
     INSTANT: datetime.min.replace(tzinfo=UTC),
@@ -88,7 +70,7 @@ class DatabasePart:
         selected = [self._selected(name).label(f"c{n}") for n, name in enumerate(columns)]
         statement = sa.select(*selected).select_from(self._rows)
         size = max(1, chunk_rows(len(columns)) // _FETCHES_PER_CHUNK)
-        with self._connection() as connection:
+        with self._connection(is_checked=True) as connection:
             if since:
                 statement = statement.where(self._recent(connection, since))
             with connection.execute(statement, execution_options={"stream_results": True}) as result:
@@ -178,7 +160,8 @@ class DatabasePart:
         return engine
 
     @contextlib.contextmanager
-    def _connection(self) -> Iterator[sa.Connection]:
+    def _connection(self, *, is_checked: bool = False) -> Iterator[sa.Connection]:
+        """`is_checked` says that the database has already accepted the table or query."""
         connected = False
         try:
             with self._engine.connect() as connection:
@@ -188,10 +171,11 @@ class DatabasePart:
             problem = safe_cause(getattr(error, "orig", None) or error, self._address)
             if not connected:
                 raise JobError(f"Cannot reach {self._database}: {problem}.") from None
-            # SQLite reports a faulty query as an operational error too.
-            passing = self._engine.name != "sqlite" or "locked" in problem
-            if self._is_mysql and (codes := getattr(getattr(error, "orig", None), "args", ())):
-                passing = codes[0] in _MYSQL_PASSING or isinstance(error, sa.exc.InterfaceError)
+            # SQLite and MySQL report a faulty query as an operational error too.
+            is_vague = self._is_mysql or self._engine.name == "sqlite"
+            passing = (
+                is_checked or not is_vague or re.search(r"(?i)\b(lock|locked|connection|gone)\b", problem)
+            )
             if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError) and passing:
                 raise JobError(f"Cannot read {self.name}: {problem}.") from None
             raise InputError(f"Cannot read {self.name}: {problem}. Check --table or --query.") from None

@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 from mlflow_conformal.columns.cells import (
     MARKS,
     Kind,
-    cast_numbers,
     evident_mark,
-    holds,
     is_numeric,
     is_text,
     is_time,
@@ -27,7 +25,7 @@ from mlflow_conformal.columns.cells import (
     refuse,
     tidy,
 )
-from mlflow_conformal.columns.times import cast_times, date_readings
+from mlflow_conformal.columns.times import date_readings
 from mlflow_conformal.sources.parts import RawRows
 from mlflow_conformal.spellings import DATE_ORDERS
 
@@ -36,8 +34,8 @@ CellReader = Callable[[pa.Array], Readings]
 ReadRaw = Callable[[Mapping[str, Kind]], Iterator[RawRows]]
 
 _GLANCE_ROWS = 200
-# Leading zeros, or more digits than a float holds, mark a code rather than a quantity.
-_CODE = r"^(0\d+|\d{16,})$"
+# Leading zeros, underscores, or more digits than a float holds, mark a code rather than a quantity.
+_CODE = r"^(0\d+|\d{16,}|\d+(_\d+)+)$"
 # A column that is nearly all numbers or dates has typing errors, which reading it will name.
 _NEARLY_ALL = 0.9
 _NEARLY_ALL_IF_WHOLE = 0.99
@@ -49,23 +47,11 @@ def survey(values: pa.Array) -> Counter[str]:
         return Counter(present=len(values), code=len(values))
     values = plain(values)
     if is_text(values):
-        return _survey_text(values)
+        return _survey_spellings(values)
     present = len(values) - values.null_count
     if pa.types.is_boolean(values.type):
         return Counter(present=present, boolean=present)
     return Counter(present=present, number=present * is_numeric(values), time=present * is_time(values))
-
-
-def _survey_text(values: pa.Array) -> Counter[str]:
-    present = len(values) - values.null_count
-    if cast_times(values):
-        return Counter(present=present, time=present)
-    numbers = cast_numbers(values, ".")
-    # Numbers with a fraction among them are neither codes nor booleans, so the rest need not be counted.
-    if numbers is not None and (np.trunc(numbers) < numbers).any():
-        present = int((~np.isnan(numbers)).sum())
-        return Counter(present=present, number=present, fraction=present)
-    return _survey_spellings(values)
 
 
 def _survey_spellings(values: pa.Array) -> Counter[str]:
@@ -185,11 +171,8 @@ class Conventions:
 
 
 def _reads_all(text: pa.Array, mark: str) -> bool:
-    for part in (text[:_GLANCE_ROWS], text):
-        unread = np.isnan(read_numbers(part, mark if holds(part, b".,") else "."))
-        if mask(tidy(part.filter(unread)).is_valid()).any():
-            return False
-    return True
+    unread = np.isnan(read_numbers(text, mark))
+    return not mask(tidy(text.filter(unread)).is_valid()).any()
 
 
 def _narrow(viable: tuple[str, ...], readings: Readings) -> tuple[str, ...]:

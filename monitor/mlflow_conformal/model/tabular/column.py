@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from mlflow_conformal.columns.categories import Label, Vocabulary, canonical, distinct, is_number
 from mlflow_conformal.columns.cells import Kind as Kind
+from mlflow_conformal.columns.cells import exact_integers, from_series, is_long, plain
 from mlflow_conformal.columns.hashes import text_words
 from mlflow_conformal.columns.labels import as_groups
 from mlflow_conformal.columns.lookup import as_cells
-from mlflow_conformal.columns.values import as_booleans, as_numbers, as_seconds, as_times, long_integers
+from mlflow_conformal.columns.values import as_booleans, as_numbers, as_seconds, as_times
 from mlflow_conformal.model.tabular.cell_types import digests, read_cell, read_cells, stack
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 from mlflow_conformal.stats.outcomes import Groups
@@ -121,7 +122,8 @@ class Column:
         numbers = self._parse(values)
         wanted = pd.api.types.pandas_dtype(self.dtype)
         storage = getattr(wanted, "numpy_dtype", wanted)
-        if self.dtype.lower() in _LONG and (exact := long_integers(values, numbers)) is not None:
+        has_lost = self.dtype.lower() in _LONG and is_long(numbers)
+        if has_lost and (exact := exact_integers(plain(from_series(values, "integer")), numbers)) is not None:
             whole = pd.Series(exact.to_pylist(), values.index, dtype=object)
             fits = (
                 np.iinfo(storage).min <= whole.dropna().min()

@@ -1,15 +1,19 @@
 """Settings from a YAML file."""
 
 import os
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
+
+_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 @contextmanager
@@ -30,37 +34,6 @@ def settings_in(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
         raise InputError(f"{os.fspath(path)}: {error}") from None
 
 
-class _TextLoader(yaml.SafeLoader):
-    """YAML without its guesses at types and without tags. It also refuses a repeated key."""
-
-    def construct_undefined(self, node: yaml.Node) -> NoReturn:
-        raise InputError(f"Values take no YAML tag, got {node.tag!r} on {_line(node)}. Quote or remove it.")
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise InputError(f"A key must be text, got a list or mapping on {_line(key)}. Quote it.")
-            if key.value in seen:
-                raise InputError(
-                    f"A key may appear once, got {key.value!r} again on {_line(key)}. Remove one."
-                )
-            seen.add(key.value)
-        return node
-
-
-_TextLoader.yaml_implicit_resolvers = {
-    first: [(tag, form) for tag, form in resolvers if tag.endswith((":null", ":merge"))]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-_TextLoader.yaml_constructors = {
-    tag: construct
-    if str(tag).endswith((":str", ":seq", ":map", ":null"))
-    else _TextLoader.construct_undefined
-    for tag, construct in yaml.SafeLoader.yaml_constructors.items()
-}
-
-
 def _read(path: Path) -> bytes:
     try:
         with path.expanduser().open("rb") as file:
@@ -76,8 +49,11 @@ def _read(path: Path) -> bytes:
 
 def _parse(data: bytes) -> object:
     try:
-        _check_size(yaml.parse(data, yaml.BaseLoader))
-        return yaml.load(data, _TextLoader)
+        # Composing guesses no types, builds no objects and expands no aliases.
+        root = yaml.compose(data, yaml.BaseLoader)
+        return root and _value(root, 0, count(1))
+    except RecursionError:
+        raise InputError(f"The limit is {limits.NESTING} levels of nesting. Flatten the file.") from None
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, which may hold a secret.
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
@@ -87,28 +63,28 @@ def _parse(data: bytes) -> object:
         raise InputError("YAML must be text in UTF-8 or UTF-16, and this is not. Save it as UTF-8.") from None
 
 
-def _check_size(events: Iterator[yaml.Event]) -> None:
-    """Refuse a document that its aliases would make too deep or too large, without expanding them."""
-    anchored: dict[str | None, tuple[int, int]] = {}
-    opened: list[tuple[str | None, int, int]] = []
-    values = deepest = 0
-    for event in events:
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values, deepest))
-            values, deepest = values + 1, len(opened)
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before, deepest_before = opened.pop()
-            anchored[anchor] = (values - values_before, deepest - len(opened))
-            deepest = max(deepest, deepest_before)
-        elif isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == anchor for anchor, _, _ in opened):
-                raise InputError(f"An alias cannot be part of itself, got *{event.anchor}. Remove it.")
-            size, depth = anchored.get(event.anchor, (1, 0))
-            values, deepest = values + size, max(deepest, len(opened) + depth)
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        limits.enforce(deepest, limits.NESTING, "levels of nesting", "Flatten the file.")
-        limits.enforce(values, limits.YAML_VALUES, "values, with aliases expanded", "Split the file.")
+def _value(node: yaml.Node, depth: int, values: Iterator[int]) -> Any:
+    """Return a node as text, lists and mappings, within limits that its aliases cannot get around."""
+    limits.enforce(depth, limits.NESTING, "levels of nesting", "Flatten the file.")
+    limits.enforce(next(values), limits.YAML_VALUES, "values, with aliases expanded", "Split the file.")
+    if not node.tag.endswith((":str", ":seq", ":map")):
+        raise InputError(f"Values take no YAML tag, got {node.tag!r} on {_line(node)}. Quote or remove it.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.style is None and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(each, depth + 1, values) for each in node.value]
+    own: dict[str, Any] = {}
+    for key, held in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"A key must be text, got a list or mapping on {_line(key)}. Quote it.")
+        if key.value in own:
+            raise InputError(f"A key may appear once, got {key.value!r} again on {_line(key)}. Remove one.")
+        own[key.value] = _value(held, depth + 1, values)
+    if not isinstance(shared := own.pop("<<", []), list):
+        shared = [shared]
+    if not all(isinstance(each, dict) for each in shared):
+        raise InputError(f"<< takes a mapping or a list of them, got another value in {_line(node)}.")
+    return dict(ChainMap(own, *shared))
 
 
 def _line(node: yaml.Node) -> str:

@@ -71,7 +71,8 @@ class Stored:
         keys = dict.fromkeys(cls.__annotations__, Key())
         keys |= {name: each for name, each in vars(cls).items() if isinstance(each, Key)}
         taken = {*cls._dropped, *(each.attribute or name for name, each in keys.items())}
-        keys |= {name: Key() for name in kinds if name not in taken}
+        # In the order of the fields, since some documents are hashed as they are written.
+        keys = {name: Key() for name in kinds if name in keys or name not in taken} | keys
         return {
             name: replace(each, kind=_as_stored(hints.get(name) or kinds[each.attribute or name]))
             for name, each in keys.items()
@@ -122,10 +123,15 @@ class Stored:
         return core_schema.no_info_after_validator_function(cls._read, plain, serialization=writer)
 
 
+def schema_of(kind: type, dropped: tuple[str, ...] = ()) -> Any:
+    """Declare that a dataclass is stored by its fields."""
+    return type(kind.__name__, (Stored,), {"__module__": __name__}, of=kind, dropped=dropped)
+
+
 def _as_stored(kind: Any) -> Any:
     """Return a type with each dataclass in it replaced by its schema."""
     if isinstance(kind, type) and is_dataclass(kind):
-        return _SCHEMAS.get(kind) or type(kind.__name__, (Stored,), {"__module__": __name__}, of=kind)
+        return _SCHEMAS.get(kind) or schema_of(kind)
     origin, members = get_origin(kind), tuple(map(_as_stored, get_args(kind)))
     if origin in (Union, UnionType):
         return reduce(operator.or_, members)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import MISSING
 from datetime import datetime
 from pathlib import Path
 from types import UnionType
@@ -56,17 +57,32 @@ def upgraded(name, version):
     return document | {"format_version": FORMAT}
 
 
+def without_later_keys(written, earlier):
+    if isinstance(written, dict) and isinstance(earlier, dict):
+        return {key: without_later_keys(written[key], earlier[key]) for key in written if key in earlier}
+    if isinstance(written, list) and isinstance(earlier, list):
+        return [without_later_keys(*pair) for pair in zip(written, earlier, strict=True)]
+    return written
+
+
+def has_default(kind, name):
+    owners = [each for each in kind._inlined or [kind.of] if dataclasses.is_dataclass(each)]
+    found = (each for owner in owners for each in dataclasses.fields(owner) if each.name == name)
+    return any(each.default is not MISSING or each.default_factory is not MISSING for each in found)
+
+
 @pytest.mark.parametrize(("version", "name"), SAMPLES)
 def test_a_sample_is_written_back_whole_in_the_newest_format(version, name):
     kind = KINDS[name]
     value = kind.read(json.dumps(sample(name, version)), name)
-    assert json.loads(kind.write(value)) == upgraded(name, version)
+    expected = upgraded(name, version)
+    assert without_later_keys(json.loads(kind.write(value)), expected) == expected
     assert kind.write(kind.read(kind.write(value), name)) == kind.write(value)
 
 
 @pytest.mark.parametrize("version", RELEASED)
 def test_the_samples_of_a_released_format_hold_every_key_that_it_had(version):
-    """So a new key must name its version, since it cannot be in them."""
+    """So a new key must have a default or name its version, since it cannot be in them."""
     held = defaultdict(set)
     for made, name in SAMPLES:
         if made <= version:
@@ -77,7 +93,7 @@ def test_the_samples_of_a_released_format_hold_every_key_that_it_had(version):
         f"{kind.__name__}.{name}"
         for kind, found in held.items()
         for name, each in kind.stored_keys().items()
-        if each.version <= version and name not in found
+        if each.version <= version and name not in found and not has_default(kind, name)
     ] == []
 
 

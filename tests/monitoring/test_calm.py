@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.store import schema
+from mlflow_conformal.stats.alarms.alarm_state import AlarmState
+from mlflow_conformal.store import schema  # noqa: F401 - it declares how states are stored
 from mlflow_conformal.stored import Document
 from tests.support.in_memory import Monitor
 from tests.support.monitored import command, conformal, firing, register, rows, swinging
 
-ALARMS = Document(schema.AlarmState)
+ALARMS = Document(AlarmState)
 
 
 def test_bad_days_are_a_shortfall_and_a_lasting_fall_is_one_critical_alert():

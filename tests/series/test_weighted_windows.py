@@ -6,7 +6,8 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal import names
-from mlflow_conformal.store import schema
+from mlflow_conformal.stats.alarms.alarm_state import AlarmState
+from mlflow_conformal.store import schema  # noqa: F401 - it declares how states are stored
 from mlflow_conformal.stored import Document
 from tests.support.in_memory import Monitor
 from tests.support.sampled import Risk, population, sampled
@@ -47,7 +48,7 @@ def test_windows_of_two_rows_do_not_lean_towards_the_light_ones():
     assert np.mean(monitor.logged(names.COVERAGE)) < 0.8
     assert not monitor.heard
 
-    state, stored = monitor.streams["default"].state.alarm_state, Document(schema.AlarmState)
+    state, stored = monitor.streams["default"].state.alarm_state, Document(AlarmState)
     assert state.label_pool.segments
     assert stored.write(stored.read(stored.write(state), "The state")) == stored.write(state)
 

@@ -19,11 +19,11 @@ from mlflow_conformal.stats.alarms.belief import COARSE, FINE, decode
 from mlflow_conformal.stats.alarms.sensitivity import sensitivity
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.store import schema
+from mlflow_conformal.store import schema  # noqa: F401 - it declares how states are stored
 from mlflow_conformal.stored import Document
 from tests.support.alarm_streams import DEFAULTS, Classifier, counted, promise, segmented
 
-STORED = Document(schema.AlarmState)
+STORED = Document(AlarmState)
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 

@@ -128,20 +128,6 @@ def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
             [*(f"{_FIGURES[key]} {metrics[key]:.4g}." for key in shown), f"Calibration: {report.verdict}."]
         )
     )
-    if result.recalibration:
-        say()
-        print_table(
-            ["Recalibration", "Method", "Brier", "ECE", "Accuracy", "Flipped"],
-            [
-                [
-                    row["stage"],
-                    row["method"],
-                    *(f"{row[key]:.4f}" for key in ("brier", "ece", "accuracy")),
-                    row["flipped"],
-                ]
-                for row in result.recalibration
-            ],
-        )
     say()
     print_notes(result.notes)
     say(f"Run: {result.url or result.run_id}")

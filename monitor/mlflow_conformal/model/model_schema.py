@@ -1,6 +1,8 @@
 """Every key of a model's ``spec.json``. What a release has stored must open in all later ones.
 
-A key keeps its name. A new one is a ``field(version=N)``, and one that only old data has is ``dropped``.
+A dataclass is stored by its fields. Those that hold another schema name it, so that a saved model's copy
+of this package has that too. A key keeps its name. A new one is a ``field(version=N)``, which is left out
+while it is ``absent``, so that the hashes of stored figures stay as they were.
 """
 
 from collections.abc import Mapping
@@ -16,24 +18,13 @@ from mlflow_conformal.stats.metrics import histogram, moments, summary, tally
 from mlflow_conformal.stored import Document, Stored, field
 
 
-class Weights(Stored, of=tally.Weights):
-    sums: tuple[float, float, float]
-    squares: tuple[float, float, float]
-
-
 class Tally(Stored, of=tally.Tally):
-    rows: int
-    labelled: int
-    covered: int
-    weights: Weights | None = field(version=2)
+    weights = field(version=2)
 
 
 class Moments(Stored, of=moments.Moments):
-    count: int
-    mean: float
-    squares: float
-    weight: float | None = field(version=2)
-    unit: float = field(version=2, absent=1.0)
+    weight = field(version=2)
+    unit = field(version=2, absent=1.0)
 
 
 class Histogram(Stored):
@@ -69,71 +60,28 @@ class Summary(Stored, of=summary.Summary):
     by_class: dict[str, Tally]
     by_set_size: dict[str, Tally]
     by_segment: dict[str, dict[str, Tally]]
-    counts: dict[str, int]
-    unknown_labels: dict[str, int]
-    weighted_counts: dict[str, float] = field(version=2, absent={})
-
-
-class DailyFigures(Stored, of=reference.DailyFigures):
-    rows: tuple[int, ...]
-    covered: tuple[int, ...]
-    width: tuple[float, ...]
-    brier: tuple[float, ...]
-
-
-class Promise(Stored, of=promise.Promise):
-    name: Literal["coverage", "upper", "lower", "recall", "precision", "accuracy"]
-    positive: int | None
+    weighted_counts = field(version=2, absent={})
 
 
 class Reference(Stored, of=reference.Reference):
-    task: Literal["binary", "multiclass", "regression"]
-    alpha: float
-    n_calibration: int
     summary: Summary
-    classes: tuple[str, ...]
-    guaranteed: bool
-    tie_share: float
-    owed_by_class: bool
-    owed_by_column: str | None
-    day_correlation: float | None
-    rows_per_day: float | None
-    by_day: DailyFigures | None = field(version=2)
-    promise: Promise = field(version=3, absent=promise.COVERAGE)
+    by_day = field(version=2)
+    promise = field(version=3, absent=promise.COVERAGE)
 
 
 class Column(Stored, of=column.Column):
-    name: str
     kind: Literal["number", "boolean", "text", "time"]
-    dtype: str
-    label: int | None
     levels: tuple[Any, ...] | None
-    level_dtype: str
-    ordered: bool
-    blank_is_none: bool
-    zone: str | None
-    cells: str | None = field(version=2)
-    shape: tuple[int, ...] = field(version=2, absent=())
+    cells = field(version=2)
+    shape = field(version=2, absent=())
 
 
 class Inputs(Stored, of=input_schema.Schema):
     columns: tuple[Column, ...]
-    n_features: int
-    as_array: bool
-    form: Literal["series", "list", "array", "records"] | None = field(version=2)
-
-
-class Axis(Stored, of=embedding.Coordinate):
-    column: int
-    level: int | None
-    fill: float
-    centre: float
-    scale: float
+    form = field(version=2)
 
 
 class Recalibration(Stored, of=recalibration_report.RecalibrationReport):
-    method: str
-    flipped: int
     before: Summary
     after: Summary
 
@@ -168,28 +116,23 @@ class Recalibrator(Stored, dropped=("temperature",)):
     tables: int
 
 
-class Penalty(Stored, of=scores.Penalty):
-    weight: float
-    free: int
-
-
 class Difficulty(Stored):
     typical: float
-    axes: tuple[Axis, ...]
+    axes: tuple[embedding.Coordinate, ...]
 
 
 class Scorer(Stored):
     score: str
     recalibrator: Recalibrator | None
     difficulty: Difficulty | None
-    penalty: Penalty | None = field(version=2)
+    penalty: scores.Penalty | None = field(version=2)
 
 
 class Thresholds(Stored):
     by: str | None
     names: tuple[str, ...]
     bandwidth: float
-    axes: tuple[Axis, ...]
+    axes: tuple[embedding.Coordinate, ...]
     alpha: float
     shifts: bool
     further: dict[str, tuple[str, ...]] = field(version=2, absent={})

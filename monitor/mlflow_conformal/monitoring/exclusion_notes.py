@@ -22,8 +22,7 @@ def other_exclusions(state: State) -> Iterator[str]:
 def exclusion_notes(update: Update, policy: WindowPolicy) -> Iterator[str]:
     windows = [each.window for each in update.records.values()]
     spans = sorted(each.span(policy.timezone) for each in update.state.exclusions)
-    if marked := [each for each in windows if each.excluded and each.step in update.summaries]:
-        yield f"{counted(len(marked), 'window is', 'windows are')} excluded: logged, but not judged."
+    marked = [each for each in windows if each.excluded and each.step in update.summaries]
     edges = [(each.start, each.end) for each in marked if each.start and each.end]
     if wider := sum(end - start - excluded_time(spans, start, end) > timedelta() for start, end in edges):
         yield (

@@ -7,10 +7,9 @@ import numpy as np
 from mlflow_conformal.diagnosis.shortfalls import short_segment
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS
 from mlflow_conformal.monitoring.exclusion_notes import exclusion_notes
 from mlflow_conformal.series.correction import held_by
-from mlflow_conformal.series.measurements import LeftOut, Measurements
+from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.state import Update
 from mlflow_conformal.series.window_policy import NEARLY_ALL, WindowPolicy
 from mlflow_conformal.stats.metrics.evaluation import Report
@@ -18,7 +17,7 @@ from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, copies_pe
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import counted, describe_duration, listed, when
+from mlflow_conformal.text import counted, listed, when
 
 _UNLIKE_SHARE = 0.02
 _ANOTHER_VERSION = (
@@ -33,11 +32,9 @@ def job_notes(
     update: Update,
     policy: WindowPolicy,
     *,
-    drift: bool,
     is_served: bool,
 ) -> tuple[str, ...]:
     source = rows.reducer.source
-    unmeasured = f"Drift is measured for the latest {DRIFT_WINDOWS} windows only."
     return (
         *_late(update),
         *_left_out(measured, update, policy),
@@ -46,7 +43,6 @@ def job_notes(
         *_correction(measured, update, policy, is_served=is_served),
         *source.notes,
         *([_ANOTHER_VERSION] if _is_anothers_log(measured, update, source.calibration) else []),
-        *([unmeasured] if drift and len(measured.arrivals) > DRIFT_WINDOWS else []),
         *(
             _repeats(measured, source.calibration)
             if source.calibration and source.knows_calibration_rows
@@ -86,7 +82,15 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
             f"{counted(left_out.in_future, 'row is', 'rows are')} later than {when(policy.as_of, zone)}, "
             "and left for a later job."
         )
-    yield from _unusable(left_out)
+    if left_out.weightless:
+        yield f"{counted(left_out.weightless, 'row has', 'rows have')} a weight of 0, and went uncounted."
+    if left_out.stray_time:
+        yield (
+            f"{counted(left_out.stray, 'row has', 'rows have')} a time years from the others, such as "
+            f"{left_out.stray_time.date()}, and went uncounted."
+        )
+    if unpredictable := left_out.unpredictable.total():
+        yield f"{counted(unpredictable, 'row')} could not be predicted, and went unjudged. {left_out.cause}"
     if measured.held_back:
         yield (
             f"{counted(measured.held_back, 'row is', 'rows are')} held back until a window is full. Give the "
@@ -105,22 +109,6 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
         yield f"Rows before {when(measured.plan.read_from, zone)} were not read. --since all would read them."
     if not (measured.arrivals or measured.ledger_days):
         yield "The input has no rows to judge."
-    elif (idle := policy.idle_for(update.state)) > policy.idle_limit:
-        yield f"No new row has arrived for {describe_duration(idle)} or more. Check the feed."
-    elif (latest := update.state.newest_row) and policy.as_of - latest > policy.idle_limit:
-        yield f"The newest row is {describe_duration(policy.as_of - latest)} old."
-
-
-def _unusable(left_out: LeftOut) -> Iterator[str]:
-    if left_out.weightless:
-        yield f"{counted(left_out.weightless, 'row has', 'rows have')} a weight of 0, and went uncounted."
-    if left_out.stray_time:
-        yield (
-            f"{counted(left_out.stray, 'row has', 'rows have')} a time years from the others, such as "
-            f"{left_out.stray_time.date()}, and went uncounted."
-        )
-    if unpredictable := left_out.unpredictable.total():
-        yield f"{counted(unpredictable, 'row')} could not be predicted, and went unjudged. {left_out.cause}"
 
 
 def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy) -> Iterator[str]:

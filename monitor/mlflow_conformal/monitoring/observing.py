@@ -36,7 +36,5 @@ def observe(job: Job, past: SeriesStore, plan: ReadPlan, superseded: SeriesStore
             break
         measured = rows.measure_at(measured, served)
     update = diagnose(update, past, measured, placed, policy, job.diagnoser)
-    notes = job_notes(
-        rows, measured, update, policy, drift=job.drift is not None, is_served=job.publishes_thresholds
-    )
+    notes = job_notes(rows, measured, update, policy, is_served=job.publishes_thresholds)
     return Observed(measured, update, notes)

@@ -30,10 +30,6 @@ class Task(Generic[T]):
     if_ended: Callable[[str], T]
 
 
-class _StalledError(Exception):
-    """Sent by a worker in place of a result."""
-
-
 def in_parallel(
     tasks: Sequence[Task[T]], workers: int, stop: threading.Event, preload: Sequence[str], timeout: timedelta
 ) -> Iterator[T]:
@@ -55,16 +51,11 @@ def in_parallel(
                 taken.add(task.key)
             for pipe in wait(list(busy)) if busy else ():
                 worker, number = busy.pop(pipe)
-                try:
-                    done[number] = worker.answer()
+                done[number], why_ended = worker.answer()
+                if why_ended:
+                    done[number] = tasks[number].if_ended(why_ended)
+                else:
                     idle.append(worker)
-                except _StalledError as stall:
-                    worker.end()
-                    done[number] = tasks[number].if_ended(str(stall))
-                except (EOFError, OSError):
-                    done[number] = tasks[number].if_ended(
-                        f"Its process ended with code {worker.end()}. If memory ran out, use fewer --workers."
-                    )
             unfinished = min([*waiting, *(number for _, number in busy.values())], default=len(tasks))
             yield from (done.pop(number) for number in sorted(done) if number < unfinished)
         yield from (done[number] for number in sorted(done))
@@ -95,10 +86,15 @@ class _Worker:
         self._process.start()
         theirs.close()
 
-    def answer(self) -> Any:
-        if isinstance(answer := self.pipe.recv(), _StalledError):
-            raise answer
-        return answer
+    def answer(self) -> tuple[Any, str]:
+        """Return a task's result, or else why this worker has ended."""
+        try:
+            result, stalled = self.pipe.recv()
+        except (EOFError, OSError):
+            return None, f"Its process ended with code {self.end()}. If memory ran out, use fewer --workers."
+        if stalled:
+            self.end()
+        return result, stalled
 
     def end(self) -> int:
         self._process.kill()
@@ -119,9 +115,9 @@ def _work(pipe: Any, environment: Mapping[str, str], scratch: str, timeout: time
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             run = pipe.recv()
-            with watchdog.watching(timeout, lambda reason: pipe.send(_StalledError(reason))):
+            with watchdog.watching(timeout, lambda reason: pipe.send((None, reason))):
                 result = run()
-            pipe.send(result)
+            pipe.send((result, ""))
 
 
 def _exit_with_parent() -> None:

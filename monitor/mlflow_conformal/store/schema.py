@@ -1,7 +1,7 @@
 """The documents that runs hold. What a release has stored must open in all later ones.
 
-A dataclass that is not named here is stored by its fields. A key keeps its name. A new one is a
-``field(version=N)``, and one that only old data has is ``dropped``.
+A dataclass that is not named here is stored by its fields. A key keeps its name, and one that old data
+lacks takes its field's default, which must therefore never change.
 """
 
 import base64
@@ -12,81 +12,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mlflow_conformal.diagnosis import advice
 from mlflow_conformal.model.model_schema import Histogram
 from mlflow_conformal.series import controls, fingerprint, outbox, state, window_summary
-from mlflow_conformal.stats.alarms import (
-    alarm_state,
-    baselines,
-    budget,
-    calm,
-    coverage,
-    probabilities,
-    segments,
-    settings,
-    width,
-)
 from mlflow_conformal.stats.conformal import adaptive
 from mlflow_conformal.store import entries
-from mlflow_conformal.store.migrations.commits import upgrade_commit
-from mlflow_conformal.stored import Document, Stored, field
+from mlflow_conformal.store.migrations.commits import RETIRED_KEYS, upgrade_commit
+from mlflow_conformal.stored import Document, Stored, field, schema_of
 
-# The alarms.
-
-
-class AlarmSettings(Stored, of=settings.AlarmSettings, dropped=("alarm",)):
-    pass
-
-
-class Detector(Stored, of=calm.Detector, dropped=("age", "wealth")):
-    pass
-
-
-class CoverageAlarm(Stored, of=coverage.CoverageWatch, dropped=("lasting",)):
-    calm = field(version=2)
-    short = field(version=2)
-    budget = field(version=3, absent=budget.Budget())
-
-
-class WidthAlarm(Stored, of=width.WidthWatch):
-    calm = field(version=2)
-    batch = field(version=2)
-
-
-class ProbabilityAlarm(Stored, of=probabilities.ProbabilityWatch):
-    calm_brier = field(version=2)
-    calm_miscalibration = field(version=2)
-    pattern = field(version=2, absent=())
-
-
-class Baseline(Stored, of=baselines.Baseline, dropped=("worth",)):
-    pass
-
-
-class Segment(Stored, of=segments.Segment, dropped=("lasting",)):
-    calm = field(version=2)
-
-
-class AlarmState(Stored, of=alarm_state.AlarmState):
-    width_pool = field(version=2)
-    label_pool = field(version=2)
-
+for _kind, _keys in RETIRED_KEYS.items():
+    schema_of(_kind, dropped=_keys)
 
 # A commit.
 
 
-class Advice(Stored, of=advice.Advice, dropped=("command", "gate_command", "note")):
-    pass
-
-
-class Findings(Stored, of=state.Findings):
-    drift_period = field(version=2)
-    slice_period = field(version=3)
-
-
 class Pool(Stored, of=adaptive.Pool):
-    unit = field(version=3, absent=1.0)
-
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> adaptive.Pool:
         return adaptive.Pool(bins=tuple(accumulate(attributes.pop("bins"))), **attributes)
@@ -95,14 +34,6 @@ class Pool(Stored, of=adaptive.Pool):
     def dump(cls, value: adaptive.Pool) -> Mapping[str, Any]:
         # The steps from bin to bin have fewer digits than the bins.
         return vars(value) | {"bins": tuple(np.diff((0, *value.bins)).tolist())}
-
-
-class Control(Stored, of=controls.Control):
-    version = field(version=2)
-
-
-class Definition(Stored, of=state.SeriesDefinition):
-    weighted = field(version=2, absent=False)
 
 
 class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), dropped=("silences",)):
@@ -114,15 +45,6 @@ class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), d
     watch = field("alarm_state")
     spells = field("alert_records")
     told = field("delivered")
-    correction = field(version=2)
-    ledger_days = field(version=2, absent={})
-    label_delay_seconds = field(version=2, absent=0.0)
-    exclusions = field(version=2, absent=())
-    rows_came_at = field(version=3)
-    labels_came_at = field(version=3)
-    recent_coverage = field(version=3)
-    first_unlabelled = field(version=3)
-    reading = field(version=3)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Contents:
@@ -138,22 +60,13 @@ class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), d
 class Commit(Stored, of=entries.Commit):
     state = field("contents")
     news = field("metrics")
-    documents = field(version=2, absent={})
 
 
 # The documents that a commit names.
 
 
-class Window(Stored, of=state.Window):
-    excluded = field(version=2, absent=False)
-
-
 class WindowRecord(Stored, of=state.WindowRecord):
     aside = field("excluded_from_alarms")
-    thresholds = field(version=2, absent=())
-    replayed = field(version=2, absent=False)
-    broken = field(version=2, absent=())
-    revisions = field(version=3, absent=0)
 
 
 class Page(Stored, of=entries.Page):
@@ -184,7 +97,6 @@ class Fingerprint(Stored):
 class WindowSummary(Stored, of=window_summary.WindowSummary, dropped=("first", "last")):
     fingerprint: Fingerprint
     times: tuple[datetime | None, datetime | None]
-    scores = field(version=2)
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> window_summary.WindowSummary:
@@ -260,7 +172,7 @@ SUMMARIES: Document[dict[str, dict[int, window_summary.WindowSummary]]] = Docume
 SERIES: Document[entries.Series] = Document(Series)
 HEARTBEAT: Document[entries.Heartbeat] = Document(entries.Heartbeat)
 MOVE: Document[entries.Move] = Document(Move)
-CONTROL: Document[controls.Control] = Document(Control)
+CONTROL: Document[controls.Control] = Document(controls.Control)
 HAND_MOVE: Document[entries.HandMove] = Document(entries.HandMove)
 DECISION: Document[dict[str, Any]] = Document(Decision)
 ROLLBACK: Document[dict[str, Any]] = Document(Rollback)

@@ -2,7 +2,19 @@
 
 from typing import Any
 
+from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.series.state import BEGINNING
+from mlflow_conformal.stats.alarms import baselines, calm, coverage, segments, settings
+
+# What earlier releases stored of each class, and is now passed over.
+RETIRED_KEYS: dict[type, tuple[str, ...]] = {
+    Advice: ("command", "gate_command", "note"),
+    settings.AlarmSettings: ("alarm",),
+    baselines.Baseline: ("worth",),
+    calm.Detector: ("age", "wealth"),
+    coverage.CoverageWatch: ("lasting",),
+    segments.Segment: ("lasting",),
+}
 
 
 def upgrade_commit(commit: dict[str, Any]) -> None:

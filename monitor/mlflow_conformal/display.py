@@ -33,4 +33,6 @@ class Displayed:
 
 
 def _each(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f'<{tag} style="text-align:left">{escape(text)}</{tag}>' for text in texts)
+    return "".join(
+        f'<{tag} style="text-align:left;padding-right:1em">{escape(text)}</{tag}>' for text in texts
+    )

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pickle
+import resource
 import signal
 import socket
 import subprocess
@@ -153,6 +154,22 @@ def test_the_last_rows_reach_an_object_store_as_a_process_ends(saved, tmp_path, 
     (key,) = (x["Key"] for x in s3.list_objects_v2(Bucket=bucket)["Contents"] if "parquet" in x["Key"])
     s3.download_file(bucket, key, tmp_path / "file")
     assert len(pd.read_parquet(tmp_path / "file")) == len(FRESH)
+
+
+def test_a_full_disk_fails_no_answer_and_leaves_no_part_of_a_file(saved, tmp_path):
+    def with_no_room():
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, before[1]))
+        model = mc.load_model(saved, log=tmp_path)
+        assert len(model.predict(FRESH)) == len(FRESH)
+        assert not model.flush()
+        assert not list(tmp_path.glob("*/*/*"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    (child := multiprocessing.get_context("fork").Process(target=with_no_room)).start()
+    child.join()
+    assert child.exitcode == 0
+    assert len(pd.read_parquet(tmp_path)) == len(FRESH)
 
 
 def test_a_timer_writes_without_being_asked(saved, tmp_path, monkeypatch):

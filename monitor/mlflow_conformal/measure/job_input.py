@@ -15,7 +15,7 @@ from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.measure.chunks import Progress, Stages, T, is_distributed, reduce_chunks
 from mlflow_conformal.measure.label_join import LabelSource, refuse_series
 from mlflow_conformal.measure.reducer import NO_SLOT, HeldRows, WindowReducer
-from mlflow_conformal.measure.summarising import UNMOVED, with_times
+from mlflow_conformal.measure.summarising import with_times
 from mlflow_conformal.model.evaluate import check_segment_sizes
 from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.model.rows import as_time
@@ -24,7 +24,6 @@ from mlflow_conformal.series.measurements import Measurements, check_span
 from mlflow_conformal.series.read_plan import ReadPlan, Since
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.arrays import Ints
-from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.text import counted, when
 
 # With fewer windows in its first chunk, a job soon finds by itself that it has too many.
@@ -55,21 +54,9 @@ class JobInput:
     def notes(self) -> Iterator[str]:
         """What the user should know of how the rows and labels were read."""
         if (reading := self.reading) and reading.form != "features":
-            yield f"The input is read as {reading}.{self._both_figures(reading)}"
+            yield f"The input is read as {reading}."
         yield from self.source.notes
         yield from self.labels.source.notes if self.labels else ()
-
-    def _both_figures(self, reading: Reading) -> str:
-        """A version that was made from bounds moves them, so its verdict is not on those in the log."""
-        summary = self._last.summary if self._last else Summary()
-        if reading.form != "outputs" or UNMOVED not in summary.counts or not summary.total.labelled:
-            return ""
-        unmoved = (summary.weighted_counts or summary.counts)[UNMOVED] / summary.total.labelled_weight
-        return (
-            " The verdict is on those bounds as this version moves them, which cover "
-            f"{summary.total.coverage:.1%} of these rows. As logged, they cover {unmoved:.1%}; to judge them "
-            "so, give --predictions."
-        )
 
     def measure(self, plan: ReadPlan) -> Measurements:
         """Return the input by window. The rows are read again only if the last reading cannot serve."""

@@ -10,13 +10,11 @@ from mlflow_conformal.columns.labels import label_hashes
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.rows import Rows, as_tick, as_time
 from mlflow_conformal.series.fingerprint import Fingerprint
-from mlflow_conformal.series.window_summary import Arrival, Scores, WindowSummary
+from mlflow_conformal.series.window_summary import UNMOVED, Arrival, Scores, WindowSummary
 from mlflow_conformal.stats.arrays import Hashes, Ints
 from mlflow_conformal.stats.conformal.scores import Band
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.outcomes import Outcomes
-
-UNMOVED = "covered_unmoved"
 
 
 def served(rows: Rows, thresholds: tuple[float, ...] | None) -> Outcomes:

@@ -19,9 +19,9 @@ from mlflow_conformal.series.state import AlertRecord, State, Status, WindowReco
 from mlflow_conformal.series.status import is_low, judged_period
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
-from mlflow_conformal.series.window_summary import WindowSummary
+from mlflow_conformal.series.window_summary import UNMOVED, WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, firing_alarms, healthy_band
-from mlflow_conformal.text import Plain
+from mlflow_conformal.text import Plain, percent
 
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]
 _Alarms: TypeAlias = Mapping[tuple[AlertKind, Segment | None], FiringAlarm]
@@ -75,7 +75,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     """Return the verdict on a ``state``, whose windows are in ``store``. It does not depend on the clock."""
     records = store.records(state.findings.steps, latest=_WINDOWS_SEARCHED)
     period = judged_period(state, records, store.summary, policy)
-    figures = _figures(period, state, policy)
+    figures, bounds = _figures(period, state, policy), _which_bounds(period, state, policy)
     is_short = is_low(period, state, policy, surely=True) or bool(state.shortfall and not figures.provisional)
     if not state.firing:
         word, tone = _standing(period, state, policy)
@@ -85,7 +85,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
         worst = figures.worst if is_short else None
         where = messages.worst_sentence(worst, policy) if worst else ""
         return replace(
-            figures, sentence=_joined(_sentence(figures, period, records, policy), where), worst=worst
+            figures, sentence=_joined(_sentence(figures, period, records, policy), where, bounds), worst=worst
         )
     alert, advice = state.firing[0], state.findings.advice if alarming(state.alert_records) else None
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
@@ -101,7 +101,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
         figures,
         word=f"Alert ({alert.severity})",
         tone=alert.severity,
-        sentence=_joined(told, also),
+        sentence=_joined(told, also, bounds),
         advice=advice.sentence if advice else None,
         since=alert.since,
         worst=figures.worst if alert.kind in UNDER else None,
@@ -234,6 +234,20 @@ def _measured(figures: Verdict, period: Period, policy: WindowPolicy) -> str:
         messages.coverage_sentence(figures.coverage, figures.period, policy, provisional=figures.provisional),
         "" if figures.provisional else messages.unlabelled_sentence(period.served.labels, policy),
         messages.correction_sentence(figures.uncorrected, figures.width_ratio, policy),
+    )
+
+
+def _which_bounds(period: Period, state: State, policy: WindowPolicy) -> str:
+    """A version that was made from bounds moves them, so its verdict is not on those in the log."""
+    served, is_raw = period.served, state.reading and state.reading.form == "outputs"
+    if not (is_raw and UNMOVED in served.counts and served.total.coverage is not None):
+        return ""
+    if policy.reference.promise.side:
+        return "It judges the logged bound as it moves it."
+    unmoved = (served.weighted_counts or served.counts).get(UNMOVED, 0) / served.total.labelled_weight
+    return (
+        f"It judges the logged bounds as it moves them, which cover {percent(served.total.coverage)}. "
+        f"As logged, they cover {percent(unmoved)}; to judge them so, give --predictions."
     )
 
 

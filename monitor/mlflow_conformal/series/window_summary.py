@@ -10,6 +10,9 @@ from mlflow_conformal.stats.metrics.histogram import Histogram
 from mlflow_conformal.stats.metrics.overlap import RareRows
 from mlflow_conformal.stats.metrics.summary import Summary
 
+# Counts the labels within bounds that a version goes on to move.
+UNMOVED = "covered_unmoved"
+
 
 @dataclass(frozen=True)
 class Scores:

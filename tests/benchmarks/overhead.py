@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import time
 from functools import partial
 from itertools import product
@@ -10,6 +11,8 @@ from unittest import mock
 import mlflow
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import xgboost
 from mapie.classification import SplitConformalClassifier
 from mapie.regression import SplitConformalRegressor
@@ -20,8 +23,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OrdinalEncoder
 
 import mlflow_conformal as mc
-from tests.benchmarks.measuring import medians, time_ratio, timed
-from tests.benchmarks.workload import base_model, calibration_rows, conformal, draw
+from tests.benchmarks.measuring import cost_ratio, medians, process, time_ratio, timed
+from tests.benchmarks.workload import COMMAND, base_model, calibration_rows, conformal, draw
 
 _ANSWERS = {"binary": "sets", "regression": "intervals"}
 
@@ -167,4 +170,43 @@ def pyfunc(workload):
             yield time_ratio("The same, with a log", logging, "without", typed)
 
 
-ROWS = {"added": added, "served": served, "pyfunc": pyfunc}
+def year_of_log(workload):
+    """A daily `monitor` process on a served model's log, of four workers that each write 10 rows a minute. It
+    reads the three days that it needs. Beside it is the same job once 362 earlier days are there too, which
+    are links to one of those.
+    """
+    log, uri = workload.folder / "served-log", workload.model_uri
+    model, X = mc.load_model(uri, log=log), draw(10, 3)[0]
+    answer = model.predict(X)
+    model.flush()
+    (file,) = log.glob("*/*/*.parquet")
+    table, files, today = (
+        pq.read_table(file, partitioning=None),
+        workload.sized(5_760),
+        pd.Timestamp.now("UTC"),
+    )
+    shutil.rmtree(file.parent)
+    days = [today.floor("D") - pd.Timedelta(days=back) for back in range(1, 366)]
+    folders, ids = [file.parents[1] / f"served_on={day.date()}" for day in days], []
+    for day, folder in zip(days[:3], folders, strict=False):
+        folder.mkdir()
+        for number in range(files):
+            ids.append([f"{day.date()}-{number}-{row}" for row in range(len(answer))])
+            times = pa.repeat(
+                pa.scalar(day + pd.Timedelta(days=1) * number / files, table[0].type), len(answer)
+            )
+            rows = table.set_column(0, "timestamp", times)
+            rows = rows.set_column(2, "prediction_id", pa.array(ids[-1], table[2].type))
+            pq.write_table(rows, folder / f"{number:06}.parquet", use_dictionary=False, compression="none")
+    labels = pd.DataFrame({"prediction_id": np.ravel(ids), "y": np.resize(answer.prediction, np.size(ids))})
+    labels.to_parquet(workload.folder / "served-labels.parquet")
+    job = (COMMAND, "monitor", uri, log, "--labels", "served-labels.parquet", "--id", "prediction_id")
+    first = process(*job)
+    for folder in folders[3:]:
+        folder.symlink_to(folders[0])
+    yield cost_ratio(
+        f"A daily job on a year of {files:,} files a day", process(*job), "three days alone", first
+    )
+
+
+ROWS = {"added": added, "served": served, "pyfunc": pyfunc, "year-of-log": year_of_log}

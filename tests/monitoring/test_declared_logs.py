@@ -78,8 +78,8 @@ def test_bounds_that_a_version_widens_are_judged_as_widened_and_both_figures_are
     uri = mc.recalibrate(None, held, name="v", target="y").model
     as_logged, result = later["y"].between(later["lower"], later["upper"]).mean(), mc.monitor(uri, later)
     assert coverage(result) == pytest.approx(0.9, abs=0.02)
-    [note] = [each for each in result.notes if "as raw outputs" in each]
-    assert f"cover {coverage(result):.1%}" in note and f"As logged, they cover {as_logged:.1%}" in note
+    said = result.verdict.sentence
+    assert f"cover {coverage(result):.1%}" in said and f"As logged, they cover {as_logged:.1%}" in said
     assert coverage(mc.monitor(uri, later, predictions=True, stream="logged")) == pytest.approx(as_logged)
 
 

@@ -1,5 +1,6 @@
 """What a served model writes to its log: each answer as it was given, and beside it the stored ``Rows``."""
 
+import binascii
 import json
 import logging
 import os
@@ -28,7 +29,6 @@ from mlflow_conformal.stats.conformal.scores import Band
 # The columns of a log besides the answer's, which stored logs rely on. Those of ``Rows`` start with OWN,
 # unless they equal another. Under the key OWN, a file's metadata says where each is.
 TIMESTAMP, MODEL_UUID, ALPHA, OWN = "timestamp", "model_uuid", "alpha", "conformal_"
-_ID_CHARACTERS = 32
 _log = logging.getLogger(__name__)
 
 
@@ -123,7 +123,7 @@ class PredictionLog:
         }
         for name, first in batches[0].columns.items():
             parts = [each.columns[name] for each in batches]
-            joined = np.concatenate(parts) if isinstance(first, np.ndarray) else pa.concat_arrays(parts)
+            joined = np.concatenate(parts) if isinstance(first, np.ndarray) else pa.chunked_array(parts)
             columns[name] = self._members(joined) if name == "set" else as_arrow(joined)
         if "threshold_since" in columns:
             columns["threshold_since"] = pa.array(columns["threshold_since"], times.type)
@@ -143,8 +143,11 @@ def _own_copy(values: Any) -> Any:
 
 
 def _new_ids(rows: int) -> pa.Array:
-    digits = pa.py_buffer(secrets.token_hex(rows * _ID_CHARACTERS // 2).encode())
-    return pa.LargeStringArray.from_buffers(rows, pa.py_buffer(np.arange(rows + 1) * _ID_CHARACTERS), digits)
+    """Return 32 hex digits for each row: 24 that are drawn for the call, and the row's number."""
+    ids = np.empty(rows, [("call", "V12"), ("row", ">u4")])
+    ids["call"], ids["row"] = secrets.token_bytes(12), np.arange(rows)
+    ends, digits = np.arange(rows + 1) * 2 * ids.itemsize, binascii.hexlify(ids.tobytes())
+    return pa.LargeStringArray.from_buffers(rows, pa.py_buffer(ends), pa.py_buffer(digits))
 
 
 def _texts(request: pd.DataFrame, name: str) -> pa.Array:

@@ -9,7 +9,7 @@ from typing import Any
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout
 from mlflow_conformal.flavor.fetching import fetch_model
-from mlflow_conformal.flavor.formats import read_model
+from mlflow_conformal.flavor.formats import read_folder
 from mlflow_conformal.flavor.layout import our_flavor, read_mlmodel
 from mlflow_conformal.flavor.pyfunc_base import column_types, load_pyfunc_base
 from mlflow_conformal.model.conformal import ConformalModel
@@ -35,7 +35,7 @@ def open_logged(uri: str) -> Logged:
     described = read_mlmodel(folder / layout.MLMODEL, uri)
     requirements = environment.requirements_of(folder)
     if (flavor := our_flavor(described, uri)) is not None:
-        conformal = read_model(folder, flavor)
+        conformal = read_folder(uri, folder)[0]
         pickled = any(part["format"] == "pickle" for part in flavor["parts"].values())
         return Logged(conformal.base, conformal, {}, _own_code(folder), requirements, pickled)
     native = next((name for name in _NATIVE_FLAVORS if name in described.flavors), None)

@@ -1,26 +1,143 @@
-"""The formats in which a base model is stored, and the reading of a saved model. ``writers`` writes them."""
+"""The formats in which a base model is stored: writing the safest that holds it, and reading it back."""
 
+import copy
+import json
 import os
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import layout
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
 from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
-from mlflow_conformal.flavor.trust import is_trusted, with_pandas
+from mlflow_conformal.flavor.trust import is_trusted, with_pandas, without_pandas
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.stored import read_json
+from mlflow_conformal.stored import FORMAT, read_json
 
 XGBOOST_FILE, LIGHTGBM_FILE, SKOPS_FILE, PICKLE_FILE = "model.ubj", "model.txt", "model.skops", "model.pkl"
 CATBOOST_FILE, DETAILS_FILE, PYFUNC_FOLDER = "model.cbm", "details.json", "pyfunc"
 CATBOOST_CLASSES = ("CatBoost", "CatBoostClassifier", "CatBoostRegressor")
 XGBOOST_CLASSES = ("Booster", "XGBClassifier", "XGBRegressor", "XGBRFClassifier", "XGBRFRegressor")
 OPTIONAL_LIBRARIES = ("catboost", "lightgbm", "xgboost")
+BaseEntry = dict[str, Any]
+"""What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
+_LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
+
+
+class _NeedsPickleError(Exception):
+    """No safe format holds the model; the message says why."""
+
+
+def write_base(model: Any, folder: Path, *, allow_pickle: bool) -> BaseEntry:
+    folder.mkdir()
+    try:
+        return _write_safely(model, folder)
+    except _NeedsPickleError as reason:
+        if not allow_pickle:
+            raise InputError(
+                f"Only pickle can store this {type(model).__name__}: {reason}. Loading a pickle runs "
+                "whatever code it holds; to accept that, pass allow_pickle=True (--allow-pickle)."
+            ) from None
+    return _write_pickle(model, folder)
+
+
+def _write_safely(model: Any, folder: Path) -> BaseEntry:
+    library, name = type(model).__module__.partition(".")[0], type(model).__name__
+    if isinstance(model, Trees):
+        return _write_trees(model, folder)
+    if isinstance(model, Outputs):
+        _write_details(folder, columns=model.feature_names_in_, classes=model.classes_, packed=model.packed)
+        return {"format": "outputs", "libraries": []}
+    if isinstance(model, PyfuncBase):
+        return _write_pyfunc(model, folder)
+    if library == "xgboost" and name in XGBOOST_CLASSES:
+        return _write_xgboost(model, folder)
+    if library == "lightgbm" and name in _LIGHTGBM_CLASSES:
+        return _write_lightgbm(model, folder)
+    if library == "catboost" and name in CATBOOST_CLASSES:
+        model.save_model(str(folder / CATBOOST_FILE))
+        return {"format": "catboost", "libraries": ["catboost"], "class": name}
+    return {"format": "skops", "libraries": _write_skops(model, folder)}
+
+
+def _write_details(folder: Path, **details: Any) -> None:
+    (folder / DETAILS_FILE).write_text(json.dumps({"format_version": FORMAT, **details}, allow_nan=False))
+
+
+def _write_trees(model: Trees, folder: Path) -> BaseEntry:
+    model.booster.save_model(folder / XGBOOST_FILE)
+    own = {name: getattr(model, name) for name in ("classes", "offset", "scale") if hasattr(model, name)}
+    _write_details(folder, **vars(model.encoding), **own)
+    return {"format": "trees", "libraries": ["xgboost"]}
+
+
+def _write_xgboost(model: Any, folder: Path) -> BaseEntry:
+    model.save_model(folder / XGBOOST_FILE)
+    entry = {"format": "xgboost", "libraries": ["xgboost"], "class": type(model).__name__}
+    # The one setting that changes predictions and that XGBoost's own file leaves out.
+    missing = getattr(model, "missing", None)
+    return entry if missing is None else {**entry, "missing": repr(float(missing))}
+
+
+def _write_lightgbm(model: Any, folder: Path) -> BaseEntry:
+    entry = {"format": "lightgbm", "libraries": ["lightgbm"], "class": type(model).__name__}
+    if entry["class"] != "Booster":
+        # LightGBM's own file has no place for a wrapper's classes and settings.
+        wrapper = copy.copy(model)
+        wrapper._Booster = None
+        entry["libraries"] = _write_skops(wrapper, folder)
+        model = model.booster_
+    (folder / LIGHTGBM_FILE).write_bytes(model.model_to_string().encode())
+    return entry
+
+
+def _write_skops(model: Any, folder: Path) -> list[str]:
+    import skops.io
+
+    try:
+        data = skops.io.dumps(plain := without_pandas(model))
+        types = skops.io.get_untrusted_types(data=data)
+    except Exception as error:
+        raise _NeedsPickleError(f"skops cannot write it ({error})") from error
+    if strangers := [name for name in types if not is_trusted(name)]:
+        raise _NeedsPickleError(f"it holds {', '.join(strangers)}, which is not a known part of a model")
+    try:
+        skops.io.loads(data, trusted=types)
+        # Older releases of skops read every band back as (0, 0], without an error.
+        if any(name.startswith("pandas.") and name.endswith(".Interval") for name in types):
+            band = pd.Interval(1, 2)
+            if skops.io.loads(skops.io.dumps(band), trusted=types) != band:
+                raise ValueError("it loses the ends of bands; a later skops keeps them")
+    except Exception as error:
+        raise _NeedsPickleError(f"skops cannot read it back ({error})") from error
+    (folder / SKOPS_FILE).write_bytes(data)
+    optional = (each for each in OPTIONAL_LIBRARIES if any(name.startswith(each) for name in types))
+    return ["skops", *optional, *(() if plain is model else ["pandas"])]
+
+
+def _write_pyfunc(model: PyfuncBase, folder: Path) -> BaseEntry:
+    shutil.copytree(model.folder, folder / PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
+    _write_details(folder, classes=getattr(model, "classes", None))
+    return {"format": "pyfunc", "libraries": []}
+
+
+def _write_pickle(model: Any, folder: Path) -> BaseEntry:
+    import cloudpickle
+
+    try:
+        data = cloudpickle.dumps(model)
+    except Exception as error:
+        raise InputError(f"Not even pickle can store this {type(model).__name__}: {error}.") from error
+    (folder / PICKLE_FILE).write_bytes(data)
+    libraries = [name for name in OPTIONAL_LIBRARIES if name.encode() in data]
+    return {"format": "pickle", "libraries": ["cloudpickle", *libraries]}
 
 
 def base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
@@ -28,22 +145,18 @@ def base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def read_folder(uri: str, folder: Path) -> tuple[ConformalModel, Any]:
+    """Return a saved model, and MLflow's description of it."""
     flavor = layout.our_flavor(described := layout.read_mlmodel(folder / layout.MLMODEL, uri), uri)
     if flavor is None:
-        raise InputError(
-            f"{uri!r} is not a conformal model. Calibrate it first: mlflow-conformal calibrate MODEL_URI "
-            f"DATA."
-        )
-    return read_model(folder, flavor), described
-
-
-def read_model(folder: Path, flavor: Mapping[str, Any]) -> ConformalModel:
+        remedy = "Calibrate it first: mlflow-conformal calibrate MODEL_URI DATA."
+        raise InputError(f"{uri!r} is not a conformal model. {remedy}")
     spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
     if flavor.get("code"):
         _require_code_allowed("The model brings code of its own")
         sys.path.insert(0, str(folder / layout.CODE))
     base, *pair = (_read_base(parts.get(name, {}), folder / name) for name in base_folders(flavor))
-    return ConformalModel(spec, base, (pair[0], pair[1]) if pair else None, id=tuple(flavor.get("id", ())))
+    quantile_models = (pair[0], pair[1]) if pair else None
+    return ConformalModel(spec, base, quantile_models, id=tuple(flavor.get("id", ()))), described
 
 
 def _read_base(entry: Mapping[str, Any], folder: Path) -> Any:
@@ -118,8 +231,7 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
     if strangers := [name for name in types if not is_trusted(name)]:
         raise InputError(
             f"The stored model holds {', '.join(strangers)}, which is not a known part of a model, so it "
-            f"is "
-            "not loaded. Install what its requirements.txt lists, or log it again."
+            "is not loaded. Install what its requirements.txt lists, or log it again."
         )
     model = skops.io.loads(data, trusted=types)
     return with_pandas(model) if "pandas" in entry["libraries"] else model

@@ -73,12 +73,6 @@ def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalM
 
 def load_spec(model_uri: str) -> Calibration | None:
     """Return a model's calibration without fetching its base model; None for a model that is not ours."""
-    with model_files(model_uri):
-        return read_spec(model_uri, describe(model_uri))
-
-
-def read_spec(model_uri: str, described: Any) -> Calibration | None:
-    if our_flavor(described, model_uri) is None:
-        return None
     with model_files(model_uri) as files:
-        return storage.load_spec(files.get(layout.SPEC))
+        is_ours = our_flavor(describe(model_uri), model_uri) is not None
+        return storage.load_spec(files.get(layout.SPEC)) if is_ours else None

@@ -23,8 +23,8 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, layout
 from mlflow_conformal.flavor.addresses import in_unity_catalog
 from mlflow_conformal.flavor.answer_log import logged_inputs
+from mlflow_conformal.flavor.formats import write_base
 from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
-from mlflow_conformal.flavor.writers import write_base
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.storage import save_spec

@@ -19,11 +19,11 @@ from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import Kind, single
 from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.flavor.addresses import REGISTERED
 from mlflow_conformal.flavor.answer_log import ALPHA, OWN, TIMESTAMP, logged_inputs
 from mlflow_conformal.flavor.fetching import describe, model_files
 from mlflow_conformal.flavor.layout import FLAVOR
-from mlflow_conformal.flavor.loading import read_spec
 from mlflow_conformal.flavor.log_writer import DAY, DROPPED, MARK, MODEL
 from mlflow_conformal.measure.chunks import open_data
 from mlflow_conformal.model.conformal import PREDICTION_ID
@@ -103,7 +103,7 @@ class ServedRows:
     ) -> None:
         self.name, self._root, self._ref = root.name, root, ref
         with model_files(ref.uri):
-            spec = read_spec(ref.uri, described := describe(ref.uri))
+            spec, described = load_spec(ref.uri), describe(ref.uri)
         self._id = tuple(described.flavors.get(FLAVOR, {}).get("id") or ())
         self._alpha = None if any_alpha or spec is None else alpha or spec.alpha
         self._notes: dict[str, str] = {}

@@ -8,7 +8,6 @@ from mlflow_conformal import flavor
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor.fetching import describe, model_files
 from mlflow_conformal.flavor.layout import BASE, FLAVOR, SETS_FLAVOR
-from mlflow_conformal.flavor.loading import read_spec
 from mlflow_conformal.flavor.sets_flavor import load_sets
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import FromModel
@@ -103,7 +102,7 @@ def what_is_known(ref: ModelRef, log: LogOptions) -> tuple[Calibration | Foreign
         raise
     if SETS_FLAVOR in described.flavors:
         return load_sets(ref.uri), ()
-    spec = read_spec(ref.uri, described)
+    spec = flavor.load_spec(ref.uri)
     return spec and spec.at_alpha(log.alpha or spec.alpha), ()
 
 

@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ WALKS = [
     ["outputs-only"],
     ["precision"],
 ]
+# tests/flavor/test_served_log.py runs this one, against a server.
+WALKED_ELSEWHERE = ["served-model"]
 # Installing is checked by scripts/compatibility.sh, and the server by tests/cli/test_demo.py.
 NOT_RUN = ("python3 -m venv", "cp monitor/", "mlflow-conformal ui")
 
@@ -53,4 +56,4 @@ def test_a_guide_does_what_it_says(walk, store, capsys):
 
 
 def test_every_guide_is_walked():
-    assert {page.stem for page in GUIDES.glob("*.md")} == {name for walk in WALKS for name in walk}
+    assert {page.stem for page in GUIDES.glob("*.md")} == {*WALKED_ELSEWHERE, *chain(*WALKS)}

@@ -119,7 +119,7 @@ def _table(rows, seed, kind):
 
 
 def _pyfuncs(folder, task, kind):
-    """Return the plain model's pyfunc; ours; ours with the same signature; and that with a log."""
+    """Return the plain model's pyfunc; ours; ours with the same signature; and both of those with a log."""
     (X, y), (held, labels) = _table(5_000, 0, kind), _table(5_000, 1, kind)
     y, labels = ((each > 0).astype(int) if task == "binary" else each for each in (y, labels))
     base = (xgboost.XGBClassifier if task == "binary" else xgboost.XGBRegressor)(enable_categorical=True)
@@ -138,7 +138,7 @@ def _pyfuncs(folder, task, kind):
     mc.save_model(conformal, folder / "typed", signature=plain["signature"])
     loaded = [mlflow.pyfunc.load_model(folder / name) for name in ("plain", "ours", "typed")]
     with mock.patch.dict(os.environ, MLFLOW_CONFORMAL_LOG=str(folder / "log")):
-        return *loaded, mlflow.pyfunc.load_model(folder / "typed")
+        return *loaded, *(mlflow.pyfunc.load_model(folder / name) for name in ("ours", "typed"))
 
 
 def _processor_time(model, rows, calls):
@@ -153,21 +153,21 @@ def _processor_time(model, rows, calls):
 
 def pyfunc(workload):
     """`predict` of a pyfunc, on XGBoost with 30 columns, in processor time. That of a log includes the thread
-    that writes it, after every 50 single rows or 3 batches. The plain model has an inferred signature, but
+    that writes it, after every 20 single rows or 2 batches. The plain model has an inferred signature, but
     none with categories, which MLflow's types refuse. Text goes through an encoder. Median of 5.
     """
     for kind, (task, what) in product(("numbers", "categories", "text"), _ANSWERS.items()):
         models = _pyfuncs(workload.folder / f"pyfunc-{kind}-{task}", task, kind)
-        for rows, calls in ((1, workload.sized(50)), (workload.sized(10_000), 3)):
+        for rows, calls in ((1, workload.sized(20)), (workload.sized(10_000), 2)):
             new = _table(rows, 2, kind)[0]
-            plain, ours, typed, logging = medians(
-                [partial(_processor_time, x, new, calls) for x in models], 5
-            )
+            sides = [partial(_processor_time, each, new, calls) for each in models]
+            plain, ours, typed, logging, typed_logging = medians(sides, 5)
             work = f"Pyfunc on {kind}: {what}, {rows:,} row{'s' * (rows > 1)}"
             yield time_ratio(work, ours, "the plain model", plain)
+            yield time_ratio("The same, with a log", logging, "without", ours)
             if kind != "categories":
-                yield time_ratio("The same, with its signature", typed, "the plain model", plain)
-            yield time_ratio("The same, with a log", logging, "without", typed)
+                yield time_ratio("The same, with the plain signature", typed, "the plain model", plain)
+                yield time_ratio("The same, with that and a log", typed_logging, "without", typed)
 
 
 def year_of_log(workload):

@@ -269,8 +269,8 @@ def test_retries_and_other_alphas_are_left_out_and_counted(store, clock):
     serve(uri, FRESH[1_100:], alpha=0.5)
     result = monitor(uri, window="1w")
     assert sum(each.metrics["rows/labelled"] for each in result.windows) == 1_100
-    assert "400 rows are left out, for an alpha other than 0.1." in result.notes
-    assert any(note.startswith("10 rows are left out as a retry") for note in result.notes)
+    assert "400 rows were left out, for an alpha other than 0.1." in result.notes
+    assert any(note.startswith("10 rows were left out as a retry") for note in result.notes)
 
 
 def test_a_job_lists_only_the_days_that_it_needs(store, clock, monkeypatch):
@@ -288,7 +288,7 @@ def test_a_job_lists_only_the_days_that_it_needs(store, clock, monkeypatch):
         ServedRows, "_list", lambda rows, path: listed.append(path[-5:]) or original(rows, path)
     )
     mc.monitor(uri, "log", **options)
-    assert sorted(listed[1:]) == ["06-07", "06-08"]
+    assert sorted(set(listed[1:])) == ["06-07", "06-08"]
 
 
 def test_a_ledger_takes_rows_from_the_log(store, clock):

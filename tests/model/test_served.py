@@ -206,3 +206,14 @@ def test_our_own_model_refuses_a_log_that_it_cannot_judge():
         log_metrics(spec, log[["prediction"]], y)
     with pytest.raises(InputError, match="alpha must be the model's own"):
         log_metrics(spec, log, y, alpha=0.2)
+
+
+def test_both_probabilities_of_a_binary_log_may_be_mapped_and_must_sum_to_one():
+    spec, log, y, _ = served_rows("binary", "split", "lac")
+    mapping = {
+        f"probability_{name}": column for name, column in zip(spec.vocabulary.names, "qp", strict=True)
+    }
+    theirs = log.assign(q=1 - log.probability).rename(columns={"probability": "p"})
+    assert log_metrics(spec, theirs, y, mapping) == log_metrics(spec, log, y)
+    with pytest.raises(InputError, match="sum to 1"):
+        log_metrics(spec, theirs.assign(q=theirs.p), y, mapping)

@@ -3,10 +3,9 @@
 import binascii
 import json
 import logging
-import os
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -29,18 +28,13 @@ from mlflow_conformal.stats.conformal.scores import Band
 # The columns of a log besides the answer's, which stored logs rely on. Those of ``Rows`` start with OWN,
 # unless they equal another. Under the key OWN, a file's metadata says where each is.
 TIMESTAMP, MODEL_UUID, ALPHA, OWN = "timestamp", "model_uuid", "alpha", "conformal_"
+_TAKEN = (TIMESTAMP, PREDICTION_ID, MODEL_UUID, ALPHA, MODEL, DAY, "threshold", "threshold_since")
 _log = logging.getLogger(__name__)
-
-
-def taken_names(spec: Calibration) -> set[str]:
-    """Return the names that a version's answers and its log use."""
-    logged = (TIMESTAMP, PREDICTION_ID, MODEL_UUID, ALPHA, MODEL, DAY)
-    return {*spec.output_columns, "threshold", "threshold_since", *logged}
 
 
 def logged_inputs(spec: Calibration, id: Sequence[str]) -> dict[str, str]:
     """Return the log's name for each column that it takes from a request. It takes no other."""
-    taken, names = taken_names(spec), (*id, *spec.by, *spec.named_segments)
+    taken, names = {*spec.output_columns, *_TAKEN}, (*id, *spec.by, *spec.named_segments)
     return {name: f"input_{name}" if name in taken or name.startswith(OWN) else name for name in names}
 
 
@@ -48,32 +42,18 @@ def logged_inputs(spec: Calibration, id: Sequence[str]) -> dict[str, str]:
 class PredictionLog:
     """The log at ``address`` of the saved model whose ``MLmodel`` has this ``model_uuid``."""
 
-    address: str
+    # It may hold a password.
+    address: str = field(repr=False)
     model_uuid: str
     spec: Calibration
     id: tuple[str, ...]
 
-    def __repr__(self) -> str:
-        # The address may hold a password.
-        return f"PredictionLog({self.model_uuid})"
-
-    @classmethod
-    def open(
-        cls, address: object, model_uuid: str, spec: Calibration, id: tuple[str, ...]
-    ) -> "PredictionLog":
-        text = os.fspath(address) if isinstance(address, os.PathLike) else address
-        if not isinstance(text, str) or not text.strip():
-            raise InputError(f"log must be a folder, or its URL in an object store, got {address!r}.")
-        # The working directory may change before a file is written.
-        whole = text if "://" in text else os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
-        (log := cls(whole, model_uuid, spec, id)).writer()
-        return log
+    def __post_init__(self) -> None:
+        # A model is loaded in the main thread, which alone may set a handler for SIGTERM.
+        self.writer()
 
     def writer(self) -> LogWriter:
         return writer_for(self.address, self.model_uuid, self._table)
-
-    def flush(self) -> bool:
-        return self.writer().flush()
 
     def record(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> Any:
         """Log an answer, and return an id for each of its rows. ``said`` holds the sets that were served."""

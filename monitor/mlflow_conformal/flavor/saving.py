@@ -1,6 +1,7 @@
 """Save and log a conformal model. Every file is written aside first, so that a refusal leaves nothing."""
 
 import contextlib
+import inspect
 import json
 import os
 import re
@@ -111,13 +112,8 @@ def staged(
         )
     if input_example is not None:
         replace(conformal, log=None).predict(input_example)
-    models = dict(
-        zip(
-            (layout.BASE, *layout.QUANTILE_MODELS),
-            (conformal.base, *(conformal.quantile_models or ())),
-            strict=False,
-        )
-    )
+    pair = zip(layout.QUANTILE_MODELS, conformal.quantile_models or (), strict=False)
+    models = {layout.BASE: conformal.base, **dict(pair)}
     with tempfile.TemporaryDirectory() as scratch:
         folder, spec = Path(scratch), conformal.spec
         parts = {
@@ -125,9 +121,10 @@ def staged(
         }
         save_spec(spec, folder / layout.SPEC)
         environment.bundle_code(folder / layout.CODE, code_paths or ())
-        needed = environment.requirement_lines(pip_requirements) or _requirements(
-            models, parts, inherited_requirements
-        )
+        copied = (environment.requirements_of(x.folder) for x in models.values() if isinstance(x, PyfuncBase))
+        installed = environment.pinned(library for part in parts.values() for library in part["libraries"])
+        needed = environment.requirement_lines(pip_requirements)
+        needed = needed or environment.merged(inherited_requirements, *copied, installed)
         environment.write_environment(
             folder, environment.merged(needed, environment.requirement_lines(extra_pip_requirements))
         )
@@ -139,6 +136,12 @@ def staged(
             **({"id": list(ids)} if ids else {}),
         }
         yield Staged(folder, spec, flavor, signature, example)
+
+
+def _file_keywords(given: dict[str, Any]) -> dict[str, Any]:
+    """Take out of a call's keywords the model and those for ``staged``, and return the latter."""
+    del given["conformal_model"]
+    return {name: given.pop(name) for name in inspect.signature(staged).parameters if name in given}
 
 
 def _checked_id(given: object, spec: Calibration) -> tuple[str, ...]:
@@ -174,12 +177,8 @@ def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
 
 def _output_types(spec: Calibration) -> dict[str, Any]:
     label = _LABEL_TYPES.get(pd.api.types.infer_dtype(list(spec.classes)), DataType.string)
-    special = {
-        "set": Array(label),
-        "set_size": DataType.long,
-        "reliable": DataType.boolean,
-        "act": DataType.boolean,
-    }
+    special = {"set": Array(label), "set_size": DataType.long}
+    special |= dict.fromkeys(("reliable", "act"), DataType.boolean)
     if spec.task != "regression":
         special["prediction"] = label
     return {name: special.get(name, DataType.double) for name in spec.output_columns}
@@ -195,14 +194,6 @@ def _write_example(example: Any, folder: Path) -> dict[str, str]:
     if isinstance(example, pd.DataFrame):
         return {**entry, "type": "dataframe", "pandas_orient": "split" if "columns" in rows else "values"}
     return {**entry, "type": "ndarray" if isinstance(example, np.ndarray) else "json_object"}
-
-
-def _requirements(models: Mapping[str, Any], parts: Mapping[str, Any], inherited: Sequence[str]) -> list[str]:
-    copied = [
-        environment.requirements_of(each.folder) for each in models.values() if isinstance(each, PyfuncBase)
-    ]
-    libraries = [library for part in parts.values() for library in part["libraries"]]
-    return environment.merged(inherited, *copied, environment.pinned(libraries))
 
 
 def check_registered_name(name: str) -> None:
@@ -246,22 +237,13 @@ def save_model(
         signature, input_example, pip_requirements, extra_pip_requirements, metadata: As in MLflow's flavors.
         mlflow_model: An ``mlflow.models.Model`` to add the flavor to.
     """
-    folder = Path(path)
+    given, folder = dict(locals()), Path(path)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"path must be a new or empty folder, got {str(folder)!r}, which is neither.")
     described = mlflow_model or Model()
     if metadata is not None:
         described.metadata = dict(metadata)
-    with staged(
-        conformal_model,
-        id=id,
-        allow_pickle=allow_pickle,
-        code_paths=code_paths,
-        signature=signature,
-        input_example=input_example,
-        pip_requirements=pip_requirements,
-        extra_pip_requirements=extra_pip_requirements,
-    ) as files:
+    with staged(conformal_model, **_file_keywords(given)) as files:
         files.save_model(folder, described)
 
 
@@ -300,32 +282,13 @@ def log_model(
         signature, input_example, pip_requirements, extra_pip_requirements, metadata: As in MLflow's flavors.
         params, tags, model_type, step, model_id, await_registration_for: As in MLflow's flavors.
     """
+    given = dict(locals())
     if name is not None and not re.fullmatch(r"""[^/:.%"']+""", name):
         raise InputError(f"Invalid model name {name!r}: MLflow takes one without any of / : . % and quotes.")
     if registered_model_name is not None:
         check_registered_name(registered_model_name)
     with (
-        staged(
-            conformal_model,
-            id=id,
-            allow_pickle=allow_pickle,
-            code_paths=code_paths,
-            signature=signature,
-            input_example=input_example,
-            pip_requirements=pip_requirements,
-            extra_pip_requirements=extra_pip_requirements,
-        ) as files,
+        staged(conformal_model, **_file_keywords(given)) as files,
         contextlib.nullcontext(mlflow.active_run()) if mlflow.active_run() else mlflow.start_run() as run,
     ):
-        return files.log(
-            name=name,
-            run_id=run.info.run_id,
-            registered_model_name=registered_model_name,
-            metadata=metadata,
-            params=params,
-            tags=tags,
-            model_type=model_type,
-            step=step,
-            model_id=model_id,
-            await_registration_for=await_registration_for,
-        )
+        return files.log(run_id=run.info.run_id, **given)

@@ -76,15 +76,18 @@ def _blanks(values: Any) -> Any:
     return ~np.isfinite(values) if isinstance(values, np.ndarray) else pd.isna(values)
 
 
-def with_log(conformal: ConformalModel, described: Any, address: object = None) -> ConformalModel:
+def with_log(conformal: ConformalModel, described: Any, address: Any = None) -> ConformalModel:
     """Return the model with the log at an address, or else with any that the environment names."""
     if address is None and not (address := os.environ.get(LOG_VARIABLE)):
         return conformal
     # A model that logs nothing is spared the import of the stores' clients.
     from mlflow_conformal.flavor.answer_log import PredictionLog
 
-    log = PredictionLog.open(address, described.model_uuid, conformal.spec, conformal.id)
-    return replace(conformal, log=log)
+    if not (isinstance(address, str | os.PathLike) and (text := str(os.fspath(address))).strip()):
+        raise InputError(f"log must be a folder, or its URL in an object store, got {address!r}.")
+    # The working directory may change before a file is written.
+    whole = text if "://" in text else str(Path(text).expanduser().absolute())
+    return replace(conformal, log=PredictionLog(whole, described.model_uuid, conformal.spec, conformal.id))
 
 
 def _load_pyfunc(path: str) -> PyfuncAdapter:

@@ -3,16 +3,19 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 from pyarrow import fs
 
 from mlflow_conformal import watchdog
@@ -33,18 +36,19 @@ from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.series.calendar import parse_window
 from mlflow_conformal.sources import Source
 from mlflow_conformal.sources.locations import Location, open_root, public_name
-from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows
+from mlflow_conformal.sources.parts import RawRows, Since
 from mlflow_conformal.store.registry import ModelRef, refreshed_from
 from mlflow_conformal.text import counted
 
-
-def is_prediction_log(data: object) -> bool:
-    return _root(data) is not None
+_CHUNK_BYTES = 32 * 2**20
+_FILES_AT_ONCE = 8
+_DROPPED = "answered but dropped from the log, as a server could not write in time. Check its errors."
+_RETRIES = "left out as a retry, with the id and the estimate of an earlier one."
 
 
 def with_log_columns(uri: str, data: object, options: MonitorOptions) -> MonitorOptions:
     """Return a monitor's options with what a log says of itself. Refuse those that still lack a time."""
-    if is_prediction_log(data):
+    if _root(data):
         windows = replace(
             options.windows,
             time=options.windows.time or TIMESTAMP,
@@ -109,24 +113,19 @@ class ServedRows:
         self._notes: dict[str, str] = {}
         self._listed: dict[str, list[fs.FileInfo]] = {}
         folders = self._list(f"{root.path}/{MODEL}={described.model_uuid}")
-        self._days = {
-            each.base_name.removeprefix(f"{DAY}="): each.path
-            for each in folders
-            if each.base_name.startswith(f"{DAY}=")
-        }
-        newest = next(filter(None, map(self._files, reversed(self._days))), [])[-1:]
-        self._schema = self._dataset(newest).schema
-        own = json.loads((self._schema.metadata or {}).get(OWN.encode(), "{}"))
+        self._days = {each.path[-10:]: each.path for each in folders if each.base_name.startswith(f"{DAY}=")}
+        own = {ROW_HASH: OWN + ROW_HASH}
+        if newest := next(filter(None, map(self._files, reversed(self._days))), None):
+            own = json.loads(self._read(newest[-1], []).schema.metadata[OWN.encode()])
+        else:
+            self._notes["none"] = f"{self.name} holds no row that {ref.title} served. Check what is served."
         # Our name for each column that a job may read, and the log's.
         self._stored = {
             **(logged_inputs(spec, self._id) if spec else {}),
             **{name: name for name in (TIMESTAMP, PREDICTION_ID)},
-            KEPT + ROW_HASH: OWN + ROW_HASH,
             **{KEPT + name: stored for name, stored in own.items()},
         }
         self.header = Header(self.name, [*self._stored, MODEL])
-        if not newest:
-            self._notes["none"] = f"{self.name} holds no row that {ref.title} served. Check what is served."
 
     def source(self, reading: ReadOptions) -> Source:
         return Source(self.name, [self], reading, grows=True, notes=self._notes)
@@ -142,78 +141,52 @@ class ServedRows:
         left_out, today = Counter[str](), np.empty(0, np.uint64)
         for day in days:
             yesterday, today = today, today[:0]
+            drops = (
+                x.base_name for x in self._list(self._days[day]) if x.base_name.startswith(f"{DROPPED}-")
+            )
+            left_out[_DROPPED] += sum(int(name.split("-")[1]) for name in drops)
             for table in self._tables(day, wanted):
                 if self._alpha:
                     rows, table = len(table), table.filter(pc.equal(table[ALPHA], self._alpha))
-                    left_out["alpha"] += rows - len(table)
+                    left_out[f"left out, for an alpha other than {self._alpha}."] += rows - len(table)
                 if key:
                     hashes, is_retry = _retries(table.select(key), np.concatenate([yesterday, today]))
                     table, today = table.filter(~is_retry), np.concatenate([today, hashes])
-                    left_out["retries"] += int(is_retry.sum())
+                    left_out[_RETRIES] += int(is_retry.sum())
                 version = pa.repeat(str(self._ref.version), len(table))
                 yield RawRows(
                     len(table), {x: single(table[at]) if at else version for x, at in stored.items()}
                 )
-        self._note(days, left_out)
+        for why, rows in (+left_out).items():
+            self._notes[why] = f"{counted(rows, 'row was', 'rows were')} {why}"
 
     def _tables(self, day: str, columns: list[str]) -> Iterator[pa.Table]:
-        """Yield a day's rows in chunks. A server's files are small, so many are read at once."""
-        held, rows = [], 0
-        with self._root.access():
-            try:
-                for batch in self._dataset(self._files(day), self._schema).to_batches(
-                    columns, fragment_readahead=16
-                ):
-                    held.append(batch)
-                    if (rows := rows + len(batch)) >= chunk_rows(len(self._schema)):
-                        yield pa.Table.from_batches(held)
-                        held, rows = [], 0
-            except pa.ArrowInvalid as error:
-                raise _damaged(self.name, error) from None
-        if held:
-            yield pa.Table.from_batches(held)
+        """Yield a day's rows in chunks. A server's files are small, so many are fetched at once."""
+        files = self._files(day)
+        chunks = np.cumsum([each.size for each in files]) // _CHUNK_BYTES
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            for chunk in np.unique(chunks):
+                group = compress(files, chunks == chunk)
+                yield pa.concat_tables(threads.map(partial(self._read, columns=columns), group))
 
-    def _dataset(self, files: Sequence[str], schema: pa.Schema | None = None) -> ds.Dataset:
+    def _read(self, file: fs.FileInfo, columns: list[str]) -> pa.Table:
+        with self._root.access(), self._root.filesystem.open_input_file(file.path) as stream:
+            content = pa.BufferReader(stream.read_buffer())
         try:
-            with self._root.access():
-                return ds.dataset(files, schema, "parquet", self._root.filesystem)
-        except pa.ArrowInvalid as error:
-            raise _damaged(self.name, error) from None
+            return pq.ParquetFile(content).read(columns, use_threads=False).select(columns)
+        except (pa.ArrowException, OSError, KeyError):
+            raise InputError(f"{self.name} has a damaged file, {file.path}. Restore or delete it.") from None
 
-    def _files(self, day: str) -> list[str]:
+    def _files(self, day: str) -> list[fs.FileInfo]:
         # Azure shows an empty file while it is being written.
-        return [each.path for each in self._listing(day) if each.size and each.extension == "parquet"]
-
-    def _listing(self, day: str) -> list[fs.FileInfo]:
-        if day not in self._listed:
-            self._listed[day] = self._list(self._days[day])
-        return self._listed[day]
+        return [each for each in self._list(self._days[day]) if each.size and each.extension == "parquet"]
 
     def _list(self, folder: str) -> list[fs.FileInfo]:
-        with self._root.access(), watchdog.waiting_for(self.name):
-            found = self._root.filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True))
-        return sorted(found, key=lambda each: each.path)
-
-    def _note(self, days: Sequence[str], left_out: Counter[str]) -> None:
-        dropped = Counter[str]()
-        for day in days:
-            for each in self._listing(day):
-                if each.base_name.startswith(f"{DROPPED}-"):
-                    dropped[day] += int(each.base_name.split("-")[1])
-        if dropped:
-            self._notes["dropped"] = (
-                f"{counted(dropped.total(), 'row was', 'rows were')} answered but dropped from the log, last "
-                f"on {max(dropped)}, as the server could not write in time. Check its errors and its storage."
-            )
-        if rows := left_out["alpha"]:
-            self._notes["alpha"] = (
-                f"{counted(rows, 'row is', 'rows are')} left out, for an alpha other than {self._alpha}."
-            )
-        if rows := left_out["retries"]:
-            self._notes["retries"] = (
-                f"{counted(rows, 'row is', 'rows are')} left out as a retry, with the id and the estimate of "
-                "an earlier one."
-            )
+        if folder not in self._listed:
+            with self._root.access(), watchdog.waiting_for(self.name):
+                found = self._root.filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+            self._listed[folder] = sorted(found, key=lambda each: each.path)
+        return self._listed[folder]
 
 
 def _retries(keys: pa.Table, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -222,7 +195,3 @@ def _retries(keys: pa.Table, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarra
     hashes = pd.util.hash_pandas_object(frame, index=False)
     is_retry = (hashes.duplicated() | hashes.isin(earlier)) & frame.notna().all(axis=1)
     return hashes.to_numpy(), is_retry.to_numpy()
-
-
-def _damaged(name: str, error: Exception) -> InputError:
-    return InputError(f"A file of {name} is damaged: {str(error).splitlines()[0]} Restore or delete it.")

@@ -163,8 +163,7 @@ def reading_of(source: PredictionSource, log: LogOptions) -> Reading:
 def with_versions_checked(log: FromLog, source: Source, others: Others) -> FromLog:
     """Let a log refuse rows of several versions, by a column that the job has no other use for."""
     taken = {source.find(name) for name in others if name}
-    version = version_column([name for name in source.columns if name not in taken])
-    return replace(log, checks=replace(log.checks, version=version))
+    return replace(log, version=version_column([name for name in source.columns if name not in taken]))
 
 
 def _has_features(spec: Calibration, source: Source) -> bool:

@@ -25,7 +25,6 @@ from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
 
 NO_SLOT = -1
 HELD_BYTES = 256 * 2**20
-_ROWS_TO_CHECK_A_LOG = 2_000
 _ROWS_TO_CHECK_INPUTS = 500
 # Past this many calls for one chunk, the fault is in the input as a whole, and the job is refused.
 _MOST_TRIALS = 400
@@ -107,9 +106,6 @@ class WindowReducer:
         if not sound.all():
             unpredictable = Counter(self._slots_in(chunk[~sound]).tolist())
             chunk, left_out = chunk[sound], replace(left_out, unpredictable=unpredictable, cause=cause)
-        differs = said.take(slice(_ROWS_TO_CHECK_A_LOG)).differs_from(()) if said else None
-        if differs is not None and not self.corrects:
-            left_out = replace(left_out, unlike_this_version=int(differs.sum()) - int((~differs).sum()))
         return Predicted(chunk, said, left_out)
 
     def reduce(self, predicted: Predicted) -> Measurements:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -24,16 +24,10 @@ from mlflow_conformal.stats.conformal.recalibration import venn_abers_pair
 from mlflow_conformal.stats.outcomes import PredictionSets
 from mlflow_conformal.stats.reference import Reference
 
+if TYPE_CHECKING:
+    from mlflow_conformal.flavor.answer_log import PredictionLog
+
 PREDICTION_ID = "prediction_id"
-
-
-class AnswerLog(Protocol):
-    """Where a loaded model writes its answers."""
-
-    def record(self, request: pd.DataFrame, answer: Mapping[str, Any], said: Predictions) -> Any:
-        """Take an answer without waiting or failing, and return an id for each of its rows."""
-
-    def flush(self) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +44,7 @@ class ConformalModel(Displayed):
     quantile_models: tuple[Any, Any] | None = None
     current_threshold: Callable[[], Threshold] | None = None
     id: tuple[str, ...] = ()
-    log: AnswerLog | None = None
+    log: "PredictionLog | None" = None
 
     def _headline(self) -> str:
         positive = f", of {self.classes[1]!r}" if self.task == "binary" else ""
@@ -114,7 +108,7 @@ class ConformalModel(Displayed):
 
         It also happens every minute, at exit and on SIGTERM. What cannot be written waits for the next try.
         """
-        return self.log is None or self.log.flush()
+        return self.log is None or self.log.writer().flush()
 
     def _answer(self, X: Any, alpha: float | None) -> tuple[dict[str, Any], pd.Index]:
         """Return the columns and the index of ``predict``."""

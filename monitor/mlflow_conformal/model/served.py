@@ -15,7 +15,7 @@ from mlflow_conformal.columns.lookup import as_frame, find_column
 from mlflow_conformal.columns.values import TableError, as_booleans, as_numbers, refuse_rows
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.log_checks import LogChecks
+from mlflow_conformal.model.log_checks import check_prediction, check_version
 from mlflow_conformal.model.log_layout import (
     TOP,
     TOP_CLASSES,
@@ -51,6 +51,7 @@ class FromLog:
     """``columns`` maps our output names to the log's; ``groups`` does so for Mondrian's columns.
 
     ``threshold`` is its column of served thresholds, where scores cannot be recovered without them.
+    The ``predicted`` class, the ``negative`` class's probability and the ``version`` can show a misreading.
     Bounds and sets are taken as served. Where the log has none, they are worked out from the calibration.
     ``registered_target`` is the label column of a version that has no calibration to remember it.
     """
@@ -61,7 +62,9 @@ class FromLog:
     columns: Mapping[str, str]
     groups: Mapping[str, str] = field(default_factory=dict)
     threshold: str | None = None
-    checks: LogChecks = field(default_factory=LogChecks)
+    predicted: str | None = None
+    negative: str | None = None
+    version: str | None = None
     has_features: bool = False
     notes: tuple[str, ...] = ()
     registered_target: str | None = None
@@ -75,9 +78,9 @@ class FromLog:
             theirs: "text" if ours in _LISTS else "boolean" if ours.startswith(("set_", "act")) else "number"
             for ours, theirs in self.columns.items()
         }
-        kinds = self.checks.inputs | kinds | dict.fromkeys(self.groups.values(), "text")
-        if self.threshold is not None:
-            kinds[self.threshold] = "number"
+        checked: dict[str, Kind] = dict.fromkeys(filter(None, (self.predicted, self.version)), "text")
+        kinds = checked | kinds | dict.fromkeys(self.groups.values(), "text")
+        kinds |= dict.fromkeys(filter(None, (self.threshold, self.negative)), "number")
         return {**kinds, **(self.calibration.inputs if self.calibration and self.has_features else {})}
 
     def predict(self, rows: Any) -> Predictions:
@@ -85,8 +88,11 @@ class FromLog:
         known = Predictions.of(spec, self.classes, len(frame))
         known = replace(known, cutoffs=self._cutoffs(spec, frame) if spec else None)
         said = (self._with_sets if self.classes.values else self._with_intervals)(known, frame)
-        probabilities = said.estimate if isinstance(said.estimate, np.ndarray) else None
-        self.checks.check(frame, self.classes, probabilities, next(iter(self.columns.values())))
+        if self.version:
+            check_version(find_column(frame, self.version))
+        if self.predicted and isinstance(said.estimate, np.ndarray):
+            first = next(iter(self.columns.values()))
+            check_prediction(find_column(frame, self.predicted), self.classes, said.estimate, first)
         return said
 
     def require_adaptable(self) -> None:
@@ -229,8 +235,8 @@ class FromLog:
         promise, places = self.reference.promise, np.arange(len(self.classes.values))
         if promise.positive is not None:
             return np.asarray(places == promise.positive)
-        if self.checks.prediction:
-            named = self.classes.match(values := find_column(frame, self.checks.prediction))[0]
+        if self.predicted:
+            named = self.classes.match(values := find_column(frame, self.predicted))[0]
             refuse_rows(named < 0, values, "one of the model's classes", "Log the prediction as served.")
             return np.asarray(places == named[:, None])
         if (probabilities := self._probabilities(frame)) is None:
@@ -247,6 +253,9 @@ class FromLog:
         if not names:
             return None
         values = np.column_stack([self._numbers(frame, name) for name in names])
+        if self.negative:
+            both = np.column_stack([as_numbers(find_column(frame, self.negative)), values[:, 0]])
+            checked_probabilities(both, frame.index, "The prediction log", rounding(both))
         values = both_classes(values[:, 0]) if len(names) == 1 else values
         return checked_probabilities(values, frame.index, "The prediction log", rounding(values))
 
@@ -346,17 +355,13 @@ def served_columns(
     threshold = (
         threshold_column(spec, available, mapping) if spec and {"lower", "upper"} & set(columns) else None
     )
-    checks, used = LogChecks(), [*columns, *groups, *(["threshold"] if threshold else [])]
+    log = FromLog(spec, reference, vocabulary, columns, groups, threshold)
+    used = [*columns, *groups, *(["threshold"] if threshold else [])]
     if vocabulary.values and (has_probabilities(columns) or "act" in columns):
         negative, positive = (f"probability_{name}" for name in vocabulary.names[:2])
-        is_binary = "probability" in columns
-        checks = LogChecks(
-            find_optional("prediction", available, mapping), mapping.get(negative) if is_binary else None
-        )
-        used += [
-            "prediction",
-            negative,
-            *([positive] if mapping.get("probability") in (None, mapping.get(positive)) else []),
-        ]
+        other = mapping.get(negative) if "probability" in columns else None
+        log = replace(log, predicted=find_optional("prediction", available, mapping), negative=other)
+        used += ["prediction", negative]
+        used += [positive] if mapping.get("probability") in (None, mapping.get(positive)) else []
     refuse_unused(mapping, used)
-    return FromLog(spec, reference, vocabulary, columns, groups, threshold, checks)
+    return log

@@ -179,8 +179,6 @@ def _correction(
 
 def _is_anothers_log(measured: Measurements, update: Update, spec: Calibration | None) -> bool:
     """Whether a log's own answers show that this version did not give them."""
-    if measured.left_out.unlike_this_version > 0:
-        return True
     if spec is None or update.state.correction:
         return False
     summary = measured.summary

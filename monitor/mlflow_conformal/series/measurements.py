@@ -25,8 +25,7 @@ _STRAY_GAP = timedelta(days=3_653)
 class LeftOut:
     """Counts of the rows that are in no window. Another version's still show that a log is alive.
 
-    ``unpredictable`` counts by slot, and ``cause`` is why the first was. ``unlike_this_version`` is positive
-    if most of a log's answers are not those that this version would give.
+    ``unpredictable`` counts by slot, and ``cause`` is why the first was.
     """
 
     without_time: int = 0
@@ -37,19 +36,10 @@ class LeftOut:
     stray_time: datetime | None = None
     unpredictable: Counter[int] = field(default_factory=Counter)
     cause: str = ""
-    unlike_this_version: int = 0
     weightless: int = 0
 
     def __add__(self, other: "LeftOut") -> "LeftOut":
-        counts = (
-            "without_time",
-            "in_future",
-            "other_version",
-            "stray",
-            "unpredictable",
-            "unlike_this_version",
-            "weightless",
-        )
+        counts = ("without_time", "in_future", "other_version", "stray", "unpredictable", "weightless")
         times = (self.newest_of_other_version, other.newest_of_other_version)
         return LeftOut(
             newest_of_other_version=max(filter(None, times), default=None),

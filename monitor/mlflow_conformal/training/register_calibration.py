@@ -57,6 +57,7 @@ def register_calibration(
         tags |= {names.TAG_SOURCE: origin, names.TAG_SOURCE_ID: ref.identity}
     staging = staged(
         conformal,
+        id=logged.conformal.id if logged.conformal else None,
         allow_pickle=allow_pickle or logged.pickled,
         code_paths=logged.code_paths,
         inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),

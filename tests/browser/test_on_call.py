@@ -104,7 +104,9 @@ def test_the_run_leads_to_the_version_and_the_version_to_the_charts(browser, not
 
     page = follow(page, "Charts of every metric")
     card = page.get_by_test_id("experiment-view-compare-runs-card").filter(has_text="empirical")
-    card.scroll_into_view_if_needed()
+    # MLflow draws only the cards that are on the screen.
+    section = page.get_by_test_id("experiment-view-compare-runs-section-header").nth(2)
+    section.evaluate("header => header.scrollIntoView()")
     card.locator(".scatterlayer .js-line").first.wait_for(state="attached")
     drawn = card.locator(".js-plotly-plot").evaluate("plot => plot.data.at(-1).y")
     assert [coverage > 0.85 for coverage in drawn] == [day < DAYS / 2 for day in range(DAYS)]

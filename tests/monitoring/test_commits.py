@@ -24,20 +24,20 @@ def test_a_job_that_loses_its_commit_starts_over_from_the_winners(store, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("options", "rivals_rows", "readings"),
+    ("options", "rivals_rows"),
     [
-        ({"time": "ts"}, 600, 1),
-        ({"time": "ts", "as_of": day(2.999)}, 600, 1),
-        ({"window": 100}, 600, 1),
-        ({}, 600, 1),
+        ({"time": "ts"}, 600),
+        ({"time": "ts", "as_of": day(2.999)}, 600),
+        ({"window": 100}, 600),
+        ({}, 600),
         # The rival saw half of an open window, so the job must part its own rows there.
-        ({"time": "ts", "as_of": day(2.999)}, 500, 2),
+        ({"time": "ts", "as_of": day(2.999)}, 500),
         # The rival's window ends inside this input, which must be cut there.
-        ({}, 450, 2),
+        ({}, 450),
     ],
 )
-def test_a_job_that_loses_a_race_reads_again_only_if_its_plan_changed(
-    store, monkeypatch, options, rivals_rows, readings
+def test_a_job_that_loses_a_race_reads_again_and_counts_each_row_once(
+    store, monkeypatch, options, rivals_rows
 ):
     uri, data, commit, predict, predicted = register(), rows(3), CommitLog.commit, FromModel.predict, []
 
@@ -52,5 +52,5 @@ def test_a_job_that_loses_a_race_reads_again_only_if_its_plan_changed(
         FromModel, "predict", lambda source, chunk: predicted.append(len(chunk)) or predict(source, chunk)
     )
     result = mc.monitor(uri, data, **options)
-    assert predicted == [600] * readings
+    assert predicted == [600] * 2
     assert sum(window.metrics["rows/total"] for window in result.windows) == 600

@@ -1,14 +1,13 @@
 """``observe`` is pure, and measurements serve a changed plan only where reading again would agree."""
 
 import copy
-from dataclasses import replace
 
 import pandas as pd
 import pytest
 
 from mlflow_conformal.monitoring.observing import observe
 from mlflow_conformal.series.absences import Handovers, Takeover
-from mlflow_conformal.series.read_plan import ReadPlan, plan_read
+from mlflow_conformal.series.read_plan import plan_read
 from mlflow_conformal.series.state import BEGINNING
 from mlflow_conformal.series.stores import MemoryStore
 from tests.support.in_memory import Monitor
@@ -26,32 +25,6 @@ def test_an_update_leaves_the_past_alone_and_comes_out_the_same_again():
     assert (first.state, first.records, first.points) == (second.state, second.records, second.points)
     past.commit(first)
     assert observe(job, past, job.plan(past)).update.changes_nothing
-
-
-@pytest.mark.parametrize("read_at", [None, 0.5])
-@pytest.mark.parametrize("seen_until", [None, -1, 0.25, 0.5, 0.501, 2])
-def test_rows_are_parted_anew_only_where_reading_again_would_agree(read_at, seen_until):
-    def measure(plan):
-        return Monitor().prepare(rows(1), time="ts")[1].measure(plan)
-
-    [slot] = measure(ReadPlan()).arrivals
-    old, new = (ReadPlan(seen_until={} if at is None else {slot: day(at)}) for at in (read_at, seen_until))
-    kept = measure(old).under(new)
-    needs_rows = seen_until == 0.25 or (read_at is None and seen_until in (0.5, 0.501))
-    assert (kept is None) == needs_rows
-    if kept:
-        found, wanted = kept.arrivals[slot], measure(new).arrivals[slot]
-        assert [each.fingerprint.digest for each in (found.earlier, found.later)] == [
-            each.fingerprint.digest for each in (wanted.earlier, wanted.later)
-        ]
-
-
-def test_measurements_serve_no_plan_that_needs_other_rows():
-    plan = ReadPlan(read_from=day(1))
-    measured = Monitor().prepare(rows(3), time="ts")[1].measure(plan)
-    assert measured.under(replace(plan, read_from=day(2))).plan == plan
-    for change in ({"read_from": day(0)}, {"read_from": None}, {"absences": ((BEGINNING, day(2)),)}):
-        assert measured.under(replace(plan, **change)) is None
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.conformal.quantile import (
     GroupScores,
     conformal_quantile,
-    count_below,
     score_levels,
     tied_beyond_rank,
 )
@@ -49,12 +48,3 @@ def test_small_and_absent_groups_take_the_pooled_threshold():
     scores = np.array([*range(1, 10), 50, 60, 70], dtype=float)
     groups = GroupScores.of(scores, np.array([0] * 9 + [1, 1, -1]), 3)
     assert groups.quantiles(scores, 0.2).tolist() == [8, 60, 60, 60]
-
-
-@pytest.mark.parametrize("decimals", [-2, 1, 12])
-def test_many_rows_are_ranked_as_few_are(decimals):
-    rng = np.random.default_rng(0)
-    scores = np.sort(rng.standard_t(3, 2000).round(decimals))
-    own = np.concatenate([rng.standard_t(2, 70_000), scores, [np.nan, np.inf, -np.inf, 1e308]])
-    in_parts = np.concatenate([count_below(scores, part) for part in np.array_split(own, 2)])
-    np.testing.assert_array_equal(count_below(scores, own), in_parts)

@@ -119,7 +119,6 @@ def examine_rows(
             *independence_notes(trial.days, spec.reference),
             *_other_positive(candidate, rival),
             *_data_notes(report),
-            *_blank_segments(trial.summary),
         ),
     )
 
@@ -179,17 +178,9 @@ def _data_notes(report: Report) -> list[str]:
     total = report.summary.labels
     unlabelled = total.rows - total.labelled
     blank = [f"{counted(unlabelled, 'row has', 'rows have')} no label."] if unlabelled else []
-    # Without the reference's own summary, the notes are those about these rows alone.
-    return [*blank, *Report(report.summary, replace(report.reference, summary=Summary())).notes]
-
-
-def _blank_segments(summary: Summary) -> tuple[str, ...]:
-    blanks = {
-        column: summary.total.rows - sum(tally.rows for tally in tallies.values())
-        for column, tallies in summary.by_segment.items()
-    }
-    return tuple(
-        f"{counted(rows, 'row has', 'rows have')} no value of {column!r}, and so no segment."
-        for column, rows in blanks.items()
-        if rows
-    )
+    for column, tallies in report.summary.by_segment.items():
+        if rows := total.rows - sum(tally.rows for tally in tallies.values()):
+            blank.append(
+                f"{counted(rows, 'row has', 'rows have')} no value of {column!r}, and so no segment."
+            )
+    return [*blank, *report.notes]

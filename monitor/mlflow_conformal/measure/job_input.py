@@ -59,10 +59,9 @@ class JobInput:
         yield from self.labels.source.notes if self.labels else ()
 
     def measure(self, plan: ReadPlan) -> Measurements:
-        """Return the input by window. The rows are read again only if the last reading cannot serve."""
-        self._last = (self._last and self._last.under(plan)) or self._read(
-            replace(self.reducer, plan=plan, slots=None)
-        )
+        """Return the input by window. The rows are read again only if the plan has changed."""
+        if self._last is None or self._last.plan != plan:
+            self._last = self._read(replace(self.reducer, plan=plan, slots=None))
         return self._last
 
     def measure_at(self, measured: Measurements, thresholds: Mapping[int, tuple[float, ...]]) -> Measurements:

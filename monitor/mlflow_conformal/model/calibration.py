@@ -233,9 +233,11 @@ class Calibration:
     def threshold(self, alpha: float | None = None) -> float:
         """Return the conformal quantile of the scores; under ``mondrian``, that which small groups share."""
         method, alpha = self.thresholds, self.checked_alpha(alpha)
-        if isinstance(method, Mondrian):
-            return method.pooled_threshold(alpha)
-        return method.threshold(alpha) if isinstance(method, Split) else sorted_quantile(self.scores, alpha)
+        return (
+            method.threshold(alpha)
+            if isinstance(method, Split | Mondrian)
+            else sorted_quantile(self.scores, alpha)
+        )
 
     def comparable(self, X: Any) -> pd.DataFrame:
         """Return the inputs as float64 (times in seconds) or as categories of text, keeping unseen values."""

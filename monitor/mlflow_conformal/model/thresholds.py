@@ -165,7 +165,7 @@ class Mondrian:
     rare_apart: bool = False
     weights: Floats | None = None
 
-    def pooled_threshold(self, alpha: float) -> float:
+    def threshold(self, alpha: float) -> float:
         scores, weights = self.pool(alpha)
         return sorted_quantile(scores, alpha, weights)
 

@@ -15,7 +15,7 @@ from mlflow_conformal.pages.showing import show_model
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.verdict import Verdict
-from mlflow_conformal.stats.alarms.alarm_state import Shortfall
+from mlflow_conformal.stats.alarms.coverage import Shortfall
 from mlflow_conformal.store.aliases import bypassed_aliases
 from mlflow_conformal.store.catalog import MissingHistoryError
 from mlflow_conformal.store.connection import store_errors

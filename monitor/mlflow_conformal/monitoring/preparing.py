@@ -48,7 +48,7 @@ from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import NoFilesError, Source
 from mlflow_conformal.spellings import as_known, loose
-from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.alias_history import AliasHistory
 from mlflow_conformal.store.commit_log import undamaged

@@ -6,7 +6,6 @@ which a retry or a racing job finds it and makes no other.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
@@ -40,7 +39,6 @@ from mlflow_conformal.store.aliases import AliasState, may_move, read_alias
 from mlflow_conformal.store.decisions import read_record
 from mlflow_conformal.store.registry import ModelRef, alias_in, resolve, tagged_versions, version_ref
 from mlflow_conformal.training.recalibrate import refreshed
-from mlflow_conformal.training.refresh_report import refresh_pictures
 from mlflow_conformal.training.register_calibration import register_calibration
 from mlflow_conformal.validation import parse_options
 
@@ -237,9 +235,9 @@ def _register(trial: Trial, candidate: ConformalModel, attempt: int) -> tuple[Mo
         names.TAG_REPAIRS: alert.id,
         names.TAG_JUDGED_FROM: rows.until.isoformat(),
     }
-    drawn = partial(refresh_pictures, candidate, rows.log, rows.earlier, rows.earlier[rows.layout.target])
+    given = rows.log, rows.earlier, rows.earlier[rows.layout.target]
     notes = [f"monitor --repair made this version from {ref.title}. {alert.message}"]
     made = register_calibration(
-        candidate, trial.logged, ref, drawn, name=ref.name, notes=notes, allow_pickle=False, marks=tags
+        candidate, trial.logged, ref, *given, name=ref.name, notes=notes, allow_pickle=False, marks=tags
     )
     return resolve(made.model), made.created

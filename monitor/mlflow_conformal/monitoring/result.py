@@ -18,7 +18,8 @@ from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.state import AlertChange, Status, Window
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.verdict import Verdict, series_verdict
-from mlflow_conformal.stats.alarms.alarm_state import Shortfall, healthy_band
+from mlflow_conformal.stats.alarms.band import healthy_band
+from mlflow_conformal.stats.alarms.coverage import Shortfall
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
 from mlflow_conformal.text import Plain

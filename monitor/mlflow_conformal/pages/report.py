@@ -12,7 +12,8 @@ from mlflow_conformal.report.png import coverage_png, reliability_png
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series.period import Period
 from mlflow_conformal.series.stores import latest_records
-from mlflow_conformal.stats.alarms.alarm_state import firing_alarms, healthy_band
+from mlflow_conformal.stats.alarms.alarm_state import firing_alarms
+from mlflow_conformal.stats.alarms.band import healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.alias_timeline import AliasTimeline

@@ -12,7 +12,7 @@ from mlflow_conformal.series.calendar import in_zone
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.state import AlertRecord, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
-from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
+from mlflow_conformal.stats.alarms.firing import FiringAlarm
 
 _RESOLVED_KEPT = 100
 AlertRecords = tuple[AlertRecord, ...]

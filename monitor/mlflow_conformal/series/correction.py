@@ -132,8 +132,3 @@ def closing_metrics(record: WindowRecord, rows: WindowSummary, policy: WindowPol
     if frozen.width.mean > 0 and rows.summary.width.count == frozen.width.count:
         metrics[names.ADAPT_WIDTH_RATIO] = rows.summary.width.mean / frozen.width.mean
     return metrics
-
-
-def settling_metrics(rows: WindowSummary) -> dict[str, float]:
-    coverage = rows.scores.frozen.total.coverage if rows.scores else None
-    return {} if coverage is None else {names.ADAPT_FROZEN_COVERAGE: coverage}

@@ -42,10 +42,6 @@ class Cutting:
     newest_row: datetime | None = None
     digest: str = ""
 
-    def has(self, key: str) -> bool:
-        """Whether knowing a recorded window's key would have left the cuts where they are."""
-        return key in self.keys or (self.whole and key.startswith(self.keys[-1]))
-
 
 def _endings(hashes: Hashes, rows: int) -> Hashes:
     """Return, for each position from 0 to n, a hash of up to ``rows`` rows before it."""

@@ -133,27 +133,6 @@ class Measurements:
             thresholds={**self.thresholds, **again.thresholds},
         )
 
-    def under(self, plan: ReadPlan) -> "Measurements | None":
-        """Return these as they serve another plan, as after a lost race; None if the rows must be read."""
-        if (own := self.plan) == plan or self.ledger_days is not None:
-            return self if own == plan else None
-        reads_enough = own.read_from is None or (plan.read_from and own.read_from <= plan.read_from)
-        if (
-            (plan.absences, plan.until) != (own.absences, own.until)
-            or not reads_enough
-            or (plan.served is None) != (own.served is None)
-        ):
-            return None
-        if self.cutting and not all(self.cutting.has(key) for key in set(plan.keys) - set(own.keys)):
-            return None
-        arrivals = dict(self.arrivals)
-        for slot, arrival in self.arrivals.items():
-            if (time := plan.seen_until.get(slot)) != own.seen_until.get(slot):
-                if (parted := arrival.parted_at(time)) is None:
-                    return None
-                arrivals[slot] = parted
-        return replace(self, plan=replace(plan, read_from=own.read_from), arrivals=arrivals)
-
 
 def check_span(first: int, last: int, calendar: Calendar) -> None:
     starts = f"The first starts at {calendar.start(first).isoformat()}. "

@@ -11,8 +11,8 @@ from mlflow_conformal.series.measurements import LeftOut
 from mlflow_conformal.series.period import dates
 from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
-from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm
 from mlflow_conformal.stats.alarms.budget import Budget
+from mlflow_conformal.stats.alarms.firing import FiringAlarm
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.promise import COVERAGE

@@ -18,9 +18,11 @@ from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.fingerprint import Difference
 from mlflow_conformal.series.outbox import Outbox
 from mlflow_conformal.series.window_summary import WindowSummary
-from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, AlarmState, Shortfall, shortfall
+from mlflow_conformal.stats.alarms.alarm_state import AlarmState
+from mlflow_conformal.stats.alarms.coverage import Shortfall, shortfall
 from mlflow_conformal.stats.alarms.model_drift import ModelDrift
 from mlflow_conformal.stats.alarms.revisions import RecentCoverage
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
 from mlflow_conformal.text import Plain
 
@@ -264,7 +266,7 @@ class State:
 
     @property
     def shortfall(self) -> Shortfall | None:
-        return shortfall(self.alarm_state, self.definition.alpha, self.alarm_settings)
+        return shortfall(self.alarm_state.coverage, self.definition.alpha, self.alarm_settings)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ from mlflow_conformal.series.status import is_low, judged_period
 from mlflow_conformal.series.stores import SeriesStore
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import UNMOVED, WindowSummary
-from mlflow_conformal.stats.alarms.alarm_state import FiringAlarm, firing_alarms, healthy_band
+from mlflow_conformal.stats.alarms.alarm_state import firing_alarms
+from mlflow_conformal.stats.alarms.band import healthy_band
+from mlflow_conformal.stats.alarms.firing import FiringAlarm
 from mlflow_conformal.text import Plain, percent
 
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]

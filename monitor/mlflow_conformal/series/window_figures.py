@@ -34,7 +34,8 @@ def observed(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) ->
     before, reference = record.window.metrics, policy.reference
     metrics = closing_figures(record, rows, policy)
     metrics |= with_worst_classes(label_metrics(rows.summary, reference), rows.summary, reference)
-    metrics |= correction.settling_metrics(rows)
+    if rows.scores and (frozen := rows.scores.frozen.total.coverage) is not None:
+        metrics[names.ADAPT_FROZEN_COVERAGE] = frozen
     metrics |= {name: value for name, value in before.items() if name.startswith(_KEPT)}
     if record.closed and (late := before.get(names.ROWS_LATE, 0) + rows.rows - before[names.ROWS]) > 0:
         metrics[names.ROWS_LATE] = late

@@ -12,10 +12,10 @@ from mlflow_conformal.model.reading import Reading
 from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.exclusions import Exclusion
 from mlflow_conformal.series.state import SeriesDefinition, State, Window, WindowRecord
-from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings
 from mlflow_conformal.stats.alarms.budget import DAYS, steps_in
 from mlflow_conformal.stats.alarms.revisions import CoverageJudge
 from mlflow_conformal.stats.alarms.sensitivity import Sensitivity, sensitivity
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.conformal.adaptive import Adapter
 from mlflow_conformal.stats.metrics.labelling import MIN_LABEL_SHARE, scarce_classes, unlabelled_classes
 from mlflow_conformal.stats.metrics.summary import Summary

@@ -127,15 +127,6 @@ class Arrival:
         counted = getattr(self, part).summary + Summary(counts={"unpredictable": rows})
         return replace(self, **{part: replace(getattr(self, part), summary=counted)}) if rows else self
 
-    def parted_at(self, time: datetime | None) -> "Arrival | None":
-        """Return the same rows parted at another time; None if only the rows themselves could tell."""
-        earlier, later = self.earlier, self.later
-        if time is None or (self.whole.last and self.whole.last <= time):
-            return Arrival(self.whole)
-        if self.whole.first and time < self.whole.first:
-            return Arrival(later=self.whole)
-        return self if earlier.last and later.first and earlier.last <= time < later.first else None
-
 
 def extend(stored: WindowSummary, arrival: Arrival) -> WindowSummary | None:
     """Return a window with an input in it, each row and label once; None if no summary could hold both.

@@ -19,7 +19,7 @@ from mlflow_conformal.report.story_chart import Trend
 from mlflow_conformal.series.state import Status, Window
 from mlflow_conformal.series.stores import latest_records
 from mlflow_conformal.series.verdict import Verdict
-from mlflow_conformal.stats.alarms.alarm_state import Shortfall
+from mlflow_conformal.stats.alarms.coverage import Shortfall
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import is_active, known_run
 

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -37,7 +36,7 @@ from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
 from mlflow_conformal.training.calibration_rows import grouping_columns, read_rows
-from mlflow_conformal.training.refresh_report import refresh_pictures, source_notes
+from mlflow_conformal.training.refresh_report import source_notes
 from mlflow_conformal.training.register_calibration import register_calibration
 from mlflow_conformal.training.register_sets import register_sets
 from mlflow_conformal.training.train_result import TrainResult
@@ -192,9 +191,8 @@ def recalibrate(
     with store_errors():
         notes += source_notes(conformal, logged, ref, log, X, y, columns.weight)
     say("Logging")
-    drawn = partial(refresh_pictures, conformal, log, X, y)
     return register_calibration(
-        conformal, logged, ref, drawn, name=name, notes=notes, allow_pickle=options.allow_pickle
+        conformal, logged, ref, log, X, y, name=name, notes=notes, allow_pickle=options.allow_pickle
     )
 
 

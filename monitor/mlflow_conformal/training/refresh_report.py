@@ -1,4 +1,4 @@
-"""What a refresh tells its user: notes on the source model, and pictures."""
+"""What a refresh tells its user of the source model."""
 
 from dataclasses import replace
 
@@ -7,10 +7,8 @@ import pandas as pd
 from mlflow_conformal.columns.weights import sample_weights
 from mlflow_conformal.flavor.foreign import Logged
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
-from mlflow_conformal.model.log_refresh import FromSharedLog, Log
+from mlflow_conformal.model.log_refresh import Log
 from mlflow_conformal.model.predictions import score
-from mlflow_conformal.plots import pictures
-from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.store.registry import ModelRef, registered_at
 from mlflow_conformal.text import exact_percent, listed, with_interval
@@ -49,13 +47,6 @@ def source_notes(
         return [before]
     time = conformal.spec.time_column
     return [before, as_log, *(_before_its_time(ref, X[time]) if time in X else ())]
-
-
-def refresh_pictures(
-    conformal: ConformalModel, log: Log | None, X: pd.DataFrame, y: pd.Series, report: Report
-) -> dict[str, bytes]:
-    source = FromSharedLog(log, conformal.spec) if log else FromModel(conformal)
-    return pictures(conformal, report, source.predict(X), y)
 
 
 def _before_its_time(ref: ModelRef, times: pd.Series) -> list[str]:

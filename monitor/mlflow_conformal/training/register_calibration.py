@@ -2,17 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from mlflow_conformal import names
 from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
 from mlflow_conformal.flavor.foreign import Logged
 from mlflow_conformal.flavor.saving import staged
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.conformal import ConformalModel
+from mlflow_conformal.model.conformal import ConformalModel, FromModel
+from mlflow_conformal.model.log_refresh import FromSharedLog, Log
+from mlflow_conformal.plots import pictures
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.training.train_result import TrainResult, register
@@ -35,7 +38,9 @@ def register_calibration(
     conformal: ConformalModel,
     logged: Logged,
     ref: ModelRef | None,
-    drawn: Callable[[Report], dict[str, bytes]],
+    log: Log | None,
+    X: pd.DataFrame,
+    y: pd.Series,
     *,
     name: str,
     notes: list[str],
@@ -62,7 +67,8 @@ def register_calibration(
         code_paths=logged.code_paths,
         inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),
     )
-    draw, params = partial(drawn, report), {"source": origin}
+    source, params = FromSharedLog(log, spec) if log else FromModel(conformal), {"source": origin}
+    draw = partial(pictures, conformal, report, source.predict(X), y)
     return register(
         staging, report, notes, name=name, job="calibrate", tags=tags, params=params, spec=spec, draw=draw
     )

@@ -7,11 +7,11 @@ from scipy.stats import betabinom
 
 from mlflow_conformal import InputError
 from mlflow_conformal.stats import coverage_alarm
-from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, shortfall, watch_labels
+from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels
 from mlflow_conformal.stats.alarms.belief import FINE, log_likelihood, scale_of
 from mlflow_conformal.stats.alarms.calm import Detector
 from mlflow_conformal.stats.alarms.clustering import day_correlation
-from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule, shortfall
 from mlflow_conformal.stats.alarms.daily import daily_figures
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.summary import summarise
@@ -195,7 +195,7 @@ def test_a_shortfall_shows_until_an_alert_takes_over():
     fallen = [each - 60 for each in ROUGH_DAYS]
     folded = list(watches([460] * 3 + fallen[1:] + fallen * 10, SWINGING))
     fired = delay(each.coverage.direction for each in folded) - 1
-    found = [shortfall(each, 0.1, DEFAULTS) for each in folded]
+    found = [shortfall(each.coverage, 0.1, DEFAULTS) for each in folded]
     assert fired > 6 and all(found[3:fired]) and not any(found[:3] + found[fired:])
     assert (found[4].coverage, found[4].rows, found[4].first_step, found[4].target) == (0.755, 1000, 3, 0.9)
     assert (found[4].low, found[4].high) == pytest.approx((0.7271, 0.7814), abs=1e-4)
@@ -206,12 +206,12 @@ def test_a_shortfall_shows_until_an_alert_takes_over():
 )
 def test_a_shortfall_is_beyond_both_the_tolerance_and_chance(covered, short):
     *_, watch = watches(covered, STEADY)
-    assert bool(shortfall(watch, 0.1, DEFAULTS)) == short
+    assert bool(shortfall(watch.coverage, 0.1, DEFAULTS)) == short
 
 
 def test_a_shortfall_ends_soon_after_a_long_one():
     folded = watches([each - 20 for each in ROUGH_DAYS] * 4 + [455] * 12, SWINGING)
-    found = [shortfall(each, 0.1, DEFAULTS) for each in folded]
+    found = [shortfall(each.coverage, 0.1, DEFAULTS) for each in folded]
     assert found[31].rows > 10_000 and not found[-1]
 
 

@@ -8,7 +8,8 @@ from scipy.stats import beta
 
 from mlflow_conformal import InputError
 from mlflow_conformal.stats import coverage_alarm
-from mlflow_conformal.stats.alarms.alarm_state import AlarmSettings, healthy_band
+from mlflow_conformal.stats.alarms.band import healthy_band
+from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from tests.support.alarm_streams import DEFAULTS, counted, delay, follow, promise, spells
 
 

@@ -4,15 +4,8 @@ from dataclasses import dataclass, field, replace
 from typing import cast
 
 from mlflow_conformal.alerts import AlertKind
-from mlflow_conformal.stats.alarms.band import healthy_band
 from mlflow_conformal.stats.alarms.baselines import calibrated_tally, segment_tallies
-from mlflow_conformal.stats.alarms.coverage import (
-    CoverageWatch,
-    Shortfall,
-    coverage_shortfall,
-    firing_coverage,
-    watch_coverage,
-)
+from mlflow_conformal.stats.alarms.coverage import CoverageWatch, firing_coverage, watch_coverage
 from mlflow_conformal.stats.alarms.firing import FiringAlarm
 from mlflow_conformal.stats.alarms.pooling import Unjudged, pool_for, pool_labels, pool_widths
 from mlflow_conformal.stats.alarms.probabilities import (
@@ -30,18 +23,6 @@ from mlflow_conformal.stats.alarms.settings import AlarmSettings
 from mlflow_conformal.stats.alarms.width import WidthWatch, firing_width, watch_widths
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.reference import Reference
-
-__all__ = [
-    "AlarmSettings",
-    "AlarmState",
-    "FiringAlarm",
-    "Shortfall",
-    "firing_alarms",
-    "healthy_band",
-    "shortfall",
-    "watch_labels",
-    "watch_width",
-]
 
 
 @dataclass(frozen=True)
@@ -122,11 +103,3 @@ def firing_alarms(
         *firing_probabilities(watch.probabilities, reference, settings),
         *firing_width(watch.width, reference, settings),
     )
-
-
-def shortfall(watch: AlarmState, alpha: float, settings: AlarmSettings) -> Shortfall | None:
-    """Return the latest run of windows, if it is measurably short while no alert on overall coverage fires.
-
-    Its coverage is more than the tolerance below ``1 - alpha``, and its whole interval is below that target.
-    """
-    return coverage_shortfall(watch.coverage, alpha, settings)

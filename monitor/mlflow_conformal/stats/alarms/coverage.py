@@ -113,7 +113,11 @@ def _floor(alpha: float, settings: AlarmSettings) -> float:
     return round(1 - alpha - settings.coverage_tolerance(alpha), 12)
 
 
-def coverage_shortfall(watch: CoverageWatch, alpha: float, settings: AlarmSettings) -> Shortfall | None:
+def shortfall(watch: CoverageWatch, alpha: float, settings: AlarmSettings) -> Shortfall | None:
+    """Return the latest run of windows, if it is measurably short while no alert on overall coverage fires.
+
+    Its coverage is more than the tolerance below ``1 - alpha``, and its whole interval is below that target.
+    """
     run = watch.short or watch.under
     if watch.direction or run.run <= 0:
         return None

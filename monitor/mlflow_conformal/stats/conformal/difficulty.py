@@ -6,7 +6,7 @@ import numpy as np
 
 from mlflow_conformal.stats.arrays import Floats, Ints
 
-_BINS = 16
+_STEPS = 16
 _ROWS_FOR_EARLY_STOPPING = 200
 # Keeps rows that the model fits exactly from getting a scale of zero.
 _FLOOR = 0.02
@@ -37,7 +37,7 @@ def fit_difficulty(features: Floats, errors: Floats, seed: int) -> tuple[Difficu
 
     n, d = features.shape
     typical = float(errors.mean()) or 1.0
-    edges = np.quantile(features, np.arange(1, _BINS) / _BINS, axis=0).T
+    edges = np.quantile(features, np.arange(1, _STEPS) / _STEPS, axis=0).T
     bins = np.column_stack([np.searchsorted(*pair) for pair in zip(edges, features.T, strict=True)])
     stumps = HistGradientBoostingRegressor(
         loss="gamma",
@@ -50,7 +50,7 @@ def fit_difficulty(features: Floats, errors: Floats, seed: int) -> tuple[Difficu
         random_state=seed,
     ).fit(bins, errors / typical + _FLOOR)
     # Stumps add on the log scale, so moving one feature at a time reads off the whole model.
-    logs = np.log([stumps.predict(np.outer(np.arange(_BINS), np.arange(d) == j)) for j in range(d)])
+    logs = np.log([stumps.predict(np.outer(np.arange(_STEPS), np.arange(d) == j)) for j in range(d)])
     effects = logs - logs[0, 0]
     used = np.flatnonzero(effects.any(axis=1) | (np.arange(d) == d - 1))
     return Difficulty(edges[used], effects[used], typical * float(np.exp(logs[0, 0]))), used

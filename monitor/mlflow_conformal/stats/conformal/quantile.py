@@ -13,7 +13,6 @@ from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 
 # A score that is worked out again from served bounds must still tie with its equals.
 _SAME_SCORE = 1e-9
-_GRID_CELLS = 2**16
 
 
 def check_alpha(alpha: object) -> float:
@@ -105,23 +104,7 @@ def tied_beyond_rank(scores: Floats, alpha: float) -> int:
 
 def count_below(scores: Floats, own: Floats) -> Ints:
     """Count the ascending scores that are below each of ``own``."""
-    edges = scores + _SAME_SCORE * np.abs(scores)
-    if len(own) < _GRID_CELLS or not (span := edges[len(edges) * 99 // 100] - edges[0]) > 1e-300:
-        return np.searchsorted(edges, own)
-
-    def cells(values: Floats) -> Ints:
-        with np.errstate(over="ignore"):
-            places = values - edges[0]
-            places *= _GRID_CELLS / span
-        found: Ints = np.fmin(places.clip(0, None, out=places), _GRID_CELLS, out=places).astype(np.int64)
-        return found
-
-    # A binary search mispredicts at every step. Most rows fall in a cell with no score, and need none.
-    held = np.bincount(cells(edges), minlength=_GRID_CELLS + 1)
-    below: Ints = np.where(held, -1, np.cumsum(held)).take(cells(own))
-    crowded = np.flatnonzero(below < 0)
-    below[crowded] = np.searchsorted(edges, own[crowded])
-    return below
+    return np.searchsorted(scores + _SAME_SCORE * np.abs(scores), own)
 
 
 def score_levels(scores: Floats, own: Floats, weights: Floats | None = None) -> Floats:

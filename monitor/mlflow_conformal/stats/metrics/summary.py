@@ -21,7 +21,7 @@ from mlflow_conformal.stats.metrics.histogram import (
 )
 from mlflow_conformal.stats.metrics.moments import Moments
 from mlflow_conformal.stats.metrics.tally import Tally, add_by_name, tally_groups, tally_rows
-from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets
+from mlflow_conformal.stats.outcomes import Groups, Outcomes
 
 LEVEL_STEPS = 100
 _NAMED_UNKNOWN_LABELS = 20
@@ -185,7 +185,7 @@ def _regression_part(outcomes: Outcomes) -> Summary:
 def _sets_part(outcomes: Outcomes) -> Summary:
     labelled, covered = outcomes.labelled, outcomes.covered
     classes = Groups(np.where(labelled, outcomes.truth, -1).astype(np.int64), outcomes.classes)
-    sizes = Groups(_set_size(outcomes.forecast), tuple(map(str, range(len(outcomes.classes) + 1))))
+    sizes = Groups(outcomes.forecast.set_size, tuple(map(str, range(len(outcomes.classes) + 1))))
     unknown = tally_groups(outcomes.unknown, labelled, covered) if outcomes.unknown else {}
     # Within one class, precision is all or nothing.
     counted = outcomes.counted & (outcomes.forecast.promise.name != "precision")
@@ -195,14 +195,6 @@ def _sets_part(outcomes: Outcomes) -> Summary:
         counts={"unknown_label": int(np.count_nonzero(outcomes.truth < 0))},
         unknown_labels=_first_names({name: tally.rows for name, tally in unknown.items()}),
     )
-
-
-def _set_size(forecast: PredictionSets) -> Ints:
-    if forecast.sets is None or forecast.sets.shape[1] != 2:
-        return forecast.set_size
-    # Summing along an axis of two is slow.
-    sizes: Ints = np.add(forecast.sets[:, 0], forecast.sets[:, 1], dtype=np.int64)
-    return sizes
 
 
 def _probability_part(outcomes: Outcomes) -> Summary:

@@ -52,7 +52,8 @@ def test_a_guide_does_what_it_says(walk, store, capsys):
             printed = run_commands(block, capsys)
         else:
             for excerpt in block.split("...\n"):
-                assert " ".join(excerpt.split()) in " ".join(printed.split()), printed
+                is_shown = " ".join(excerpt.split()) in " ".join(printed.split())
+                assert is_shown, f"The guide shows:\n{excerpt}\nThe command printed:\n{printed}"
 
 
 def test_every_guide_is_walked():

@@ -84,5 +84,5 @@ def test_a_healthy_headline_says_until_when_and_what_it_does_not_know():
         "m v1 is healthy up to the end of 9 March 2025."
     )
     assert "the 8.0% of those rows that have no label" in result.message
-    assert "Of the 1,300 rows since, 1,300 wait for labels." in result.message
+    assert "1,300 later rows are not judged yet, and 1,300 wait for labels." in result.message
     assert "label" not in Monitor()(until(7), time="ts").message.replace("labelled rows", "")

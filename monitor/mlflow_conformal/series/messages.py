@@ -129,9 +129,8 @@ def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
 def waiting_sentence(later: Sequence[WindowRecord]) -> str:
     """Say what has come since the windows that a verdict rests on."""
     rows, waiting = sum(each.rows for each in later), sum(each.rows - each.labelled for each in later)
-    if waiting:
-        return f"Of the {counted(rows, 'row')} since, {counted(waiting, 'waits', 'wait')} for labels."
-    return f"{counted(rows, 'later row is', 'later rows are')} not judged yet." if rows else ""
+    labels = f", and {counted(waiting, 'waits', 'wait')} for labels" if waiting else ""
+    return f"{counted(rows, 'later row is', 'later rows are')} not judged yet{labels}." if rows else ""
 
 
 def unlabelled_sentence(total: Tally, policy: WindowPolicy) -> str:

@@ -80,7 +80,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     figures, bounds = _figures(period, state, policy), _which_bounds(period, state, policy)
     is_short = is_low(period, state, policy, surely=True) or bool(state.shortfall and not figures.provisional)
     if not state.firing:
-        word, tone = _standing(period, state, policy)
+        word, tone = _standing(figures.coverage, state, policy)
         figures = replace(figures, word=word, tone="warning" if is_short else tone)
         if state.status == "ok":
             records = store.records(range(period.windows[-1].step, max(records) + 1))
@@ -196,9 +196,9 @@ def _worst(period: Period, state: State, policy: WindowPolicy) -> Figure | None:
     return worst_group(period, alerted, policy)
 
 
-def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
+def _standing(figure: Figure | None, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
     top = healthy_band(policy.reference, state.alarm_settings)[1]
-    if state.status == "ok" and period.served.total.interval[0] > top:
+    if state.status == "ok" and figure and figure.low > top:
         return "Above target", "waiting"
     return STANDINGS[state.status]
 
@@ -224,6 +224,8 @@ def _sentence(
             opening = "is waiting for labels"
         opening += f", and so far its {promise.rate} is too low" * (figures.tone == "warning")
         closing = "No alert can fire on these windows until they settle."
+    elif figures.word == "Below target" and (found := figures.coverage) and found.high >= found.expected:
+        closing = f"These rows fell short, though days swing so much that it may pass. {closing}"
     unknown = f"Its latest settled windows have no {promise.row if promise.decides else 'label'}s."
     unknown = unknown if figures.steps else "No window has settled yet."
     return _joined(f"{policy.title} {opening}.", _measured(figures, period, policy) or unknown, closing)

@@ -66,6 +66,18 @@ def test_a_served_models_own_log_and_mlflows_evaluator(store, tmp_path, task, pr
     assert found.metrics[name] == expected[name] and "conformal_trade" in found.artifacts
 
 
+def test_histories_show_a_candidate_that_acts_on_far_fewer_rows(store):
+    held, data = rows(20, task="binary", seed=102), rows(3, task="binary", each=2000)
+    sound = conformal("binary", promise="precision")
+    timid = mc.calibrate(sound.base, held[FEATURES][:300], held.y[:300], promise="precision")
+    assert timid.predict(data).act.mean() < 0.8 * sound.predict(data).act.mean()
+    for uri in (first := registered(sound), second := registered(timid)):
+        mc.monitor(uri, data, time="ts", as_of=day(3))
+    assert mc.gate(first, max_age="10000d").promoted
+    checks = {each.name: each.decision for each in mc.gate(second, max_age="10000d").checks}
+    assert (checks["precision"], checks["act_share"]) == ("pass", "fail")
+
+
 def test_train_fits_the_quantile_of_one_side(store, capsys):
     rows(10).drop(columns=["id", "ts"]).to_csv("rows.csv", index=False)
     settings = ("--target", "y", "--name", "m", "--promise", "lower", "--score", "cqr")

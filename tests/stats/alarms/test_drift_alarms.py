@@ -27,11 +27,9 @@ def doubled(summary, times):
 
 
 def test_a_small_change_of_width_passes_however_many_rows_show_it():
-    windows = [doubled(width_summary(WIDTHS * 1.08), 14)] * 20
+    windows = [doubled(width_summary(WIDTHS * 1.09), 14)] * 20
     assert not any(follow(windows, VARYING))
-    assert any(
-        follow(windows, promise(128_000, doubled(VARYING.summary, 6)), AlarmSettings(width_tolerance=0.01))
-    )
+    assert any(follow(windows, VARYING, AlarmSettings(width_tolerance=0.05)))
 
 
 def test_a_small_reference_widens_the_limits_of_width():

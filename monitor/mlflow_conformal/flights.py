@@ -1,19 +1,17 @@
 """The demo's rows and models: a sample of the flights that left New York in 2013."""
 
 from importlib.resources import files
-from importlib.util import find_spec
 
 import pandas as pd
 
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.options.training import TrainOptions
 from mlflow_conformal.training.train import train
 from mlflow_conformal.validation import parse_options
 
 STATIC, CORRECTED, CLASSIFIER = "demo-air-time", "demo-air-time-corrected", "demo-late-arrival"
 
-_TIME, _ZONE, _LATE_MINUTES = "scheduled", "America/New_York", 15
+TIME, _LATE_MINUTES = "scheduled", 15
 _ROUTE = ["carrier", "origin", "dest", "distance", "hour"]
 
 
@@ -26,7 +24,7 @@ def load_flights() -> pd.DataFrame:
 
 
 def months(flights: pd.DataFrame, first: int, last: int) -> pd.DataFrame:
-    return flights[flights[_TIME].dt.month.between(first, last)]
+    return flights[flights[TIME].dt.month.between(first, last)]
 
 
 def split(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -40,20 +38,5 @@ def trained(name: str, rows: pd.DataFrame, progress: Progress) -> str:
     features, settings = _ROUTE, {"target": "air_time"}
     if name == CLASSIFIER:
         features, settings = [*_ROUTE, "dep_delay"], {"target": "late", "method": "localized"}
-    options = parse_options(TrainOptions, {"name": name, "time": _TIME, **settings})
-    return train(rows[[_TIME, *features, options.target]], options, progress).model
-
-
-def monitor_options(name: str, rows: pd.DataFrame) -> MonitorOptions:
-    """Return the settings of a job that runs once the last of these rows has its label."""
-    settings = {
-        "time": _TIME,
-        "timezone": _ZONE,
-        "as_of": rows[_TIME].max().normalize() + pd.Timedelta(days=2),
-        "label_delay": "1d",
-        "window": "1d" if name == CORRECTED else "1w",
-        "adapt": name == CORRECTED,
-        "segment": "origin",
-        "drift": name == STATIC and find_spec("evidently") is not None,
-    }
-    return parse_options(MonitorOptions, settings)
+    options = parse_options(TrainOptions, {"name": name, "time": TIME, **settings})
+    return train(rows[[TIME, *features, options.target]], options, progress).model

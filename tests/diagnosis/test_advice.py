@@ -10,10 +10,8 @@ from mlflow_conformal.diagnosis.advice import (
     Advice,
     advise,
     compare_ranking,
-    is_miscalibrated,
     pipeline_advice,
 )
-from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from tests.support.in_memory import Monitor
@@ -37,8 +35,8 @@ def regression(seed, *, offset=0.0, slope=1.0, rows=3000):
 BINARY, REGRESSION = reference_of(binary(0)), reference_of(regression(0))
 
 
-def advice_on(outcomes, reference=BINARY, *, drift=None):
-    advice = advise(summarise(outcomes), reference, drift)
+def advice_on(outcomes, reference=BINARY):
+    advice = advise(summarise(outcomes), reference)
     stored = TypeAdapter(Advice)
     assert stored.validate_json(stored.dump_json(advice)) == advice
     assert ". " not in advice.sentence and advice.sentence.count(", so ") <= 1
@@ -64,7 +62,8 @@ def test_a_shift_that_keeps_the_ranking_calls_for_calibration(outcomes, referenc
     assert advice.cause == "recalibrate" and "less well" not in advice.sentence
     assert advice.sentence.endswith("so recalibrate it with monitor --repair.")
     assert figures(advice.sentence)[-2:] == pytest.approx(figures(advice.evidence[0])[:2], abs=0.0056)
-    assert is_miscalibrated(summarise(outcomes), reference.summary) == miscalibrated
+    by_hand = advise(summarise(outcomes), reference, step=None).sentence
+    assert by_hand.endswith("--recalibration auto.") == miscalibrated
 
 
 def test_a_segments_alert_is_not_answered_with_no_change():
@@ -190,17 +189,3 @@ def test_evidence_that_does_not_decide_is_said_not_to(outcomes, reference, reaso
     advice = advice_on(outcomes, reference)
     assert advice.cause == "undecided"
     assert reason in advice.sentence
-
-
-@pytest.mark.parametrize(
-    ("scores", "line"),
-    [
-        ({"a": 0.2, "b": 0.01, "c": 0.5}, "2 of 3 inputs drifted, led by c, a."),
-        ({"a": 0.01}, "No input has drifted."),
-        ({}, "There are too few rows to judge the drift of inputs."),
-    ],
-)
-def test_drift_explains_and_never_decides(scores, line):
-    columns = tuple(ColumnDrift(name, "distance", score, score > 0.1, 0.0) for name, score in scores.items())
-    advice = advice_on(binary(1), drift=Drift(500, not columns, columns))
-    assert (advice.cause, advice.evidence[-1]) == ("undecided", line)

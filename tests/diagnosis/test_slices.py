@@ -4,7 +4,6 @@ import pytest
 from pydantic import TypeAdapter
 
 from mlflow_conformal.diagnosis.slices import Slice, worst_slice
-from mlflow_conformal.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -77,9 +76,3 @@ def test_there_is_no_slice_without_rows_columns_or_contrast():
     assert worst_slice(X[[]].assign(flat=1.0, blank=np.nan), covered) is None
     assert worst_slice(X, covered | True) is None
     assert worst_slice(X, covered & False) is None
-
-
-def test_rows_and_outcomes_must_pair():
-    X, covered = draw(0)
-    with pytest.raises(InputError, match="3,000 rows, got 10"):
-        worst_slice(X, covered[:10])

@@ -169,6 +169,7 @@ def test_it_needs_an_alias_times_and_the_rows_themselves():
     data = shifted()
     assert "moves an alias" in mc.monitor("models:/m/1", data, time="ts", stream="a", repair=True).repair.why
     assert "--time" in mc.monitor(CHAMPION, data, stream="b", repair=True).repair.why
+    assert "own scores and alpha" in job(data, alpha=0.5, stream="p50").repair.why
     job(data, repair=False)
     assert "--ledger" in job(rows(1, first=14, each=50), 15).repair.why
     assert registry() == (1, 1)

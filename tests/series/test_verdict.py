@@ -9,7 +9,6 @@ import pytest
 from mlflow_conformal.cli.monitoring import print_result
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.monitoring.observing import observe
-from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.stores import MemoryStore
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, firing, rows, swinging
@@ -153,8 +152,8 @@ def test_a_warning_about_the_correction_does_not_hide_that_it_falls_short():
 )
 def test_drift_is_judged_on_enough_rows_and_dated(each, sampled, period):
     monitor, data = Monitor(), pd.concat([rows(5, each=each), rows(1, first=5, each=24)])
-    diagnoser = Diagnoser(measure_drift=lambda sample: Drift(len(sample.rows), too_small=False))
-    job, past = replace(monitor.job(data, time="ts"), diagnoser=diagnoser), MemoryStore()
+    job = replace(monitor.job(data, time="ts"), drift=lambda sample: Drift(len(sample.rows), too_small=False))
+    past = MemoryStore()
     update = observe(job, past, job.plan(past)).update
     assert (update.state.findings.drift.rows, update.state.findings.drift_period) == (sampled, period)
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from mlflow_conformal.cli import controls, demo, fleet_status, gating, monitoring, scheduling, training, ui
+from mlflow_conformal.cli import controls, fleet_status, gating, monitoring, scheduling, training, ui
 from mlflow_conformal.cli.flags import CommonFlagsFirst, with_timeout
 from mlflow_conformal.cli.output import print_error, say
 from mlflow_conformal.errors import InputError, JobError
@@ -30,8 +30,17 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def demo() -> None:
+    """Watch a model drift, correct it and repair it, on real flights. Needs no network."""
+    from mlflow_conformal.cli.demo import tell_story
+
+    tell_story()
+
+
 for command in (
-    demo.demo,
+    demo,
     training.train,
     training.calibrate,
     training.predict,

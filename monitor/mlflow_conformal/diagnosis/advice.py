@@ -8,9 +8,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from mlflow_conformal.diagnosis.columns import quotable
-from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput, Fault
-from mlflow_conformal.stats.metrics.brier import ClassArea, class_areas, split_brier
+from mlflow_conformal.stats.metrics.brier import class_areas, split_brier
 from mlflow_conformal.stats.metrics.evaluation import correlation
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.reference import Reference
@@ -90,6 +89,12 @@ class Ranking:
         return f"{self.measure} {self.before:{form}}, now {self.now:{form}}"
 
     @property
+    def evidence(self) -> str:
+        change = f"a change of {-self._fall:+.3f} ± {1.96 * self.error:.3f}"
+        measure = "AUC" if self.measure == "AUC" else "The predictions' correlation with the target"
+        return f"{measure} went from {self.before:.3f} to {self.now:.3f}, {change}."
+
+    @property
     def skill(self) -> str:
         return "separates the classes" if self.measure == "AUC" else "follows its target"
 
@@ -117,7 +122,9 @@ class Ranking:
         )
 
 
-def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice:
+def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice | None:
+    if not broken:
+        return None
     more = f" ({len(broken)} inputs look broken)" if len(broken) > 1 else ""
     sentence = (
         f"Input {quotable(broken[0].column)} {_FAULTS[broken[0].fault]}{more}, and a new version would learn "
@@ -129,24 +136,23 @@ def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice:
 def advise(
     recent: Summary,
     reference: Reference,
-    drift: Drift | None = None,
     *,
     rows: str = "the recent windows",
     segment: tuple[str, str] | None = None,
     segment_fell: bool = False,
-    step: str = REPAIR,
+    step: str | None = REPAIR,
 ) -> Advice:
     """Say whether to retrain or recalibrate, if the evidence decides. ``rows`` says what ``recent`` is.
 
     ``segment`` is the part of the rows that the alert is about. If a ``segment_fell``, it can be given a
-    threshold of its own. ``step`` says how to recalibrate.
+    threshold of its own. ``step`` says how to recalibrate, if not by hand on recent rows.
     """
     ranking = compare_ranking(recent, reference.summary)
     errors = _miscalibration(recent, reference.summary) or _bias(recent, reference.summary)
-    figures = [*_ranking_evidence(ranking), *([errors.evidence] if errors else [])]
+    figures = [each.evidence for each in (ranking, errors) if each]
     labels = counted(recent.labels.labelled, "labelled row")
     basis = f"These figures compare calibration with {labels} in {rows}."
-    evidence = (*figures, *([basis] if figures else []), *_drift_evidence(drift))
+    evidence = (*figures, *([basis] if figures else []))
     accuracy = _compare_accuracy(recent, reference)
     if doubt := _doubt_of_labels(recent, reference):
         return Advice("undecided", f"The cause is not clear, since {doubt}.", evidence)
@@ -174,12 +180,8 @@ def advise(
         )
     elif ranking.how_well.startswith("less"):
         found += ", but keeps most of its skill"
-    return Advice("recalibrate", f"{found}, so recalibrate it {step}.", evidence)
-
-
-def is_miscalibrated(recent: Summary, before: Summary) -> bool:
-    found = _miscalibration(recent, before)
-    return bool(found and found.shifted)
+    by_hand = f"on recent rows{', with --recalibration auto' if accuracy and errors.shifted else ''}"
+    return Advice("recalibrate", f"{found}, so recalibrate it {step or by_hand}.", evidence)
 
 
 def _doubt_of_labels(recent: Summary, reference: Reference) -> str | None:
@@ -213,14 +215,8 @@ def _doubt_of_ranking(ranking: Ranking | None, errors: _Finding | None, referenc
 
 
 def _coverage_moved(recent: Summary, reference: Reference) -> bool:
-    coverage, alpha = recent.total.coverage or 0.0, reference.alpha
-    measured = reference.summary.total.coverage
-    least = 1 - alpha if reference.guaranteed or measured is None else measured
-    gap = max(least - coverage, coverage - least - reference.tie_share)
-    noise = math.sqrt(
-        alpha * (1 - alpha) * (1 / max(recent.total.evidence[1], 1) + 1 / max(reference.size, 1))
-    )
-    return gap > max(_COVERAGE_GAP_THAT_MATTERS * alpha, _STANDARD_ERRORS * noise)
+    (low, high), gap = recent.total.interval, _COVERAGE_GAP_THAT_MATTERS * reference.alpha
+    return high < reference.target - gap or low > reference.target + reference.tie_share + gap
 
 
 def _miscalibration(recent: Summary, before: Summary) -> _Finding | None:
@@ -258,26 +254,6 @@ def _bias(recent: Summary, before: Summary) -> _Finding | None:
     )
 
 
-def _ranking_evidence(ranking: Ranking | None) -> list[str]:
-    if ranking is None:
-        return []
-    change = f"a change of {ranking.now - ranking.before:+.3f} ± {1.96 * ranking.error:.3f}"
-    measure = "AUC" if ranking.measure == "AUC" else "The predictions' correlation with the target"
-    return [f"{measure} went from {ranking.before:.3f} to {ranking.now:.3f}, {change}."]
-
-
-def _drift_evidence(drift: Drift | None) -> list[str]:
-    if drift is None:
-        return []
-    if not drift.columns:
-        return ["There are too few rows to judge the drift of inputs."]
-    drifted = sorted((each for each in drift.columns if each.drifted), key=lambda each: -each.score)
-    if not drifted:
-        return ["No input has drifted."]
-    named = ", ".join(quotable(each.name) for each in drifted[:_COLUMNS_NAMED])
-    return [f"{len(drifted)} of {len(drift.columns)} inputs drifted, led by {named}."]
-
-
 def compare_ranking(recent: Summary, before: Summary) -> Ranking | None:
     """Return None where either side has too few rows, one class only, or no probabilities or points."""
     if before.error.count:
@@ -287,13 +263,13 @@ def compare_ranking(recent: Summary, before: Summary) -> Ranking | None:
         key for key in now.keys() & then.keys() if min(now[key].cases, then[key].cases) >= _LEAST_OF_A_CLASS
     ]
     sides = [[areas[key] for key in sorted(shared)] for areas in (now, then)]
-    if (
-        min(sum(each.cases for each in side) for side in sides) < _LEAST_CASES * min(len(shared), 2)
-        or not shared
-    ):
+    cases = min(sum(each.cases for each in side) for side in sides)
+    if not shared or cases < _LEAST_CASES * min(len(shared), 2):
         return None
     areas = [float(np.mean([each.area for each in side])) for side in sides]
-    return Ranking("AUC", areas[0], areas[1], math.sqrt(sum(map(_variance_of_mean, sides))), 0.5)
+    # Classes share their rows. Doubling is exact for two classes, and errs high for more.
+    variance = min(len(shared), 2) * sum(each.variance for side in sides for each in side) / len(shared) ** 2
+    return Ranking("AUC", areas[0], areas[1], math.sqrt(variance), 0.5)
 
 
 def _compare_accuracy(recent: Summary, reference: Reference) -> Ranking | None:
@@ -303,11 +279,6 @@ def _compare_accuracy(recent: Summary, reference: Reference) -> Ranking | None:
     variance = sum(each.accuracy * (1 - each.accuracy) / each.brier.count for each in sides)
     now, before = (each.accuracy for each in sides)
     return Ranking("accuracy", now, before, math.sqrt(variance), 1 / len(reference.classes))
-
-
-def _variance_of_mean(areas: list[ClassArea]) -> float:
-    # Classes share their rows. Doubling is exact for two classes, and errs high for more.
-    return min(len(areas), 2) * sum(each.variance for each in areas) / len(areas) ** 2
 
 
 def _compare_correlation(recent: Summary, before: Summary) -> Ranking | None:

@@ -1,6 +1,5 @@
 """One input column as plain arrays, and its values as people read them."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +9,7 @@ import pandas as pd
 from mlflow_conformal.model.privacy import FEWEST_SHARING, WITHHELD, is_personal, shareable
 from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.outcomes import Groups
+from mlflow_conformal.text import clip, one_line
 
 _LONGEST_TEXT = 40
 
@@ -36,7 +36,7 @@ class CodedColumn:
         text = "" if self.levels is None else self.levels[int(value)]
         if is_personal(self.name, text) and (text or value not in (0, 1)):
             return WITHHELD
-        return _number(value) if self.levels is None else quotable(text)
+        return f"{value + 0.0:.15g}" if self.levels is None else quotable(text)
 
 
 def read_column(name: object, series: pd.Series) -> CodedColumn:
@@ -69,10 +69,6 @@ def _share_levels(now: CodedColumn, before: CodedColumn) -> tuple[CodedColumn, C
     return CodedColumn(now.name, values[:rows], shared), CodedColumn(before.name, values[rows:], shared)
 
 
-def _number(value: float) -> str:
-    return f"{value + 0.0:.15g}"
-
-
 def _withheld_alike(now: CodedColumn, before: CodedColumn) -> CodedColumn:
     """Pool what calibration would have withheld: all but the values that it kept, or that are common now."""
     if now.levels is None or WITHHELD not in (known := set(before.levels or ())):
@@ -86,9 +82,7 @@ def _withheld_alike(now: CodedColumn, before: CodedColumn) -> CodedColumn:
 
 
 def _texts(column: CodedColumn) -> np.ndarray:
-    if column.levels is None:
-        return np.array([None if math.isnan(each) else _number(each) for each in column.values], object)
-    texts: np.ndarray = np.array([*column.levels, None], object)
+    texts: np.ndarray = np.array([*(column.levels or ()), None], object)
     return texts[np.nan_to_num(column.values, nan=-1).astype(np.int64)]
 
 
@@ -117,5 +111,4 @@ def _shortest(low: float, high: float) -> float:
 
 def quotable(text: str) -> str:
     """Return a user's text on one line, short enough for a sentence."""
-    text = "".join(each if each.isprintable() else " " for each in text[: _LONGEST_TEXT + 1])
-    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
+    return clip(one_line(text), _LONGEST_TEXT)

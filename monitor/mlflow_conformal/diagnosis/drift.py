@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ from scipy.special import chdtri
 from mlflow_conformal import names
 from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points, paired_columns, quotable
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.arrays import Floats, Ints
+from mlflow_conformal.stats.arrays import Ints
 
 _LEAST_ROWS = 100
 _METHOD = "Jensen-Shannon distance"
@@ -30,7 +31,7 @@ _COLUMNS_DRAWN = 50
 _MOST_RANGES = 10
 _MOST_LEVELS = 20
 _ROWS_PER_BIN = 5
-_TELEMETRY_SWITCHES = ("DO_NOT_TRACK", "EVIDENTLY_DISABLE_TELEMETRY")
+_NO_TELEMETRY = {"DO_NOT_TRACK": "1", "EVIDENTLY_DISABLE_TELEMETRY": "1"}
 # Evidently writes names into a script element unescaped, and its charts read tags in them.
 _INERT = str.maketrans("<>", "\u2039\u203a")
 
@@ -74,16 +75,15 @@ class Drift:
 
 @dataclass(frozen=True)
 class _Bins:
-    """The bin of each row, now and before, as positions in ``labels``. The last bin is for blanks."""
+    """The bin of each row, now and before, as positions in ``labels``. The last bin is for blanks.
+
+    A distance past the ``threshold`` is drift.
+    """
 
     labels: tuple[str, ...]
     now: Ints
     before: Ints
-
-    def noise(self, false_alarm: float) -> float:
-        """Return the Jensen-Shannon distance that two samples of one distribution pass this rarely."""
-        freedom = max(len(np.union1d(self.now, self.before)) - 1, 1)
-        return float(np.sqrt(chdtri(freedom, false_alarm) * (1 / len(self.now) + 1 / len(self.before)) / 8))
+    threshold: float
 
 
 def require_drift() -> None:
@@ -106,7 +106,6 @@ def measure_drift(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> Drift
     """
     if min(len(sample), len(reference_sample)) < _LEAST_ROWS:
         return Drift(len(sample), too_small=True)
-    require_drift()
     pairs = paired_columns(sample, reference_sample)
     with _quiet_evidently():
         return Drift(len(sample), False, tuple(_measure(now, before, len(pairs)) for now, before in pairs))
@@ -116,20 +115,16 @@ def _measure(now: CodedColumn, before: CodedColumn, columns: int) -> ColumnDrift
     from evidently import ColumnType
     from evidently.legacy.calculations.stattests import jensenshannon_stat_test
 
-    bins = _bin_column(now, before)
+    bins = _bin_column(now, before, columns)
     # A Report runs this same test, but spends a hundred times as long drawing it.
     result = jensenshannon_stat_test(
-        pd.Series(bins.before), pd.Series(bins.now), ColumnType.Categorical, _threshold(bins, columns)
+        pd.Series(bins.before), pd.Series(bins.now), ColumnType.Categorical, bins.threshold
     )
     # Rounding can take the root of a tiny negative number when the two samples agree.
     score = float(np.nan_to_num(result.drift_score))
     return ColumnDrift(
         now.name, _METHOD, score, bool(result.drifted), now.missing_share - before.missing_share
     )
-
-
-def _threshold(bins: _Bins, columns: int) -> float:
-    return max(_DISTANCE_THAT_MATTERS, bins.noise(_FALSE_ALARM / columns))
 
 
 def drift_page(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> str:
@@ -142,62 +137,41 @@ def drift_page(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> str:
         )
     pairs = paired_columns(sample, reference_sample)
     furthest = sorted(range(len(pairs)), key=lambda index: -drift.columns[index].score)[:_COLUMNS_DRAWN]
-    titles = _distinct([quotable(drift.columns[index].name) for index in furthest])
-    binned = {title: _bin_column(*pairs[index]) for title, index in zip(titles, furthest, strict=True)}
-    with _quiet_evidently():
-        return _draw(binned, {title: _threshold(bins, len(pairs)) for title, bins in binned.items()})
-
-
-def _draw(binned: dict[str, _Bins], thresholds: dict[str, float]) -> str:
-    from evidently import DataDefinition, Dataset, Report
-    from evidently.presets import DataDriftPreset
-
-    now, before = {}, {}
-    for title, bins in binned.items():
+    now, before, thresholds = {}, {}, {}
+    for rank, index in enumerate(furthest, 1):
+        bins = _bin_column(*pairs[index], len(pairs))
+        title = f"{rank:02d}: {quotable(drift.columns[index].name).translate(_INERT)}"
         # Numbered, because Evidently sorts categories as text.
         numbered = [f"{place:02d}: {label.translate(_INERT)}" for place, label in enumerate(bins.labels, 1)]
         labels = np.array(numbered, dtype=object)
-        now[title], before[title] = labels[bins.now], labels[bins.before]
-    definition = DataDefinition(categorical_columns=list(binned))
-    sides = [Dataset.from_pandas(pd.DataFrame(each), data_definition=definition) for each in (now, before)]
-    preset = DataDriftPreset(method="jensenshannon", per_column_threshold=thresholds)
-    return str(Report([preset]).run(*sides).get_html_str(as_iframe=False))
+        now[title], before[title], thresholds[title] = labels[bins.now], labels[bins.before], bins.threshold
+    with _quiet_evidently():
+        from evidently import DataDefinition, Dataset, Report
+        from evidently.presets import DataDriftPreset
 
-
-def _distinct(names: list[str]) -> list[str]:
-    titles: list[str] = []
-    for name in names:
-        title = name.translate(_INERT) or "(unnamed)"
-        while title in titles:
-            title += "'"
-        titles.append(title)
-    return titles
+        definition = DataDefinition(categorical_columns=list(now))
+        sides = [Dataset.from_pandas(pd.DataFrame(x), data_definition=definition) for x in (now, before)]
+        preset = DataDriftPreset(method="jensenshannon", per_column_threshold=thresholds)
+        return str(Report([preset]).run(*sides).get_html_str(as_iframe=False))
 
 
 @contextmanager
 def _quiet_evidently() -> Iterator[None]:
     """Turn Evidently's telemetry and warnings off, and leave the caller's settings as they were."""
-    saved = {name: os.environ.get(name) for name in _TELEMETRY_SWITCHES}
-    os.environ.update(dict.fromkeys(saved, "1"))
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        for name, value in saved.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    with patch.dict(os.environ, _NO_TELEMETRY), warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        yield
 
 
-def _bin_column(now: CodedColumn, before: CodedColumn) -> _Bins:
+def _bin_column(now: CodedColumn, before: CodedColumn, columns: int) -> _Bins:
     """Cut numbers at the deciles of both samples together; keep common categories and pool the rest."""
     pooled = np.concatenate([now.values, before.values])
     ordered = np.sort(pooled[~np.isnan(pooled)])
     distinct, counts = np.unique(ordered, return_counts=True)
     if before.levels is None and len(distinct) > _MOST_RANGES:
-        labels, codes = _ranges(pooled, cut_points(ordered, _MOST_RANGES), before)
+        cuts = cut_points(ordered, _MOST_RANGES)
+        shown, codes = [before.show(cut) for cut in cuts], cuts.searchsorted(pooled)
+        labels = [f"up to {shown[0]}", *map(" to ".join, pairwise(shown)), f"over {shown[-1]}"]
     else:
         commonest = np.argsort(-counts, kind="stable")[:_MOST_LEVELS]
         least = _ROWS_PER_BIN * len(pooled) / min(len(now.values), len(before.values))
@@ -205,10 +179,8 @@ def _bin_column(now: CodedColumn, before: CodedColumn) -> _Bins:
         labels = [*map(before.show, kept), "(other)"]
         codes = np.where(np.isin(pooled, kept), kept.searchsorted(pooled), len(kept))
     codes[np.isnan(pooled)] = len(labels)
-    return _Bins((*labels, "(missing)"), codes[: len(now.values)], codes[len(now.values) :])
-
-
-def _ranges(values: Floats, cuts: Floats, column: CodedColumn) -> tuple[list[str], Ints]:
-    shown = [column.show(cut) for cut in cuts]
-    between = [f"{low} to {high}" for low, high in pairwise(shown)]
-    return [f"up to {shown[0]}", *between, f"over {shown[-1]}"], cuts.searchsorted(values)
+    # The distance that two samples of one distribution seldom pass, in any of so many columns.
+    chi_square = chdtri(max(len(np.unique(codes)) - 1, 1), _FALSE_ALARM / columns)
+    noise = float(np.sqrt(chi_square * (1 / len(now.values) + 1 / len(before.values)) / 8))
+    ours, theirs = np.split(codes, [len(now.values)])
+    return _Bins((*labels, "(missing)"), ours, theirs, max(_DISTANCE_THAT_MATTERS, noise))

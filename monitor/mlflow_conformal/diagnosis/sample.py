@@ -2,17 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 
 import numpy as np
 import pandas as pd
 
+from mlflow_conformal.model.rows import as_time
 from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
 
-ROWS = 4_000
 # Kolmogorov's bound at 1%, for the largest excursion of a sum from its trend.
 _SURE_CHANGE = 1.63
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +25,7 @@ class Sample:
     priority: Hashes
     truth: Floats
     covered: Bools
-    size: int = ROWS
+    size: int = 4_000
     clock: Ints | None = None
 
     @property
@@ -34,7 +33,7 @@ class Sample:
         return ~np.isnan(self.truth)
 
     def time_of(self, place: int) -> datetime | None:
-        return None if self.clock is None else _EPOCH + timedelta(microseconds=int(self.clock[place]))
+        return None if self.clock is None else as_time(self.clock[place])
 
     def __add__(self, other: "Sample") -> "Sample":
         return Sample(

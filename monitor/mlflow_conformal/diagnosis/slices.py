@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.special import xlogy
 
 from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points, read_column
-from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.arrays import Bools, Floats
 from mlflow_conformal.stats.metrics.tally import Tally
 
@@ -59,8 +58,6 @@ def worst_slice(sample: pd.DataFrame, covered: Bools) -> Slice | None:
     With independent rows and no weak slice, at most 1% of samples confirm one. Returns None if there
     are too few rows, or nothing to tell apart. The same rows always give the same answer.
     """
-    if len(sample) != len(covered):
-        raise InputError(f"covered needs one value for each of {len(sample):,} rows, got {len(covered):,}.")
     if len(sample) < _LEAST_ROWS:
         return None
     order = np.random.default_rng(0).permutation(len(sample))
@@ -72,7 +69,8 @@ def worst_slice(sample: pd.DataFrame, covered: Bools) -> Slice | None:
     if not (chosen := _search(promising, missed)):
         return None
     inside = np.logical_and.reduce([each.rows[index, half:] for each, index in chosen])
-    tally, rest = _tally(covered[half:][inside]), _tally(covered[half:][~inside])
+    parts = covered[half:][inside], covered[half:][~inside]
+    tally, rest = (Tally(len(each), len(each), int(each.sum())) for each in parts)
     if not (tally.rows and rest.rows):
         return None
     description = " and ".join(each.describe(index) for each, index in chosen)
@@ -127,10 +125,6 @@ def _excess(rows: np.ndarray, misses: np.ndarray, missed: Bools) -> Floats:
 
 def _fit(misses: Floats, rows: Floats) -> Floats:
     return np.asarray(xlogy(misses, misses) + xlogy(rows - misses, rows - misses) - xlogy(rows, rows))
-
-
-def _tally(covered: Bools) -> Tally:
-    return Tally(len(covered), len(covered), int(np.count_nonzero(covered)))
 
 
 def _is_worse(tally: Tally, rest: Tally) -> bool:

@@ -26,15 +26,15 @@ def observe(job: Job, past: SeriesStore, plan: ReadPlan, superseded: SeriesStore
     """Summarise, advance and diagnose. ``superseded`` is the series that a new one restates."""
     rows, policy = job.rows, job.policy
     measured = rows.measure(plan)
+    placed = place(past, measured, policy, superseded)
+    broken = faulty_inputs(past, measured, placed, policy)
     while True:
-        placed = place(past, measured, policy, superseded)
-        broken = faulty_inputs(past, measured, placed, job.diagnoser)
         update = advance(past, measured, placed, policy, broken, superseded)
         # Under correction, a backfill learns only here at which thresholds its later windows were served.
         served = {slot: update.records[update.steps[slot]].thresholds for slot in measured.thresholds}
         if served == measured.thresholds:
             break
         measured = rows.measure_at(measured, served)
-    update = diagnose(update, past, measured, placed, policy, job.diagnoser)
+    update = diagnose(update, past, measured, placed, policy, rows.reducer.source, job.drift)
     notes = job_notes(rows, measured, update, policy, is_served=job.publishes_thresholds)
     return Observed(measured, update, notes)

@@ -39,7 +39,6 @@ from mlflow_conformal.options.monitoring import (
 )
 from mlflow_conformal.options.rows import LabelOptions, ReadOptions
 from mlflow_conformal.series.absences import merged
-from mlflow_conformal.series.advising import Diagnoser
 from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
 from mlflow_conformal.series.period import RECENT_WINDOWS
 from mlflow_conformal.series.read_plan import ReadPlan, Since, plan_read
@@ -68,7 +67,6 @@ class Job:
     rows: JobInput
     policy: WindowPolicy
     drift: DriftCheck | None
-    diagnoser: Diagnoser
 
     @property
     def alias(self) -> AliasHistory:
@@ -107,7 +105,7 @@ def job_on(uri: str, ref: ModelRef, rows: JobInput, options: MonitorOptions) -> 
         if diagnosis.wants_drift and source.inputs
         else None
     )
-    return Job(uri, ref, options, rows, policy, drift, diagnoser(rows.reducer, drift))
+    return Job(uri, ref, options, rows, policy, drift)
 
 
 def open_input(
@@ -191,18 +189,6 @@ def job_input(
         return rows
     ledger = Ledger.of(address, ref, windows.stream)
     return LedgerInput(**vars(rows), ledger=ledger, key=key, retention=options.ledger.ledger_retention)
-
-
-def diagnoser(reducer: WindowReducer, drift: DriftCheck | None) -> Diagnoser:
-    layout = reducer.layout
-    return Diagnoser(
-        reducer.source.calibration,
-        layout.segments,
-        drift,
-        weighted=bool(layout.weight),
-        zone=reducer.zone,
-        predict=reducer.source.predict if type(reducer.source) is FromModel else None,
-    )
 
 
 def _open_labels(options: MonitorOptions, reducer: WindowReducer, key: Key) -> LabelSource | None:

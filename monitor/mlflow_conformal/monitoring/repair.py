@@ -29,7 +29,7 @@ from mlflow_conformal.monitoring.result import Repair
 from mlflow_conformal.options.gating import Policy
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.options.training import ColumnOptions
-from mlflow_conformal.series.advising import OFF_TARGET, repairable
+from mlflow_conformal.series.findings import OFF_TARGET, repairable
 from mlflow_conformal.series.period import alarming
 from mlflow_conformal.series.state import AlertRecord, State
 from mlflow_conformal.series.stores import SeriesStore
@@ -57,14 +57,15 @@ def repair(job: Job, past: SeriesStore, before_moving: Callable[[Alert], object]
 def _repair(job: Job, past: SeriesStore, before_moving: Callable[[Alert], object] | None) -> Repair:
     assert past.state is not None
     ref, spec = job.ref, job.policy.calibration
-    if spec is None or spec.alpha != job.policy.reference.alpha:
-        raise InputError(f"This series does not judge {ref.title} by scores of its own, so none can be new.")
+    if spec is None or spec.served_alpha:
+        raise InputError(f"A repair needs a series that judges {ref.title} by its own scores and alpha.")
     if (alias := alias_in(job.uri)) is None:
         raise InputError(f"A repair moves an alias, so monitor one, such as models:/{ref.name}@champion.")
     if not job.policy.definition.timed:
         raise InputError("A repair is gated on later rows, so it needs their times. Name them with --time.")
     alarm = alarm_to_repair(past.state, spec)
-    state, earlier = read_alias(ref.name, alias), _made_for(alarm.alert, ref)
+    state = read_alias(ref.name, alias)
+    earlier = [version_ref(each) for each in tagged_versions(ref.name, names.TAG_REPAIRS, alarm.alert.id)]
     _require_untouched(state, ref, earlier)
     rows = rows_since_change(job, past, alarm, spec)
     job.rows.progress("Trying a repair")
@@ -194,10 +195,6 @@ class Trial:
             return summary.total
         column, value = self.alert.segment
         return summary.by_segment.get(column, summary.by_class).get(value, Tally())
-
-
-def _made_for(alert: Alert, ref: ModelRef) -> list[ModelRef]:
-    return [version_ref(each) for each in tagged_versions(ref.name, names.TAG_REPAIRS, alert.id)]
 
 
 def _require_untouched(state: AliasState, ref: ModelRef, earlier: list[ModelRef]) -> None:

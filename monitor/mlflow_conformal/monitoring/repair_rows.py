@@ -40,6 +40,7 @@ _SHARE_TO_CALIBRATE = 0.5
 _LEAST_MISSES = 10
 # More rows would cost memory, and move no threshold.
 _MOST_ROWS = 100_000
+_LABEL = "label to repair by"
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,8 @@ def rows_since_change(job: Job, past: SeriesStore, alarm: AlertRecord, spec: Cal
     is_later = frame[layout.time] >= _cut(times, zone)
     first, last = _days(frame[layout.time][is_later], zone).dt.tz_localize("UTC").agg(["min", "max"])
     later_days = time_span(first, last, "UTC", inclusive=True)
-    frame, layout = _plainly_named(frame, layout)
+    # A log may give its prediction the target's name, from which a job tells it by a trailing space.
+    frame, layout = frame.rename(columns={layout.target: _LABEL}), replace(layout, target=_LABEL)
     log = None if type(reducer.source) is FromModel else reducer.source
     return RepairRows(frame[~is_later], frame[is_later], layout, log, until, later_days)  # type: ignore[arg-type]
 
@@ -182,15 +184,3 @@ def _cut(times: pd.Series, zone: str) -> datetime:
     before = groups["size"].cumsum().to_numpy()[:-1]
     cut: datetime = groups["min"].iloc[1 + np.abs(before - _SHARE_TO_CALIBRATE * len(times)).argmin()]
     return cut
-
-
-def _plainly_named(frame: pd.DataFrame, layout: RowLayout) -> tuple[pd.DataFrame, RowLayout]:
-    """A job tells two columns of one name apart by a trailing space, which reading them again would not."""
-    taken = [name.strip() for name in frame]
-    new = {
-        name: f"{name.strip()} ({role})"
-        for role, name in (("label", layout.target), ("time", layout.time))
-        if name and taken.count(name.strip()) > 1
-    }
-    target, time = (each and new.get(each, each) for each in (layout.target, layout.time))
-    return frame.rename(columns=new), replace(layout, target=target, time=time)

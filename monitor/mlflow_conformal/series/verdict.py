@@ -80,7 +80,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     figures, bounds = _figures(period, state, policy), _which_bounds(period, state, policy)
     is_short = is_low(period, state, policy, surely=True) or bool(state.shortfall and not figures.provisional)
     if not state.firing:
-        word, tone = _standing(figures.coverage, state, policy)
+        word, tone = _standing(period, state, policy)
         figures = replace(figures, word=word, tone="warning" if is_short else tone)
         if state.status == "ok":
             records = store.records(range(period.windows[-1].step, max(records) + 1))
@@ -196,9 +196,9 @@ def _worst(period: Period, state: State, policy: WindowPolicy) -> Figure | None:
     return worst_group(period, alerted, policy)
 
 
-def _standing(figure: Figure | None, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
+def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
     top = healthy_band(policy.reference, state.alarm_settings)[1]
-    if state.status == "ok" and figure and figure.low > top:
+    if state.status == "ok" and period.served.total.interval[0] > top:
         return "Above target", "waiting"
     return STANDINGS[state.status]
 
@@ -210,7 +210,7 @@ def _sentence(
     opening, closing = {
         "Healthy": ("is healthy", ""),
         "Below target": ("is below its target", "An alert fires if this lasts."),
-        "Above target": ("is above its target", "Its predictions are wider than they need to be."),
+        "Above target": ("is above its target", "Its predictions were wider than these rows needed."),
         "Waiting for labels": ("is waiting for labels, or for a window to end", ""),
         "Too little evidence": (f"has too few recent {promise.row}s to judge", ""),
     }[figures.word]

@@ -1,6 +1,7 @@
 """What a conformal layer adds to the base model's own time. Each side has the same model and rows."""
 
 import copy
+import gc
 import os
 import shutil
 import time
@@ -158,6 +159,8 @@ def pyfunc(workload):
     """
     for kind, (task, what) in product(("numbers", "categories", "text"), _ANSWERS.items()):
         models = _pyfuncs(workload.folder / f"pyfunc-{kind}-{task}", task, kind)
+        # A full collection costs as much as 20 calls, and would fall on one side.
+        gc.freeze()
         for rows, calls in ((1, workload.sized(20)), (workload.sized(10_000), 2)):
             new = _table(rows, 2, kind)[0]
             sides = [partial(_processor_time, each, new, calls) for each in models]

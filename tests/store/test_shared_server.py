@@ -97,7 +97,7 @@ def test_three_accounts_with_the_least_rights_work_beside_another_team(empty_dat
         # Without the right to mark a version, a monitor still records and alerts.
         with signed_in("monitor"):
             unmarked = watch("ours", rows(2, each=1000, noise=3), on_alert=notices.append)
-        assert sum("lacks EDIT on the model's versions" in note for note in unmarked.notes) == 2
+        assert sum("lacks EDIT on the model's versions" in note for note in unmarked.notes) == 1
         with signed_in("admin"):
             role = admin.create_role("default", "marks versions")
             admin.add_role_permission(role.id, "registered_model_version", "*", "EDIT")

@@ -58,7 +58,7 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
         # Only now, as someone may have written a note in the run while the rows were read.
         runs.current_run_tags(commits.series)
         if (update := observed.update).changes_nothing:
-            return commits, observed
+            return commits, _with_restatement(observed, commits, earlier) if origin else observed
         _mark_superseded(replaced, commits.series)
         rows.progress("Recording the results in MLflow")
         # Only this job can make these, so they must be there before its commit.
@@ -66,21 +66,28 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
             pages = job.drift.pages(observed.measured, update)
             try_to_write("the pages of drift", partial(upload, commits.series.run_id, pages))
         if commits.commit(update):
-            restated = _restated(update, superseded) if replaced else ()
-            return commits, replace(observed, notes=(*restated, *observed.notes))
+            return commits, _with_restatement(observed, commits, earlier) if origin else observed
     raise JobError(f"Other jobs wrote to this series first, {_ATTEMPTS} times. Run fewer of them at once.")
 
 
-def _restated(update: Update, superseded: CommitLog | None) -> tuple[str, ...]:
+def _with_restatement(observed: Observed, commits: CommitLog, generations: list[Series]) -> Observed:
+    """Add the notes on a restatement. They come from the histories, so that its retry has them too."""
+    if not (replaced := generations[: commits.series.generation]):
+        return observed
+    superseded = next((log for each in reversed(replaced) for log in undamaged([each])), None)
+    return replace(observed, notes=(*_restated(observed.update, commits, superseded), *observed.notes))
+
+
+def _restated(update: Update, commits: CommitLog, superseded: CommitLog | None) -> tuple[str, ...]:
     """Say what a restatement kept, and whether it has less than the series had."""
     if superseded is None:
         return ("The old series could not be read, so the new one holds only this input.",)
-    kept, had = len(update.records) - len(update.steps), superseded.counts.windows
+    kept, had = commits.counts.windows - len(update.steps), superseded.counts.windows
     notes = [f"{counted(kept, 'window')} that the input lacks came over from the old series."] if kept else []
     with suppress(DamagedHistoryError):
         rows = [
-            sum(each.rows for each in records.values())
-            for records in (superseded.records(latest=had), update.records)
+            sum(each.rows for each in log.records(latest=log.counts.windows).values())
+            for log in (superseded, commits)
         ]
         if rows[1] >= rows[0]:
             return tuple(notes)

@@ -83,14 +83,14 @@ MUTATIONS = [
     ),
     Mutation(
         "the merge of rows",
-        "ledger/merging.py",
+        "ledger/ledger_input.py",
         '_SAME_ROW = ("key", "time")',
         '_SAME_ROW = ("time",)',
         "tests/ledger/test_pieces.py",
     ),
     Mutation(
         "the merge of labels",
-        "ledger/merging.py",
+        "ledger/ledger_input.py",
         '_SAME_LABEL = ("key", "time", "label", "given")',
         '_SAME_LABEL = ("key", "time")',
         "tests/ledger/test_pieces.py",

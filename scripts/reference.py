@@ -19,8 +19,7 @@ import mlflow_conformal as mc
 from mlflow_conformal import limits, names
 from mlflow_conformal.alerts import KINDS
 from mlflow_conformal.cli.app import app
-from mlflow_conformal.monitoring.fleet import Overview
-from mlflow_conformal.monitoring.prometheus import exposition
+from mlflow_conformal.monitoring.status import Overview, exposition
 from mlflow_conformal.pages.health import STATUSES
 from mlflow_conformal.series.state import WindowState
 

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli.app import app
-from mlflow_conformal.gating.policy import read_policy
+from mlflow_conformal.gating.checks import read_policy
 from mlflow_conformal.monitoring.schedule import load_monitors
 from scripts import reference
 from tests.support.monitored import FEATURES, command, register, rows

@@ -9,8 +9,8 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal import InputError
-from mlflow_conformal.options.declaring import declared
 from mlflow_conformal.options.monitoring import MonitorOptions
+from mlflow_conformal.options.rows import declared
 from mlflow_conformal.validation import parse_options
 
 SWITCHES = [each.name for each in declared(MonitorOptions) if each.type is bool]

@@ -13,15 +13,12 @@ if TYPE_CHECKING:
     from mlflow_conformal import plots, stats
     from mlflow_conformal.flavor import load_model, log_model, save_model
     from mlflow_conformal.gating.gate import Decision, gate
-    from mlflow_conformal.gating.rollback import rollback
-    from mlflow_conformal.model.conformal import ConformalModel
-    from mlflow_conformal.model.evaluate import evaluate
-    from mlflow_conformal.model.reliable import reliable
-    from mlflow_conformal.monitoring.fleet import status
-    from mlflow_conformal.monitoring.monitor import MonitorResult, monitor
-    from mlflow_conformal.monitoring.retiring import retire
-    from mlflow_conformal.monitoring.silencing import silence
-    from mlflow_conformal.monitoring.window_history import history
+    from mlflow_conformal.gating.moves import rollback
+    from mlflow_conformal.model.calibration import reliable
+    from mlflow_conformal.model.conformal import ConformalModel, evaluate
+    from mlflow_conformal.monitoring.controls import retire, silence
+    from mlflow_conformal.monitoring.job import MonitorResult, monitor
+    from mlflow_conformal.monitoring.status import history, status
     from mlflow_conformal.stats.metrics.evaluation import Report
     from mlflow_conformal.training.calibrate_model import calibrate
     from mlflow_conformal.training.recalibrate import recalibrate
@@ -57,22 +54,22 @@ __all__ = [
 _HOMES = {
     "ConformalModel": "model.conformal",
     "Decision": "gating.gate",
-    "MonitorResult": "monitoring.monitor",
+    "MonitorResult": "monitoring.job",
     "Report": "stats.metrics.evaluation",
-    "status": "monitoring.fleet",
+    "status": "monitoring.status",
     "calibrate": "training.calibrate_model",
-    "evaluate": "model.evaluate",
+    "evaluate": "model.conformal",
     "gate": "gating.gate",
-    "history": "monitoring.window_history",
+    "history": "monitoring.status",
     "load_model": "flavor",
     "log_model": "flavor",
-    "monitor": "monitoring.monitor",
+    "monitor": "monitoring.job",
     "recalibrate": "training.recalibrate",
-    "reliable": "model.reliable",
-    "retire": "monitoring.retiring",
-    "rollback": "gating.rollback",
+    "reliable": "model.calibration",
+    "retire": "monitoring.controls",
+    "rollback": "gating.moves",
     "save_model": "flavor",
-    "silence": "monitoring.silencing",
+    "silence": "monitoring.controls",
 }
 
 

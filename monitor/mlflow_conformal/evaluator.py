@@ -27,6 +27,6 @@ class ConformalEvaluator:
         flavors = getattr(getattr(model, "metadata", None), "flavors", None) or {}
         if flavors.get("python_function", {}).get("loader_module") != _LOADER:
             return None
-        from mlflow_conformal.store.evaluator_run import log_evaluation
+        from mlflow_conformal.store.versions import log_evaluation
 
         return log_evaluation(model, dataset, run_id=run_id, config=evaluator_config, model_id=model_id)

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pandas as pd
 
 from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.options.training import TrainOptions
+from mlflow_conformal.options.versions import TrainOptions
 from mlflow_conformal.training.train import train
 from mlflow_conformal.validation import parse_options
 

@@ -14,9 +14,8 @@ from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.predictions import Predictions, score_truth
 from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.report import style
-from mlflow_conformal.stats.arrays import Floats
 from mlflow_conformal.stats.metrics.evaluation import Report
-from mlflow_conformal.stats.promise import COVERAGE
+from mlflow_conformal.stats.outcomes import COVERAGE, Floats
 from mlflow_conformal.text import exact_percent, number, percent
 
 if TYPE_CHECKING:

@@ -1,10 +1,11 @@
-"""Counts, shares, times and users' names, as every message and page spells them."""
+"""Counts, shares, times and users' names as every message spells them, and how a result shows itself."""
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from datetime import datetime, timedelta
+from html import escape
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -213,3 +214,35 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
     return value.isoformat() if isinstance(value, datetime) else value
+
+
+class Displayed:
+    """A result with a headline, and perhaps notes, a table and a picture. Its dataclass makes no ``repr``."""
+
+    def _headline(self) -> str:
+        raise NotImplementedError
+
+    def _remarks(self) -> Iterable[str]:
+        return getattr(self, "notes", ())
+
+    def _rows(self) -> Sequence[Sequence[str]]:
+        """Return a table's headers, and then its rows."""
+        return ()
+
+    def _picture(self) -> str:
+        """Return markup that holds the picture itself."""
+        return ""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {clip(one_line(self._headline()), 300)}>"
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr>{_each('td' if at else 'th', row)}</tr>" for at, row in enumerate(self._rows()))
+        headline, table = f"<p><b>{escape(self._headline())}</b></p>", f"<table>{''.join(rows)}</table>"
+        return f"<div>{headline}{self._picture()}{table}{_each('p', self._remarks())}</div>"
+
+
+def _each(tag: str, texts: Iterable[str]) -> str:
+    return "".join(
+        f'<{tag} style="text-align:left;padding-right:1em">{escape(text)}</{tag}>' for text in texts
+    )

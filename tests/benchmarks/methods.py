@@ -12,7 +12,7 @@ import pandas as pd
 import xgboost
 
 from mlflow_conformal import calibrate
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import evaluate
 
 SPLITS = 5
 TREES = {"n_estimators": 200, "max_depth": 5, "learning_rate": 0.05, "enable_categorical": True}

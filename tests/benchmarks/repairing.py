@@ -16,11 +16,9 @@ import pandas as pd
 
 import mlflow_conformal as mc
 from mlflow_conformal import flights, names
-from mlflow_conformal.flavor.foreign import Logged
-from mlflow_conformal.monitoring.repair import Trial, alarm_to_repair
-from mlflow_conformal.monitoring.repair_rows import rows_since_change
-from mlflow_conformal.options.gating import Policy
-from mlflow_conformal.options.training import TrainOptions
+from mlflow_conformal.flavor.loading import Logged
+from mlflow_conformal.monitoring.repair import Trial, alarm_to_repair, rows_since_change
+from mlflow_conformal.options.versions import Policy, TrainOptions
 from mlflow_conformal.training.train import train
 from mlflow_conformal.validation import parse_options
 from tests.support import monitored

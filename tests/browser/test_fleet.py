@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.store.links import registry_url
+from mlflow_conformal.store.hosting import registry_url
 from tests.support.browser import browsing, chromium, visit
 from tests.support.components import unavailable
 from tests.support.fleet import lineage

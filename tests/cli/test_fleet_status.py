@@ -10,10 +10,10 @@ from mlflow import MlflowClient
 
 import mlflow_conformal as mc
 from mlflow_conformal import names
-from mlflow_conformal.monitoring import job, publishing
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring import job, recording
+from mlflow_conformal.monitoring.status import status
 from mlflow_conformal.store import connection
-from mlflow_conformal.store.last_job import last_job_tag, read_last_job
+from mlflow_conformal.store.snapshot import last_job_tag, read_last_job
 from tests.support.crashing import lightened
 from tests.support.fleet import lineage
 from tests.support.histories import Watched, days
@@ -111,7 +111,7 @@ def test_of_the_versions_that_an_alias_has_left_only_the_last_awaits_a_job():
 
 
 def test_fifty_monitors_take_at_most_three_calls_each(monkeypatch):
-    monkeypatch.setattr(publishing, "show_model", lambda *_, **__: True)
+    monkeypatch.setattr(recording, "show_model", lambda *_, **__: True)
     for number in range(50):
         model, uri = lineage(), "@champion" if number % 2 else "/1"
         model.move_by_hand(1)

@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from mlflow_conformal import InputError
-from mlflow_conformal.cli import gating
+from mlflow_conformal.cli import versions
 from tests.support.registries import ROWS, gate_database, register, registry  # noqa: F401
 
 JOB = Path(__file__).parents[2] / "jobs" / "gate.py"
@@ -19,8 +19,8 @@ def run(registry):  # noqa: F811
     ROWS.to_csv("rows.csv")
     ROWS[:60].to_csv("few.csv")
     app = typer.Typer()
-    app.command()(gating.gate)
-    app.command()(gating.rollback)
+    app.command()(versions.gate)
+    app.command()(versions.rollback)
     return lambda *arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 from mlflow_conformal.cli.app import app
-from mlflow_conformal.cli.flags import COMMON_FLAGS
+from mlflow_conformal.cli.console import COMMON_FLAGS
 from tests.support.components import real_data
 from tests.support.monitored import command, register, rows
 from tests.support.receiver import receiving

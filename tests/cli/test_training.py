@@ -8,14 +8,14 @@ import typer
 from typer.testing import CliRunner
 
 import mlflow_conformal as mc
-from mlflow_conformal.cli import training
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.cli import versions
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds
 from tests.support.fitted import FEATURES, boosted, table
 
 app = typer.Typer()
-for command in (training.train, training.calibrate, training.predict):
+for command in (versions.train, versions.calibrate, versions.predict):
     app.command()(command)
 
 FRESH = table(200, seed=2).assign(id=[str(9007199254740993 + row) for row in range(200)])

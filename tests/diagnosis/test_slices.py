@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from pydantic import TypeAdapter
 
-from mlflow_conformal.diagnosis.slices import Slice, worst_slice
+from mlflow_conformal.diagnosis.sample import Slice, worst_slice
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -12,9 +12,9 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.pages import report
+from mlflow_conformal.pages import showing
+from mlflow_conformal.store import commit_log, snapshot
 from mlflow_conformal.store import commit_log as commit_logs
-from mlflow_conformal.store import documents, last_job
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, find_catalog, records_experiment
 from tests.support.histories import days, history, notices, watched
 from tests.support.monitored import points
@@ -108,7 +108,7 @@ def test_the_copies_of_recent_documents_can_be_done_without(sqlite, damage):
 
 
 def test_a_passing_fault_does_not_make_a_restatement_forget_who_was_told(sqlite, receiver):
-    model, download = watched(), documents.download
+    model, download = watched(), commit_log.download
     model.monitor(days(2), webhook=receiver.url)
     old = model.series.history_id
 
@@ -118,7 +118,7 @@ def test_a_passing_fault_does_not_make_a_restatement_forget_who_was_told(sqlite,
         return download(run_id, path)
 
     with (
-        mock.patch.object(documents, "download", flaky),
+        mock.patch.object(commit_log, "download", flaky),
         pytest.raises(JobError, match=r"Stale file handle\. It is safe to run the job again"),
     ):
         model.monitor(days(1), restate=True, webhook=receiver.url)
@@ -192,15 +192,15 @@ def cost_of_next_window(model, rows):
         for name, method in vars(mlflow.MlflowClient).items():
             if callable(method) and not name.startswith("_"):
                 patch.setattr(mlflow.MlflowClient, name, counted(name, method))
-        patch.setattr(documents, "download", counted("download", documents.download))
+        patch.setattr(commit_log, "download", counted("download", commit_log.download))
         assert model.monitor(rows).new_windows == 1
     return cost
 
 
 def test_one_new_window_costs_no_more_after_a_longer_history(sqlite, monkeypatch):
     # The report shows a fixed number of the latest windows, here fewer, to keep the histories short.
-    monkeypatch.setattr(report, "_WINDOWS_SHOWN", 64)
-    monkeypatch.setattr(last_job, "_WINDOWS_READ", 64)
+    monkeypatch.setattr(showing, "_WINDOWS_SHOWN", 64)
+    monkeypatch.setattr(snapshot, "_WINDOWS_READ", 64)
     monkeypatch.setattr(commit_logs, "_COPIED_WINDOWS", 64)
     model, rows, costs = watched(), days(321, bad=(), rows=25), []
     for count in (96, 320):

@@ -11,10 +11,10 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.flavor.fetching import fetch_model
 from mlflow_conformal.monitoring import delivery
-from mlflow_conformal.series.outbox import Lease
+from mlflow_conformal.series.controls import Lease
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, open_catalog
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import published_thresholds
+from mlflow_conformal.store.version_tags import published_thresholds
 from tests.support.crashing import Task, before_each_write, together, undisturbed
 from tests.support.histories import days, history, notices, watched
 from tests.support.monitored import points

@@ -17,9 +17,9 @@ from mlflow.pyfunc import scoring_server
 
 import mlflow_conformal as mc
 from mlflow_conformal.flavor.following import ThresholdFollower
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds
 from tests.support.candidates import conformal, draw
 from tests.support.waiting import eventually
 

@@ -13,8 +13,8 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
-from mlflow_conformal.flavor.bundle import serving_code
-from mlflow_conformal.training.boosting import fit_regressor
+from mlflow_conformal.flavor.environment import serving_code
+from mlflow_conformal.training.train import fit_regressor
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
 HELD = table(300, seed=1)

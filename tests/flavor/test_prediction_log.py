@@ -17,11 +17,11 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import mlflow_conformal as mc
-from mlflow_conformal.flavor import answer_log, log_writer
-from mlflow_conformal.measure.prediction_log import ServedRows
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.flavor import answer_log
+from mlflow_conformal.measure.prediction_sources import ServedRows
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds
 from tests.support.fitted import FEATURES, boosted, encoded, table
 from tests.support.waiting import eventually
 
@@ -54,7 +54,7 @@ def clock(monkeypatch):
             return cls.time
 
     monkeypatch.setattr(answer_log, "datetime", Clock)
-    monkeypatch.setattr(log_writer, "datetime", Clock)
+    monkeypatch.setattr(answer_log, "datetime", Clock)
     return Clock
 
 
@@ -179,9 +179,9 @@ def test_a_timer_writes_without_being_asked(saved, tmp_path, monkeypatch):
 
 
 def test_a_silent_store_holds_up_no_answer_and_memory_stays_bounded(saved, monkeypatch, caplog):
-    monkeypatch.setattr(log_writer, "BUFFER_BYTES", 2**20)
-    monkeypatch.setattr(log_writer, "_WAIT_SECONDS", 0.1)
-    monkeypatch.setattr(log_writer.atexit, "register", lambda finalizer: finalizer.cancel())
+    monkeypatch.setattr(answer_log, "BUFFER_BYTES", 2**20)
+    monkeypatch.setattr(answer_log, "_WAIT_SECONDS", 0.1)
+    monkeypatch.setattr(answer_log.atexit, "register", lambda finalizer: finalizer.cancel())
     with socket.create_server(("127.0.0.1", 0)) as silent:
         where = f"endpoint_override=127.0.0.1:{silent.getsockname()[1]}&scheme=http&region=us-east-1"
         model = mc.load_model(saved, log=f"s3://key:hunter2@bucket/log?{where}")
@@ -198,7 +198,7 @@ def test_a_silent_store_holds_up_no_answer_and_memory_stays_bounded(saved, monke
 
 def test_rows_wait_out_a_fault_and_the_monitor_counts_those_dropped(store, tmp_path, clock, monkeypatch):
     uri = register(calibrated(), id="request_id")
-    monkeypatch.setattr(log_writer, "BUFFER_BYTES", 1)
+    monkeypatch.setattr(answer_log, "BUFFER_BYTES", 1)
     (blocked := tmp_path / "log").write_text("A file stands where the folder should be.")
     model = mc.load_model(uri, log=blocked)
     for rows in (FRESH[:1_000], FRESH[1_000:1_200], FRESH[1_200:]):

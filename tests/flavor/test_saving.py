@@ -15,8 +15,8 @@ from sklearn.preprocessing import FunctionTransformer
 
 import mlflow_conformal as mc
 from mlflow_conformal import flavor
-from mlflow_conformal.flavor.serving import PyfuncAdapter
-from mlflow_conformal.flavor.trust import is_trusted
+from mlflow_conformal.flavor.formats import is_trusted
+from mlflow_conformal.flavor.loading import PyfuncAdapter
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
 HELD = table(200, seed=1)

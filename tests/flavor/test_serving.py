@@ -21,9 +21,9 @@ import requests
 from packaging.requirements import Requirement
 
 import mlflow_conformal as mc
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds
 from tests.support.components import free_port
 from tests.support.fitted import FEATURES, boosted, table
 from tests.support.stores import running_server, using_store, wait_until_healthy

@@ -6,9 +6,9 @@ from itertools import count
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from mlflow_conformal.ledger.description import DESCRIPTION
+from mlflow_conformal.ledger.kept_rows import DESCRIPTION
 from mlflow_conformal.model import model_schema
-from mlflow_conformal.model.foreign_sets import FOREIGN_SETS
+from mlflow_conformal.model.raw_outputs import FOREIGN_SETS
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Stored
 

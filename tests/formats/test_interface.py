@@ -15,12 +15,12 @@ import mlflow_conformal as mc
 from mlflow_conformal import names
 from mlflow_conformal.alerts import AlertKind, Severity
 from mlflow_conformal.cli.app import app
-from mlflow_conformal.gating.check import Check
-from mlflow_conformal.gating.rollback import Rollback
+from mlflow_conformal.gating.checks import Check
+from mlflow_conformal.gating.moves import Rollback
 from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.series.state import Status, Window, WindowState
 from mlflow_conformal.stats.metrics.margins import Ruling
-from mlflow_conformal.training.train_result import TrainResult
+from mlflow_conformal.training.registering import TrainResult
 from mlflow_conformal.validation import parse_keywords
 from tests.formats.removals import unexplained
 from tests.support.monitored import command, conformal, rows

@@ -10,7 +10,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
-from mlflow_conformal.gating import deciding
+from mlflow_conformal.gating import moves
 from mlflow_conformal.store.aliases import bypassed_aliases
 from tests.support.candidates import draw
 from tests.support.registries import ROWS, gate_database, register, registry  # noqa: F401
@@ -239,14 +239,14 @@ def test_another_gate_must_beat_a_winner_that_has_not_arrived_and_does_not_move_
 
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_gate_that_was_overtaken_compares_again(by_hand, monkeypatch):
-    model, real = register("good", "worse"), deciding.firing_alerts
+    model, real = register("good", "worse"), moves.firing_alerts
 
     def overtaken(ref):
-        monkeypatch.setattr(deciding, "firing_alerts", real)
+        monkeypatch.setattr(moves, "firing_alerts", real)
         model.move_by_hand(1) if by_hand else model.gate(1)
         return real(ref)
 
-    monkeypatch.setattr(deciding, "firing_alerts", overtaken)
+    monkeypatch.setattr(moves, "firing_alerts", overtaken)
     decision = model.gate(2)
     assert (decision.decision, decision.incumbent, model.holder) == ("fail", model.uri(1), "1")
     assert len(model.records) == 2 - by_hand

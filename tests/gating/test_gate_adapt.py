@@ -7,9 +7,9 @@ from mlflow import MlflowClient
 
 from mlflow_conformal import names
 from mlflow_conformal.gating.trial import TrialMeter
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds
 from tests.support.candidates import conformal
 from tests.support.registries import ROWS, gate_database, register, registry  # noqa: F401
 

@@ -15,13 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from mlflow_conformal import InputError, calibrate
-from mlflow_conformal.gating.absolute import absolute_checks
-from mlflow_conformal.gating.levelling import Shortfalls
-from mlflow_conformal.gating.policy import for_candidate, read_policy
+from mlflow_conformal.gating.checks import for_candidate, read_policy
 from mlflow_conformal.gating.rows import examine_rows
-from mlflow_conformal.gating.trial import TrialMeter
-from mlflow_conformal.measure.labelled_rows import LabelledRows
-from mlflow_conformal.options.gating import Policy
+from mlflow_conformal.gating.rules import absolute_checks
+from mlflow_conformal.gating.trial import Shortfalls, TrialMeter
+from mlflow_conformal.measure.chunks import LabelledRows
+from mlflow_conformal.options.versions import Policy
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.metrics.margins import Days
 from mlflow_conformal.stats.metrics.summary import Summary

@@ -6,8 +6,8 @@ from dataclasses import replace
 import mlflow
 import pytest
 
-from mlflow_conformal.cli.gating import print_decision
-from mlflow_conformal.gating.check import rule_on, with_rows_needed
+from mlflow_conformal.cli.versions import print_decision
+from mlflow_conformal.gating.checks import rule_on, with_rows_needed
 from mlflow_conformal.stats.metrics.margins import Days, Estimate
 from tests.support.candidates import ONE, conformal, draw, examine
 from tests.support.registries import gate_database, register, registry  # noqa: F401

@@ -3,8 +3,8 @@
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.gating.policy import stored_policy
-from mlflow_conformal.options.gating import Policy
+from mlflow_conformal.gating.checks import stored_policy
+from mlflow_conformal.options.versions import Policy
 from tests.support.candidates import conformal, draw, examine
 from tests.support.registries import gate_database, register, registry  # noqa: F401
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mlflow_conformal import calibrate
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import evaluate
 from tests.support.echo_models import SETUPS, example, keywords, outcomes_of
 
 DRAWS, HELD, FRESH = 16, 450, 800

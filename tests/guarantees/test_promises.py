@@ -6,7 +6,7 @@ import pytest
 from scipy.special import expit, ndtr, ndtri
 
 import mlflow_conformal as mc
-from mlflow_conformal.stats.conformal.risk_control import _threshold
+from mlflow_conformal.stats.conformal.quantile import _threshold
 
 # The whole population of a standard normal feature, as evenly spaced quantiles.
 Z = ndtri((np.arange(50_000) + 0.5) / 50_000)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from mlflow_conformal.notify import web
+from mlflow_conformal.notify import senders
 
 JOBS = Path(__file__).parents[2] / "jobs"
 VALUE = "https://host/a b?c=1&d=$e"
@@ -65,7 +65,7 @@ def test_a_firing_alert_is_not_a_failed_job(recipe, code, succeeds, tmp_path):
 @pytest.mark.parametrize("recipe", [cron, kubernetes, airflow, github])
 def test_a_recipe_passes_every_variable_that_the_example_needs(recipe, tmp_path):
     example = (JOBS / "monitors.yaml").read_text()
-    needed = {web.SLACK_URL, web.PAGERDUTY_KEY, *re.findall(r"env:(\w+)", example)}
+    needed = {senders.SLACK_URL, senders.PAGERDUTY_KEY, *re.findall(r"env:(\w+)", example)}
     needed |= {
         "AWS_ACCESS_KEY_ID",
         "AWS_SECRET_ACCESS_KEY",

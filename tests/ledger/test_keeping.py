@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.ledger import folder, merging
+from mlflow_conformal.ledger import folder, ledger_input
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.ledger.kept_labels import keys_of
 from mlflow_conformal.series.read_plan import plan_read
@@ -94,7 +94,7 @@ def test_a_file_that_is_merged_away_once_it_is_open_is_listed_again():
 
     def merged_meanwhile(*_, **__):
         with mock.patch.object(folder.pq, "ParquetFile", real):
-            merging.merge(ledger, {each: frozenset([each.name]) for each in parts})
+            ledger_input.merge(ledger, {each: frozenset([each.name]) for each in parts})
         patch.stop()
         raise OSError("AWS Error NO_SUCH_KEY during GetObject operation")
 

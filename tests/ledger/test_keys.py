@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_conformal.columns.ids import id_texts
+from mlflow_conformal.columns.labels import id_texts
 from mlflow_conformal.ledger.kept_labels import keys_of
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.ledger import merging
+from mlflow_conformal.ledger import ledger_input
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.sources import parts
 from tests.support.in_memory import Monitor
@@ -48,7 +48,7 @@ def files(kind):
 def crowded(monkeypatch):
     """A day in six files of rows and six of labels, with corrections, as kept before there was merging."""
     monitor = Kept()
-    with mock.patch.object(merging, "MOST_SMALL_FILES", 99):
+    with mock.patch.object(ledger_input, "MOST_SMALL_FILES", 99):
         monitor.daily(0.99, labels=DATA.assign(y="low"))
         for part in range(6):
             monitor.daily(0.99, DATA[part::6], DATA[part::6])
@@ -82,7 +82,7 @@ def test_labels_that_trickle_in_leave_few_files_to_fetch():
         with mock.patch.object(Ledger, "opened", autospec=True, side_effect=Ledger.opened) as fetched:
             monitor.daily(2 + part, labels=DATA[part::12])
         paths = [each.args[1] for each in fetched.call_args_list]
-        assert len(files("labels")) <= merging.MOST_SMALL_FILES and len(set(paths)) <= 8
+        assert len(files("labels")) <= ledger_input.MOST_SMALL_FILES and len(set(paths)) <= 8
     monitor.assert_whole()
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mlflow_conformal.ledger import folder, merging
+from mlflow_conformal.ledger import folder, ledger_input
 from mlflow_conformal.sources import parts
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, rows
@@ -49,7 +49,7 @@ def test_any_split_into_jobs_gives_the_figures_of_one_job(tmp_path, monkeypatch,
     random = np.random.default_rng(seed)
     key, weight = [["id"], ["store", "item", "ts"]][seed % 2], [None, "w"][seed // 2 % 2]
     monkeypatch.setattr(parts, "CHUNK_ROWS", int(random.choice([25, 1000])))
-    monkeypatch.setattr(merging, "MOST_SMALL_FILES", [1, 1, 4][seed % 3])
+    monkeypatch.setattr(ledger_input, "MOST_SMALL_FILES", [1, 1, 4][seed % 3])
     monkeypatch.setattr(folder, "TASK_BYTES", [2**25, 2**25, 2**25, 9000][seed % 4])
     table, kept, whole = finished_table(random, key), Monitor(), Monitor()
     options = {"time": "ts", "id": key, "weight": weight, "segment": "region", "label_delay": "9d"}

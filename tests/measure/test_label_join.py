@@ -10,8 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mlflow_conformal as mc
-from mlflow_conformal.columns.ids import Key, id_texts
-from mlflow_conformal.columns.labels import as_groups
+from mlflow_conformal.columns.labels import Key, as_groups, id_texts
 from mlflow_conformal.ledger.kept_labels import RowKeys, as_kept, counting, keys_of
 from mlflow_conformal.measure.chunks import LabelTable, reduce_chunks
 from mlflow_conformal.measure.label_join import LabelRules, LabelSource

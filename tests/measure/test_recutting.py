@@ -11,7 +11,7 @@ from mlflow_conformal.measure import reducer
 from mlflow_conformal.measure.chunks import Stages, reduce_chunks
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.served import served_columns
-from mlflow_conformal.monitoring.observing import observe
+from mlflow_conformal.monitoring.recording import observe
 from mlflow_conformal.sources import open_source, parts
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, rows

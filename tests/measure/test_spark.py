@@ -16,7 +16,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.cli.app import run
-from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.measure.chunks import open_data, reduce_chunks
 from mlflow_conformal.measure.label_join import LabelRules, LabelSource
 from mlflow_conformal.measure.on_spark import _whole_keys

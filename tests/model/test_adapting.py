@@ -8,10 +8,10 @@ import pytest
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.adaptation import CALIBRATED, Threshold, in_force
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.served import served_columns
+from mlflow_conformal.model.thresholds import CALIBRATED, Threshold, in_force
 from mlflow_conformal.stats.conformal.quantile import sorted_quantile
 from mlflow_conformal.stats.conformal.scores import fewest_steps
 from tests.support.echo_models import SETUPS, EchoRegressor, example, keywords

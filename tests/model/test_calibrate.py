@@ -6,7 +6,7 @@ import pytest
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import evaluate
 from tests.support.echo_models import EchoClassifier, EchoRegressor, example, keywords, outcomes_of
 
 

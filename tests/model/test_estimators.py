@@ -15,7 +15,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import evaluate
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -11,7 +11,7 @@ from mlflow_conformal.model.log_refresh import calibrate_on_log
 from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.served import served_columns
 from mlflow_conformal.model.storage import load_spec, save_spec
-from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.stats import conformal_quantile
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
 from mlflow_conformal.validation import parse_keywords

@@ -11,7 +11,7 @@ import mlflow_conformal as mc
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.log_refresh import FromSharedLog, calibrate_on_log
 from mlflow_conformal.model.served import served_columns
-from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.validation import parse_keywords
 from tests.support.candidates import conformal, draw, fit
 

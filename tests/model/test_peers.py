@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import brier_score_loss
 
 from mlflow_conformal import calibrate
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import evaluate
 from tests.support.echo_models import outcomes_of
 
 FIT, HELD, FRESH = slice(0, 300), slice(300, 800), slice(800, None)

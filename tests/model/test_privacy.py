@@ -10,8 +10,8 @@ from sklearn.preprocessing import OneHotEncoder
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.diagnosis.inputs import broken_inputs
-from mlflow_conformal.diagnosis.slices import worst_slice
-from mlflow_conformal.model.privacy import WITHHELD, is_personal
+from mlflow_conformal.diagnosis.sample import worst_slice
+from mlflow_conformal.model.baseline import WITHHELD, is_personal
 from mlflow_conformal.model.storage import load_spec, save_spec
 
 

@@ -13,7 +13,7 @@ from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.rows import FromRows, RowLayout
 from mlflow_conformal.model.served import served_columns
 from mlflow_conformal.model.storage import load_spec, save_spec
-from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.stats.metrics.summary import summarise
 from tests.support.candidates import conformal, draw, fit
 

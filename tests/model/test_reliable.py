@@ -3,8 +3,8 @@ import pytest
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.evaluate import evaluate
-from mlflow_conformal.model.reliable import reliable
+from mlflow_conformal.model.calibration import reliable
+from mlflow_conformal.model.conformal import evaluate
 from tests.support.echo_models import example
 
 SERVED = pd.DataFrame(

@@ -8,8 +8,7 @@ import pytest
 
 from mlflow_conformal import calibrate
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.conformal import FromModel
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import FromModel, evaluate
 from mlflow_conformal.model.predictions import score as score_rows
 from mlflow_conformal.model.served import served_columns
 from mlflow_conformal.sources import open_source

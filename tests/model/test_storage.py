@@ -7,8 +7,7 @@ import pytest
 
 from mlflow_conformal import calibrate, limits
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.evaluate import evaluate
+from mlflow_conformal.model.conformal import ConformalModel, evaluate
 from mlflow_conformal.model.storage import load_spec, save_spec
 from tests.support.echo_models import SETUPS, example, keywords
 

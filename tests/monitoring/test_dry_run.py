@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.durations import parse_duration
+from mlflow_conformal.spellings import parse_duration
 from tests.support.in_memory import Monitor
 from tests.support.monitored import command, day, register, rows
 from tests.support.receiver import receiving

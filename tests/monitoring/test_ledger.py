@@ -10,7 +10,7 @@ import pytest
 from sklearn.linear_model import QuantileRegressor
 
 import mlflow_conformal as mc
-from mlflow_conformal.columns.hashes import hash_columns, with_last_column
+from mlflow_conformal.columns.categories import hash_columns, with_last_column
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.ledger import folder
 from tests.support.monitored import FEATURES, command, conformal, day, firing, register, rows, states

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.flavor import answer_log, log_writer
-from mlflow_conformal.monitoring import repair, repair_rows
+from mlflow_conformal.flavor import answer_log
+from mlflow_conformal.monitoring import repair
 from tests.monitoring.test_repair import CHAMPION, LATER, coverage, job, registry, serve, shifted
 from tests.store.test_shared_server import PASSWORD, guarded_server, signed_in
 from tests.support.monitored import FEATURES, conformal, day, rows
@@ -30,7 +30,7 @@ def test_a_served_models_own_log(monkeypatch):
         now = classmethod(lambda cls, zone: cls.time)
 
     monkeypatch.setattr(answer_log, "datetime", Clock)
-    monkeypatch.setattr(log_writer, "datetime", Clock)
+    monkeypatch.setattr(answer_log, "datetime", Clock)
     mc.log_model(conformal(), registered_model_name="m", id="id")
     data = shifted(8, since=1)
     assert mc.gate("models:/m/1", rows(10, seed=5)).promoted
@@ -77,7 +77,7 @@ def test_other_windows_weights_and_a_restatement(keywords):
 
 
 def test_many_rows_are_sampled_from_all_the_days(monkeypatch):
-    monkeypatch.setattr(repair_rows, "_MOST_ROWS", 3000)
+    monkeypatch.setattr(repair, "_MOST_ROWS", 3000)
     serve()
     mends(job(shifted(each=1000)))
     days = mc.load_model(CHAMPION).spec.reference.by_day.rows

@@ -10,7 +10,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import delivery
-from mlflow_conformal.monitoring.fleet import read_status, status
+from mlflow_conformal.monitoring.status import read_status, status
 from tests.support.crashing import before_each_write
 from tests.support.fleet import lineage
 from tests.support.monitored import command, points, register, rows

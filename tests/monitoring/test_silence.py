@@ -9,9 +9,9 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import job
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring.status import status
 from mlflow_conformal.pages import showing
-from mlflow_conformal.store import control_log
+from mlflow_conformal.store import series_runs
 from mlflow_conformal.store.connection import store_errors
 from tests.support.fleet import shifted_clock
 from tests.support.monitored import command, day, register
@@ -116,14 +116,14 @@ def test_a_silence_reaches_a_job_that_is_already_running():
 
 def test_racing_writers_lose_nothing_and_a_retry_adds_nothing():
     register()
-    add_once, rivals = control_log.add_once, [{"until": "1h", "reason": "Theirs"}]
+    add_once, rivals = series_runs.add_once, [{"until": "1h", "reason": "Theirs"}]
 
     def overtaken(*arguments):
         if rivals:
             mc.silence("m", **rivals.pop())
         return add_once(*arguments)
 
-    with mock.patch.object(control_log, "add_once", overtaken):
+    with mock.patch.object(series_runs, "add_once", overtaken):
         for _ in range(2):
             result = mc.silence("m", until="2099-01-01", reason="Ours")
     assert [each.reason for each in result.silences] == ["Theirs", "Ours"]
@@ -150,7 +150,7 @@ def test_bad_input_is_refused_and_records_nothing(capsys):
             mc.silence(**good | wrong)
     assert command(capsys, "silence", "churn", "--end")[:2] == (0, "churn has no silence to end.\n")
     with store_errors():
-        assert control_log.read_controls("churn").log == ()
+        assert series_runs.read_controls("churn").log == ()
     # The longest reason, in the characters that JSON spells longest.
     code, out, _ = command(capsys, "silence", "churn", "--until", "12h", "--reason", "🎄" * 300, "--json")
     assert (code, json.loads(out)["silences"][0]["reason"]) == (0, "🎄" * 300)

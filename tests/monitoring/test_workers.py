@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from mlflow_conformal.monitoring.workers import Task, in_parallel
+from mlflow_conformal.monitoring.schedule import Task, in_parallel
 from tests.support.histories import days, watched
 from tests.support.monitored import command
 from tests.support.receiver import receiving

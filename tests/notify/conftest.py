@@ -9,7 +9,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from mlflow_conformal.notify import channel, web
+from mlflow_conformal.notify import channel, senders
 from tests.support.receiver import receiving
 
 
@@ -21,7 +21,7 @@ def receiver():
 
 @pytest.fixture(autouse=True)
 def only_local_destinations(receiver, monkeypatch):
-    monkeypatch.setattr(web, "PAGERDUTY_DEFAULT_URL", f"{receiver.url}/default")
+    monkeypatch.setattr(senders, "PAGERDUTY_DEFAULT_URL", f"{receiver.url}/default")
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("socket.getfqdn", lambda name="": "client.example")
 
@@ -37,7 +37,7 @@ def pauses(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(web, "SILENCE_SECONDS", 1.0)
+    monkeypatch.setattr(senders, "SILENCE_SECONDS", 1.0)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify import DeliveryError, open_channels, send_test
-from mlflow_conformal.notify.mail import _mail_server
+from mlflow_conformal.notify.senders import _mail_server
 from tests.support.mailbox import HANG_UP, SILENCE, running_mailbox
 from tests.support.notices import ALERT, RUN_URL, naming, notice
 
@@ -86,14 +86,14 @@ def test_a_passing_fault_is_retried_under_the_same_message_id(channel, mailbox, 
 
 
 def test_a_slow_server_is_waited_for_and_gets_one_copy(channel, mailbox, monkeypatch):
-    monkeypatch.setattr("mlflow_conformal.notify.mail.GREETING_SECONDS", 1.0)
+    monkeypatch.setattr("mlflow_conformal.notify.senders.GREETING_SECONDS", 1.0)
     mailbox.seconds_to_accept = 1.3
     channel.send(notice())
     assert len(mailbox.offered) == len(mailbox.accepted) == 1
 
 
 def test_a_mail_that_is_never_confirmed_is_left_to_the_next_job(channel, mailbox, monkeypatch):
-    monkeypatch.setattr("mlflow_conformal.notify.mail.REPLY_SECONDS", 1.0)
+    monkeypatch.setattr("mlflow_conformal.notify.senders.REPLY_SECONDS", 1.0)
     monkeypatch.setattr("mlflow_conformal.notify.channel.RETRY_SECONDS", 1.0)
     mailbox.script = [SILENCE]
     with pytest.raises(DeliveryError, match=r"ml@example\.com: it did not answer in time"):

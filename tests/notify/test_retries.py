@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 
 from mlflow_conformal import watchdog
-from mlflow_conformal.notify import Channel, DeliveryError, open_channels, web
+from mlflow_conformal.notify import Channel, DeliveryError, open_channels, senders
 from tests.support.notices import notice
 from tests.support.receiver import HANG_UP, SILENCE, TRICKLE, receiving
 
@@ -51,7 +51,7 @@ def test_a_lasting_fault_fails_after_three_attempts(channel, receiver, pauses):
 
 
 def test_a_server_that_never_answers_is_reported(webhook, receiver, monkeypatch):
-    monkeypatch.setattr(web, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(senders, "SILENCE_SECONDS", 0.1)
     receiver.otherwise = SILENCE
     with pytest.raises(DeliveryError, match="in 3 attempts: it did not answer in time"):
         webhook.send(notice())

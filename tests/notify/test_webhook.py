@@ -7,7 +7,7 @@ import standardwebhooks
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.notify import open_channels
-from mlflow_conformal.notify.web import signature
+from mlflow_conformal.notify.senders import signature
 from tests.support.notices import naming, notice
 
 

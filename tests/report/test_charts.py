@@ -16,12 +16,9 @@ from PIL import Image
 
 from mlflow_conformal import names
 from mlflow_conformal.report import style, trends
-from mlflow_conformal.report.coverage_chart import coverage_chart
-from mlflow_conformal.report.curves import reliability_chart, reliability_svg
-from mlflow_conformal.report.drawing import Axis, Chart, Line, Marks
-from mlflow_conformal.report.png import coverage_png, reliability_png
-from mlflow_conformal.report.svg import chart_svg
-from mlflow_conformal.report.trends import Timeline
+from mlflow_conformal.report.chart import Axis, Chart, Line, Marks, chart_svg
+from mlflow_conformal.report.pictures import coverage_png, reliability_chart, reliability_png, reliability_svg
+from mlflow_conformal.report.trends import Timeline, coverage_chart
 from mlflow_conformal.report.view import window_name
 from mlflow_conformal.stats.metrics.evaluation import Report, label_metrics
 from mlflow_conformal.stats.metrics.summary import Summary

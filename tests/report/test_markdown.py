@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from mlflow_conformal.pages.descriptions import status_block
-from mlflow_conformal.report.markdown import escape
+from mlflow_conformal.report.style import escape
 from tests.support import views
 from tests.support.markup import Parsed
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlflow_conformal import InputError
-from mlflow_conformal.series.calendar import parse_window
+from mlflow_conformal.series.window_policy import parse_window
 
 ZONES = [
     "UTC",

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.model.adaptation import in_force
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.predictions import score
 from mlflow_conformal.model.served import served_columns
+from mlflow_conformal.model.thresholds import in_force
 from tests.support.echo_models import SETUPS, example, keywords
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, firing, rows

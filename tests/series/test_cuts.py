@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_conformal.series.cuts import cut_by_count, cut_whole
+from mlflow_conformal.series.measurements import cut_by_count, cut_whole
 
 HASHES = np.random.default_rng(0).integers(0, 2**64, 1_000, dtype=np.uint64)
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal import InputError
-from mlflow_conformal.monitoring.exclusion_notes import other_exclusions
+from mlflow_conformal.monitoring.notes import other_exclusions
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, firing, rows, states
 

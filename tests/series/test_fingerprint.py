@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlflow_conformal.series.fingerprint import KEPT, Difference, Fingerprint, compare
+from mlflow_conformal.series.window_summary import KEPT, Difference, Fingerprint, compare
 from mlflow_conformal.store import schema
 from mlflow_conformal.stored import Document
 

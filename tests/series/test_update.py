@@ -5,11 +5,9 @@ import copy
 import pandas as pd
 import pytest
 
-from mlflow_conformal.monitoring.observing import observe
-from mlflow_conformal.series.absences import Handovers, Takeover
-from mlflow_conformal.series.read_plan import plan_read
-from mlflow_conformal.series.state import BEGINNING
-from mlflow_conformal.series.stores import MemoryStore
+from mlflow_conformal.monitoring.recording import observe
+from mlflow_conformal.series.read_plan import Handovers, Takeover, plan_read
+from mlflow_conformal.series.state import BEGINNING, MemoryStore
 from tests.support.in_memory import Monitor
 from tests.support.monitored import day, rows
 

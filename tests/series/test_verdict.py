@@ -8,8 +8,8 @@ import pytest
 
 from mlflow_conformal.cli.monitoring import print_result
 from mlflow_conformal.diagnosis.drift import Drift
-from mlflow_conformal.monitoring.observing import observe
-from mlflow_conformal.series.stores import MemoryStore
+from mlflow_conformal.monitoring.recording import observe
+from mlflow_conformal.series.state import MemoryStore
 from tests.support.in_memory import Monitor
 from tests.support.monitored import conformal, day, firing, rows, swinging
 

@@ -9,7 +9,7 @@ import pytest
 from mlflow.pyfunc import scoring_server
 
 import mlflow_conformal as mc
-from mlflow_conformal.training.predict import predict_rows
+from mlflow_conformal.training.calibration_rows import predict_rows
 from tests.support.echo_models import Checksum
 from tests.support.reading import save
 

@@ -12,7 +12,7 @@ from sklearn.dummy import DummyRegressor
 import mlflow_conformal as mc
 from mlflow_conformal.stats import conformal_quantile
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState, Pool, ScoreGrid
-from mlflow_conformal.stats.metrics.histogram import Histogram
+from mlflow_conformal.stats.metrics.tally import Histogram
 from mlflow_conformal.stored import Document
 from tests.support.adapting import adapter_of, coverage_figures, drift_states, learn, served_thresholds
 from tests.support.components import real_data

@@ -6,7 +6,7 @@ from scipy.special import expit
 from sklearn.isotonic import IsotonicRegression
 from sklearn.metrics import roc_auc_score
 
-from mlflow_conformal.stats.metrics.brier import area_under_curve, class_areas, split_brier
+from mlflow_conformal.stats.metrics.reliability import area_under_curve, class_areas, split_brier
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from tests.support.stated import binary_draw, classified, multiclass_draw
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mlflow_conformal.stats.alarms.clustering import day_correlation
+from mlflow_conformal.stats.alarms.belief import day_correlation
 from tests.support.alarm_streams import shocked
 
 

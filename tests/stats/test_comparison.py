@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_ind
 
-from mlflow_conformal.stats.metrics.comparison import compare_rows, compare_summaries
+from mlflow_conformal.stats.metrics.margins import compare_rows, compare_summaries
 from mlflow_conformal.stats.metrics.summary import summarise
 from tests.support.candidates import ONE, conformal, draw
 from tests.support.echo_models import outcomes_of

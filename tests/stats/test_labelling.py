@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from mlflow_conformal.stats.metrics.labelling import scarce_classes, unlabelled_classes
-from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.summary import Summary, scarce_classes, unlabelled_classes
 from mlflow_conformal.stats.metrics.tally import Tally
 
 

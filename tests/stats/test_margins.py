@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from mlflow_conformal.stats.metrics.margins import Days, Estimate
-from mlflow_conformal.stats.metrics.moments import Moments
+from mlflow_conformal.stats.metrics.tally import Moments
 
 
 def estimate_rate(hits, trials):

@@ -4,13 +4,13 @@ from scipy.special import expit, ndtr
 from sklearn.calibration import calibration_curve
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.metrics.histogram import Histogram
 from mlflow_conformal.stats.metrics.reliability import (
     calibration_error,
     calibration_p_value,
     probability_curve,
 )
 from mlflow_conformal.stats.metrics.summary import summarise
+from mlflow_conformal.stats.metrics.tally import Histogram
 from tests.support.stated import binary_draw, classified, multiclass_draw, regressed, report_of
 
 

@@ -10,11 +10,16 @@ from scipy.stats import binomtest
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.model_schema import SUMMARY
-from mlflow_conformal.stats.metrics.histogram import PROBABILITY_KEYS, probability_keys, width_keys
-from mlflow_conformal.stats.metrics.moments import Moments
+from mlflow_conformal.stats.metrics.evaluation import coverage_by_width, width_quantile
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
-from mlflow_conformal.stats.metrics.tally import Tally, rate_interval
-from mlflow_conformal.stats.metrics.widths import coverage_by_width, width_quantile
+from mlflow_conformal.stats.metrics.tally import (
+    PROBABILITY_KEYS,
+    Moments,
+    Tally,
+    probability_keys,
+    rate_interval,
+    width_keys,
+)
 from mlflow_conformal.stats.outcomes import Groups
 from tests.support.stated import binary_draw, classified, multiclass_draw, regressed
 

@@ -5,12 +5,10 @@ import pytest
 from scipy.optimize import brentq
 from scipy.special import expit, roots_hermitenorm
 
-from mlflow_conformal.stats.metrics import swings
-from mlflow_conformal.stats.metrics.margins import Days
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.swings import swinging_interval
+from mlflow_conformal.stats.metrics import margins
+from mlflow_conformal.stats.metrics.margins import Days, swinging_interval
+from mlflow_conformal.stats.metrics.summary import DailyFigures, Reference, Summary
 from mlflow_conformal.stats.metrics.tally import Tally, rate_interval, tally_rows
-from mlflow_conformal.stats.reference import DailyFigures, Reference
 
 
 def daily_counts(rate, shock, days, trials, seed=0):
@@ -59,12 +57,12 @@ def test_the_gate_has_the_same_interval():
 def test_the_filter_gives_the_restricted_likelihood_of_the_full_matrix():
     errors, sizes = np.array([0.1, -0.2, 0.05, 0.3, -0.1]), np.array([40.0, 500, 3, 90, 200])
     lags = np.abs(np.subtract.outer(range(5), range(5)))
-    shock, carry = swings._SHOCK[28, 0], swings._CARRY[3]
+    shock, carry = margins._SHOCK[28, 0], margins._CARRY[3]
     covariance = shock * carry**lags + np.diag(1 / (1 + shock) / sizes)
     inverse = np.linalg.inv(covariance)
     left = errors - (inverse @ errors).sum() / inverse.sum()
     expected = -(np.linalg.slogdet(covariance)[1] + np.log(inverse.sum()) + left @ inverse @ left) / 2
-    assert swings._log_likelihood(errors, sizes)[28, 3] == pytest.approx(expected)
+    assert margins._log_likelihood(errors, sizes)[28, 3] == pytest.approx(expected)
 
 
 def test_under_four_days_calibration_says_how_far_days_swing():

@@ -8,10 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
+from mlflow_conformal.stats.alarms.alarm_state import (
+    AlarmState,
+    firing_alarms,
+    sensitivity,
+    watch_labels,
+    watch_width,
+)
 from mlflow_conformal.stats.alarms.belief import COARSE, FINE, decode
-from mlflow_conformal.stats.alarms.sensitivity import sensitivity
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import AlarmSettings
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.store import schema  # noqa: F401 - it declares how states are stored

@@ -7,8 +7,8 @@ import mlflow
 import pytest
 
 import mlflow_conformal as mc
+from mlflow_conformal.store.commit_log import upload
 from mlflow_conformal.store.connection import store_errors
-from mlflow_conformal.store.documents import upload
 from tests.support.histories import days, watched
 from tests.support.receiver import receiving
 

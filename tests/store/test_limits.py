@@ -6,10 +6,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
-from mlflow_conformal.model.adaptation import CALIBRATED
-from mlflow_conformal.pages import report
+from mlflow_conformal.model.thresholds import CALIBRATED
+from mlflow_conformal.pages import showing
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import published_thresholds
+from mlflow_conformal.store.version_tags import published_thresholds
 from tests.support.crashing import lightened
 from tests.support.histories import Watched, days, watched
 from tests.support.mailbox import SILENCE, running_mailbox
@@ -55,7 +55,7 @@ def test_the_longest_names_fit(store, monkeypatch):
 
 def test_a_decoration_that_fails_does_not_hold_back_a_corrected_threshold(store, monkeypatch):
     model = watched()
-    monkeypatch.setattr(report, "render_page", lambda view: 1 / 0)
+    monkeypatch.setattr(showing, "render_page", lambda view: 1 / 0)
     result = model.monitor(days(2), adapt=True)
     assert any("Could not write the report" in note for note in result.notes)
     assert published_thresholds(resolve(model.uri))[-1] != CALIBRATED
@@ -66,7 +66,7 @@ def test_a_decoration_that_fails_does_not_hold_back_a_corrected_threshold(store,
     [
         (MlflowClient, "update_model_version", "the page of"),
         (MlflowClient, "set_model_version_tag", "the page of"),
-        (report, "coverage_png", "the report of"),
+        (showing, "coverage_png", "the report of"),
     ],
 )
 def test_a_decoration_that_fails_stops_no_commit_or_notice_and_the_next_job_writes_it(
@@ -91,7 +91,7 @@ def test_a_decoration_that_fails_stops_no_commit_or_notice_and_the_next_job_writ
 
 
 def test_a_mail_that_was_never_confirmed_is_sent_by_the_next_job_under_the_same_id(store, monkeypatch):
-    monkeypatch.setattr("mlflow_conformal.notify.mail.REPLY_SECONDS", 2.0)
+    monkeypatch.setattr("mlflow_conformal.notify.senders.REPLY_SECONDS", 2.0)
     monkeypatch.setattr("mlflow_conformal.notify.channel.RETRY_SECONDS", 1.0)
     monkeypatch.setattr("socket.getfqdn", lambda name="": "client.example")
     model = watched()

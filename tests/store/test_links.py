@@ -1,6 +1,6 @@
 import pytest
 
-from mlflow_conformal.store.links import run_url, version_link
+from mlflow_conformal.store.hosting import run_url, version_link
 
 RUN = "/#/experiments/1/runs/r?workflowType=machine_learning"
 DATABRICKS_RUN = "/ml/experiments/1/runs/r"

@@ -10,9 +10,9 @@ import pytest
 from mlflow import MlflowClient
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring import publishing
-from mlflow_conformal.monitoring.fleet import read_status, status
-from mlflow_conformal.pages import report
+from mlflow_conformal.monitoring import recording
+from mlflow_conformal.monitoring.status import read_status, status
+from mlflow_conformal.pages import showing
 from tests.support.crashing import before_each_write, lightened
 from tests.support.descriptions import without_blocks
 from tests.support.fleet import HOLDOUT, days_ago, lineage
@@ -159,7 +159,7 @@ def test_a_job_that_changes_no_status_writes_nothing_to_the_model():
 def test_status_can_write_that_a_monitor_has_stopped():
     model = lineage()
     model.monitor("/1")
-    with days_ago(3), mock.patch.object(publishing, "show_model"):
+    with days_ago(3), mock.patch.object(recording, "show_model"):
         model.monitor("/1")
     assert (status().exit_code, model.shown) == (4, HEALTHY)
     read_status(None, datetime.now(UTC), update_tags=True)
@@ -198,7 +198,7 @@ def test_a_note_in_the_series_runs_description_outlasts_the_next_job():
 def test_the_report_knows_since_when_the_gate_has_let_a_version_serve(monkeypatch):
     model, seen, now = lineage(2), {}, datetime.now(UTC)
     monkeypatch.setattr(
-        report,
+        showing,
         "render_page",
         lambda view: seen.update({(view.model[-1], view.stream): view.served_from}) or "<body>",
     )

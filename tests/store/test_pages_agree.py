@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring.fleet import read_status
+from mlflow_conformal.monitoring.status import read_status
 from mlflow_conformal.store.description import GATE, composed, parted
 from tests.support.crashing import lightened
 from tests.support.descriptions import without_blocks

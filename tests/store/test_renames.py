@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring.status import status
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE
 from tests.support.fleet import Lineage, lineage
 

@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring.status import status
 from tests.support.crashing import without_pictures
 from tests.support.monitored import command, register, rows
 from tests.support.stores import running_server, using_store

@@ -8,9 +8,9 @@ from mlflow import MlflowClient
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.adaptation import Threshold
+from mlflow_conformal.model.thresholds import Threshold
 from mlflow_conformal.store.registry import resolve, version_ref
-from mlflow_conformal.store.threshold_tags import publish_thresholds, published_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds, published_thresholds
 
 START = datetime(2025, 6, 1, tzinfo=UTC)
 TOMORROW = datetime.now(UTC) + timedelta(days=1)

@@ -14,14 +14,14 @@ from mlflow.entities.model_registry.model_version_search import ModelVersionSear
 from mlflow.exceptions import MlflowException
 
 import mlflow_conformal as mc
-from mlflow_conformal.model.adaptation import Threshold
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.model.thresholds import Threshold
+from mlflow_conformal.monitoring.status import status
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.aliases import read_alias
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE, add_once, open_catalog, read_params
-from mlflow_conformal.store.databricks import UNITY_ADAPTED_GROUPS
+from mlflow_conformal.store.hosting import UNITY_ADAPTED_GROUPS
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.threshold_tags import publish_thresholds, published_thresholds
+from mlflow_conformal.store.version_tags import publish_thresholds, published_thresholds
 from tests.support.crashing import without_pictures
 from tests.support.lifecycle import holder, live_through
 from tests.support.monitored import command, conformal, rows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlflow_conformal.stats.alarms.model_drift import ModelDrift, watch_model_drift
+from mlflow_conformal.stats.alarms.coverage import ModelDrift, watch_model_drift
 from mlflow_conformal.stats.conformal.adaptive import Adapter, AdaptiveState
 from mlflow_conformal.stats.conformal.quantile import in_order
 

@@ -9,13 +9,12 @@ from scipy.special import expit
 
 from mlflow_conformal.stats import coverage_alarm
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
-from mlflow_conformal.stats.alarms.firing import FiringAlarm
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import AlarmSettings
+from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
-from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.summary import Reference, Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Outcomes, PredictionSets
-from mlflow_conformal.stats.reference import Reference
 
 ALPHA = 0.1
 YEAR = 365

@@ -8,11 +8,10 @@ from scipy.special import expit, softmax
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from mlflow_conformal import calibrate
-from mlflow_conformal.gating.check import overall, with_rows_needed
-from mlflow_conformal.gating.policy import for_candidate, read_policy
-from mlflow_conformal.gating.relative import with_improvement
+from mlflow_conformal.gating.checks import for_candidate, overall, read_policy, with_rows_needed
 from mlflow_conformal.gating.rows import examine_rows
-from mlflow_conformal.measure.labelled_rows import LabelledRows
+from mlflow_conformal.gating.rules import with_improvement
+from mlflow_conformal.measure.chunks import LabelledRows
 from mlflow_conformal.sources import open_source
 
 BOTH, ONE = ("a", "b"), ("a",)

@@ -23,7 +23,7 @@ import sqlalchemy
 from mlflow_conformal import flavor
 from mlflow_conformal.ledger.folder import Ledger
 from mlflow_conformal.notify import Channel
-from mlflow_conformal.pages import report
+from mlflow_conformal.pages import showing
 from mlflow_conformal.store.catalog import PREFIX_VARIABLE
 from tests.support.histories import Watched, calibrated, days
 
@@ -63,7 +63,7 @@ class Task:
 def without_pictures():
     """Log figures in place of the two PNGs, which take a quarter of a job's time and have their own tests."""
     with mock.patch.multiple(
-        report,
+        showing,
         coverage_png=lambda view: ascii([each.state for each in view.windows]),
         reliability_png=lambda recent: ascii(recent.summary.total),
     ):

@@ -12,7 +12,7 @@ import mlflow_conformal as mc
 
 # Imported before any test replaces `load_model`, or the gate would keep the stand-in.
 import mlflow_conformal.gating.gate
-from mlflow_conformal.monitoring import publishing
+from mlflow_conformal.monitoring import recording
 from tests.support.candidates import draw
 from tests.support.histories import START, Watched
 
@@ -67,7 +67,7 @@ def shifted_clock(module, shift):
 
 def days_ago(days):
     """Have the jobs that run now say that they ran earlier."""
-    return shifted_clock(publishing, -timedelta(days=days))
+    return shifted_clock(recording, -timedelta(days=days))
 
 
 def lineage(versions=1, name=None):

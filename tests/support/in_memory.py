@@ -5,11 +5,11 @@ from collections import defaultdict
 from mlflow_conformal.measure.chunks import open_data
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.monitoring import preparing
-from mlflow_conformal.monitoring.dry_run import run_in_memory
+from mlflow_conformal.monitoring.job import run_in_memory
 from mlflow_conformal.options.monitoring import MonitorOptions
-from mlflow_conformal.series.outbox import Lease
+from mlflow_conformal.series.controls import Lease
 from mlflow_conformal.series.read_plan import plan_read
-from mlflow_conformal.series.stores import MemoryStore
+from mlflow_conformal.series.state import MemoryStore
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.validation import parse_options
 from tests.support.monitored import conformal

@@ -5,7 +5,7 @@ import json
 import mlflow
 
 import mlflow_conformal as mc
-from mlflow_conformal.monitoring.fleet import status
+from mlflow_conformal.monitoring.status import status
 from tests.support.crashing import without_pictures
 from tests.support.monitored import command, rows
 

@@ -6,18 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import betaincinv, ndtr
 
-from mlflow_conformal.stats.alarms.alarm_state import AlarmState, watch_labels
+from mlflow_conformal.stats.alarms.alarm_state import AlarmState, sensitivity, watch_labels
 from mlflow_conformal.stats.alarms.belief import Scale
 from mlflow_conformal.stats.alarms.budget import Budget, watch_budget
 from mlflow_conformal.stats.alarms.calm import Detector, advance_calmly
 from mlflow_conformal.stats.alarms.coverage import coverage_rule
-from mlflow_conformal.stats.alarms.daily import daily_figures
-from mlflow_conformal.stats.alarms.sensitivity import sensitivity
+from mlflow_conformal.stats.alarms.drift import daily_figures
 from mlflow_conformal.stats.conformal.quantile import conformal_rank
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.summary import DailyFigures, Reference, Summary, summarise
+from mlflow_conformal.stats.metrics.tally import Moments
 from mlflow_conformal.stats.outcomes import Groups
-from mlflow_conformal.stats.reference import DailyFigures, Reference
 from tests.support.alarm_streams import DEFAULTS, Classifier, binary_outcomes, counted, delay, follow
 
 DAYS, ROWS_A_DAY = 20, 100

@@ -4,9 +4,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from mlflow_conformal.stats.metrics.evaluation import Report
-from mlflow_conformal.stats.metrics.summary import summarise
+from mlflow_conformal.stats.metrics.summary import Reference, summarise
 from mlflow_conformal.stats.outcomes import Outcomes, PredictionSets
-from mlflow_conformal.stats.reference import Reference
 
 
 def classified(probabilities, truth, *, q=0.7):

@@ -11,19 +11,18 @@ from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
 from mlflow_conformal.diagnosis.drift import ColumnDrift, Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput
-from mlflow_conformal.diagnosis.slices import Slice
+from mlflow_conformal.diagnosis.sample import Slice
 from mlflow_conformal.pages.health import Health
 from mlflow_conformal.report.view import SeriesView
-from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.state import Window
+from mlflow_conformal.series.status import Figure
 from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.metrics.evaluation import Report
-from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.summary import Reference, Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets
-from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.store.entries import Series
-from mlflow_conformal.store.last_job import LastJob
+from mlflow_conformal.store.snapshot import LastJob
 from mlflow_conformal.text import time_span
 
 TASKS = ("binary", "multiclass", "regression")

@@ -8,7 +8,7 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal import InputError
-from mlflow_conformal.monitoring.prometheus import exposition
+from mlflow_conformal.monitoring.status import exposition
 from tests.support.monitored import FEATURES, command, conformal, day, rows
 
 

@@ -12,7 +12,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 import mlflow_conformal as mc
 from mlflow_conformal.flavor import load_spec
-from mlflow_conformal.training import train_result
+from mlflow_conformal.training import registering
 from tests.support.fitted import FEATURES, boosted, encoded, table
 
 FIT, HELD, RECENT = table(400, seed=0), table(300, seed=1), table(300, seed=2)
@@ -171,7 +171,7 @@ def test_a_retry_returns_the_version_already_made(held, monkeypatch):
     ] * 2
     with monkeypatch.context() as patch:
         # A racing job looks before the other has registered.
-        patch.setattr(train_result, "earlier_version", lambda name, tags: None)
+        patch.setattr(registering, "earlier_version", lambda name, tags: None)
         assert mc.recalibrate("models:/m/1", held).model == "models:/m/2"
     assert first.created and versions() == [1, 2]
     assert mc.recalibrate("models:/m/1", held, alpha=0.2).created

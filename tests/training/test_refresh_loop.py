@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 import mlflow_conformal as mc
-from mlflow_conformal.measure.labelled_rows import select_rows
-from mlflow_conformal.model.flattery import fresh_rows
+from mlflow_conformal.measure.chunks import select_rows
+from mlflow_conformal.model.calibrate import fresh_rows
 from mlflow_conformal.options.rows import ReadOptions, RowOptions
-from mlflow_conformal.options.training import TrainOptions
+from mlflow_conformal.options.versions import TrainOptions
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.training import train as training
 from mlflow_conformal.validation import parse_options

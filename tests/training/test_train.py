@@ -7,11 +7,11 @@ import pytest
 
 import mlflow_conformal as mc
 from mlflow_conformal import names
-from mlflow_conformal.model.privacy import is_id
-from mlflow_conformal.options.training import TrainOptions
+from mlflow_conformal.model.baseline import is_id
+from mlflow_conformal.options.versions import TrainOptions
 from mlflow_conformal.training import train as training
-from mlflow_conformal.training.boosting import split_rows
-from mlflow_conformal.training.leakage import giveaway_notes
+from mlflow_conformal.training.train import split_rows
+from mlflow_conformal.training.training_rows import giveaway_notes
 from mlflow_conformal.validation import parse_options
 from tests.support.candidates import draw
 from tests.support.components import real_data

@@ -12,9 +12,8 @@ from typing import Annotated
 
 import typer
 
-from mlflow_conformal.cli import controls, fleet_status, gating, monitoring, scheduling, training, ui
-from mlflow_conformal.cli.flags import CommonFlagsFirst, with_timeout
-from mlflow_conformal.cli.output import print_error, say
+from mlflow_conformal.cli import monitoring, operating, versions
+from mlflow_conformal.cli.console import CommonFlagsFirst, print_error, say, with_timeout
 from mlflow_conformal.errors import InputError, JobError
 
 DEBUG_VARIABLE = "MLFLOW_CONFORMAL_DEBUG"
@@ -41,18 +40,18 @@ def demo() -> None:
 
 for command in (
     demo,
-    training.train,
-    training.calibrate,
-    training.predict,
+    versions.train,
+    versions.calibrate,
+    versions.predict,
     monitoring.monitor,
-    gating.gate,
-    gating.rollback,
-    scheduling.run,
-    fleet_status.status,
-    controls.history,
-    controls.silence,
-    controls.retire,
-    ui.ui,
+    versions.gate,
+    versions.rollback,
+    monitoring.run,
+    operating.status,
+    operating.history,
+    operating.silence,
+    operating.retire,
+    operating.ui,
 ):
     app.command(cls=CommonFlagsFirst)(with_timeout(command))
 app.command("test-alert")(with_timeout(monitoring.send_test_alert))
@@ -137,7 +136,7 @@ def _default_store(arguments: list[str]) -> Iterator[None]:
 def _described(error: Exception) -> str:
     if isinstance(error, InputError | JobError):
         return str(error)
-    from mlflow_conformal.store.faults import without_secrets
+    from mlflow_conformal.store.connection import without_secrets
 
     cause = without_secrets(" ".join(str(error).split()))[:400].rstrip(".")
     return f"{type(error).__name__}: {cause}. Set {DEBUG_VARIABLE}=1 for a traceback."

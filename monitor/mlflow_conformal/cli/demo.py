@@ -10,11 +10,11 @@ import pandas as pd
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Notice
-from mlflow_conformal.cli.output import print_table, progress, say
+from mlflow_conformal.cli.console import print_table, progress, say
 from mlflow_conformal.flights import CLASSIFIER, CORRECTED, STATIC, TIME, load_flights, months, split, trained
 from mlflow_conformal.gating.decision import headline
 from mlflow_conformal.gating.gate import gate
-from mlflow_conformal.monitoring.monitor import MonitorResult, monitor
+from mlflow_conformal.monitoring.job import MonitorResult, monitor
 from mlflow_conformal.series.state import Window
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import alias_holder

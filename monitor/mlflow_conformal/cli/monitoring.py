@@ -1,20 +1,28 @@
-"""The commands ``monitor`` and ``test-alert``, and a monitor's result as text."""
+"""The commands ``monitor``, ``run`` and ``test-alert``, and a monitor's result as text."""
 
-from collections.abc import Mapping
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
 from mlflow_conformal import names
-from mlflow_conformal.cli.flags import Json, ModelUri, with_flags
-from mlflow_conformal.cli.output import complain, print_json, print_notes, print_table, progress, say
+from mlflow_conformal.cli import console
+from mlflow_conformal.cli.operating import titled
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.monitoring import ChannelOptions, MonitorOptions
 from mlflow_conformal.text import between, counted
 
 if TYPE_CHECKING:
     from mlflow_conformal.monitoring.result import MonitorResult
+    from mlflow_conformal.monitoring.schedule import Outcome
     from mlflow_conformal.series.state import Window
 
 _ALERTS_SHOWN = 5
@@ -33,9 +41,9 @@ _COLUMNS = {
 }
 
 
-@with_flags(MonitorOptions)
+@console.with_flags(MonitorOptions)
 def monitor(
-    model_uri: ModelUri,
+    model_uri: console.ModelUri,
     data: Annotated[
         str | None,
         Argument(
@@ -44,25 +52,25 @@ def monitor(
         ),
     ] = None,
     *,
-    json: Json = False,
+    json: console.Json = False,
     **flags: Any,
 ) -> None:
     """Log coverage and calibration on fresh data, and alert when they depart."""
     from mlflow_conformal.monitoring.job import run_monitor
     from mlflow_conformal.validation import parse_options
 
-    with progress() as show:
+    with console.progress() as show:
         result = run_monitor(model_uri, data, parse_options(MonitorOptions, flags), progress=show)
     if json:
-        print_json(result.to_dict())
+        console.print_json(result.to_dict())
     else:
         print_result(result)
     for failure in result.undelivered:
-        complain(f"Error: {failure} The next job will try again.")
+        console.complain(f"Error: {failure} The next job will try again.")
     raise typer.Exit(result.exit_code)
 
 
-@with_flags(ChannelOptions)
+@console.with_flags(ChannelOptions)
 def send_test_alert(**flags: Any) -> None:
     """Send a test message to each channel."""
     from mlflow_conformal.notify import open_channels, send_test
@@ -75,7 +83,7 @@ def send_test_alert(**flags: Any) -> None:
     for channel in channels:
         try:
             send_test(channel)
-            say(f"Sent a test message to {channel.name}.")
+            console.say(f"Sent a test message to {channel.name}.")
         except JobError as error:
             failures.append(str(error))
     if failures:
@@ -86,23 +94,23 @@ def print_result(result: "MonitorResult", *, shown: int = 15) -> None:
     """Print the latest ``shown`` windows and the notes, and last the verdict and where to read more."""
     from mlflow_conformal.series.messages import sensitivity_sentence
 
-    say(
+    console.say(
         f"{result.model}: {counted(len(result.windows), 'window')}, {result.new_windows:,} new. "
         f"Status: {result.status}."
     )
     if (windows := result.windows[-shown:]) and result.band:
         if len(result.windows) > shown:
-            say(f"The last {shown}:")
+            console.say(f"The last {shown}:")
         rows = [_row(window, result.band) for window in windows]
         headers = [name for name in rows[0] if any(row[name] != "-" for row in rows)]
-        print_table(headers, ([row[name] for name in headers] for row in rows))
+        console.print_table(headers, ([row[name] for name in headers] for row in rows))
         if any(not window.settled and names.COVERAGE in window.figures for window in windows):
-            say("Figures of pending windows are provisional.")
-        say(sensitivity_sentence(result.sensitivity))
-    print_notes(result.notes)
+            console.say("Figures of pending windows are provisional.")
+        console.say(sensitivity_sentence(result.sensitivity))
+    console.print_notes(result.notes)
     print_alerts(result)
     if result.run_id:
-        say(f"Report: {result.url or result.run_id}")
+        console.say(f"Report: {result.url or result.run_id}")
 
 
 def print_alerts(result: "MonitorResult") -> None:
@@ -110,27 +118,31 @@ def print_alerts(result: "MonitorResult") -> None:
         _print_timeline(result)
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
     if len(resolved) > _ALERTS_SHOWN:
-        say(f"The report also has {counted(len(resolved) - _ALERTS_SHOWN, 'earlier resolved alert')}.")
+        console.say(
+            f"The report also has {counted(len(resolved) - _ALERTS_SHOWN, 'earlier resolved alert')}."
+        )
     for alert in resolved[-_ALERTS_SHOWN:]:
-        say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
+        console.say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
     firing = [alert for alert in result.alerts if alert.state == "firing"]
-    say(f"FIRING {firing[0].kind} ({firing[0].severity}): {result.message}" if firing else result.message)
+    console.say(
+        f"FIRING {firing[0].kind} ({firing[0].severity}): {result.message}" if firing else result.message
+    )
     for alert in firing[1:_ALERTS_SHOWN]:
-        say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
+        console.say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
     if len(firing) > _ALERTS_SHOWN:
-        say(f"{counted(len(firing) - _ALERTS_SHOWN, 'more alert is', 'more alerts are')} firing.")
+        console.say(f"{counted(len(firing) - _ALERTS_SHOWN, 'more alert is', 'more alerts are')} firing.")
     if result.repair and result.repair.why != result.message:
-        say(f"Repair: {result.repair.why}")
+        console.say(f"Repair: {result.repair.why}")
     for line in result.sent:
-        say(f"Sent {line}.")
+        console.say(f"Sent {line}.")
 
 
 def _print_timeline(result: "MonitorResult") -> None:
     fired = len({each.alert.id for each in result.timeline})
     if not fired:
-        say("No alert would have fired.")
+        console.say("No alert would have fired.")
         return
-    say(f"{counted(fired, 'alert')} would have fired:")
+    console.say(f"{counted(fired, 'alert')} would have fired:")
     seen, rows = set[str](), []
     for each in result.timeline:
         alert = each.alert
@@ -139,11 +151,11 @@ def _print_timeline(result: "MonitorResult") -> None:
         since = alert.since[:16].replace("T", " ")
         rows.append([f"{each.at:%Y-%m-%d %H:%M}", event, alert.kind, alert.severity, where, since])
         seen.add(alert.id)
-    print_table(["when", "alert", "kind", "severity", "of", "trouble began"], rows)
+    console.print_table(["when", "alert", "kind", "severity", "of", "trouble began"], rows)
 
 
 def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
-    from mlflow_conformal.series.figures import window_mark
+    from mlflow_conformal.series.status import window_mark
 
     cells = {
         header: form.format(window.metrics[name]) if name in window.metrics else "-"
@@ -173,3 +185,90 @@ def _name(window: "Window") -> str:
         return "-"
     whole_days = not any(time and (time.hour or time.minute) for time in (window.start, window.end))
     return f"{window.start:%Y-%m-%d}" if whole_days else f"{window.start:%Y-%m-%d %H:%M}"
+
+
+def run(
+    file: Annotated[Path, Argument(help="A YAML file that lists monitors.")],
+    every: Annotated[
+        str | None, Option(help="Repeat at this interval until stopped.", metavar="SPAN")
+    ] = None,
+    workers: Annotated[
+        int | None,
+        Option(help="How many models to monitor at once. Default: up to 8.", min=1, max=64, metavar="N"),
+    ] = None,
+    json: console.Json = False,
+    timeout: console.Timeout = console.TIMEOUT,
+) -> None:
+    """Run every monitor in a file, once or on a schedule."""
+    one_pass = partial(
+        _one_pass, file, workers, console.span_of_a_second_or_more(timeout, "timeout"), json=json
+    )
+    if every is None:
+        raise typer.Exit(one_pass(None, threading.Event()))
+    interval = console.span_of_a_second_or_more(every, "every")
+    if json:
+        raise InputError("--json prints one document, so it cannot go with --every. Use `status --json`.")
+    with _stop_on_signals() as stop:
+        first = True
+        while not stop.is_set():
+            began = time.monotonic()
+            try:
+                one_pass(interval, stop)
+            except InputError as error:
+                # The file is read on every pass, and a slip in editing it must not end the loop.
+                if first:
+                    raise
+                console.complain(f"Error: {error}")
+            first = False
+            stop.wait(max(interval.total_seconds() - (time.monotonic() - began), 0))
+
+
+@contextmanager
+def _stop_on_signals() -> Iterator[threading.Event]:
+    """Let the monitors under way finish when asked to stop."""
+    stop = threading.Event()
+    before = {each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield stop
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
+
+
+def _one_pass(
+    file: Path,
+    workers: int | None,
+    timeout: timedelta,
+    every: timedelta | None,
+    stop: threading.Event,
+    *,
+    json: bool,
+) -> int:
+    from mlflow_conformal.monitoring.schedule import load_monitors, run_pass, worst_exit_code
+
+    outcomes = []
+    with console.progress() as show:
+        entries, preload = load_monitors(file), [f"{__package__}.worker_start"]
+        for outcome in run_pass(
+            entries, file.parent, every, show, workers=workers, timeout=timeout, stop=stop, preload=preload
+        ):
+            outcomes.append(outcome)
+            _print_outcome(outcome, json=json)
+    if json:
+        console.print_json(
+            {"monitors": [each.to_dict() for each in outcomes], "exit_code": worst_exit_code(outcomes)}
+        )
+    return worst_exit_code(outcomes)
+
+
+def _print_outcome(outcome: "Outcome", *, json: bool) -> None:
+    title, result = titled(outcome.model, outcome.stream), outcome.result
+    if result and not json:
+        console.say(
+            f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {title}: {result.status}, "
+            f"{counted(result.new_windows, 'new window')}. {result.url}"
+        )
+        print_alerts(result)
+        console.print_notes(result.notes)
+    for error in result.undelivered if result else (outcome.error,):
+        console.complain(f"Error: {title}: {error}")

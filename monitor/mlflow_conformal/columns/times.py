@@ -21,7 +21,7 @@ from mlflow_conformal.columns.cells import (
     tidy,
 )
 from mlflow_conformal.spellings import DATE_ORDERS, EPOCH_TICKS_PER_SECOND, NUMERIC_TIME_FORMATS
-from mlflow_conformal.stats.arrays import Bools
+from mlflow_conformal.stats.outcomes import Bools
 
 Times = NDArray[np.datetime64]
 Integers = NDArray[np.int64]

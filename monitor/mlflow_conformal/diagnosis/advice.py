@@ -1,18 +1,18 @@
-"""What to do about a model, from its coverage, its Brier split, its ranking and its inputs."""
+"""What to do about a model, from its coverage, its accuracy, its inputs and its groups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from mlflow_conformal.diagnosis.columns import quotable
 from mlflow_conformal.diagnosis.inputs import BrokenInput, Fault
-from mlflow_conformal.stats.metrics.brier import class_areas, split_brier
-from mlflow_conformal.stats.metrics.evaluation import correlation
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.diagnosis.sample import quotable
+from mlflow_conformal.stats.metrics.evaluation import Report, correlation
+from mlflow_conformal.stats.metrics.reliability import class_areas, split_brier
+from mlflow_conformal.stats.metrics.summary import Reference, Summary
+from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.text import counted, number
 
 Cause: TypeAlias = Literal["recalibrate", "retrain", "fix_pipeline", "undecided"]
@@ -45,6 +45,9 @@ _FAULTS: dict[Fault, str] = {
     "rescaled": "looks rescaled",
     "unseen": "holds unseen categories",
 }
+_FAR_SHORT = 0.05
+_NAMED_CLASSES = 5
+_ROWS_TO_NAME_A_SEGMENT = 50
 
 
 @dataclass(frozen=True)
@@ -287,3 +290,48 @@ def _compare_correlation(recent: Summary, before: Summary) -> Ranking | None:
         return None
     variance = (1 - now**2) ** 2 / recent.error.count + (1 - then**2) ** 2 / before.error.count
     return Ranking("correlation", now, then, _LONG_TAILS * math.sqrt(variance), 0.0)
+
+
+def shortfall_notes(report: Report) -> list[str]:
+    """Point to ``mondrian`` for a report's short classes, and for a segment that was short at calibration."""
+    notes, calibration = _class_notes(report), report.reference.summary
+    if report.reference.promise.decides:
+        return []
+    if short := short_segment(calibration, report.reference.alpha, calibration.by_segment):
+        notes.append(
+            f"{short} at calibration. To cover each of a column's values, use --method mondrian --by COL."
+        )
+    return notes
+
+
+def _class_notes(report: Report) -> list[str]:
+    """Name the classes that are surely covered less than promised, and by five points or more."""
+    target = 1 - report.reference.alpha
+    short = sorted(
+        (tally.coverage, label, tally.labelled)
+        for label, tally in report.summary.by_class.items()
+        if tally.coverage is not None and tally.coverage <= target - _FAR_SHORT and tally.interval[1] < target
+    )
+    if not short or report.reference.owed_by_class:
+        return []
+    listed = ", ".join(
+        f"{share:.0%} for class {label!r} ({rows:,} rows)" for share, label, rows in short[:_NAMED_CLASSES]
+    )
+    return [
+        f"Coverage is only {listed}: the target of {target:.0%} holds on average. To cover each class, use "
+        f"--method mondrian."
+    ]
+
+
+def short_segment(summary: Summary, alpha: float, columns: Iterable[str]) -> str | None:
+    """Name the value that is covered least, if it is surely five points short, and ten as measured."""
+    short = (
+        (tally.interval[1], f"{column}={value}", tally)
+        for column in columns
+        for value, tally in summary.by_segment[column].items()
+        if tally.labelled >= _ROWS_TO_NAME_A_SEGMENT and (tally.coverage or 0.0) <= 1 - alpha - 2 * _FAR_SHORT
+    )
+    high, name, tally = min(short, default=(1.0, "", Tally()), key=lambda each: each[0])
+    if high >= 1 - alpha - _FAR_SHORT:
+        return None
+    return f"Coverage is only {tally.coverage:.0%} for {name} ({tally.labelled:,} rows)"

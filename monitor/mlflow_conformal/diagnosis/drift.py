@@ -19,9 +19,9 @@ import pandas as pd
 from scipy.special import chdtri
 
 from mlflow_conformal import names
-from mlflow_conformal.diagnosis.columns import CodedColumn, cut_points, paired_columns, quotable
+from mlflow_conformal.diagnosis.sample import CodedColumn, cut_points, paired_columns, quotable
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.stats.outcomes import Ints
 
 _LEAST_ROWS = 100
 _METHOD = "Jensen-Shannon distance"

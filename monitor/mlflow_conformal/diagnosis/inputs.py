@@ -17,9 +17,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.diagnosis.columns import CodedColumn, paired_columns
-from mlflow_conformal.model.privacy import FEWEST_SHARING, WITHHELD
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
+from mlflow_conformal.diagnosis.sample import CodedColumn, paired_columns
+from mlflow_conformal.model.baseline import FEWEST_SHARING, WITHHELD
+from mlflow_conformal.stats.outcomes import Bools, Floats, Ints
 
 Fault: TypeAlias = Literal["missing", "constant", "rescaled", "unseen"]
 

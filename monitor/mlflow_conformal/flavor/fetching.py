@@ -1,4 +1,4 @@
-"""Get a logged model's files, or some of them, onto the local disk."""
+"""Where a saved model is: what its URI means, the names of its files, and getting them onto the disk."""
 
 import contextlib
 import hashlib
@@ -11,19 +11,124 @@ from contextvars import ContextVar
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
+import mlflow
 import mlflow.artifacts
+from mlflow.exceptions import MlflowException
 
-from mlflow_conformal import watchdog
-from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.addresses import (
-    REGISTERED,
-    on_disk,
-    pin_version,
-    refusing_absent,
-    version_location,
-)
-from mlflow_conformal.flavor.pyfunc_base import lasting_folder
+from mlflow_conformal import limits, watchdog
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.base_models import lasting_folder
+
+REGISTERED = re.compile(r"models:/(?P<name>[^/]+?)(?:/(?P<version>[^/]+)|@(?P<alias>[^/@]+))/?")
+# A missing alias has a code of its own.
+_ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "NOT_FOUND")
+# Of the flavor's entry in MLmodel.
+VERSION = 1
+FLAVOR = "conformal"
+LOADER = "mlflow_conformal.flavor"
+SETS_FLAVOR = "conformal_sets"
+
+MLMODEL = "MLmodel"
+SPEC = "conformal"
+SETS = "sets.json"
+CODE = "code"
+BASE = "base"
+QUANTILE_MODELS = ("lower", "upper")
+
+# The tags of its version that a served model reads.
+THRESHOLD_TAGS = ("conformal.threshold", "conformal.threshold_copy")
+
+
+def pin_version(uri: str) -> str | None:
+    """Return the URI by number of the version that ``uri`` means now; None if it is not of a version."""
+    if (parts := REGISTERED.fullmatch(uri)) is None:
+        return None
+    name, version = parts["name"], parts["version"]
+    with refusing_absent(uri):
+        if parts["alias"]:
+            version = mlflow.MlflowClient().get_model_version_by_alias(name, parts["alias"]).version
+        elif not version.isdecimal():
+            newest = mlflow.MlflowClient().get_registered_model(name).latest_versions or ()
+            staged = [each for each in newest if version.lower() in ("latest", each.current_stage.lower())]
+            if not staged:
+                raise InputError(f"No model was found at {uri!r}: {name!r} has no such version.")
+            version = max(int(each.version) for each in staged)
+    return f"models:/{name}/{version}"
+
+
+def in_unity_catalog(registry: str | None = None) -> bool:
+    return str(registry or mlflow.get_registry_uri()).partition(":")[0] == "databricks-uc"
+
+
+def version_location(version: str) -> str:
+    """Return the address of a version's files, given its URI by number."""
+    # These registries hand out the keys to a version's storage only when it is asked for by name.
+    if mlflow.get_registry_uri().startswith(("databricks", "uc:")):
+        return version
+    return str(mlflow.MlflowClient().get_model_version_download_uri(*version.split("/")[1:]))
+
+
+def is_absent(error: MlflowException) -> bool:
+    """Whether an error says that the thing asked for does not exist."""
+    return error.error_code in _ABSENT
+
+
+@contextlib.contextmanager
+def refusing_absent(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        # MLflow 3.0 gives a missing local file no code of its own.
+        if not (is_absent(error) or "[Errno 2]" in error.message):
+            raise
+        raise InputError(f"No model was found at {uri!r}: {error.message}") from error
+
+
+def on_disk(uri: str) -> Path | None:
+    if (address := urlsplit(uri)).scheme == "file":
+        return Path(url2pathname(address.path)).absolute()
+    # One letter is a drive.
+    return Path(uri).absolute() if len(address.scheme) < 2 else None
+
+
+def read_mlmodel(path: Path, uri: str) -> Any:
+    """Return MLflow's description of a model, from its ``MLmodel`` file."""
+    if not path.is_file():
+        raise InputError(
+            f"No model was found at {uri!r}: it has no {MLMODEL} file. Give a URI like models:/name/1."
+        )
+    limits.enforce(path.stat().st_size, 16 * limits.YAML_BYTES, f"bytes in {MLMODEL}", "Log the model again.")
+    try:
+        described = mlflow.models.Model.load(str(path))
+    except Exception as error:
+        raise InputError(f"The {MLMODEL} file of {uri!r} is damaged. Log the model again.") from error
+    return described
+
+
+def our_flavor(described: Any, uri: str) -> dict[str, Any] | None:
+    """Return our part of a model's description, or None if the model is not ours."""
+    if SETS_FLAVOR in described.flavors:
+        raise InputError(
+            f"{uri!r} holds only the figures of another library's sets, so it can only be monitored. To "
+            "predict, refresh or gate, register a version from the probabilities: mlflow-conformal calibrate "
+            "DATA --name NAME."
+        )
+    if FLAVOR not in described.flavors:
+        return None
+    flavor = described.flavors[FLAVOR]
+    version = flavor.get("format_version") if isinstance(flavor, dict) else None
+    parts = flavor.get("parts") if isinstance(version, int) else None
+    if not (version and isinstance(parts, dict) and all(isinstance(each, dict) for each in parts.values())):
+        raise InputError(f"The {MLMODEL} file of {uri!r} is damaged. Log the model again.")
+    if version > VERSION:
+        raise InputError(
+            f"{uri!r} has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade mlflow-conformal."
+        )
+    return dict(flavor)
 
 
 @cache
@@ -38,7 +143,7 @@ def fetch_model(uri: str) -> Path:
     """
     with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
         folder = ModelFiles(uri, Path(scratch)).whole()
-        if not (folder.is_relative_to(scratch) and (folder / layout.MLMODEL).is_file()):
+        if not (folder.is_relative_to(scratch) and (folder / MLMODEL).is_file()):
             return folder
         kept = _downloads() / _content_digest(folder)
         try:
@@ -139,4 +244,4 @@ def unless_set(variables: Mapping[str, str]) -> Iterator[None]:
 def describe(uri: str) -> Any:
     """Return MLflow's description of a model, without fetching the rest of it."""
     with model_files(uri) as files:
-        return layout.read_mlmodel(files.get(layout.MLMODEL), uri)
+        return read_mlmodel(files.get(MLMODEL), uri)

@@ -18,15 +18,8 @@ from mlflow.models import Model
 from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, ValidationError
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.addresses import (
-    in_unity_catalog,
-    on_disk,
-    pin_version,
-    refusing_absent,
-    version_location,
-)
-from mlflow_conformal.flavor.layout import THRESHOLD_TAGS
-from mlflow_conformal.model.adaptation import Schedule, Threshold, in_force
+from mlflow_conformal.flavor import fetching
+from mlflow_conformal.model.thresholds import Schedule, Threshold, in_force
 
 VERSION_VARIABLE = "MLFLOW_CONFORMAL_ADAPT"
 _PERIOD_VARIABLE = "MLFLOW_CONFORMAL_REFRESH_SECONDS"
@@ -78,7 +71,7 @@ class Published(BaseModel):
 
 def read_copies(version: Any) -> dict[str, Published | None]:
     """Return each copy that was published for a model version, by its tag; None for a damaged one."""
-    held = (key for key in THRESHOLD_TAGS if _tag(version, key))
+    held = (key for key in fetching.THRESHOLD_TAGS if _tag(version, key))
     copies = {key: _read_copy(version, key) for key in held}
     if any(each and each.owner != _owner(version) for each in copies.values()):
         # These tags came with the version, and so did any damage among them.
@@ -196,7 +189,7 @@ class ThresholdFollower:
         return found
 
     def _named(self, client: MlflowClient, uri: str) -> Any:
-        if (pinned := pin_version(uri)) is None:
+        if (pinned := fetching.pin_version(uri)) is None:
             raise InputError(f"{VERSION_VARIABLE} must name a version, as models:/NAME/VERSION, got {uri!r}.")
         if not self._is_loaded(pinned):
             raise InputError(
@@ -205,14 +198,14 @@ class ThresholdFollower:
         return client.get_model_version(*pinned.removeprefix("models:/").split("/"))
 
     def _is_loaded(self, version: str) -> bool:
-        with refusing_absent(version):
+        with fetching.refusing_absent(version):
             # MLflow takes a file's URL for its path here.
-            where = on_disk(location := version_location(version)) or location
+            where = fetching.on_disk(location := fetching.version_location(version)) or location
             return bool(Model.load(where).model_uuid == self.described.model_uuid)
 
     def _only_version(self, client: MlflowClient) -> Any:
         """MLflow hands a pyfunc its files, and not the name that they were asked for by."""
-        if in_unity_catalog(self.registry):
+        if fetching.in_unity_catalog(self.registry):
             raise InputError(
                 "adapt needs to know which registered version this model is, and Unity Catalog cannot be "
                 f"searched for it. Set {VERSION_VARIABLE}=models:/NAME/VERSION."

@@ -1,32 +1,161 @@
-"""The formats in which a base model is stored: writing the safest that holds it, and reading it back."""
+"""The formats in which a base model is stored: reading each, writing the safest, and what a file may hold."""
 
 import copy
+import importlib
+import inspect
+import io
 import json
 import os
+import pickle
 import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+import numpy as np
 import pandas as pd
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import layout
-from mlflow_conformal.flavor.pyfunc_base import PyfuncBase, load_pyfunc_base
-from mlflow_conformal.flavor.trees import FeatureCoding, TreeClassifier, TreeRegressor, Trees
-from mlflow_conformal.flavor.trust import is_trusted, with_pandas, without_pandas
+from mlflow_conformal.flavor import base_models, fetching
 from mlflow_conformal.model import storage
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.tabular.outputs import Outputs
+from mlflow_conformal.model.tabular.estimators import Outputs
 from mlflow_conformal.stored import FORMAT, read_json
 
+_EXACT = frozenset(
+    {
+        "catboost.core.CatBoostClassifier",
+        "catboost.core.CatBoostRegressor",
+        "builtins.object",
+        "collections.OrderedDict",
+        "collections.defaultdict",
+        "datetime.date",
+        "functools.partial",
+        "lightgbm.basic.Booster",
+        "numpy.asarray",
+        "numpy.clip",
+        "numpy.dtype",
+        "numpy.nan_to_num",
+        "pandas.CategoricalDtype",
+        "pandas.Index",
+        "pandas.Interval",
+        "pandas.StringDtype",
+        "pandas._libs.interval.Interval",
+        "scipy._external.array_api_compat.numpy._aliases.asarray",
+        "scipy._lib.array_api_compat.numpy._aliases.asarray",
+        "sklearn.utils.validation.check_array",
+        "xgboost.core.Booster",
+    }
+)
+_CLASSES_FROM = (
+    "lightgbm.sklearn.",
+    "numpy.dtypes.",
+    "numpy.random.",
+    "pandas.core.dtypes.",
+    "pandas.core.indexes.",
+    "scipy.interpolate.",
+    "scipy.sparse.",
+    "scipy.stats.",
+    "sklearn.",
+    "xgboost.callback.",
+    "xgboost.sklearn.",
+)
+_FUNCTIONS_FROM = ("sklearn.feature_selection.", "sklearn.metrics.")
+_NEVER_FROM = frozenset(
+    {"__main__", "_build_utils", "_testing", "conftest", "datasets", "externals", "tests"}
+)
+_PANDAS_KINDS = {"Index": pd.Index, "Series": pd.Series, "array": pd.api.extensions.ExtensionArray}
+_PANDAS_MARK = "mlflow_conformal.pandas"
+_NUMPY_FUNCTIONS = frozenset(
+    {"around", "array", "max", "mean", "median", "min", "nanmean", "nanmedian", "ravel", "reshape", "round"}
+    | {"squeeze", "std", "sum", "var"}
+)
 XGBOOST_FILE, LIGHTGBM_FILE, SKOPS_FILE, PICKLE_FILE = "model.ubj", "model.txt", "model.skops", "model.pkl"
 CATBOOST_FILE, DETAILS_FILE, PYFUNC_FOLDER = "model.cbm", "details.json", "pyfunc"
 CATBOOST_CLASSES = ("CatBoost", "CatBoostClassifier", "CatBoostRegressor")
 XGBOOST_CLASSES = ("Booster", "XGBClassifier", "XGBRegressor", "XGBRFClassifier", "XGBRFRegressor")
 OPTIONAL_LIBRARIES = ("catboost", "lightgbm", "xgboost")
 BaseEntry = dict[str, Any]
+
+
+def _is_arithmetic(name: str) -> bool:
+    """Whether a name is one of NumPy's kinds of value, as ``np.number``, or only works out numbers."""
+    module, _, attribute = name.rpartition(".")
+    found = vars(np).get(attribute) if module == "numpy" else None
+    is_kind = inspect.isclass(found) and issubclass(found, np.generic)
+    return found is not None and (is_kind or isinstance(found, np.ufunc) or attribute in _NUMPY_FUNCTIONS)
+
+
+def is_trusted(name: str) -> bool:
+    """Say whether a dotted name is a part of a model in a library that we know.
+
+    >>> is_trusted("sklearn.tree._tree.Tree"), is_trusted("my_project.Cleaner")
+    (True, False)
+    """
+    if name in _EXACT or _is_arithmetic(name):
+        return True
+    if not name.startswith(_CLASSES_FROM) or _NEVER_FROM & set(name.split(".")):
+        return False
+    module, _, attribute = name.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError):
+        return False
+    # A module also holds whatever it imports, so the place of definition decides.
+    home = f"{getattr(found, '__module__', '')}."
+    return home.startswith(_CLASSES_FROM if inspect.isclass(found) else _FUNCTIONS_FROM)
+
+
+def without_pandas(model: Any) -> Any:
+    """Return a model with plain lists for settings such as ``X.columns``, which skops cannot read back."""
+    return _swapped(model, _as_plain)
+
+
+def with_pandas(model: Any) -> Any:
+    """Undo ``without_pandas``."""
+    return _swapped(model, _as_pandas)
+
+
+def _as_plain(value: Any) -> Any:
+    if value is pd.NA:
+        return {_PANDAS_MARK: "NA"}
+    if not (kind := next((name for name, each in _PANDAS_KINDS.items() if isinstance(value, each)), None)):
+        return value
+    parts = {"data": value.tolist(), "dtype": str(value.dtype)}
+    parts |= {"index": value.index.tolist()} if kind == "Series" else {}
+    plain = {_PANDAS_MARK: kind, **parts}
+    return plain if _as_pandas(plain).equals(value) else value
+
+
+def _as_pandas(value: Any) -> Any:
+    if not (isinstance(value, dict) and _PANDAS_MARK in value):
+        return value
+    parts = dict(value)
+    makers = {"Index": pd.Index, "Series": pd.Series, "array": pd.array, "NA": lambda: pd.NA}
+    return makers[parts.pop(_PANDAS_MARK)](**parts)
+
+
+def _swapped(model: Any, swap: Callable[[Any], Any]) -> Any:
+    """Return a copy with ``swap`` applied to all that a model holds. Pickle only walks it, in memory."""
+    swaps: list[Any] = []
+
+    class Walker(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> int | None:
+            if (other := swap(value)) is value:
+                return None
+            swaps.append(other)
+            return len(swaps) - 1
+
+    class Copier(pickle.Unpickler):
+        def persistent_load(self, place: int) -> Any:
+            return swaps[place]
+
+    Walker(walked := io.BytesIO()).dump(model)
+    return Copier(io.BytesIO(walked.getvalue())).load() if swaps else model
+
+
 """What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
 _LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
 
@@ -50,12 +179,12 @@ def write_base(model: Any, folder: Path, *, allow_pickle: bool) -> BaseEntry:
 
 def _write_safely(model: Any, folder: Path) -> BaseEntry:
     library, name = type(model).__module__.partition(".")[0], type(model).__name__
-    if isinstance(model, Trees):
+    if isinstance(model, base_models.Trees):
         return _write_trees(model, folder)
     if isinstance(model, Outputs):
         _write_details(folder, columns=model.feature_names_in_, classes=model.classes_, packed=model.packed)
         return {"format": "outputs", "libraries": []}
-    if isinstance(model, PyfuncBase):
+    if isinstance(model, base_models.PyfuncBase):
         return _write_pyfunc(model, folder)
     if library == "xgboost" and name in XGBOOST_CLASSES:
         return _write_xgboost(model, folder)
@@ -71,7 +200,7 @@ def _write_details(folder: Path, **details: Any) -> None:
     (folder / DETAILS_FILE).write_text(json.dumps({"format_version": FORMAT, **details}, allow_nan=False))
 
 
-def _write_trees(model: Trees, folder: Path) -> BaseEntry:
+def _write_trees(model: base_models.Trees, folder: Path) -> BaseEntry:
     model.booster.save_model(folder / XGBOOST_FILE)
     own = {name: getattr(model, name) for name in ("classes", "offset", "scale") if hasattr(model, name)}
     _write_details(folder, **vars(model.encoding), **own)
@@ -122,7 +251,7 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     return ["skops", *optional, *(() if plain is model else ["pandas"])]
 
 
-def _write_pyfunc(model: PyfuncBase, folder: Path) -> BaseEntry:
+def _write_pyfunc(model: base_models.PyfuncBase, folder: Path) -> BaseEntry:
     shutil.copytree(model.folder, folder / PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
     _write_details(folder, classes=getattr(model, "classes", None))
     return {"format": "pyfunc", "libraries": []}
@@ -141,19 +270,19 @@ def _write_pickle(model: Any, folder: Path) -> BaseEntry:
 
 
 def base_folders(flavor: Mapping[str, Any]) -> tuple[str, ...]:
-    return (layout.BASE, *(layout.QUANTILE_MODELS if len(flavor["parts"]) > 1 else ()))
+    return (fetching.BASE, *(fetching.QUANTILE_MODELS if len(flavor["parts"]) > 1 else ()))
 
 
 def read_folder(uri: str, folder: Path) -> tuple[ConformalModel, Any]:
     """Return a saved model, and MLflow's description of it."""
-    flavor = layout.our_flavor(described := layout.read_mlmodel(folder / layout.MLMODEL, uri), uri)
+    flavor = fetching.our_flavor(described := fetching.read_mlmodel(folder / fetching.MLMODEL, uri), uri)
     if flavor is None:
         remedy = "Calibrate it first: mlflow-conformal calibrate MODEL_URI DATA."
         raise InputError(f"{uri!r} is not a conformal model. {remedy}")
-    spec, parts = storage.load_spec(folder / layout.SPEC), flavor["parts"]
+    spec, parts = storage.load_spec(folder / fetching.SPEC), flavor["parts"]
     if flavor.get("code"):
         _require_code_allowed("The model brings code of its own")
-        sys.path.insert(0, str(folder / layout.CODE))
+        sys.path.insert(0, str(folder / fetching.CODE))
     base, *pair = (_read_base(parts.get(name, {}), folder / name) for name in base_folders(flavor))
     quantile_models = (pair[0], pair[1]) if pair else None
     return ConformalModel(spec, base, quantile_models, id=tuple(flavor.get("id", ()))), described
@@ -179,12 +308,12 @@ def _read_details(folder: Path) -> dict[str, Any]:
     return read_json((folder / DETAILS_FILE).read_bytes(), f"{folder.name}/{DETAILS_FILE}")
 
 
-def _read_trees(entry: Mapping[str, Any], folder: Path) -> Trees:
+def _read_trees(entry: Mapping[str, Any], folder: Path) -> base_models.Trees:
     details, booster = _read_details(folder), _read_xgboost({"class": "Booster"}, folder)
-    encoding = FeatureCoding(details["features"], details["levels"], details.get("origins", {}))
+    encoding = base_models.FeatureCoding(details["features"], details["levels"], details.get("origins", {}))
     if "classes" in details:
-        return TreeClassifier(booster, encoding, details["classes"])
-    return TreeRegressor(booster, encoding, details["offset"], details["scale"])
+        return base_models.TreeClassifier(booster, encoding, details["classes"])
+    return base_models.TreeRegressor(booster, encoding, details["offset"], details["scale"])
 
 
 def _read_outputs(entry: Mapping[str, Any], folder: Path) -> Outputs:
@@ -237,8 +366,8 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
     return with_pandas(model) if "pandas" in entry["libraries"] else model
 
 
-def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> PyfuncBase:
-    return load_pyfunc_base(folder / PYFUNC_FOLDER, _read_details(folder)["classes"])
+def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> base_models.PyfuncBase:
+    return base_models.load_pyfunc_base(folder / PYFUNC_FOLDER, _read_details(folder)["classes"])
 
 
 def _read_pickle(entry: Mapping[str, Any], folder: Path) -> Any:

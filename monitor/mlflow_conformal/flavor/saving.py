@@ -21,11 +21,11 @@ from mlflow.types.schema import AnyType, Array, DataType
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import environment, layout
-from mlflow_conformal.flavor.addresses import in_unity_catalog
+from mlflow_conformal.flavor import environment, fetching
 from mlflow_conformal.flavor.answer_log import logged_inputs
+from mlflow_conformal.flavor.base_models import PyfuncBase
+from mlflow_conformal.flavor.fetching import in_unity_catalog
 from mlflow_conformal.flavor.formats import write_base
-from mlflow_conformal.flavor.pyfunc_base import PyfuncBase
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.storage import save_spec
@@ -50,15 +50,15 @@ class Staged:
         mlflow_model.signature = self.signature
         mlflow_model.saved_input_example_info = self.example_info
         mlflow_model.model_size_bytes = sum(each.stat().st_size for each in self.folder.rglob("*.*"))
-        mlflow_model.add_flavor(layout.FLAVOR, **self.flavor)
+        mlflow_model.add_flavor(fetching.FLAVOR, **self.flavor)
         mlflow.pyfunc.add_to_model(
             mlflow_model,
-            loader_module=layout.LOADER,
-            code=layout.CODE,
+            loader_module=fetching.LOADER,
+            code=fetching.CODE,
             conda_env=environment.CONDA_FILE,
             python_env=environment.PYTHON_FILE,
         )
-        mlflow_model.save(str(Path(path, layout.MLMODEL)))
+        mlflow_model.save(str(Path(path, fetching.MLMODEL)))
 
     def log(self, *, name: str, run_id: str, params: Mapping[str, Any] | None = None, **options: Any) -> Any:
         """Log the model from a run, with its calibration figures linked to it, and return its ModelInfo."""
@@ -112,15 +112,15 @@ def staged(
         )
     if input_example is not None:
         replace(conformal, log=None).predict(input_example)
-    pair = zip(layout.QUANTILE_MODELS, conformal.quantile_models or (), strict=False)
-    models = {layout.BASE: conformal.base, **dict(pair)}
+    pair = zip(fetching.QUANTILE_MODELS, conformal.quantile_models or (), strict=False)
+    models = {fetching.BASE: conformal.base, **dict(pair)}
     with tempfile.TemporaryDirectory() as scratch:
         folder, spec = Path(scratch), conformal.spec
         parts = {
             name: write_base(each, folder / name, allow_pickle=allow_pickle) for name, each in models.items()
         }
-        save_spec(spec, folder / layout.SPEC)
-        environment.bundle_code(folder / layout.CODE, code_paths or ())
+        save_spec(spec, folder / fetching.SPEC)
+        environment.bundle_code(folder / fetching.CODE, code_paths or ())
         copied = (environment.requirements_of(x.folder) for x in models.values() if isinstance(x, PyfuncBase))
         installed = environment.pinned(library for part in parts.values() for library in part["libraries"])
         needed = environment.requirement_lines(pip_requirements)
@@ -130,9 +130,9 @@ def staged(
         )
         example = None if input_example is None else _write_example(input_example, folder)
         flavor = {
-            "format_version": layout.VERSION,
+            "format_version": fetching.VERSION,
             "parts": parts,
-            "code": layout.CODE if code_paths else None,
+            "code": fetching.CODE if code_paths else None,
             **({"id": list(ids)} if ids else {}),
         }
         yield Staged(folder, spec, flavor, signature, example)

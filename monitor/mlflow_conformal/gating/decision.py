@@ -7,12 +7,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from mlflow_conformal.display import Displayed
-from mlflow_conformal.gating.check import IMPROVEMENT, Check, blocks, figure, is_difference
-from mlflow_conformal.report.markdown import escape
+from mlflow_conformal.gating.checks import IMPROVEMENT, Check, blocks, figure, is_difference
+from mlflow_conformal.report.style import escape
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Ruling
-from mlflow_conformal.text import clip, counted
+from mlflow_conformal.text import Displayed, clip, counted
 
 HEADERS = ("Check", "Result", "Value", "95% interval", "Limit")
 _REASONS_SHOWN = 4

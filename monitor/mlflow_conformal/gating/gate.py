@@ -6,28 +6,26 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from mlflow_conformal.columns.weights import check_own_column, weight_column
+from mlflow_conformal.columns.labels import check_own_column, weight_column
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.flavor.answer_log import TIMESTAMP
-from mlflow_conformal.gating.deciding import Examine, decide, is_plain
+from mlflow_conformal.gating.checks import for_candidate, read_policy
 from mlflow_conformal.gating.decision import Decision, Examination
-from mlflow_conformal.gating.policy import for_candidate, read_policy
-from mlflow_conformal.gating.rows import examine_rows
-from mlflow_conformal.gating.served_log import find_served_log, kept_log
-from mlflow_conformal.gating.shadow import examine_history
-from mlflow_conformal.measure.chunks import Progress, open_data
-from mlflow_conformal.measure.labelled_rows import select_rows
-from mlflow_conformal.measure.prediction_log import served_rows
-from mlflow_conformal.model.adaptation import CALIBRATED, Threshold, in_force
+from mlflow_conformal.gating.history import examine_history
+from mlflow_conformal.gating.moves import Examine, decide, is_plain
+from mlflow_conformal.gating.rows import examine_rows, find_served_log, kept_log
+from mlflow_conformal.measure.chunks import Progress, open_data, select_rows
+from mlflow_conformal.measure.prediction_sources import served_rows
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.options.gating import EvidenceOptions, GateOptions, Policy
+from mlflow_conformal.model.thresholds import CALIBRATED, Threshold, in_force
+from mlflow_conformal.options.versions import EvidenceOptions, GateOptions, Policy
 from mlflow_conformal.spellings import as_known
 from mlflow_conformal.store.aliases import check_alias
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
-from mlflow_conformal.store.threshold_tags import published_thresholds
+from mlflow_conformal.store.version_tags import published_thresholds
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
 __all__ = ["Decision", "gate"]

@@ -1,35 +1,35 @@
-"""The gate's checks and notes on labelled rows."""
+"""The gate's checks and notes on labelled rows, which hold features or what was served."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from mlflow_conformal.columns.labels import check_labels_match
-from mlflow_conformal.columns.weights import ALL_ZERO
+import pyarrow as pa
+
+from mlflow_conformal.columns.labels import ALL_ZERO, check_labels_match
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.gating.absolute import absolute_checks, independence_notes, leakage_check, repeats_check
-from mlflow_conformal.gating.check import Check
+from mlflow_conformal.flavor import load_spec
+from mlflow_conformal.gating import rules
+from mlflow_conformal.gating.checks import Check
 from mlflow_conformal.gating.decision import Examination
-from mlflow_conformal.gating.relative import (
-    cannot_compare,
-    fair_coverage,
-    improvement_check,
-    mismatch,
-    relative_checks,
-    target_checks,
-)
 from mlflow_conformal.gating.trial import Trial, TrialMeter
-from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.measure.labelled_rows import LabelledRows
-from mlflow_conformal.model.adaptation import CALIBRATED, Threshold
+from mlflow_conformal.ledger.kept_rows import read_log
+from mlflow_conformal.measure.chunks import LabelledRows, Progress
+from mlflow_conformal.measure.prediction_sources import find_log
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import FromSharedLog, Log
-from mlflow_conformal.options.gating import Policy
+from mlflow_conformal.model.raw_outputs import FromOutputs
+from mlflow_conformal.model.served import FromLog
+from mlflow_conformal.model.thresholds import CALIBRATED, Threshold
+from mlflow_conformal.names import DEFAULT_STREAM
+from mlflow_conformal.options.versions import EvidenceOptions, Policy
 from mlflow_conformal.sources import Source
 from mlflow_conformal.spellings import fold
-from mlflow_conformal.stats.metrics.comparison import compare_summaries
 from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.stats.metrics.margins import compare_summaries
 from mlflow_conformal.stats.metrics.overlap import copies_per_row, find_overlap
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.store.registry import ModelRef, refreshed_from, resolve, share_base
 from mlflow_conformal.text import counted
 
 
@@ -75,33 +75,33 @@ def examine_rows(
     if trial.weightless and not trial.summary.total.rows:
         raise InputError(ALL_ZERO)
     check_labels_match(trial.summary, spec.reference)
-    checks = [*absolute_checks(trial.summary, trial.days, spec, policy)]
+    checks = [*rules.absolute_checks(trial.summary, trial.days, spec, policy)]
     levelled = []
     if trial.fault:
         obstacle = f"The incumbent cannot be measured on these rows: {trial.fault}"
     if obstacle:
-        checks.append(cannot_compare(obstacle))
+        checks.append(rules.cannot_compare(obstacle))
     elif rival:
-        checks += target_checks(spec.reference, rival.spec.reference, policy)
+        checks += rules.target_checks(spec.reference, rival.spec.reference, policy)
         both, covers, promise = trial.comparison, trial.theirs.coverage or 0.0, spec.promise
         # Two models that act on different rows cannot be paired row by row.
         served_rates = (
             both if promise.is_quantile else compare_summaries(trial.summary, Summary(trial.theirs))
         )
-        checks.append(improvement_check(served_rates, spec.reference, rival.spec.reference, policy))
+        checks.append(rules.improvement_check(served_rates, spec.reference, rival.spec.reference, policy))
         ours = trial.days.rate("coverage", *trial.summary.total.evidence, spec.reference)
-        if ours and (fair := fair_coverage(ours, covers, spec.reference)) != covers:
+        if ours and (fair := rules.fair_coverage(ours, covers, spec.reference)) != covers:
             both = run(replace(measure, shift=trial.shortfalls.shift_for(fair, promise))).comparison
             cost, reach = (promise.cost, "give") if promise.decides else ("width", "cover")
             levelled = [
                 f"The incumbent {promise.verb()} {covers:.1%} {'on' if promise.decides else 'of'} these "
                 f"rows, so its {cost} is taken at the threshold that would {reach} {fair:.1%}."
             ]
-        checks += relative_checks(both, trial.summary, spec.reference, policy, on_rows=True)
+        checks += rules.relative_checks(both, trial.summary, spec.reference, policy, on_rows=True)
     checks.append(_leakage(trial, spec, on_log=log is not None))
     # A log may round its figures, so that its rows repeat where those of a calibration on features do not.
     if (log is not None) == spec.is_from_log:
-        checks += repeats_check(
+        checks += rules.repeats_check(
             copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes)
         )
     report = Report(trial.summary, spec.reference)
@@ -116,7 +116,7 @@ def examine_rows(
             *(log.notes if log else ()),
             *_as_served(served if rival else CALIBRATED),
             *levelled,
-            *independence_notes(trial.days, spec.reference),
+            *rules.independence_notes(trial.days, spec.reference),
             *_other_positive(candidate, rival),
             *_data_notes(report),
         ),
@@ -126,7 +126,7 @@ def examine_rows(
 def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
     """Test rounded rows too, since an export may keep fewer digits than calibration saw."""
     if spec.fitted_hashes is not None and (fitted := find_overlap(trial.fitted, spec.fitted_hashes)).leaked:
-        return leakage_check(fitted, "training")
+        return rules.leakage_check(fitted, "training")
     known, known_rounded = spec.calibration_hashes, spec.rounded_hashes
     if on_log:
         if spec.output_hashes is None:
@@ -135,7 +135,7 @@ def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
         known, known_rounded = spec.output_hashes
     exact = find_overlap(trial.sketch, known)
     rounded = exact if exact.leaked or known_rounded is None else find_overlap(trial.rounded, known_rounded)
-    return leakage_check(rounded if rounded.leaked else exact, "calibration")
+    return rules.leakage_check(rounded if rounded.leaked else exact, "calibration")
 
 
 def _as_served(served: Threshold) -> list[str]:
@@ -157,7 +157,7 @@ def _other_positive(candidate: ConformalModel, incumbent: ConformalModel | None)
 def _obstacle(
     source: Source, candidate: ConformalModel, incumbent: ConformalModel, target: str, log: Log | None
 ) -> str | None:
-    if reason := mismatch(candidate.spec.reference, incumbent.spec.reference):
+    if reason := rules.mismatch(candidate.spec.reference, incumbent.spec.reference):
         return reason
     if (
         incumbent.target
@@ -184,3 +184,74 @@ def _data_notes(report: Report) -> list[str]:
                 f"{counted(rows, 'row has', 'rows have')} no value of {column!r}, and so no segment."
             )
     return [*blank, *report.notes]
+
+
+@dataclass(frozen=True)
+class ServedLog:
+    """``named`` says that the user named the ``server``, so that it is no guess."""
+
+    server: ModelRef
+    named: bool
+    columns: Log
+
+    def obstacle(self, incumbent: ModelRef) -> str | None:
+        """Return why the log cannot show what the incumbent serves, if it cannot."""
+        if not share_base(incumbent, self.server):
+            return (
+                f"The log is {self.server.title}'s, and the incumbent {incumbent.title} has another base "
+                "model. Gate on rows with the features."
+            )
+        if not self.named and incumbent != self.server:
+            return (
+                f"The log could be {self.server.title}'s or the incumbent {incumbent.title}'s. Name the "
+                "version that served it with --served-by."
+            )
+        return None
+
+
+def find_served_log(
+    candidate: ModelRef,
+    spec: Calibration,
+    source: Source,
+    options: EvidenceOptions,
+    others: Iterable[str | None],
+) -> ServedLog | None:
+    """Return None for rows with the candidate's features. Another model's log must never pass for its own."""
+    asked = replace(options.log, predictions=True) if options.served_by else options.log
+    if (found := find_log(candidate, spec, source, asked, others)) is None:
+        return None
+    if isinstance(found, FromOutputs):
+        return ServedLog(candidate, True, found)
+    server = resolve(options.served_by) if options.served_by else refreshed_from(candidate)
+    if server is None or (served := load_spec(server.uri)) is None:
+        raise InputError(
+            f"{source.name} is a prediction log, and nothing shows that it is one of {candidate.title}'s "
+            f"base model. Add the features {list(spec.inputs)[:8]}; or, if the candidate itself served it, "
+            f"give --served-by {candidate.uri}."
+        )
+    if not share_base(candidate, server):
+        raise InputError(
+            f"A log speaks only for the version that served it and its refreshes, and {candidate.title} is "
+            f"no refresh of {server.title}. Gate on rows with the features."
+        )
+    log = find_log(server, served, source, replace(asked, predictions=True), others)
+    assert log is not None
+    if isinstance(log, FromLog):
+        note = f"The rows are taken as a log of what {server.title} served. If not, give --served-by."
+        log = replace(log, notes=(note,))
+    return ServedLog(server, options.served_by is not None, log)
+
+
+def kept_log(
+    candidate: ModelRef, spec: Calibration, stream: str | None, options: EvidenceOptions
+) -> tuple[pa.Table, EvidenceOptions]:
+    """Return a log from the ledger, and the options that say whose it is and what its columns are."""
+    server = resolve(options.served_by) if options.served_by else refreshed_from(candidate) or candidate
+    if (served := load_spec(server.uri)) is None:
+        server, served = candidate, spec
+    address, stream = str(options.ledger), stream or DEFAULT_STREAM
+    named = {"target": options.target, "time": options.time, "weight": options.weight}
+    log = read_log(address, server, served, stream, options.rows, **named)
+    return log.table, replace(
+        options, served_by=server.uri, target=log.target, time=log.time, weight=log.weight
+    )

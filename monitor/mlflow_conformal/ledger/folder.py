@@ -8,7 +8,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from mlflow_conformal import names, watchdog
+from mlflow_conformal import limits, names, watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.series.state import LedgerDay
 from mlflow_conformal.sources.locations import Location, open_root, safe_cause
@@ -325,3 +325,27 @@ def _as_parquet(table: pa.Table, notes: Mapping[bytes, bytes]) -> bytes:
         write_page_checksum=True,
     )
     return bytes(data.getvalue().to_pybytes())
+
+
+def scratch_copy(ledger: Ledger, folder: str) -> Ledger:
+    listing = ledger.listing()
+    limits.enforce(
+        sum(each.size for each in listing.files),
+        limits.LEDGER_COPY_BYTES,
+        "bytes in a ledger that a dry run copies",
+        "Leave out --ledger, and give the rows and labels to replay.",
+    )
+
+    copied = replace(ledger, root=open_root(folder), base=folder)
+
+    def copy(file: File) -> None:
+        with ledger.opened(file) as opened:
+            copied.put(file.path.removeprefix(f"{ledger.base}/"), opened.read())
+
+    for together in (*listing.all_rows.values(), *listing.labels.values(), *([x] for x in listing.inbox)):
+        # A job may have filed or expired them since the listing.
+        with suppress(FileNotFoundError):
+            ledger.read_each(together, copy)
+    if key := ledger.get(KEY_FILE):
+        copied.put(KEY_FILE, key)
+    return copied

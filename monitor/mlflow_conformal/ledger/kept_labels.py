@@ -16,21 +16,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_conformal.columns.cells import Kind, mask
-from mlflow_conformal.columns.ids import Key
-from mlflow_conformal.columns.labels import finite_numbers
+from mlflow_conformal.columns.labels import Key, finite_numbers
 from mlflow_conformal.ledger.folder import INBOX, LABELS, File, KeyRange, Ledger, Listing
-from mlflow_conformal.measure.label_join import (
-    END_OF_TIME,
-    NO_TIME,
-    LabelRules,
-    as_texts,
-    choose,
-    meanings,
-    one_label_per_key,
-)
-from mlflow_conformal.measure.summarising import with_times
+from mlflow_conformal.measure import label_join
+from mlflow_conformal.measure.reducer import with_times
 from mlflow_conformal.model.rows import TIME, as_clock
-from mlflow_conformal.stats.arrays import Bools, Hashes, Ints
+from mlflow_conformal.stats.outcomes import Bools, Hashes, Ints
 
 NO_ROW, SEVERAL_ROWS = -1, -2
 _LOW_BITS = np.uint64(2**48 - 1)
@@ -127,14 +118,16 @@ def as_kept(
     keys: Hashes, labels: pd.Series, times: pd.Series | None, kind: Kind, given: datetime
 ) -> pd.DataFrame:
     """Return labels as a ledger holds them. ``given`` orders those without a time of their own."""
-    values = pd.Series(finite_numbers(labels) if kind == "number" else as_texts(labels))
-    time = NO_TIME if times is None else times.fillna(NO_TIME).array
+    values = pd.Series(finite_numbers(labels) if kind == "number" else label_join.as_texts(labels))
+    time = label_join.NO_TIME if times is None else times.fillna(label_join.NO_TIME).array
     kept = pd.DataFrame({"key": keys, "label": values, "time": time, "given": given})
     kept = kept.astype(dict.fromkeys(("time", "given"), "datetime64[us, UTC]"))
     return kept if (is_label := values.notna() & (keys != 0)).all() else kept[is_label]
 
 
-def receive(ledger: Ledger, rules: LabelRules, chunks: Callable[[], Iterable[pd.DataFrame]]) -> int:
+def receive(
+    ledger: Ledger, rules: label_join.LabelRules, chunks: Callable[[], Iterable[pd.DataFrame]]
+) -> int:
     """Put labels into the inbox, unless one is bad or two contradict each other. Return their number.
 
     Only hashes of the ids are held, so the ``chunks`` are read again to name one that has two labels.
@@ -151,7 +144,7 @@ def receive(ledger: Ledger, rules: LabelRules, chunks: Callable[[], Iterable[pd.
     labels = pa.concat_tables(tables)
     if len(suspects := with_two_labels(labels)):
         rows = pd.concat(each[np.isin(label_keys(rules.key, each), suspects)] for each in chunks())
-        one_label_per_key(rows, replace(rules, as_of=END_OF_TIME))
+        label_join.one_label_per_key(rows, replace(rules, as_of=label_join.END_OF_TIME))
     ledger.write(INBOX, labels)
     return len(labels)
 
@@ -161,7 +154,7 @@ def with_two_labels(labels: pa.Table) -> Hashes:
     keys = np.sort(labels["key"].to_numpy())
     repeats = labels.filter(pc.is_in(labels["key"], pa.array(keys[1:][keys[1:] == keys[:-1]]))).to_pandas()
     keys = repeats["key"].to_numpy()
-    suspects: Hashes = keys[choose(keys, repeats, END_OF_TIME)[1]]
+    suspects: Hashes = keys[label_join.choose(keys, repeats, label_join.END_OF_TIME)[1]]
     return suspects
 
 
@@ -171,7 +164,9 @@ def counting(labels: pd.DataFrame, rows: RowKeys, as_of: datetime) -> Ints:
     if len(labels):
         owners = rows.owners(labels["key"].to_numpy())
         owned = np.flatnonzero(owners >= 0)
-        chosen = owned[choose(owners[owned], labels.iloc[owned] if owners.min() < 0 else labels, as_of)[0]]
+        chosen = owned[
+            label_join.choose(owners[owned], labels.iloc[owned] if owners.min() < 0 else labels, as_of)[0]
+        ]
         places[owners[chosen]] = chosen
     return places
 
@@ -190,8 +185,8 @@ def file_under(
         both = pd.concat([known, labels], ignore_index=True)
         rows = rows.each_once()
         owners = rows.owners(labels["key"].to_numpy())
-        winners = np.append(counting(both, rows, END_OF_TIME), -1)[owners.clip(-1)]
-        meaning, time = meanings(both["label"]).to_numpy(), both["time"].array
+        winners = np.append(counting(both, rows, label_join.END_OF_TIME), -1)[owners.clip(-1)]
+        meaning, time = label_join.meanings(both["label"]).to_numpy(), both["time"].array
         lost = (
             (winners >= 0)
             & (meaning[winners] != meaning[len(known) :])

@@ -1,20 +1,27 @@
-"""A job's input by way of a ledger: what it brings is kept, and then the windows that it touches are read."""
+"""Merging a day's small files, so that a job reads a few of them however often labels came.
+
+A merged file is whole before any of its parts is deleted, and only its own writer deletes them. So a kill or
+a race leaves some rows in two files, never in none, and the next job merges those.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime, timedelta
 from functools import partial
-from typing import Any, TypeVar
+from itertools import accumulate
+from typing import Any, TypeAlias, TypeVar
 
-from mlflow_conformal.columns.ids import Key
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.errors import JobError
-from mlflow_conformal.ledger.description import declared_key, describe
-from mlflow_conformal.ledger.folder import FORGET, INBOX, KeyRange, Ledger, Listing
+from mlflow_conformal.ledger import folder, kept_rows
+from mlflow_conformal.ledger.folder import FORGET, INBOX, File, KeyRange, Ledger, Listing
 from mlflow_conformal.ledger.kept_labels import NONE_WAITS, Filing, receive
-from mlflow_conformal.ledger.kept_rows import Keeper, Kept, clashes, measure_day, shared_by_rows
-from mlflow_conformal.ledger.merging import count_origins, merge, plan_merge
 from mlflow_conformal.measure.chunks import Stages, T, add_up, reduce_chunks
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_join import (
@@ -26,13 +33,20 @@ from mlflow_conformal.measure.label_join import (
 from mlflow_conformal.measure.on_spark import check_labels, reduce_tasks
 from mlflow_conformal.measure.reducer import WindowReducer
 from mlflow_conformal.model.rows import FromRows
-from mlflow_conformal.series.calendar import Calendar
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.read_plan import ReadPlan
 from mlflow_conformal.series.state import LedgerDay
+from mlflow_conformal.series.window_policy import Calendar
 from mlflow_conformal.sources.spark import SparkSource
 from mlflow_conformal.text import counted
 
+# The names of the files, as jobs first wrote them, whose rows each file holds.
+Origins: TypeAlias = Mapping[File, frozenset[str]]
+
+MOST_SMALL_FILES = 4
+_ORIGINS = b"merged_from"
+_SAME_ROW = ("key", "time")
+_SAME_LABEL = ("key", "time", "label", "given")
 Task = TypeVar("Task")
 
 _ATTEMPTS = 8
@@ -43,6 +57,58 @@ _TICK = timedelta(microseconds=1)
 _SO_FAR = " so far"
 
 
+def count_origins(ledger: Ledger, files: Sequence[File]) -> int:
+    """Return how many files were written to a folder, which merging does not change."""
+    if len(files) == 1:
+        return files[0].parts
+    return len(frozenset().union(*_origins(ledger, files).values()))
+
+
+def plan_merge(ledger: Ledger, files: Sequence[File]) -> Origins:
+    """Return those of one folder's files that are to become one, as far as a task has room for them.
+
+    They are those that share rows, after a kill or a race, and the small ones if there are many.
+    """
+    origins = _origins(ledger, files) if len(files) > 1 else {}
+    copies = Counter(name for names in origins.values() for name in names)
+    chosen = [file for file, names in origins.items() if any(copies[name] > 1 for name in names)]
+    if len(small := [x for x in origins if x.is_small and x not in chosen]) > MOST_SMALL_FILES:
+        chosen += small
+    fitting = sum(size <= 4 * folder.TASK_BYTES for size in accumulate(each.size for each in chosen))
+    return {file: names for file, names in origins.items() if file in chosen[:fitting] and fitting > 1}
+
+
+def merge(ledger: Ledger, origins: Origins) -> int:
+    """Replace some files of one folder by one for each set of columns. Return how many there were."""
+    alike: dict[str, dict[File, pa.Table]] = {}
+    # Another job may be merging the same files.
+    with suppress(FileNotFoundError):
+        for file, table in [(each, ledger.read(each)) for each in origins]:
+            alike.setdefault(str(table.schema.remove_metadata()), {})[file] = table
+    for tables in alike.values():
+        if len(tables) > 1:
+            names = sorted(frozenset().union(*(origins[each] for each in tables)))
+            merged = _each_once(pa.concat_tables(tables.values()))
+            ledger.replace(list(tables), merged, len(names), {_ORIGINS: " ".join(names).encode()})
+    return len(origins)
+
+
+def _origins(ledger: Ledger, files: Sequence[File]) -> Origins:
+    def of(file: File) -> tuple[File, frozenset[str]]:
+        if not file.is_merged:
+            return file, frozenset([file.name])
+        with ledger.opened(file) as opened:
+            return file, frozenset(pq.read_schema(opened).metadata[_ORIGINS].decode().split())
+
+    return dict(ledger.read_each(files, of))
+
+
+def _each_once(table: pa.Table) -> pa.Table:
+    """Keep the first of equal rows, as a reader of the separate files does."""
+    same = _SAME_LABEL if "given" in table.column_names else _SAME_ROW
+    return table.filter(~table.select(same).to_pandas().duplicated().to_numpy())
+
+
 @dataclass(kw_only=True)
 class LedgerInput(JobInput):
     """``key`` names the rows' ids. The ledger keeps a row for the time of its ``retention``."""
@@ -50,7 +116,7 @@ class LedgerInput(JobInput):
     ledger: Ledger
     key: Key
     retention: timedelta
-    _brought: Kept | None = field(default=None, init=False)
+    _brought: kept_rows.Kept | None = field(default=None, init=False)
 
     @property
     def notes(self) -> Iterator[str]:
@@ -87,19 +153,19 @@ class LedgerInput(JobInput):
                 f"Files left the ledger at {self.ledger.root.name} while it was read. Run the job again."
             ) from None
 
-    def _take_in(self, reducer: WindowReducer) -> Kept:
+    def _take_in(self, reducer: WindowReducer) -> kept_rows.Kept:
         """Keep the job's rows and labels, unless their key does not tell the rows apart."""
         ledger, listing = self.ledger, self.ledger.listing()
         self._check_whole(listing, reducer.plan)
-        key = declared_key(ledger, listing, self.key)
+        key = kept_rows.declared_key(ledger, listing, self.key)
         try:
             self._receive_labels(key)
             kept = self._keep_rows(reducer, listing, key)
             listing = ledger.listing()
             own = {day: ledger.own(files) for day, files in listing.rows.items()}
             tasks = [(day, keys) for day, files in own.items() if files for keys in KeyRange.over(files)]
-            if times := self._sum(partial(clashes, ledger, listing), tasks):
-                raise shared_by_rows(key, times[0])
+            if times := self._sum(partial(kept_rows.clashes, ledger, listing), tasks):
+                raise kept_rows.shared_by_rows(key, times[0])
         except SharedKeyError:
             # The same rows will come again under a better key, and must not count twice.
             ledger.delete(ledger.own(ledger.listing().files))
@@ -123,13 +189,15 @@ class LedgerInput(JobInput):
             else:
                 receive(ledger, rules, partial(labels.source.chunks, rules.columns))
 
-    def _keep_rows(self, reducer: WindowReducer, listing: Listing, key: Key) -> Kept:
+    def _keep_rows(self, reducer: WindowReducer, listing: Listing, key: Key) -> kept_rows.Kept:
         if not reducer.source.inputs:
-            return Kept(reducer.nothing)
+            return kept_rows.Kept(reducer.nothing)
         if not listing.rows:
-            describe(self.ledger, reducer.source)
-        keeper = Keeper(self.ledger, listing, reducer, key, reducer.as_of + self.retention)
-        kept = self._over_chunks(reducer, Stages(keeper.predict, keeper.keep)) or Kept(reducer.nothing)
+            kept_rows.describe(self.ledger, reducer.source)
+        keeper = kept_rows.Keeper(self.ledger, listing, reducer, key, reducer.as_of + self.retention)
+        kept = self._over_chunks(reducer, Stages(keeper.predict, keeper.keep)) or kept_rows.Kept(
+            reducer.nothing
+        )
         self._refuse_future(kept.measured)
         return kept
 
@@ -167,7 +235,7 @@ class LedgerInput(JobInput):
         source = FromRows(reducer.source.reference, reducer.source.calibration, reducer.source.classes)
         # The ledger holds each window whole, so nothing is to be told from what earlier jobs saw.
         whole = replace(reducer, source=source, plan=replace(plan, seen_until={}))
-        read = self._sum(partial(measure_day, self.ledger, listing, whole, slots), tasks)
+        read = self._sum(partial(kept_rows.measure_day, self.ledger, listing, whole, slots), tasks)
         found, awaited = (read.measured, +read.counts) if read else (reducer.nothing, Counter())
         unfinished = {*awaited, *(day for day in listing.rows if day >= self._today)}
         held = {day + _SO_FAR if day in unfinished else day: each for day, each in held.items()}

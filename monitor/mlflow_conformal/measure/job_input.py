@@ -9,21 +9,18 @@ import numpy as np
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.labels import check_labels_match
-from mlflow_conformal.columns.weights import ALL_ZERO
+from mlflow_conformal.columns.labels import ALL_ZERO, check_labels_match
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.measure.chunks import Progress, Stages, T, is_distributed, reduce_chunks
 from mlflow_conformal.measure.label_join import LabelSource, refuse_series
-from mlflow_conformal.measure.reducer import NO_SLOT, HeldRows, WindowReducer
-from mlflow_conformal.measure.summarising import with_times
-from mlflow_conformal.model.evaluate import check_segment_sizes
-from mlflow_conformal.model.reading import Reading
+from mlflow_conformal.measure.reducer import NO_SLOT, HeldRows, WindowReducer, with_times
+from mlflow_conformal.model.conformal import check_segment_sizes
+from mlflow_conformal.model.log_layout import Reading
 from mlflow_conformal.model.rows import as_time
-from mlflow_conformal.series.cuts import NO_ENDING, Cutting, cut_by_count, cut_whole
-from mlflow_conformal.series.measurements import Measurements, check_span
+from mlflow_conformal.series import measurements
 from mlflow_conformal.series.read_plan import ReadPlan, Since
 from mlflow_conformal.sources import Source
-from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.stats.outcomes import Ints
 from mlflow_conformal.text import counted, when
 
 # With fewer windows in its first chunk, a job soon finds by itself that it has too many.
@@ -41,7 +38,7 @@ class JobInput:
     since: Since
     progress: Progress
     reading: Reading | None = None
-    _last: Measurements | None = None
+    _last: measurements.Measurements | None = None
     _held: HeldRows | None = None
 
     @property
@@ -58,13 +55,15 @@ class JobInput:
         yield from self.source.notes
         yield from self.labels.source.notes if self.labels else ()
 
-    def measure(self, plan: ReadPlan) -> Measurements:
+    def measure(self, plan: ReadPlan) -> measurements.Measurements:
         """Return the input by window. The rows are read again only if the plan has changed."""
         if self._last is None or self._last.plan != plan:
             self._last = self._read(replace(self.reducer, plan=plan, slots=None))
         return self._last
 
-    def measure_at(self, measured: Measurements, thresholds: Mapping[int, tuple[float, ...]]) -> Measurements:
+    def measure_at(
+        self, measured: measurements.Measurements, thresholds: Mapping[int, tuple[float, ...]]
+    ) -> measurements.Measurements:
         """Return the input with each slot at the ``thresholds`` that served it."""
         only = {slot: each for slot, each in thresholds.items() if each != measured.thresholds[slot]}
         if self._held:
@@ -83,7 +82,7 @@ class JobInput:
     def finish(self) -> None:
         """Let go of what is no longer needed, once the job has committed."""
 
-    def _reduce(self, reducer: WindowReducer) -> Measurements:
+    def _reduce(self, reducer: WindowReducer) -> measurements.Measurements:
         if not (reducer.only or is_distributed(self.source)):
             self._held = HeldRows()
             reducer = replace(reducer, held=self._held)
@@ -104,7 +103,7 @@ class JobInput:
             progress=self.progress,
         )
 
-    def _refuse_future(self, measured: Measurements) -> None:
+    def _refuse_future(self, measured: measurements.Measurements) -> None:
         left_out = measured.left_out
         if left_out.in_future and not (
             measured.arrivals or measured.plan.read_from or left_out.other_version
@@ -127,7 +126,7 @@ class JobInput:
             limits.enforce(len(slots), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
         # Past a longer gap lie stray times, which are left out.
         if len(slots) and np.diff(slots).max() < _MANY_WINDOWS:
-            check_span(int(slots[0]), int(slots[-1]), calendar)
+            measurements.check_span(int(slots[0]), int(slots[-1]), calendar)
 
     def _check_key(self, reducer: WindowReducer) -> None:
         """One day's rows cannot show that their ids come back each day, but the labels' times can."""
@@ -139,7 +138,7 @@ class JobInput:
             for rows in islice(self.source.chunks(columns, since=reducer.since), 1):
                 refuse_series(labels, rows, time)
 
-    def _read(self, reducer: WindowReducer) -> Measurements:
+    def _read(self, reducer: WindowReducer) -> measurements.Measurements:
         time, cutting, since = reducer.layout.time, None, reducer.plan.read_from
         if reducer.plan.served is not None:
             reducer.source.require_adaptable()
@@ -153,7 +152,7 @@ class JobInput:
         left_out = measured.left_out
         if measured.arrivals and reducer.calendar:
             measured = measured.without_strays(reducer.calendar)
-            check_span(min(measured.arrivals), max(measured.arrivals), reducer.calendar)
+            measurements.check_span(min(measured.arrivals), max(measured.arrivals), reducer.calendar)
         elif left_out.unpredictable and not measured.arrivals:
             raise InputError(left_out.cause)
         elif left_out.weightless and not measured.arrivals:
@@ -164,11 +163,11 @@ class JobInput:
         check_segment_sizes(measured.summary)
         return measured
 
-    def _cut(self, reducer: WindowReducer) -> tuple[Cutting, Ints | None]:
+    def _cut(self, reducer: WindowReducer) -> tuple[measurements.Cutting, Ints | None]:
         """Find in a first pass where windows that follow no calendar lie, and each row number's slot."""
         if is_distributed(self.source):
             if self.size is None:
-                return Cutting((NO_ENDING,), whole=True), None
+                return measurements.Cutting((measurements.NO_ENDING,), whole=True), None
             raise InputError(
                 "Spark's rows have no order to count them in. Give --time and a --window such as 1d."
             )
@@ -192,15 +191,15 @@ class JobInput:
             order = np.lexsort((hashes, times))
             numbers, hashes = numbers[order], hashes[order]
         if self.size is None:
-            cuts = cut_whole(hashes, reducer.plan.keys)
+            cuts = measurements.cut_whole(hashes, reducer.plan.keys)
         else:
             windows = len(hashes) // self.size
             limits.enforce(windows, limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
-            cuts = cut_by_count(hashes, self.size, reducer.plan.keys)
+            cuts = measurements.cut_by_count(hashes, self.size, reducer.plan.keys)
         slots = np.full(rows + 1, NO_SLOT, np.int64)
         for slot, cut in enumerate(cuts):
             slots[numbers[cut.start : cut.stop]] = slot
-        return Cutting(
+        return measurements.Cutting(
             keys=tuple(cut.key for cut in cuts),
             whole=self.size is None,
             held_back=len(hashes) - (cuts[-1].stop if cuts else 0),

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from mlflow_conformal import spellings
 from mlflow_conformal.columns.categories import canonical
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources import Source
-from mlflow_conformal.stats.arrays import Ints
+from mlflow_conformal.stats.outcomes import Ints
 
 # A label with no time is taken to be the oldest.
 NO_TIME = pd.Timestamp("1678-01-01", tz=UTC)

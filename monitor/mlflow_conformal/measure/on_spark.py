@@ -17,7 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mlflow_conformal.columns.ids import Key
+from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.measure.label_join import (
     LabelRules,
     LabelSource,
@@ -26,14 +26,8 @@ from mlflow_conformal.measure.label_join import (
     shared_key,
 )
 from mlflow_conformal.model.tabular.column import Kind
+from mlflow_conformal.sources import spark
 from mlflow_conformal.sources.parts import Since, chunk_rows
-from mlflow_conformal.sources.spark import (
-    WHOLE_TYPES,
-    PartitionReader,
-    SparkSource,
-    sealing_errors,
-    spark_errors,
-)
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -44,7 +38,7 @@ _BATCH_ROWS = 10_000
 
 
 def reduce_on_spark(
-    source: SparkSource,
+    source: spark.SparkSource,
     columns: Mapping[str, Kind],
     measure: Callable[[pd.DataFrame], object],
     since: Since | None,
@@ -52,7 +46,7 @@ def reduce_on_spark(
     outputs: int,
 ) -> Any:
     """Return the sum of ``measure`` over all chunks, or None if there are no rows."""
-    with spark_errors(), _batches_by_rows(source.session, len(columns)):
+    with spark.spark_errors(), _batches_by_rows(source.session, len(columns)):
         rows, reader = source.select(columns, since)
         if labels is not None:
             rows = join_labels(rows, reader, labels)
@@ -79,14 +73,14 @@ def _batches_by_rows(session: Any, columns: int) -> Iterator[None]:
 
 def reduce_tasks(session: Any, work: Callable[[Any], object], tasks: Sequence[object]) -> Any:
     """Return the sum of ``work`` over some tasks, each run by one of Spark's workers."""
-    with spark_errors():
+    with spark.spark_errors():
         places = session.range(len(tasks), numPartitions=len(tasks))
         return _summed(places, lambda batches: (work(tasks[x.as_py()]) for each in batches for x in each[0]))
 
 
 def _mapped(frame: Any, work: Callable[[Batches], Iterable[pa.Table]], schema: Any) -> Any:
     def run(batches: Batches) -> Batches:
-        with sealing_errors():
+        with spark.sealing_errors():
             for table in work(batches):
                 yield from table.to_batches()
 
@@ -122,20 +116,20 @@ def _packed_sum(parts: Iterator[Any]) -> Iterator[pa.Table]:
         yield pa.table({"part": [TaskContext.get().partitionId()], "total": [total]})
 
 
-def check_labels(labels: SparkSource, rules: LabelRules) -> None:
+def check_labels(labels: spark.SparkSource, rules: LabelRules) -> None:
     """Refuse labels that contradict each other."""
-    with spark_errors():
+    with spark.spark_errors():
         _labels_by_key(labels, rules).count()
 
 
-def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
+def join_labels(rows: Any, reader: spark.PartitionReader, where: LabelSource) -> Any:
     """Return Spark's rows, each once, with its label as a last column."""
     from pyspark.sql import functions
 
     rules, named = where.rules, dict(zip(reader.columns, rows.columns, strict=True))
     ids = replace(reader, columns=rules.key.columns, since=None)
     wanted = _with_key(rows.select(*map(named.get, ids.columns)), ids, rules.key).select("key").dropna()
-    if isinstance(where.source, SparkSource):
+    if isinstance(where.source, spark.SparkSource):
         labels = _labels_by_key(where.source, rules, wanted)
     else:
         chosen = one_label_per_key(where.source.read(rules.columns), rules)
@@ -151,9 +145,9 @@ def join_labels(rows: Any, reader: PartitionReader, where: LabelSource) -> Any:
     return keyed.join(labels, "key", "left").select(*rows.columns, "label")
 
 
-def fetch_labels(labels: SparkSource, rules: LabelRules, ids: pd.Index) -> pd.Series:
+def fetch_labels(labels: spark.SparkSource, rules: LabelRules, ids: pd.Index) -> pd.Series:
     """Return, of the labels that Spark holds, those of some ids on this machine."""
-    with spark_errors():
+    with spark.spark_errors():
         wanted = labels.session.createDataFrame(pa.table({"key": pa.array(ids, pa.string())}), "key string")
         found = _labels_by_key(labels, rules, wanted).toArrow()
     return pd.Series(found["label"].to_numpy(), pd.Index(found["key"].to_numpy(), dtype=object), rules.dtype)
@@ -168,7 +162,7 @@ def _as_arrow(labels: pd.Series) -> pa.Table:
     return pa.table({"key": pa.array(labels.index, pa.string()), "label": values})
 
 
-def _with_key(frame: Any, reader: PartitionReader, key: Key) -> Any:
+def _with_key(frame: Any, reader: spark.PartitionReader, key: Key) -> Any:
     """Add the column ``key``, which holds the key's ``texts``."""
     place = list(reader.columns).index(next(iter(key.columns)))
     keyed = frame.withColumn("key", frame[place].cast("string"))
@@ -182,10 +176,10 @@ def _with_key(frame: Any, reader: PartitionReader, key: Key) -> Any:
 
 
 def _is_number(key: Key, first_type: str) -> bool:
-    return len(key.names) == 1 and key.time is None and first_type in WHOLE_TYPES
+    return len(key.names) == 1 and key.time is None and first_type in spark.WHOLE_TYPES
 
 
-def _labels_by_key(source: SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
+def _labels_by_key(source: spark.SparkSource, rules: LabelRules, wanted: Any = None) -> Any:
     """Return ``key`` and ``label``, for the keys in the DataFrame ``wanted`` if it is given."""
     frame, reader = source.select(rules.columns)
     if wanted is not None and _is_number(rules.key, frame.dtypes[0][1]):

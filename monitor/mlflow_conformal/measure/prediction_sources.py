@@ -1,33 +1,64 @@
-"""Where a job takes its predictions from: the model, its raw outputs, or a log of what it served."""
+"""Where a job takes its predictions from: the model, its raw outputs, or a log of what was served."""
 
-from collections.abc import Iterable
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from itertools import compress
 from typing import TypeAlias
 
-from mlflow_conformal import flavor
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from mlflow_conformal import flavor, watchdog
+from mlflow_conformal.columns.cells import Kind, single
+from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.fetching import describe, model_files
-from mlflow_conformal.flavor.layout import BASE, FLAVOR, SETS_FLAVOR
-from mlflow_conformal.flavor.sets_flavor import load_sets
+from mlflow_conformal.flavor import load_spec
+from mlflow_conformal.flavor.answer_log import ALPHA, DAY, DROPPED, MARK, MODEL, OWN, TIMESTAMP, logged_inputs
+from mlflow_conformal.flavor.fetching import BASE, FLAVOR, REGISTERED, SETS_FLAVOR, describe, model_files
+from mlflow_conformal.flavor.loading import load_sets
+from mlflow_conformal.measure.chunks import open_data
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.conformal import FromModel
-from mlflow_conformal.model.foreign_sets import ForeignSets
-from mlflow_conformal.model.log_checks import version_column
-from mlflow_conformal.model.log_layout import VECTOR, check_agreement, has_probabilities
+from mlflow_conformal.model.conformal import PREDICTION_ID, FromModel
+from mlflow_conformal.model.log_layout import (
+    VECTOR,
+    Reading,
+    check_agreement,
+    has_probabilities,
+    version_column,
+)
 from mlflow_conformal.model.log_refresh import Log, at_another_level
 from mlflow_conformal.model.predictions import PredictionSource
-from mlflow_conformal.model.raw_outputs import FromOutputs
-from mlflow_conformal.model.reading import Reading
-from mlflow_conformal.model.rows import FromRows
+from mlflow_conformal.model.raw_outputs import ForeignSets, FromOutputs
+from mlflow_conformal.model.rows import KEPT, ROW_HASH, FromRows
 from mlflow_conformal.model.served import FromLog, served_columns
-from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.options.rows import LogOptions, ServedOptions
+from mlflow_conformal.model.tabular.estimators import Outputs
+from mlflow_conformal.options.monitoring import MonitorOptions
+from mlflow_conformal.options.rows import LogOptions, ReadOptions, ServedOptions
+from mlflow_conformal.series.window_policy import parse_window
 from mlflow_conformal.sources import Source
-from mlflow_conformal.store.registry import ModelRef
+from mlflow_conformal.sources.locations import Location, open_root, public_name
+from mlflow_conformal.sources.parts import RawRows, Since
+from mlflow_conformal.store.registry import ModelRef, refreshed_from
+from mlflow_conformal.text import counted
 
 Others: TypeAlias = Iterable[str | None]
 
 _NO_STORAGE = "Could not find a registered artifact repository"
+_CHUNK_BYTES = 32 * 2**20
+_FILES_AT_ONCE = 8
+_DROPPED = "answered but dropped from the log, as a server could not write in time. Check its errors."
+_RETRIES = "left out as a retry, with the id and the estimate of an earlier one."
 
 
 class _FromServedRows(FromRows):
@@ -188,3 +219,154 @@ def _refuse_if_meant_as_features(spec: Calibration, source: Source, others: Othe
             f"{source.name} holds most of the model's features, but not {absent[:8]}. Add those. Or, if its "
             "predictions are what this version served, give --predictions."
         )
+
+
+def with_log_columns(uri: str, data: object, options: MonitorOptions) -> MonitorOptions:
+    """Return a monitor's options with what a log says of itself. Refuse those that still lack a time."""
+    if _root(data):
+        windows = replace(
+            options.windows,
+            time=options.windows.time or TIMESTAMP,
+            window=options.windows.window or parse_window("1d", options.reading.zone),
+            version_column=MODEL if REGISTERED.fullmatch(str(uri)) else None,
+        )
+        options = replace(options, windows=windows)
+    options.require_time()
+    return options
+
+
+def open_rows(data: object, ref: ModelRef, reading: ReadOptions, alpha: float | None) -> Source:
+    """Open a monitor's input. Of a log, that is what one version served at ``alpha``, or else at its own."""
+    if (root := _root(data)) is None:
+        return open_data(data, reading)
+    return ServedRows(root, ref, alpha).source(reading)
+
+
+def served_rows(
+    data: object, ref: ModelRef, reading: ReadOptions, since: datetime | None, *, or_earlier: bool = False
+) -> tuple[ModelRef, Source] | None:
+    """Return a version and its rows at any alpha, to calibrate or gate on; None if ``data`` is no such log.
+
+    With ``or_earlier``, one that served nothing gives way to the version that it is a refresh of.
+    """
+    if (root := _root(data)) is None:
+        return None
+    server: ModelRef | None = ref
+    while server:
+        if (rows := ServedRows(root, server, any_alpha=True)).days(since):
+            return server, rows.source(reading)
+        server = refreshed_from(server) if or_earlier else None
+    whose = f"{ref.title} or a version that it refreshes" if or_earlier else ref.title
+    raise InputError(
+        f"{root.name} must hold rows that {whose} served, got none{' in that period' if since else ''}. "
+        "Name the version that served them, or give rows with the features."
+    )
+
+
+def _root(data: object) -> Location | None:
+    address = os.fspath(data) if isinstance(data, os.PathLike) else data
+    if not isinstance(address, str) or address.startswith(("http://", "https://")):
+        return None
+    # Whatever is wrong with another kind of input, its own reader says.
+    with suppress(InputError, OSError, ValueError), watchdog.waiting_for(public_name(address)):
+        root = open_root(address)
+        return root if root.filesystem.get_file_info(f"{root.path}/{MARK}").is_file else None
+    return None
+
+
+class ServedRows:
+    """One version's rows, as a source's part. A day is listed once, so that all passes see the same rows."""
+
+    def __init__(
+        self, root: Location, ref: ModelRef, alpha: float | None = None, *, any_alpha: bool = False
+    ) -> None:
+        self.name, self._root, self._ref = root.name, root, ref
+        with model_files(ref.uri):
+            spec, described = load_spec(ref.uri), describe(ref.uri)
+        self._id = tuple(described.flavors.get(FLAVOR, {}).get("id") or ())
+        self._alpha = None if any_alpha or spec is None else alpha or spec.alpha
+        self._notes: dict[str, str] = {}
+        self._listed: dict[str, list[fs.FileInfo]] = {}
+        folders = self._list(f"{root.path}/{MODEL}={described.model_uuid}")
+        self._days = {each.path[-10:]: each.path for each in folders if each.base_name.startswith(f"{DAY}=")}
+        own = {ROW_HASH: OWN + ROW_HASH}
+        if newest := next(filter(None, map(self._files, reversed(self._days))), None):
+            own = json.loads(self._read(newest[-1], []).schema.metadata[OWN.encode()])
+        else:
+            self._notes["none"] = f"{self.name} holds no row that {ref.title} served. Check what is served."
+        # Our name for each column that a job may read, and the log's.
+        self._stored = {
+            **(logged_inputs(spec, self._id) if spec else {}),
+            **{name: name for name in (TIMESTAMP, PREDICTION_ID)},
+            **{KEPT + name: stored for name, stored in own.items()},
+        }
+        self.header = Header(self.name, [*self._stored, MODEL])
+
+    def source(self, reading: ReadOptions) -> Source:
+        return Source(self.name, [self], reading, grows=True, notes=self._notes)
+
+    def days(self, since: datetime | None) -> list[str]:
+        return [day for day in self._days if not since or day >= str(since.astimezone(UTC).date())]
+
+    def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+        stored = {name: self._stored.get(self.header.find(name)) for name in columns}
+        key = [*self._id, OWN + ROW_HASH] if self._id else []
+        wanted = list(dict.fromkeys([*filter(None, stored.values()), ALPHA, *key]))
+        days = self.days(since[1] if since and self.header.find(since[0]) == TIMESTAMP else None)
+        left_out, today = Counter[str](), np.empty(0, np.uint64)
+        for day in days:
+            yesterday, today = today, today[:0]
+            drops = (
+                x.base_name for x in self._list(self._days[day]) if x.base_name.startswith(f"{DROPPED}-")
+            )
+            left_out[_DROPPED] += sum(int(name.split("-")[1]) for name in drops)
+            for table in self._tables(day, wanted):
+                if self._alpha:
+                    rows, table = len(table), table.filter(pc.equal(table[ALPHA], self._alpha))
+                    left_out[f"left out, for an alpha other than {self._alpha}."] += rows - len(table)
+                if key:
+                    hashes, is_retry = _retries(table.select(key), np.concatenate([yesterday, today]))
+                    table, today = table.filter(~is_retry), np.concatenate([today, hashes])
+                    left_out[_RETRIES] += int(is_retry.sum())
+                version = pa.repeat(str(self._ref.version), len(table))
+                yield RawRows(
+                    len(table), {x: single(table[at]) if at else version for x, at in stored.items()}
+                )
+        for why, rows in (+left_out).items():
+            self._notes[why] = f"{counted(rows, 'row was', 'rows were')} {why}"
+
+    def _tables(self, day: str, columns: list[str]) -> Iterator[pa.Table]:
+        """Yield a day's rows in chunks. A server's files are small, so many are fetched at once."""
+        files = self._files(day)
+        chunks = np.cumsum([each.size for each in files]) // _CHUNK_BYTES
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            for chunk in np.unique(chunks):
+                group = compress(files, chunks == chunk)
+                yield pa.concat_tables(threads.map(partial(self._read, columns=columns), group))
+
+    def _read(self, file: fs.FileInfo, columns: list[str]) -> pa.Table:
+        with self._root.access(), self._root.filesystem.open_input_file(file.path) as stream:
+            content = pa.BufferReader(stream.read_buffer())
+        try:
+            return pq.ParquetFile(content).read(columns, use_threads=False).select(columns)
+        except (pa.ArrowException, OSError, KeyError):
+            raise InputError(f"{self.name} has a damaged file, {file.path}. Restore or delete it.") from None
+
+    def _files(self, day: str) -> list[fs.FileInfo]:
+        # Azure shows an empty file while it is being written.
+        return [each for each in self._list(self._days[day]) if each.size and each.extension == "parquet"]
+
+    def _list(self, folder: str) -> list[fs.FileInfo]:
+        if folder not in self._listed:
+            with self._root.access(), watchdog.waiting_for(self.name):
+                found = self._root.filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True))
+            self._listed[folder] = sorted(found, key=lambda each: each.path)
+        return self._listed[folder]
+
+
+def _retries(keys: pa.Table, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a hash of each row, and mark those with an id that repeat one. A join would refuse them."""
+    frame = keys.to_pandas()
+    hashes = pd.util.hash_pandas_object(frame, index=False)
+    is_retry = (hashes.duplicated() | hashes.isin(earlier)) & frame.notna().all(axis=1)
+    return hashes.to_numpy(), is_retry.to_numpy()

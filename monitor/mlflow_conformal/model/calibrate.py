@@ -1,4 +1,4 @@
-"""Turning a fitted model and held-out rows into a conformal model."""
+"""Turning a fitted model and held-out rows into a conformal model, unless the rows would flatter it."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,40 +10,70 @@ import pandas as pd
 
 from mlflow_conformal import limits, spellings
 from mlflow_conformal.columns.categories import Label, Vocabulary, canonical
-from mlflow_conformal.columns.labels import as_series, read_truth
-from mlflow_conformal.columns.lookup import find_column, is_unnamed
-from mlflow_conformal.columns.values import as_seconds, refuse_rows
-from mlflow_conformal.columns.weights import sample_weights
+from mlflow_conformal.columns.labels import as_series, read_truth, sample_weights
+from mlflow_conformal.columns.values import as_seconds, find_column, is_unnamed, refuse_rows
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.baseline import fitted_parts
-from mlflow_conformal.model.calibration import Calibration, labelled_hashes, output_hashes
-from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.evaluate import read_segments, segment_names
-from mlflow_conformal.model.faithfulness import ROWS_TO_CHECK, check_faithful
-from mlflow_conformal.model.fitting import CalibrationRows
-from mlflow_conformal.model.flattery import check_not_memorised, fresh_rows
-from mlflow_conformal.model.folds import Folds
-from mlflow_conformal.model.privacy import reference_sample, with_needed_levels
-from mlflow_conformal.model.reliable import Rule
-from mlflow_conformal.model.scoring import CLASS_SCORES, BaseModel
+from mlflow_conformal.model.baseline import fitted_parts, reference_sample, with_needed_levels
+from mlflow_conformal.model.calibration import Calibration, Rule, labelled_hashes, output_hashes
+from mlflow_conformal.model.conformal import ConformalModel, read_segments, segment_names
+from mlflow_conformal.model.fitting import CalibrationRows, Folds
+from mlflow_conformal.model.scoring import CLASS_SCORES, ROWS_TO_CHECK, BaseModel, check_faithful
+from mlflow_conformal.model.tabular import libraries
 from mlflow_conformal.model.tabular.describing import calibration_table, infer_schema
-from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.model.tabular.libraries import (
-    as_labels,
-    check_fitted,
-    gives_a_probability,
-    gives_quantiles,
-    own_classes,
-)
-from mlflow_conformal.options.calibration import CalibrationOptions, RuleOptions, Score
-from mlflow_conformal.options.declaring import by_name
-from mlflow_conformal.stats.arrays import Floats, Ints, Task
-from mlflow_conformal.stats.conformal.quantile import require_rows
-from mlflow_conformal.stats.promise import Promise
+from mlflow_conformal.options.rows import by_name
+from mlflow_conformal.options.versions import CalibrationOptions, RuleOptions, Score
+from mlflow_conformal.stats.conformal.quantile import require_rows, rows_needed
+from mlflow_conformal.stats.metrics.overlap import RowSketch, copies_of, find_overlap
+from mlflow_conformal.stats.outcomes import Bools, Floats, Ints, Promise, Task
 
+_MANY_LABELS = 20
+# On fewer rows, a good model is often right every time.
+_LEAST_ROWS = 30
 _SECONDS_PER_DAY = 86_400
 _OF_ONE_CLASS = ("recall", "precision")
+
+
+def fresh_rows(spec: Calibration, X: pd.DataFrame, y: pd.Series) -> tuple[Bools, list[str]]:
+    """Mark the rows that the model is not known to have been fitted on, and say how many are left out.
+
+    Where chance explains the equal rows they stay, since only the rare kinds of row would be left.
+    """
+    known = spec.fitted_hashes
+    if known is None or not find_overlap(RowSketch.of(hashes := spec.fitting_hashes(X, y)), known).leaked:
+        return np.ones(len(X), bool), []
+    fresh = ~copies_of(known, hashes)
+    found = f"{len(X) - fresh.sum():,} of {len(X):,} rows are ones that the model was fitted on"
+    if fresh.sum() < rows_needed(spec.alpha):
+        raise InputError(f"{found}, and calibration needs others. Give newer rows.")
+    return fresh, [f"{found}, and are left out."]
+
+
+def check_not_memorised(model: object, rows: CalibrationRows, *, classifies: bool) -> None:
+    """Refuse a model that gives the labels back exactly, as a deep tree does for rows that it has seen."""
+    truth = rows.truth
+    if len(truth) < _LEAST_ROWS or not np.ptp(truth):
+        return
+    # Fewer coefficients than rows cannot hold the labels, so such a fit is exact for a reason.
+    if 0 < np.size(getattr(libraries.last_step(model), "coef_", ())) < len(truth):
+        return
+    if classifies:
+        chances = rows.output[np.arange(len(truth)), truth.astype(np.int64)]
+        # Equal rows with different labels share a leaf. On a new row, a tree's error has no chance at all.
+        memorised = (exact := chances == 1).mean() >= 0.99 and chances.min() >= 0.1
+    else:
+        point = rows.output[:, rows.output.shape[1] // 2]
+        exact = np.abs(point - truth) <= 1e-9 * truth.std()
+        by_label = pd.Series(exact).groupby(truth).mean()
+        # A forecast that repeats an input, such as yesterday's price, is often exact too.
+        repeats = rows.inputs.select_dtypes("number").eq(point, axis=0).all().any()
+        memorised = exact.all() or (len(by_label) >= _MANY_LABELS and by_label.mean() > 0.5 and not repeats)
+    if memorised:
+        raise InputError(
+            f"Calibration needs rows that the model was not fitted on, but it gives the exact label of "
+            f"{exact.sum():,} of these {len(truth):,}, so new rows would not be covered. Hold rows out; or, "
+            "to fit and calibrate on the same rows, pass the estimator to calibrate with cv=10."
+        )
 
 
 def calibrate(
@@ -79,7 +109,7 @@ def calibrate(
         raise InputError(f"outputs must be 'logits', got {outputs!r}. Leave it out for any other model.")
     pair, logits = _checked_pair(model, quantile_models, options.score), outputs == "logits"
 
-    known = fitted_inputs(model)
+    known = libraries.fitted_inputs(model)
     frame, form = (schema.table(X), None) if schema else calibration_table(X, known)
     labels = as_series(y, len(frame), "y")
     require_rows(len(frame), options.alpha)
@@ -109,7 +139,9 @@ def calibrate(
     rows = rows.weighted(weights)
     if folds is None:
         check_not_memorised(model, rows, classifies=bool(columns))
-    check_faithful(base, frame.iloc[rows.positions[:ROWS_TO_CHECK]], said_quantiles or gives_quantiles(model))
+    check_faithful(
+        base, frame.iloc[rows.positions[:ROWS_TO_CHECK]], said_quantiles or libraries.gives_quantiles(model)
+    )
     check_range(rows, labels, options)
     options = replace(options, by=by, score=_settled_score(options.score, task, rows))
     unseen = folds.cross_fitted(base, frame, rows, _seconds(frame, time), options.seed) if folds else rows
@@ -202,7 +234,7 @@ def _for_labels(
     if hasattr(model, "for_labels"):
         first = schema.features(schema.restore(frame.iloc[:ROWS_TO_CHECK], schema.names)[0])
         return model.for_labels(first, labels, classes, logits), classes
-    if classes is None and gives_a_probability(model):
+    if classes is None and libraries.gives_a_probability(model):
         return model, (0, 1) if read_truth(labels, len(labels), Vocabulary((0, 1)))[1] is None else None
     return model, classes
 
@@ -218,14 +250,14 @@ def _task_notes(task: Task, rows: CalibrationRows) -> list[str]:
 
 def _column_classes(model: Any, classes: Sequence[Any] | None, logits: bool) -> tuple[Label, ...]:
     """Return the label of each column of the model's probabilities; none for a regressor."""
-    own = own_classes(model, logits)
+    own = libraries.own_classes(model, logits)
     if classes is None and own is None:
         if logits:
             raise InputError(
                 'outputs="logits" needs the classes. Name them in order with classes (--classes).'
             )
         return ()
-    named = as_labels(classes) if classes is not None else own or ()
+    named = libraries.as_labels(classes) if classes is not None else own or ()
     limits.enforce(len(named), limits.CLASSES, "classes", "Merge the rare ones.")
     if len(named) < 2 or len(set(named)) < len(named) or len(named) != len(own or named):
         wanted = f"the model's {len(own)}" if own and len(own) > 1 else "two or more"
@@ -273,7 +305,7 @@ def _positive_column(classes: tuple[Label, ...], positive: object, promise: str)
 
 
 def _checked_pair(model: Any, pair: Sequence[Any] | None, score: str | None) -> tuple[Any, Any] | None:
-    check_fitted(model)
+    libraries.check_fitted(model)
     if pair is None:
         return None
     if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -281,7 +313,7 @@ def _checked_pair(model: Any, pair: Sequence[Any] | None, score: str | None) -> 
     if score not in (None, "cqr") or np.size(getattr(model, "classes_", ())):
         raise InputError("quantile_models needs a regressor and score='cqr'. Leave it out otherwise.")
     for each in pair:
-        check_fitted(each)
+        libraries.check_fitted(each)
     return pair[0], pair[1]
 
 

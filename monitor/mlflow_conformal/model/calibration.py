@@ -1,26 +1,25 @@
-"""Everything that calibration learnt: a conformal model without its base model."""
+"""All that calibration learnt, and which predictions are tight enough to act on."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal import limits
-from mlflow_conformal.columns.categories import Label, Vocabulary
-from mlflow_conformal.columns.hashes import hash_columns, with_rounded_fractions
+from mlflow_conformal.columns.categories import Label, Vocabulary, hash_columns, with_rounded_fractions
 from mlflow_conformal.columns.labels import read_truth, truth_hashes
+from mlflow_conformal.columns.values import as_numbers
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.recalibration_report import RecalibrationReport
-from mlflow_conformal.model.reliable import Rule
-from mlflow_conformal.model.scoring import RowEstimates, Scorer
+from mlflow_conformal.model.scoring import RecalibrationReport, RowEstimates, Scorer
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.thresholds import Mondrian, Split, Thresholds, Weighted
-from mlflow_conformal.stats.arrays import Floats, Hashes, Task
 from mlflow_conformal.stats.conformal.quantile import (
     check_alpha,
     require_rows,
@@ -28,15 +27,94 @@ from mlflow_conformal.stats.conformal.quantile import (
     tied_beyond_rank,
 )
 from mlflow_conformal.stats.conformal.scores import Band
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.outcomes import Groups
-from mlflow_conformal.stats.promise import Promise
-from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.metrics.summary import Reference, Summary
+from mlflow_conformal.stats.outcomes import Bools, Floats, Groups, Hashes, PredictionSets, Promise, Task
 
-# A logged model carries every module that is imported above, and only jobs need these.
 if TYPE_CHECKING:
+    from mlflow_conformal.options.versions import RuleOptions
     from mlflow_conformal.stats.conformal.adaptive import Adapter
     from mlflow_conformal.stats.metrics.overlap import RareRows
+
+RULES = ("relative_bounds", "absolute_width", "relative_width")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A test of an interval against its prediction, among rows of at least ``min_probability``."""
+
+    name: str
+    limit: float = 0.3
+    min_probability: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in RULES:
+            raise InputError(f"rule must be one of {', '.join(RULES)}, got {self.name!r}.")
+        if not (isinstance(self.limit, Real) and 0 <= self.limit < math.inf):
+            raise InputError(f"limit must be a number of 0 or more, got {self.limit!r}.")
+        least = self.min_probability
+        if least is not None and not (isinstance(least, Real) and 0 <= least <= 1):
+            raise InputError(f"min_probability must be between 0 and 1, got {least!r}.")
+
+    @classmethod
+    def of(cls, options: "RuleOptions") -> "Rule | None":
+        return None if options.rule is None else cls(options.rule, options.limit, options.min_probability)
+
+    def check_task(self, task: Task) -> None:
+        if task == "multiclass":
+            raise InputError("A rule needs intervals, and a multiclass model gives sets. Use set_size == 1.")
+        if task == "regression" and self.min_probability is not None:
+            raise InputError("min_probability needs a binary classifier, got a regressor. Leave it out.")
+
+    def judge(self, centre: Floats, lower: Floats, upper: Floats) -> tuple[Bools, Bools]:
+        """Mark the likely rows, and the reliable ones among them."""
+        likely = centre >= (-np.inf if self.min_probability is None else self.min_probability)
+        if self.name == "relative_bounds":
+            ends = centre * (1 - self.limit), centre * (1 + self.limit)
+            tight = (lower >= np.minimum(*ends)) & (upper <= np.maximum(*ends))
+        else:
+            tight = upper - lower <= self.limit * (np.abs(centre) if self.name == "relative_width" else 1)
+        return likely, likely & tight
+
+    def mark(self, forecast: PredictionSets) -> PredictionSets:
+        """Add the flags ``likely`` and ``reliable``, if the forecast has what the rule needs."""
+        centre = forecast.point if forecast.probabilities is None else forecast.probabilities[:, 1]
+        if centre is None or forecast.lower is None or forecast.upper is None:
+            return forecast
+        likely, trusted = self.judge(centre, forecast.lower, forecast.upper)
+        return forecast.flagged({"likely": likely, "reliable": trusted})
+
+
+def reliable(
+    predictions: pd.DataFrame, *, rule: str, limit: float = 0.3, min_probability: float | None = None
+) -> pd.Series:
+    """Mark the predictions that are tight enough to act on.
+
+    Args:
+        predictions: The output of ``predict``.
+        rule: ``relative_bounds`` asks that both bounds lie within ``limit * p`` of p; ``absolute_width``
+            that the width is at most ``limit``; ``relative_width`` that it is at most ``limit * p``.
+            Here p is the probability, or a regressor's prediction.
+        limit: The rule's limit.
+        min_probability: Only rows with at least this probability can be reliable.
+
+    >>> served = pd.DataFrame({"probability": [0.9, 0.8], "lower": [0.7, 0.4], "upper": [1.0, 1.0]})
+    >>> reliable(served, rule="relative_bounds").tolist()
+    [True, False]
+    """
+    chosen = Rule(rule, limit, min_probability)
+    columns = list(getattr(predictions, "columns", ()))
+    centre = "probability" if "probability" in columns else "prediction"
+    if not {centre, "lower", "upper"} <= set(columns):
+        raise InputError(
+            "predictions must have the columns lower, upper and probability or prediction, as a binary or "
+            f"regression model's predict gives them, got {columns[:12]}."
+        )
+    chosen.check_task("binary" if centre == "probability" else "regression")
+    _, trusted = chosen.judge(*(as_numbers(predictions[name]) for name in (centre, "lower", "upper")))
+    return pd.Series(trusted, index=predictions.index, name="reliable")
+
+
+# A logged model carries every module that is imported above, and only jobs need these.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

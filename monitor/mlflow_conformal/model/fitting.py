@@ -1,42 +1,32 @@
-"""Fitting the score and the thresholds, each on calibration rows of its own."""
+"""Fitting the score and the thresholds, on held-out rows or on out-of-fold predictions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mlflow_conformal import limits
-from mlflow_conformal.columns.weights import unless_equal
+from mlflow_conformal.columns.labels import unless_equal
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.scoring import RowEstimates, Scorer
-from mlflow_conformal.model.tabular.embedding import embed, fit_axes, weigh_axes
-from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.model.thresholds import (
-    Controlled,
-    Localized,
-    Mondrian,
-    Split,
-    Thresholds,
-    Weighted,
-    group_keys,
-)
-from mlflow_conformal.options.calibration import CalibrationOptions
-from mlflow_conformal.stats.arrays import Floats, Ints
-from mlflow_conformal.stats.conformal.difficulty import fit_difficulty
-from mlflow_conformal.stats.conformal.kernel import Kernel, default_bandwidth
-from mlflow_conformal.stats.conformal.localized import tune_kernel
+from mlflow_conformal.model import thresholds
+from mlflow_conformal.model.scoring import BaseModel, RowEstimates, Scorer
+from mlflow_conformal.model.tabular.input_schema import Schema, embed, fit_axes, weigh_axes
+from mlflow_conformal.options.versions import CalibrationOptions
+from mlflow_conformal.stats.conformal.kernel import Kernel, default_bandwidth, tune_kernel
 from mlflow_conformal.stats.conformal.quantile import (
     GroupScores,
     are_enough,
     in_order,
     require_rows,
     rows_needed,
+    threshold_ladder,
 )
 from mlflow_conformal.stats.conformal.recalibration import choose_recalibration, fit_recalibrator
-from mlflow_conformal.stats.conformal.risk_control import threshold_ladder
-from mlflow_conformal.stats.conformal.scores import choose_penalty, steps_to_reach
-from mlflow_conformal.stats.promise import Promise
+from mlflow_conformal.stats.conformal.scores import choose_penalty, fit_difficulty, steps_to_reach
+from mlflow_conformal.stats.outcomes import Floats, Ints, Promise
 
 _LEAST_ROWS_TO_FIT = 10
 
@@ -73,7 +63,7 @@ class CalibrationRows:
 
 def fit(
     rows: CalibrationRows, options: CalibrationOptions, score: str, promise: Promise
-) -> tuple[Scorer, Thresholds, CalibrationRows]:
+) -> tuple[Scorer, thresholds.Thresholds, CalibrationRows]:
     """Return the scorer, the thresholds, and the rows that these were set on."""
     if rows.weights is not None and options.method not in ("split", "mondrian"):
         raise InputError(
@@ -93,9 +83,9 @@ def fit(
     if options.method == "kernel":
         return scorer, _fit_kernel(scored, scores, options, rng), scored
     if options.method == "split":
-        return scorer, Split(*in_order(scores, counted.weights)), scored
+        return scorer, thresholds.Split(*in_order(scores, counted.weights)), scored
     local = _fit_kernel(others[0], others[0].scores(scorer), options, rng)
-    unscored = Localized(np.empty(0), local, options.alpha, shifts=scorer.is_signed)
+    unscored = thresholds.Localized(np.empty(0), local, options.alpha, shifts=scorer.is_signed)
     relative = steps_to_reach(scores, *unscored.baseline(scored.schema, scored.inputs))
     return scorer, replace(unscored, scores=np.sort(relative)), scored
 
@@ -112,7 +102,7 @@ def _positives(rows: CalibrationRows, promise: Promise, alpha: float) -> Calibra
     return positives
 
 
-def _fit_controlled(rows: CalibrationRows, scorer: Scorer, alpha: float) -> Controlled:
+def _fit_controlled(rows: CalibrationRows, scorer: Scorer, alpha: float) -> thresholds.Controlled:
     if rows.weights is not None:
         raise InputError(
             f"promise={scorer.promise.name!r} is shown by counting errors, which is not right for weighted "
@@ -120,7 +110,7 @@ def _fit_controlled(rows: CalibrationRows, scorer: Scorer, alpha: float) -> Cont
         )
     scores = scorer.scores(estimate := rows.estimate(scorer), rows.truth)
     ladder = threshold_ladder(scores, scorer.scored_classes(estimate, rows.truth) == rows.truth, alpha)
-    return Controlled(np.sort(scores), ladder=ladder)
+    return thresholds.Controlled(np.sort(scores), ladder=ladder)
 
 
 def _share_out(
@@ -156,19 +146,21 @@ def _fit_scorer(rows: CalibrationRows, options: CalibrationOptions, score: str) 
     return Scorer(score, recalibrator, penalty=choose_penalty(probabilities, truth, options.alpha))
 
 
-def _fit_mondrian(rows: CalibrationRows, scores: Floats, by: tuple[str, ...], alpha: float) -> Mondrian:
+def _fit_mondrian(
+    rows: CalibrationRows, scores: Floats, by: tuple[str, ...], alpha: float
+) -> thresholds.Mondrian:
     pooled, weights = in_order(scores, rows.weights)
     if not by:
         groups = GroupScores.of(scores, rows.truth.astype(np.int64), rows.output.shape[1], rows.weights)
         # The common classes set the threshold of all rows, and it would miss most rows of the rare ones.
         rare, rare_weights = groups.of_small_groups(alpha)
-        return Mondrian(pooled, groups, {}, are_enough(len(rare), alpha, rare_weights), weights)
+        return thresholds.Mondrian(pooled, groups, {}, are_enough(len(rare), alpha, rare_weights), weights)
     named = [rows.schema.columns[rows.schema.names.index(name)].groups(rows.inputs[name]) for name in by]
     remedy = f"Merge the values of {' or '.join(map(repr, by))}."
     limits.enforce(max(len(each.names) for each in named), limits.GROUPS, "Mondrian groups", remedy)
     codes, columns = named[0].codes, {by[0]: named[0].names}
     if len(by) > 1:
-        keys = group_keys([(each.codes, len(each.names)) for each in named])
+        keys = thresholds.group_keys([(each.codes, len(each.names)) for each in named])
         found, first = np.unique(keys, return_index=True)
         codes, first = pd.Index(found[found >= 0]).get_indexer(keys), first[found >= 0]
         limits.enforce(len(first), limits.GROUPS, "Mondrian groups", remedy)
@@ -177,12 +169,12 @@ def _fit_mondrian(rows: CalibrationRows, scores: Floats, by: tuple[str, ...], al
             for name, each in zip(by, named, strict=True)
         }
     groups = GroupScores.of(scores, codes, len(columns[by[0]]), rows.weights)
-    return Mondrian(pooled, groups, columns, weights=weights)
+    return thresholds.Mondrian(pooled, groups, columns, weights=weights)
 
 
 def _fit_kernel(
     rows: CalibrationRows, scores: Floats, options: CalibrationOptions, rng: np.random.Generator
-) -> Weighted:
+) -> thresholds.Weighted:
     axes = fit_axes(rows.schema, rows.inputs, standardize=options.standardize)
     if not axes or len(scores) < 2:
         raise InputError(
@@ -194,4 +186,45 @@ def _fit_kernel(
         weights, bandwidth = tune_kernel(points, scores, options.alpha, rng)
         axes = weigh_axes(axes, weights.tolist())
         points = embed(rows.schema, axes, rows.inputs)
-    return Weighted(Kernel.of(points, scores, float(bandwidth or default_bandwidth(points, rng))), axes)
+    return thresholds.Weighted(
+        Kernel.of(points, scores, float(bandwidth or default_bandwidth(points, rng))), axes
+    )
+
+
+@dataclass(frozen=True)
+class Folds:
+    """``fit`` gives a new model, and any pair of quantile models, for the positions of some rows."""
+
+    count: int
+    fit: Callable[[Ints], tuple[Any, Any]]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.count, int | np.integer) or self.count < 2:
+            raise InputError(f"cv must be a number of folds, 2 or more, got {self.count!r:.60}. Try 10.")
+
+    def cross_fitted(
+        self, base: BaseModel, frame: pd.DataFrame, rows: CalibrationRows, times: Floats | None, seed: int
+    ) -> CalibrationRows:
+        """Return the rows with the output of models that did not see them. Dated folds are blocks of time."""
+        folds, output = self._assign(rows, times, bool(base.n_classes), seed), rows.output.copy()
+        for fold in np.unique(folds):
+            held = folds == fold
+            if held.all() or (base.n_classes and len(np.unique(rows.truth[~held])) < base.n_classes):
+                raise InputError(
+                    "cv needs rows of every class outside each fold, but one fold holds all of a class, or "
+                    "all the rows. Merge the rare classes, or give rows from more times."
+                )
+            model, pair = self.fit(rows.positions[~held])
+            output[held] = (
+                replace(base, model=model, pair=pair).answer(frame.iloc[rows.positions[held]]).output
+            )
+        return replace(rows, output=output)
+
+    def _assign(self, rows: CalibrationRows, times: Floats | None, by_class: bool, seed: int) -> Ints:
+        count = len(rows.truth)
+        if times is not None:
+            earlier = np.sort(times := times[rows.positions]).searchsorted(times)
+            return np.asarray(earlier * self.count // count)
+        order = np.random.default_rng(seed).permutation(count)
+        order = order[np.argsort(rows.truth[order], kind="stable")] if by_class else order
+        return np.asarray(np.argsort(order) % self.count)

@@ -1,31 +1,54 @@
 """Which columns of a prediction log hold what, and whether they fit the model."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from mlflow_conformal import limits, spellings
 from mlflow_conformal.columns.categories import Vocabulary
-from mlflow_conformal.columns.lookup import find_columns
+from mlflow_conformal.columns.labels import version_numbers
+from mlflow_conformal.columns.values import TableError, find_columns
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.tabular.libraries import as_labels
 from mlflow_conformal.model.thresholds import Localized
-from mlflow_conformal.stats.arrays import Task
 from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows
-from mlflow_conformal.stats.metrics.histogram import Histogram, width_keys
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.promise import COVERAGE, Promise
-from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.metrics.summary import Reference, Summary
+from mlflow_conformal.stats.metrics.tally import Histogram, Moments, width_keys
+from mlflow_conformal.stats.outcomes import COVERAGE, Floats, Promise, Task
 
+_FORMS = {"features": "the model's features", "outputs": "raw outputs", "served": "served answers"}
 # Outputs of ours that follow from the others, or are not assessed.
 _DERIVED = ("prediction", "width", "set_size", "reliable", "probability_lower", "probability_upper")
 # Several probabilities in one column: those of all classes, or of the likeliest.
 VECTOR, TOP, TOP_CLASSES = "probabilities", "top_probabilities", "top_classes"
+_VERSION_COLUMNS = ("model version", "modelversion", "model uri", "served by", "version")
+# Fewer rows than this may contradict their probabilities by rounding or by a rule of the user's.
+_ROWS_TO_SHOW = 10
+
+
+@dataclass(frozen=True)
+class Reading:
+    """``columns`` maps our name for each output to the input's."""
+
+    form: Literal["features", "outputs", "served"]
+    columns: Mapping[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        """Return it in words.
+
+        >>> str(Reading("served", {"lower": "lo", "upper": "hi"}))
+        "served answers, from 'lo' and 'hi'"
+        """
+        names = [repr(each) for each in dict.fromkeys(self.columns.values())]
+        listed = (
+            " and ".join(names) if len(names) < 5 else f"{', '.join(names[:3])} and {len(names) - 3} more"
+        )
+        return f"{_FORMS[self.form]}, from {listed}" if names else _FORMS[self.form]
 
 
 def foreign_classes(
@@ -216,8 +239,44 @@ def with_set_size_as_width(summary: Summary) -> Summary:
         size = float(name)
         (rows, labelled, covered), sizes = tally.weighed.sums, tally.all_at(size)
         sums = np.array([[rows, size * rows, labelled, covered]]) / sizes.unit
-        width, widths = (
-            width + sizes,
-            widths + Histogram(width_keys(np.array([size])), sums, sizes.unit),
-        )
+        width, widths = (width + sizes, widths + Histogram(width_keys(np.array([size])), sums, sizes.unit))
     return replace(summary, width=width, widths=widths)
+
+
+def check_version(cells: pd.Series) -> None:
+    if len(named := sorted(filter(str.isdecimal, version_numbers(cells).names))) > 1:
+        raise TableError(
+            f"A log must be of one version, but its column {cells.name!r} names {' and '.join(named[:4])}. "
+            f"Give monitor --version-column {cells.name}; give other commands the rows of one version."
+        )
+
+
+def check_prediction(cells: pd.Series, classes: Vocabulary, probabilities: Floats, column: str) -> None:
+    """``column`` is the first of those that the ``probabilities`` were read from."""
+    if _contradicts(classes.match(cells)[0], probabilities):
+        what = f"of {classes.names[1]!r}" if len(classes.values) == 2 else f"in the order {classes.names[:8]}"
+        raise TableError(
+            f"Column {column!r} must hold probabilities {what}, but the classes in {cells.name!r} "
+            "contradict that. If it is the score of the predicted class, log that of each class instead."
+        )
+
+
+def _contradicts(predicted: np.ndarray, probabilities: Floats) -> bool:
+    if probabilities.shape[1] > 2:
+        likeliest, named = probabilities.argmax(axis=1), predicted >= 0
+        others = np.count_nonzero(named & (predicted != likeliest))
+        # Where each row's probabilities are sorted, the first class is always the likeliest.
+        return bool(others >= _ROWS_TO_SHOW and (others > named.sum() / 2 or not likeliest.any()))
+    # A binary model may decide at any cut-off, but its negatives lie below its positives.
+    negatives, positives = (probabilities[predicted == each, 1] for each in (0, 1))
+    return bool(
+        len(negatives) >= _ROWS_TO_SHOW
+        and negatives.min() >= 0.5
+        and (not len(positives) or negatives.max() > positives.min())
+    )
+
+
+def version_column(available: Sequence[str]) -> str | None:
+    """Return the column that by its name may say which version served each row."""
+    named = {spellings.loose(each): each for each in available}
+    return next((named[each] for each in _VERSION_COLUMNS if each in named), None)

@@ -12,20 +12,12 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.categories import Vocabulary
-from mlflow_conformal.columns.weights import sample_weights
+from mlflow_conformal.columns.labels import sample_weights
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model import calibrate
 from mlflow_conformal.model.baseline import fitted_parts
-from mlflow_conformal.model.calibrate import (
-    check_range,
-    check_task,
-    day_numbers,
-    known_labels,
-    promise_of,
-    stored_options,
-)
 from mlflow_conformal.model.calibration import Calibration, output_hashes
-from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.evaluate import read_segments
+from mlflow_conformal.model.conformal import ConformalModel, read_segments
 from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.raw_outputs import FromOutputs
@@ -34,9 +26,9 @@ from mlflow_conformal.model.scoring import CLASS_SCORES, RowEstimates, Scorer
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.options.calibration import CalibrationOptions
-from mlflow_conformal.stats.arrays import Hashes
+from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.stats.conformal.scores import Band
+from mlflow_conformal.stats.outcomes import Hashes
 
 Log: TypeAlias = FromLog | FromOutputs | FromRows
 
@@ -99,16 +91,16 @@ def calibrate_on_log(
 ) -> ConformalModel:
     """Give a model new thresholds from its own log. What was fitted on its features stays as it is."""
     spec, score = model.spec, options.score or model.spec.options["score"]
-    check_task(options, spec.task)
+    calibrate.check_task(options, spec.task)
     kept = spec.scorer.recalibrator if options.recalibration == spec.options["recalibration"] else None
     scorer = replace(spec.scorer, score=score, recalibrator=kept) if score != "absolute" else Scorer(score)
-    promise = promise_of(options.promise, spec.classes, options.positive)
+    promise = calibrate.promise_of(options.promise, spec.classes, options.positive)
     scorer = replace(scorer, floor=options.floor, ceiling=options.ceiling, promise=promise)
     if spec.task == "binary" and options.positive != spec.options["positive"]:
         raise _needs_features(log, "another positive class")
 
     schema, by = spec.schema.with_groups(frame, options.by)
-    truth, positions = known_labels(labels, spec.vocabulary)
+    truth, positions = calibrate.known_labels(labels, spec.vocabulary)
     held = tuple(each for each in schema.columns if each.name in (*by, *segment) and each.name in frame)
     present, labelled = Schema(held, len(held), False), frame.iloc[positions]
     output = _estimate(log, labelled, options.method, scorer)
@@ -119,14 +111,14 @@ def calibrate_on_log(
     rows = _LoggedRows(present, positions, inputs, output, truth[positions]).weighted(
         sample_weights(frame, weight)
     )
-    check_range(rows, labels, options)
+    calibrate.check_range(rows, labels, options)
     # The logged estimates have been through the kept parts already, so those are not fitted or applied.
     options = replace(options, by=by, score=score)
     recalibration, plain = (
         None if kept else options.recalibration,
         "absolute" if score == "normalized" else score,
     )
-    groups, days = read_segments(frame, list(segment), schema, {}), day_numbers(frame, time)
+    groups, days = read_segments(frame, list(segment), schema, {}), calibrate.day_numbers(frame, time)
     fitting = replace(options, recalibration=recalibration, score=plain)
     parts = fitted_parts(rows, fitting, promise, spec.vocabulary.names, groups, days)
     hashes = output_hashes(rows.estimate(fitted := parts.pop("scorer")), rows.truth, None)
@@ -137,7 +129,7 @@ def calibrate_on_log(
         calibration_hashes=hashes[0],
         rounded_hashes=hashes[1],
         output_hashes=hashes,
-        options={**spec.options, **stored_options(options), "target": labels.name},
+        options={**spec.options, **calibrate.stored_options(options), "target": labels.name},
         sample=_kept_sample(spec, schema, options.reference_rows),
         time_column=time,
         **parts,

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mlflow_conformal.model import recalibration_report
-from mlflow_conformal.model.tabular import column, embedding, input_schema
-from mlflow_conformal.stats import promise, reference
+from mlflow_conformal.model import scoring
+from mlflow_conformal.model.tabular import column, input_schema
+from mlflow_conformal.stats import outcomes
 from mlflow_conformal.stats.conformal import scores
-from mlflow_conformal.stats.metrics import histogram, moments, summary, tally
+from mlflow_conformal.stats.metrics import summary, tally
 from mlflow_conformal.stored import Document, Stored, field
 
 
@@ -22,7 +22,7 @@ class Tally(Stored, of=tally.Tally):
     weights = field(version=2)
 
 
-class Moments(Stored, of=moments.Moments):
+class Moments(Stored, of=tally.Moments):
     weight = field(version=2)
     unit = field(version=2, absent=1.0)
 
@@ -33,14 +33,14 @@ class Histogram(Stored):
     unit: float = field(version=2, absent=1.0)
 
     @classmethod
-    def load(cls, attributes: dict[str, Any]) -> histogram.Histogram:
+    def load(cls, attributes: dict[str, Any]) -> tally.Histogram:
         if not len(keys := np.array(attributes["keys"], np.int64)):
-            return histogram.Histogram()
+            return tally.Histogram()
         sums = np.array(attributes["columns"]).reshape(-1, len(keys)).T.copy()
-        return histogram.Histogram(keys, sums, attributes["unit"])
+        return tally.Histogram(keys, sums, attributes["unit"])
 
     @classmethod
-    def dump(cls, value: histogram.Histogram) -> Mapping[str, Any]:
+    def dump(cls, value: tally.Histogram) -> Mapping[str, Any]:
         return {"keys": value.keys.tolist(), "columns": value.sums.T.tolist(), "unit": value.unit}
 
 
@@ -63,10 +63,10 @@ class Summary(Stored, of=summary.Summary):
     weighted_counts = field(version=2, absent={})
 
 
-class Reference(Stored, of=reference.Reference):
+class Reference(Stored, of=summary.Reference):
     summary: Summary
     by_day = field(version=2)
-    promise = field(version=3, absent=promise.COVERAGE)
+    promise = field(version=3, absent=outcomes.COVERAGE)
 
 
 class Column(Stored, of=column.Column):
@@ -81,7 +81,7 @@ class Inputs(Stored, of=input_schema.Schema):
     form = field(version=2)
 
 
-class Recalibration(Stored, of=recalibration_report.RecalibrationReport):
+class Recalibration(Stored, of=scoring.RecalibrationReport):
     before: Summary
     after: Summary
 
@@ -118,7 +118,7 @@ class Recalibrator(Stored, dropped=("temperature",)):
 
 class Difficulty(Stored):
     typical: float
-    axes: tuple[embedding.Coordinate, ...]
+    axes: tuple[input_schema.Coordinate, ...]
 
 
 class Scorer(Stored):
@@ -132,7 +132,7 @@ class Thresholds(Stored):
     by: str | None
     names: tuple[str, ...]
     bandwidth: float
-    axes: tuple[embedding.Coordinate, ...]
+    axes: tuple[input_schema.Coordinate, ...]
     alpha: float
     shifts: bool
     further: dict[str, tuple[str, ...]] = field(version=2, absent={})

@@ -10,19 +10,22 @@ import pandas as pd
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.labels import read_truth
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.reliable import Rule
+from mlflow_conformal.model.calibration import Calibration, Rule
 from mlflow_conformal.model.scoring import RowEstimates, Scorer
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.thresholds import Cutoffs, KernelCutoffs
-from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Rows
-from mlflow_conformal.stats.conformal.scores import (
-    Band,
-    fewest_steps,
-    is_covered,
+from mlflow_conformal.stats.conformal.scores import Band, fewest_steps, is_covered
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.stats.outcomes import (
+    Bools,
+    Flag,
+    Floats,
+    Groups,
+    Hashes,
+    Outcomes,
+    PredictionSets,
+    Rows,
 )
-from mlflow_conformal.stats.outcomes import Flag, Groups, Outcomes, PredictionSets
-from mlflow_conformal.stats.reference import Reference
 
 _NO_SCORER = Scorer("")
 

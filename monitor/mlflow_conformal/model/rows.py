@@ -15,18 +15,16 @@ import pyarrow as pa
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.labels import as_groups, read_truth
+from mlflow_conformal.columns.labels import as_groups, read_truth, read_weights
 from mlflow_conformal.columns.times import INSTANT
-from mlflow_conformal.columns.weights import read_weights
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.evaluate import read_segments
+from mlflow_conformal.model.conformal import read_segments
 from mlflow_conformal.model.predictions import Predictions, Predictor, adaptable, score_truth
 from mlflow_conformal.model.thresholds import Cutoffs, KernelCutoffs, Mondrian, Weighted
-from mlflow_conformal.stats import arrays
-from mlflow_conformal.stats.arrays import Floats, Hashes, Ints
+from mlflow_conformal.stats import outcomes
 from mlflow_conformal.stats.conformal.scores import Band
-from mlflow_conformal.stats.outcomes import Groups, Outcomes, PredictionSets, taken
-from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.stats.outcomes import Floats, Groups, Hashes, Ints, Outcomes, PredictionSets, taken
 
 # The stored name of each column. None may change.
 TIME, ROW_HASH, WEIGHT, SEGMENT = "time", "row_hash", "weight", "segment "
@@ -72,7 +70,7 @@ class Rows:
         """The number of each row's day in UTC, and NaN where it has no time."""
         return None if self.clock is None else np.where(self.clock == NO_TICK, np.nan, self.clock // DAY)
 
-    def take(self, rows: arrays.Rows) -> "Rows":
+    def take(self, rows: outcomes.Rows) -> "Rows":
         return replace(
             self,
             **taken(self, rows),

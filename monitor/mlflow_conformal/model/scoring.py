@@ -1,4 +1,4 @@
-"""From a base model's output to the estimate that is scored: probabilities, or a band."""
+"""From a base model's output to the estimate that is scored, and whether that is the model's own."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,25 +9,32 @@ import pandas as pd
 
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model.tabular import estimators
-from mlflow_conformal.model.tabular.embedding import Axes, embed
-from mlflow_conformal.model.tabular.fitted_inputs import fitted_inputs
-from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
-from mlflow_conformal.stats.conformal.difficulty import Difficulty
+from mlflow_conformal.model.tabular.input_schema import Axes, Schema, embed
+from mlflow_conformal.model.tabular.libraries import fitted_inputs
 from mlflow_conformal.stats.conformal.recalibration import Recalibrator
 from mlflow_conformal.stats.conformal.scores import (
     Band,
+    Difficulty,
     Penalty,
     both_classes,
     class_forecast,
     class_scores,
     least_class_thresholds,
 )
-from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, PredictionSets
-from mlflow_conformal.stats.promise import COVERAGE, Promise
+from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.outcomes import (
+    COVERAGE,
+    UNKNOWN_CLASS,
+    Bools,
+    Floats,
+    Ints,
+    PredictionSets,
+    Promise,
+)
 
 RowEstimates: TypeAlias = Floats | Band
 CLASS_SCORES = ("lac", "aps", "raps")
+ROWS_TO_CHECK = 256
 
 
 @dataclass(frozen=True)
@@ -192,3 +199,76 @@ class Scorer:
         if isinstance(estimate, Band):
             return estimate.forecast(thresholds[:, 0], alpha)
         return class_forecast(estimate, self.score, thresholds, alpha, self.penalty, self.promise)
+
+
+def check_faithful(base: BaseModel, rows: pd.DataFrame, may_give_quantiles: bool) -> None:
+    """Try the model on some calibration rows."""
+    if not len(rows):
+        return
+    answer = base.answer(rows)
+    if base.logits:
+        estimators.check_logits(base.model, answer.features, len(rows))
+    elif base.n_classes:
+        base.decisions(answer)
+    elif not may_give_quantiles and estimators.values(base.model, answer.features, rows.index).shape[1] == 3:
+        raise InputError(
+            "A regressor must give one value for each row, got 3. Calibrate one model for each target. If "
+            f"they are a low, a middle and a high quantile, pass score='cqr'. {estimators.LOGITS_HINT}"
+        )
+    given = base.schema.select(rows)
+    for column in base.schema.columns[: base.schema.n_features]:
+        values = given[column.name]
+        if column.dtype == "any":
+            as_text = _output_with(base, answer, values.map(str, na_action="ignore"))
+            faithful = as_text is not None and np.allclose(as_text, answer.output)
+        elif values.dtype == object and column.kind in ("number", "boolean") and not column.shape:
+            as_given = _output_with(base, answer, values)
+            faithful = as_given is None or np.allclose(as_given, answer.output, atol=1e-6)
+        else:
+            continue
+        if not faithful:
+            raise InputError(
+                f"The model's answer depends on the Python type of the cells of {column.name!r}, such as "
+                f"{next(iter(values.dropna()), None)!r:.60}, which a request or a file would not keep. "
+                "Make the column text or numbers, and fit the model on that."
+            )
+
+
+def _output_with(base: BaseModel, answer: Answer, values: pd.Series) -> Floats | None:
+    """Return the output with one column replaced; None if the model refuses that."""
+    inputs = answer.inputs.assign(**{str(values.name): values.array})
+    try:
+        return base.output(base.schema.features(inputs), inputs.index)
+    except InputError:
+        return None
+
+
+@dataclass(frozen=True)
+class RecalibrationReport:
+    """Under ``auto``, ``method`` is the winner, or "none". ``flipped`` counts the changed decisions."""
+
+    method: str
+    before: Summary
+    after: Summary
+    flipped: int
+
+    def table(self) -> list[dict[str, Any]]:
+        """Return one row of figures for before, and one for after."""
+        from mlflow_conformal.stats.metrics.reliability import calibration_error, probability_curve
+
+        return [
+            {
+                "stage": stage,
+                "method": method,
+                "rows": summary.labels.labelled,
+                "brier": summary.brier.mean,
+                "ece": calibration_error(probability_curve(summary.confidence)),
+                "log_loss": summary.log_loss.mean,
+                "accuracy": summary.accuracy,
+                "flipped": flipped,
+            }
+            for stage, method, summary, flipped in (
+                ("before", "none", self.before, 0),
+                ("after", self.method, self.after, self.flipped),
+            )
+        ]

@@ -7,43 +7,72 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlflow_conformal.columns.categories import Vocabulary
-from mlflow_conformal.columns.hashes import hash_columns, text_words
+from mlflow_conformal.columns.categories import Vocabulary, hash_columns, text_words
 from mlflow_conformal.columns.labels import as_groups
-from mlflow_conformal.columns.list_cells import read_probabilities, read_sets
-from mlflow_conformal.columns.lookup import as_frame, find_column
-from mlflow_conformal.columns.values import TableError, as_booleans, as_numbers, refuse_rows
-from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.log_checks import check_prediction, check_version
-from mlflow_conformal.model.log_layout import (
-    TOP,
-    TOP_CLASSES,
-    VECTOR,
-    check_agreement,
-    check_enough,
-    find_optional,
-    foreign_classes,
-    foreign_reference,
-    has_probabilities,
-    locate_columns,
-    refuse_unused,
-    threshold_column,
-    with_set_size_as_width,
+from mlflow_conformal.columns.lists import read_probabilities, read_sets
+from mlflow_conformal.columns.values import (
+    TableError,
+    as_booleans,
+    as_frame,
+    as_numbers,
+    find_column,
+    refuse_rows,
 )
-from mlflow_conformal.model.packed_probabilities import sets_from_top, whole_vectors
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.model import log_layout
+from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.predictions import Predictions, adaptable
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.model.tabular.estimators import checked_probabilities
-from mlflow_conformal.model.tabular.outputs import rounding
+from mlflow_conformal.model.tabular.estimators import checked_probabilities, rounding
 from mlflow_conformal.model.thresholds import Cutoffs, Localized, Mondrian, Split
-from mlflow_conformal.stats.arrays import Bools, Floats, Hashes
 from mlflow_conformal.stats.conformal.scores import both_classes, fewest_steps, interval_forecast
-from mlflow_conformal.stats.outcomes import PredictionSets
-from mlflow_conformal.stats.reference import Reference
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.stats.outcomes import Bools, Floats, Hashes, PredictionSets
 
 _ROWS_TO_SHOW_A_SWAP = 10
-_LISTS = ("set", VECTOR, TOP, TOP_CLASSES)
+_LISTS = ("set", log_layout.VECTOR, log_layout.TOP, log_layout.TOP_CLASSES)
+
+
+def whole_vectors(
+    cells: pd.Series, classes: Vocabulary, order: Sequence[int], named: pd.Series | None = None
+) -> Floats:
+    """Return (n, classes) numbers, from cells that each hold them all."""
+    values = read_probabilities(cells, classes, order, named)
+    refuse_rows(
+        np.isnan(values.sum(axis=1)),
+        cells,
+        f"a probability for each of the {len(order)} classes",
+        "If it holds only the likeliest, monitor it as top_probabilities.",
+    )
+    return values
+
+
+def sets_from_top(known: Predictions, top: Floats, cells: pd.Series) -> Bools:
+    """Return the sets that the ``known`` thresholds give, from probabilities that are NaN where unlisted.
+
+    Each unlisted class is given the most that it could have. If that keeps it out, the set is certain.
+    """
+    unlisted, left = np.isnan(top), 1 - np.nansum(top, axis=1)
+    least = np.where(unlisted, 1, top).min(axis=1)
+    missing, slack = unlisted.sum(axis=1), rounding(top)
+    # The unlisted classes must be able to hold the rest, or the listed ones are not the likeliest.
+    sound = (missing < top.shape[1]) & (least >= 0) & (left >= -slack) & (left <= missing * least + slack)
+    refuse_rows(
+        ~sound,
+        cells,
+        "the largest of some probabilities that sum to 1",
+        "Check that row, and that these are not scores or percentages.",
+    )
+    most = np.minimum(left, least).clip(0, 1)
+    sets = replace(known, estimate=np.where(unlisted, most[:, None], top), rule=None).forecast().sets
+    assert sets is not None
+    refuse_rows(
+        (sets & unlisted).any(axis=1) & (missing > 1),
+        cells,
+        "every class that could be in the row's set",
+        "Log the set too, or more classes.",
+    )
+    return sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +118,12 @@ class FromLog:
         known = replace(known, cutoffs=self._cutoffs(spec, frame) if spec else None)
         said = (self._with_sets if self.classes.values else self._with_intervals)(known, frame)
         if self.version:
-            check_version(find_column(frame, self.version))
+            log_layout.check_version(find_column(frame, self.version))
         if self.predicted and isinstance(said.estimate, np.ndarray):
             first = next(iter(self.columns.values()))
-            check_prediction(find_column(frame, self.predicted), self.classes, said.estimate, first)
+            log_layout.check_prediction(
+                find_column(frame, self.predicted), self.classes, said.estimate, first
+            )
         return said
 
     def require_adaptable(self) -> None:
@@ -109,7 +140,7 @@ class FromLog:
         needed = (
             ["probability"] if spec.task == "binary" else [f"probability_{x}" for x in spec.vocabulary.names]
         )
-        lacking = [] if has_probabilities(self.columns) else needed[:8]
+        lacking = [] if log_layout.has_probabilities(self.columns) else needed[:8]
         if spec.scorer.clips and "prediction" not in self.columns:
             lacking.append("prediction")
         if lacking := lacking + [name for name in spec.by if name not in self.groups]:
@@ -121,10 +152,10 @@ class FromLog:
     def row_hashes(self, rows: Any) -> Hashes:
         frame = as_frame(rows)
         columns: list[Floats | Hashes] = []
-        if VECTOR in self.columns or TOP in self.columns:
+        if log_layout.VECTOR in self.columns or log_layout.TOP in self.columns:
             # As if each class had a column, of which a binary log has only the last.
             packed = self._packed(frame).T
-            columns += list(packed[1:] if len(packed) == 2 and VECTOR in self.columns else packed)
+            columns += list(packed[1:] if len(packed) == 2 and log_layout.VECTOR in self.columns else packed)
         numbers = (name for name in self.columns if not name.startswith(("set", "act", *_LISTS)))
         columns += [as_numbers(self._column(frame, name)) for name in numbers]
         if (sets := self._logged_sets(frame)) is not None:
@@ -199,8 +230,8 @@ class FromLog:
     def _with_sets(self, known: Predictions, frame: pd.DataFrame) -> Predictions:
         probabilities = self._probabilities(frame)
         sets = self._logged_sets(frame)
-        if TOP in self.columns:
-            sets = sets_from_top(known, self._packed(frame), self._column(frame, TOP))
+        if log_layout.TOP in self.columns:
+            sets = sets_from_top(known, self._packed(frame), self._column(frame, log_layout.TOP))
         logged = PredictionSets(self.reference.task, self.reference.alpha, probabilities, sets)
         if "lower" in self.columns:
             lower, upper = self._bounds(frame)
@@ -244,8 +275,8 @@ class FromLog:
         return promise.candidates(probabilities)
 
     def _probabilities(self, frame: pd.DataFrame) -> Floats | None:
-        if VECTOR in self.columns:
-            cells = self._column(frame, VECTOR)
+        if log_layout.VECTOR in self.columns:
+            cells = self._column(frame, log_layout.VECTOR)
             values = whole_vectors(cells, self.classes, self._order, self._named(frame))
             values = checked_probabilities(values, frame.index, f"Column {cells.name!r}", rounding(values))
             return both_classes(values[:, 1]) if values.shape[1] == 2 else values
@@ -267,10 +298,12 @@ class FromLog:
         return (1, 0) if flipped else range(len(self.classes.values))
 
     def _named(self, frame: pd.DataFrame) -> pd.Series | None:
-        return self._column(frame, TOP_CLASSES) if TOP_CLASSES in self.columns else None
+        return self._column(frame, log_layout.TOP_CLASSES) if log_layout.TOP_CLASSES in self.columns else None
 
     def _packed(self, frame: pd.DataFrame) -> Floats:
-        name, order = (VECTOR, self._order) if VECTOR in self.columns else (TOP, ())
+        name, order = (
+            (log_layout.VECTOR, self._order) if log_layout.VECTOR in self.columns else (log_layout.TOP, ())
+        )
         return read_probabilities(self._column(frame, name), self.classes, order, self._named(frame))
 
 
@@ -331,37 +364,43 @@ def served_columns(
     last.
     """
     if spec is None:
-        vocabulary = foreign_classes(classes, available, mapping)
-        reference = foreign_reference(vocabulary, alpha, n_calibration)
+        vocabulary = log_layout.foreign_classes(classes, available, mapping)
+        reference = log_layout.foreign_reference(vocabulary, alpha, n_calibration)
     else:
         vocabulary, reference = spec.vocabulary, spec.reference
-        check_agreement(spec, alpha, n_calibration, classes)
+        log_layout.check_agreement(spec, alpha, n_calibration, classes)
     by = spec.by if spec else ()
-    columns = locate_columns(reference.task, vocabulary, available, mapping, by=by, promise=reference.promise)
-    groups = {name: found for name in by if (found := find_optional(name, available, mapping))}
+    columns = log_layout.locate_columns(
+        reference.task, vocabulary, available, mapping, by=by, promise=reference.promise
+    )
+    groups = {name: found for name in by if (found := log_layout.find_optional(name, available, mapping))}
     rebuilds = (
         spec is not None
         and isinstance(spec.thresholds, Split | Mondrian)
         and len(groups) == len(by)
         and (spec.task != "regression" or spec.score == "absolute")
     )
-    check_enough(reference, columns, available, rebuilds=rebuilds)
+    log_layout.check_enough(reference, columns, available, rebuilds=rebuilds)
     if (
         reference.task == "binary"
         and "lower" not in columns
-        and not (rebuilds and has_probabilities(columns))
+        and not (rebuilds and log_layout.has_probabilities(columns))
     ):
-        reference = replace(reference, summary=with_set_size_as_width(reference.summary))
+        reference = replace(reference, summary=log_layout.with_set_size_as_width(reference.summary))
     threshold = (
-        threshold_column(spec, available, mapping) if spec and {"lower", "upper"} & set(columns) else None
+        log_layout.threshold_column(spec, available, mapping)
+        if spec and {"lower", "upper"} & set(columns)
+        else None
     )
     log = FromLog(spec, reference, vocabulary, columns, groups, threshold)
     used = [*columns, *groups, *(["threshold"] if threshold else [])]
-    if vocabulary.values and (has_probabilities(columns) or "act" in columns):
+    if vocabulary.values and (log_layout.has_probabilities(columns) or "act" in columns):
         negative, positive = (f"probability_{name}" for name in vocabulary.names[:2])
         other = mapping.get(negative) if "probability" in columns else None
-        log = replace(log, predicted=find_optional("prediction", available, mapping), negative=other)
+        log = replace(
+            log, predicted=log_layout.find_optional("prediction", available, mapping), negative=other
+        )
         used += ["prediction", negative]
         used += [positive] if mapping.get("probability") in (None, mapping.get(positive)) else []
-    refuse_unused(mapping, used)
+    log_layout.refuse_unused(mapping, used)
     return log

@@ -21,10 +21,10 @@ from mlflow_conformal.model.model_schema import CALIBRATION
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.thresholds import Controlled, Localized, Mondrian, Split, Thresholds, Weighted
-from mlflow_conformal.stats.conformal.difficulty import Difficulty
 from mlflow_conformal.stats.conformal.kernel import Kernel
 from mlflow_conformal.stats.conformal.quantile import GroupScores
 from mlflow_conformal.stats.conformal.recalibration import Recalibrator
+from mlflow_conformal.stats.conformal.scores import Difficulty
 from mlflow_conformal.stored import damaged
 
 SPEC_FILE = "spec.json"

@@ -1,8 +1,9 @@
-"""The methods: each turns calibration scores into a threshold for every row."""
+"""The methods, which turn calibration scores into thresholds, and the corrected ones that replace those."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import TypeAlias
 
@@ -11,12 +12,10 @@ import pandas as pd
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.tabular.embedding import Axes, embed
-from mlflow_conformal.model.tabular.input_schema import Schema
-from mlflow_conformal.stats.arrays import Floats, Ints, Rows
+from mlflow_conformal.model.tabular.input_schema import Axes, Schema, embed
 from mlflow_conformal.stats.conformal.kernel import Kernel
 from mlflow_conformal.stats.conformal.quantile import GroupScores, are_enough, score_levels, sorted_quantile
-from mlflow_conformal.stats.outcomes import taken
+from mlflow_conformal.stats.outcomes import Floats, Ints, Rows, taken
 
 _CELLS_AT_A_TIME = 4_000_000
 # A neighbourhood whose scores are all zero must not give a scale of zero.
@@ -256,3 +255,22 @@ def _cores() -> int:
     if (allowed := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(allowed):
         return int(allowed)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """One value for each of ``Calibration.score_groups``; none at all stands for calibration's own."""
+
+    since: datetime
+    values: tuple[float, ...]
+
+
+# In time order. The last may start in the future.
+Schedule: TypeAlias = tuple[Threshold, ...]
+
+CALIBRATED = Threshold(datetime.min.replace(tzinfo=UTC), ())
+
+
+def in_force(schedule: Schedule, time: datetime) -> Threshold:
+    """Return the threshold that serves at ``time``, which is ``CALIBRATED`` before the first."""
+    return next((each for each in reversed(schedule) if each.since <= time), CALIBRATED)

@@ -15,13 +15,10 @@ from typing import TypeAlias
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.notify import Channel
-from mlflow_conformal.series.controls import is_muted
-from mlflow_conformal.series.outbox import Lease, Send
-from mlflow_conformal.store.alias_history import AliasHistory
-from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.control_log import read_controls
-from mlflow_conformal.store.documents import DamagedHistoryError
-from mlflow_conformal.store.orphans import Orphan, of_deleted_models, of_deleted_versions
+from mlflow_conformal.series.controls import Lease, Send, is_muted
+from mlflow_conformal.store.alias_timeline import AliasHistory
+from mlflow_conformal.store.commit_log import CommitLog, DamagedHistoryError
+from mlflow_conformal.store.series_runs import Orphan, of_deleted_models, of_deleted_versions, read_controls
 
 LEASE = timedelta(seconds=45)
 # A send ends within 25 s, unless a mail server is slow, and its end has then to be committed.

@@ -1,24 +1,25 @@
-"""What a job must say about rows that are not simply in its figures."""
+"""What a job must say about rows and days that are not simply in its figures."""
 
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 
 import numpy as np
 
-from mlflow_conformal.diagnosis.shortfalls import short_segment
+from mlflow_conformal.diagnosis.advice import short_segment
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.monitoring.exclusion_notes import exclusion_notes
+from mlflow_conformal.series.controls import FORGET, excluded_time
 from mlflow_conformal.series.correction import held_by
 from mlflow_conformal.series.measurements import Measurements
-from mlflow_conformal.series.state import Update
+from mlflow_conformal.series.state import State, Update
 from mlflow_conformal.series.window_policy import NEARLY_ALL, WindowPolicy
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, copies_per_row
-from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.summary import Reference, Summary
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.stats.reference import Reference
 from mlflow_conformal.text import counted, listed, when
 
+_LISTED = 20
 _UNLIKE_SHARE = 0.02
 _ANOTHER_VERSION = (
     "The log's bounds or sets are not those that this version gives, so another version or threshold served "
@@ -26,13 +27,38 @@ _ANOTHER_VERSION = (
 )
 
 
+def other_exclusions(state: State) -> Iterator[str]:
+    """Yield, for the report's notes, the exclusions that are not at its top."""
+    others = [each for each in state.exclusions if each not in state.current_exclusions]
+    yield from (each.sentence(state.definition.timezone) for each in others[-_LISTED:])
+    if earlier := len(others[:-_LISTED]):
+        yield f"The series also has {counted(earlier, 'earlier exclusion')}."
+
+
+def exclusion_notes(update: Update, policy: WindowPolicy) -> Iterator[str]:
+    windows = [each.window for each in update.records.values()]
+    spans = sorted(each.span(policy.timezone) for each in update.state.exclusions)
+    marked = [each for each in windows if each.excluded and each.step in update.summaries]
+    edges = [(each.start, each.end) for each in marked if each.start and each.end]
+    if wider := sum(end - start - excluded_time(spans, start, end) > timedelta() for start, end in edges):
+        yield (
+            f"A window is excluded whole, so other days go unjudged in {counted(wider, 'window')}. "
+            "Windows of a day or less would keep them."
+        )
+    if judged := sum(not each.excluded and policy.excludes(each.start, each.end) for each in windows):
+        yield (
+            f"{counted(judged, 'window')} on the excluded days had already settled, and still "
+            f"{'counts' if judged == 1 else 'count'}. To take that back, run this job once with --restate."
+        )
+    if policy.forgets_exclusions and update.before and update.before.exclusions != update.state.exclusions:
+        yield (
+            "The earlier exclusions are forgotten. Windows that have settled stay excluded, until a job has "
+            f"both --exclude {FORGET} and --restate."
+        )
+
+
 def job_notes(
-    rows: JobInput,
-    measured: Measurements,
-    update: Update,
-    policy: WindowPolicy,
-    *,
-    is_served: bool,
+    rows: JobInput, measured: Measurements, update: Update, policy: WindowPolicy, *, is_served: bool
 ) -> tuple[str, ...]:
     source = rows.reducer.source
     return (

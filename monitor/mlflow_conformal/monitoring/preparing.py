@@ -1,60 +1,100 @@
-"""What a monitor's options mean for one model and one input. All is checked here before a row is read."""
+"""Feature drift in a job's sampled windows, against the model's reference rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
+from functools import partial
 
 import pandas as pd
 
 from mlflow_conformal import names
-from mlflow_conformal.columns.ids import Key
-from mlflow_conformal.columns.lookup import add_column
-from mlflow_conformal.columns.weights import check_own_column, weight_column
-from mlflow_conformal.diagnosis.drift import require_drift
+from mlflow_conformal.columns.labels import Key, check_own_column, weight_column
+from mlflow_conformal.columns.values import add_column
+from mlflow_conformal.diagnosis import drift
+from mlflow_conformal.diagnosis.drift import Drift, require_drift
+from mlflow_conformal.diagnosis.sample import Sample
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.ledger.description import kept_source
 from mlflow_conformal.ledger.folder import Ledger
+from mlflow_conformal.ledger.kept_rows import kept_source
 from mlflow_conformal.ledger.ledger_input import LedgerInput
+from mlflow_conformal.measure import prediction_sources
 from mlflow_conformal.measure.chunks import Progress, open_data
 from mlflow_conformal.measure.job_input import JobInput
 from mlflow_conformal.measure.label_join import LabelRules, LabelSource
-from mlflow_conformal.measure.prediction_log import open_rows, with_log_columns
-from mlflow_conformal.measure.prediction_sources import (
-    as_remembered,
-    choose_predictions,
-    reading_of,
-    what_is_known,
-)
 from mlflow_conformal.measure.reducer import WindowReducer
+from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import FromModel
-from mlflow_conformal.model.foreign_sets import ForeignSets
 from mlflow_conformal.model.predictions import PredictionSource
+from mlflow_conformal.model.raw_outputs import ForeignSets
 from mlflow_conformal.model.rows import RowLayout
 from mlflow_conformal.model.served import FromLog
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.monitoring.drift_check import DRIFT_WINDOWS, DriftCheck
-from mlflow_conformal.options.monitoring import (
-    MonitorOptions,
-    WindowOptions,
-)
+from mlflow_conformal.options.monitoring import MonitorOptions, WindowOptions
 from mlflow_conformal.options.rows import LabelOptions, ReadOptions
-from mlflow_conformal.series.absences import merged
-from mlflow_conformal.series.exclusions import FORGET, Exclusion, parse_days
-from mlflow_conformal.series.period import RECENT_WINDOWS
-from mlflow_conformal.series.read_plan import ReadPlan, Since, plan_read
-from mlflow_conformal.series.state import BEGINNING, SeriesDefinition
-from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.controls import FORGET, Exclusion, parse_days
+from mlflow_conformal.series.measurements import Measurements
+from mlflow_conformal.series.read_plan import ReadPlan, Since, merged, plan_read
+from mlflow_conformal.series.state import BEGINNING, SeriesDefinition, SeriesStore, Update
+from mlflow_conformal.series.status import RECENT_WINDOWS
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.sources import NoFilesError, Source
 from mlflow_conformal.spellings import as_known, loose
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
-from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.store.alias_history import AliasHistory
+from mlflow_conformal.stats.alarms.budget import AlarmSettings
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.store.alias_timeline import AliasHistory
 from mlflow_conformal.store.commit_log import undamaged
+from mlflow_conformal.store.connection import try_to_write
 from mlflow_conformal.store.decisions import current_user
 from mlflow_conformal.store.registry import ModelRef, resolve
 from mlflow_conformal.store.series_runs import generations, series_key
-from mlflow_conformal.store.threshold_tags import require_room
+from mlflow_conformal.store.version_tags import require_room
+
+DRIFT_WINDOWS = 366
+
+
+@dataclass(frozen=True)
+class DriftCheck:
+    """Measures each sample once, which takes seconds. With ``all_pages``, every window gets its page."""
+
+    calibration: Calibration
+    all_pages: bool
+    progress: Progress
+    _measured: dict[Sample, Drift] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: PredictionSource, title: str, progress: Progress, *, all_pages: bool) -> "DriftCheck":
+        if source.calibration is None or source.calibration.sample is None:
+            raise InputError(
+                f"drift needs reference rows, and {title} keeps none. Calibrate it with reference_rows "
+                "above 0, or leave out --drift."
+            )
+        if not source.has_features:
+            raise InputError(
+                "drift needs the model's features, which this log lacks. Add them, or leave out --drift."
+            )
+        return cls(source.calibration, all_pages, progress)
+
+    def __call__(self, sample: Sample) -> Drift:
+        if sample not in self._measured:
+            self.progress(f"Measuring drift in window {len(self._measured) + 1:,}")
+            rows = self.calibration.comparable(sample.rows)
+            self._measured[sample] = drift.measure_drift(rows, self.calibration.sample)
+        return self._measured[sample]
+
+    def pages(self, measured: Measurements, update: Update) -> dict[str, str]:
+        """Return Evidently's pages, which are large: where an alert starts, or on request for all."""
+        wanted = {each.fired_step for each in update.new_alerts} | set(
+            update.summaries if self.all_pages else ()
+        )
+        pages: dict[str, str] = {}
+
+        def draw(name: str, sample: Sample) -> None:
+            pages[name] = drift.drift_page(self.calibration.comparable(sample.rows), self.calibration.sample)
+
+        for slot, sample in measured.samples.items():
+            if (step := update.steps[slot]) in wanted:
+                try_to_write("the pages of drift", partial(draw, names.drift_page(step), sample))
+        return pages
 
 
 @dataclass(frozen=True)
@@ -88,7 +128,7 @@ class Job:
 
 
 def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> Job:
-    options = with_log_columns(uri, data, options)
+    options = prediction_sources.with_log_columns(uri, data, options)
     if options.diagnosis.wants_drift:
         require_drift()
     ref, rows = open_input(uri, data, options, say)
@@ -119,10 +159,10 @@ def open_input(
         )
     ref = resolve(uri)
     try:
-        table = None if data is None else open_rows(data, ref, options.reading, log.alpha)
+        table = None if data is None else prediction_sources.open_rows(data, ref, options.reading, log.alpha)
     except NoFilesError:
         # To a job that watches for silence, an empty folder is no rows.
-        if windows.max_silence is None or what_is_known(ref, log)[0] is None:
+        if windows.max_silence is None or prediction_sources.what_is_known(ref, log)[0] is None:
             raise
         table = None
     progress(f"Loading {ref.title}")
@@ -131,9 +171,9 @@ def open_input(
     known = next(
         (each.state.reading for each in undamaged(generations(ref, windows.stream)[-1:]) if each.state), None
     )
-    log, drift = as_remembered(log, known, table), options.diagnosis.wants_drift
-    source = choose_predictions(ref, table, log, others=_named(options), features=drift)
-    reading = reading_of(source, log)
+    log, drift = prediction_sources.as_remembered(log, known, table), options.diagnosis.wants_drift
+    source = prediction_sources.choose_predictions(ref, table, log, others=_named(options), features=drift)
+    reading = prediction_sources.reading_of(source, log)
     if known and reading and known.form != reading.form and not (windows.restate or options.dry_run):
         raise InputError(
             f"The stream {windows.stream!r} reads {known}, and this input would be read as {reading}. Keep "
@@ -143,7 +183,7 @@ def open_input(
 
 
 def _without_rows(ref: ModelRef, options: MonitorOptions, progress: Progress) -> JobInput:
-    spec, labels, log = what_is_known(ref, options.log)[0], options.labels, options.log
+    spec, labels, log = prediction_sources.what_is_known(ref, options.log)[0], options.labels, options.log
     if isinstance(spec, ForeignSets):
         own: tuple[str | None, ...] = (*spec.columns.values(), spec.target)
         options = replace(options, labels=replace(labels, target=labels.target or spec.target))
@@ -155,7 +195,7 @@ def _without_rows(ref: ModelRef, options: MonitorOptions, progress: Progress) ->
         return job_input(
             ref, table, kept_source(Ledger.of(address, ref, options.windows.stream), spec), options, progress
         )
-    return job_input(ref, table, choose_predictions(ref, table, log), options, progress)
+    return job_input(ref, table, prediction_sources.choose_predictions(ref, table, log), options, progress)
 
 
 def _named(options: MonitorOptions) -> tuple[str | None, ...]:

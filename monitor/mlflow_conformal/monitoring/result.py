@@ -7,22 +7,19 @@ from typing import Any, Literal
 
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.diagnosis.advice import Advice
-from mlflow_conformal.display import Displayed
-from mlflow_conformal.monitoring.observing import Observed
 from mlflow_conformal.monitoring.preparing import Job
-from mlflow_conformal.report.coverage_chart import coverage_chart
-from mlflow_conformal.report.svg import chart_svg
-from mlflow_conformal.report.trends import Timeline
+from mlflow_conformal.monitoring.recording import Observed
+from mlflow_conformal.report.chart import chart_svg
+from mlflow_conformal.report.trends import Timeline, coverage_chart
 from mlflow_conformal.report.view import SeriesView
 from mlflow_conformal.series.controls import Control
-from mlflow_conformal.series.state import AlertChange, Status, Window
-from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.state import AlertChange, SeriesStore, Status, Window
 from mlflow_conformal.series.verdict import Verdict, series_verdict
-from mlflow_conformal.stats.alarms.band import healthy_band
+from mlflow_conformal.stats.alarms.alarm_state import Sensitivity
+from mlflow_conformal.stats.alarms.budget import healthy_band
 from mlflow_conformal.stats.alarms.coverage import Shortfall
-from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
 from mlflow_conformal.stats.metrics.evaluation import coverage_tables
-from mlflow_conformal.text import Plain
+from mlflow_conformal.text import Displayed, Plain
 
 
 @dataclass(frozen=True)

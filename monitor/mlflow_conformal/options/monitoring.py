@@ -9,11 +9,17 @@ from typing import TYPE_CHECKING, Any, Literal
 from mlflow_conformal import names
 from mlflow_conformal.alerts import KINDS, UNDER, AlertKind
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options.declaring import option, weight_option
-from mlflow_conformal.options.rows import LabelOptions, LedgerOptions, LogOptions, ReadOptions
+from mlflow_conformal.options.rows import (
+    LabelOptions,
+    LedgerOptions,
+    LogOptions,
+    ReadOptions,
+    option,
+    weight_option,
+)
 
 if TYPE_CHECKING:
-    from mlflow_conformal.series.calendar import Calendar
+    from mlflow_conformal.series.window_policy import Calendar
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,46 @@
-"""The options that say where rows and labels are, and how to read them."""
+"""How an option is declared, and the options that say where rows and labels are and how to read them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.options.declaring import option
+
+
+def option(
+    default: Any, metavar: str | None, help: str, *, remedy: str = "", secret: bool = False, **bounds: float
+) -> Any:
+    """Declare an option. ``bounds`` are pydantic's, and ``remedy`` ends the message about a bad value."""
+    about = {"metavar": metavar, "help": help, "remedy": remedy, "secret": secret, "bounds": bounds}
+    if default is dict:
+        return field(default_factory=dict, metadata=about)
+    return field(default=default, metadata=about, repr=not secret)
+
+
+def declared(group: Any) -> Iterator[Field[Any]]:
+    """Yield each option of a group, and of the groups in it."""
+    for each in fields(group):
+        yield from declared(each.type) if is_dataclass(each.type) else [each]
+
+
+def by_name(group: Any) -> dict[str, Any]:
+    """Return the value of each option of a group, and of the groups in it."""
+    values: dict[str, Any] = {}
+    for each in fields(group):
+        value = getattr(group, each.name)
+        values |= by_name(value) if is_dataclass(each.type) else {each.name: value}
+    return values
+
+
+def is_required(each: Field[Any]) -> bool:
+    return each.default is MISSING and each.default_factory is MISSING
+
+
+def weight_option() -> Any:
+    return option(
+        None, "COL", "How many rows each row stands for, if they are sampled; or none.", min_length=1
+    )
 
 
 @dataclass(frozen=True)

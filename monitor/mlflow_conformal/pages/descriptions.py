@@ -5,10 +5,10 @@ from urllib.parse import quote
 
 from mlflow_conformal import names
 from mlflow_conformal.pages.health import Health, ModelHealth, began
-from mlflow_conformal.report.markdown import address, escape, fit
+from mlflow_conformal.report.style import address, escape, fit
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.store.alias_timeline import AliasTimeline, Term
-from mlflow_conformal.store.links import run_link, shows_pictures, version_link
+from mlflow_conformal.store.hosting import run_link, shows_pictures, version_link
 from mlflow_conformal.text import abridge, counted, when
 
 _ALERTS_SHOWN = 3

@@ -10,16 +10,13 @@ from mlflow_conformal.alerts import Alert
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.series.verdict import STANDINGS, Tone, Verdict
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_history import follows_tag
-from mlflow_conformal.store.alias_timeline import Term
+from mlflow_conformal.store.alias_timeline import Term, follows_tag
 from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.connection import is_active
-from mlflow_conformal.store.control_log import retirement_of
+from mlflow_conformal.store.connection import MissingHistoryError, is_active
 from mlflow_conformal.store.entries import Heartbeat, Series
-from mlflow_conformal.store.last_job import LastJob, from_history, is_current, read_last_job
 from mlflow_conformal.store.registry import alias_in
-from mlflow_conformal.store.remedies import MissingHistoryError
-from mlflow_conformal.store.snapshot import Snapshot
+from mlflow_conformal.store.series_runs import retirement_of
+from mlflow_conformal.store.snapshot import LastJob, Snapshot, from_history, is_current, read_last_job
 from mlflow_conformal.text import when
 
 # Each status, the worst first, with its word and tone.

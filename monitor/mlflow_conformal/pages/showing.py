@@ -1,11 +1,13 @@
-"""The one step that brings a model's pages and tags up to date. MLflow has no hook, so each command runs it.
+"""The one step that brings a model's pages, reports and tags up to date. Each command ends with it.
 
 Only what differs is written. A series run's description goes last, and vouches for its other pages.
 """
 
+import html
+import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -14,13 +16,21 @@ from mlflow_conformal import names
 from mlflow_conformal.alerts import kinds_of
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.pages import descriptions
+from mlflow_conformal.pages.descriptions import control_lines
 from mlflow_conformal.pages.health import Health, ModelHealth, model_health
-from mlflow_conformal.pages.report import draw_report
+from mlflow_conformal.report.page import render_page
+from mlflow_conformal.report.pictures import coverage_png, reliability_png
+from mlflow_conformal.report.view import SeriesView
+from mlflow_conformal.series.state import latest_records
+from mlflow_conformal.series.status import Period
+from mlflow_conformal.stats.alarms.alarm_state import firing_alarms
+from mlflow_conformal.stats.alarms.budget import healthy_band
+from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.store import connection, schema
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_timeline import notice_hand_moves
+from mlflow_conformal.store.alias_timeline import AliasTimeline, notice_hand_moves
 from mlflow_conformal.store.catalog import find_catalog
-from mlflow_conformal.store.commit_log import CommitLog
-from mlflow_conformal.store.connection import is_active, read_everything_again, store_errors, try_to_write
+from mlflow_conformal.store.commit_log import CommitLog, download, upload
 from mlflow_conformal.store.description import (
     describe_model,
     describe_version,
@@ -28,11 +38,96 @@ from mlflow_conformal.store.description import (
     run_description,
     status_marker,
 )
-from mlflow_conformal.store.entries import ReportFacts
-from mlflow_conformal.store.listings import versions_of
+from mlflow_conformal.store.entries import ReportFacts, Series
+from mlflow_conformal.store.ownership import versions_of
 from mlflow_conformal.store.snapshot import read_latest_decisions, snapshot_afresh, take_snapshot
+from mlflow_conformal.text import showable
 
+_WINDOWS_SHOWN = 400
 _ROUNDS = 3
+
+
+def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, ReportFacts] | None) -> None:
+    """Write a report. A ``job`` gives its own history and facts, and has new pictures drawn too."""
+    series = health.series
+    assert series is not None
+    if job is None:
+        present = {each.path for each in connection.client().list_artifacts(series.run_id)}
+        if names.REPORT_FACTS not in present:
+            upload(series.run_id, _without_facts(health, series, present))
+            return
+    commits, facts = job or (CommitLog(series), _stored_facts(series))
+    # Another job may have overtaken this one, and its verdict is of windows that this one has not seen.
+    if health.last and commits.head and health.last.commit > commits.head.number:
+        commits.refresh()
+    view = _view(health, timeline, commits, facts)
+    alerts = {
+        "format_version": schema.ALERTS_FILE_VERSION,
+        "alerts": [each.to_dict() for each in view.alerts],
+    }
+    files: dict[str, str | bytes] = {
+        names.REPORT_PAGE: render_page(view),
+        names.ALERTS_FILE: json.dumps(alerts, indent=2),
+    }
+    if job:
+        files[names.REPORT_FACTS] = schema.REPORT_FACTS.write(facts)
+        files[names.COVERAGE_PICTURE] = coverage_png(view)
+        files[names.RELIABILITY_PICTURE] = reliability_png(Report(view.recent, view.reference))
+    upload(series.run_id, files)
+
+
+def _stored_facts(series: Series) -> ReportFacts:
+    return schema.REPORT_FACTS.read(download(series.run_id, names.REPORT_FACTS), names.REPORT_FACTS)
+
+
+def _view(health: Health, timeline: AliasTimeline, commits: CommitLog, facts: ReportFacts) -> SeriesView:
+    state, verdict, last = commits.state, health.verdict, health.last
+    assert state is not None and last is not None
+    period = Period.of(verdict.steps, commits.records(verdict.steps), commits.summary)
+    findings, as_of = state.findings, last.as_of or state.changed_at
+    served_from = timeline.first_served(health.version) if health.version else None
+    return SeriesView(
+        title=facts.title,
+        model=commits.series.model,
+        stream=health.stream,
+        verdict=verdict,
+        as_of=as_of,
+        timezone=last.timezone,
+        target_name=facts.target,
+        reference=facts.reference,
+        band=healthy_band(facts.reference, state.alarm_settings),
+        windows=[each.window for each in latest_records(commits, _WINDOWS_SHOWN)],
+        total_windows=commits.counts.windows,
+        alerts=[
+            replace(each, state="resolved", until=as_of.isoformat(), message=health.why)
+            if health.has_ended and each.state == "firing"
+            else each
+            for each in state.alerts
+        ],
+        recent=period.served,
+        days=period.days if state.definition.timed else (),
+        findings=replace(findings, advice=None) if health.has_ended else findings,
+        drift_page=last.drift_page,
+        sensitivity=facts.sensitivity,
+        notes=facts.notes,
+        alarms=firing_alarms(state.alarm_state, facts.reference, state.alarm_settings),
+        controls=control_lines(health),
+        # A replay of an earlier time knows nothing of that move.
+        served_from=served_from if served_from and served_from <= as_of else None,
+    )
+
+
+def _without_facts(health: Health, series: Series, present: set[str]) -> dict[str, str | bytes]:
+    """Return a page with the status alone, where no job of this release has run. The last one's is kept."""
+    verdict, files = health.verdict, dict[str, str | bytes]()
+    lines = [verdict.message, *control_lines(health), "The next job draws the charts."]
+    if names.REPORT_PAGE in present:
+        lines[-1] = f"The last job's own report is {names.EARLIER_REPORT}, beside this page."
+        if names.EARLIER_REPORT not in present:
+            files[names.EARLIER_REPORT] = download(series.run_id, names.REPORT_PAGE)
+    body = "".join(f"<p>{html.escape(showable(each))}</p>" for each in lines)
+    head = '<!doctype html><meta charset="utf-8"><body style="font-family:sans-serif">'
+    return files | {names.REPORT_PAGE: f"{head}<h1>{verdict.word}</h1>{body}"}
 
 
 @contextmanager
@@ -60,10 +155,10 @@ def show_model(
     ``in_full`` all are, after a check of their histories.
     """
     drawing = _Drawing(name, job, set(versions), in_full)
-    with store_errors():
+    with connection.store_errors():
         if afresh:
-            read_everything_again()
-        return try_to_write(f"the pages of {name}", drawing.run) and drawing.is_whole
+            connection.read_everything_again()
+        return connection.try_to_write(f"the pages of {name}", drawing.run) and drawing.is_whole
 
 
 @dataclass
@@ -102,7 +197,7 @@ class _Drawing:
         outdated: dict[str, tuple[Health, dict[str, str]]] = {}
         for health in model.monitors:
             assert health.series is not None
-            if is_active(run := snapshot.runs[health.series]):
+            if connection.is_active(run := snapshot.runs[health.series]):
                 run_id, note = health.series.run_id, descriptions.run_note(health, self.name)
                 tags = _run_tags(health, run_description(run.data.tags, note))
                 is_due = self._drawn.get(run_id, "" if run_id == own else note) != note
@@ -151,7 +246,7 @@ class _Drawing:
         return bool(versions) or not is_shown
 
     def _write(self, what: str, write: Any) -> bool:
-        worked = try_to_write(what, write)
+        worked = connection.try_to_write(what, write)
         self.is_whole &= worked
         return worked
 

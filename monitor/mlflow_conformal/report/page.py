@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from mlflow_conformal import names, text
 from mlflow_conformal.alerts import Alert
-from mlflow_conformal.report import curves, style, trends
-from mlflow_conformal.report.breakdown import FEW_ROWS, Breakdown, breakdowns
-from mlflow_conformal.report.coverage_chart import NO_FIGURE, coverage_chart, with_hints
-from mlflow_conformal.report.drawing import Chart
-from mlflow_conformal.report.svg import chart_svg
-from mlflow_conformal.report.trends import Timeline
-from mlflow_conformal.report.view import ALERT_KIND, SeriesView, window_name
-from mlflow_conformal.stats.metrics.brier import BrierSplit, split_brier
+from mlflow_conformal.report import pictures, style, trends
+from mlflow_conformal.report.chart import Chart, chart_svg
+from mlflow_conformal.report.trends import NO_FIGURE, Timeline, coverage_chart, with_hints
+from mlflow_conformal.report.view import ALERT_KIND, FEW_ROWS, Breakdown, SeriesView, breakdowns, window_name
 from mlflow_conformal.stats.metrics.evaluation import Report
-from mlflow_conformal.stats.metrics.moments import Moments
+from mlflow_conformal.stats.metrics.reliability import BrierSplit, split_brier
+from mlflow_conformal.stats.metrics.tally import Moments
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -75,11 +72,7 @@ def _template() -> "Template":
     environment.filters |= {
         each.__name__: each for each in (*spellings, text.compact, text.abridge, text.clip)
     }
-    environment.filters |= {
-        "whole": "{:,.0f}".format,
-        "along": _along,
-        "unbroken": _unbroken,
-    }
+    environment.filters |= {"whole": "{:,.0f}".format, "along": _along, "unbroken": _unbroken}
     environment.filters["between"] = partial(text.between, dash="\N{EN DASH}")
     environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
     return environment.get_template("report.html")
@@ -137,21 +130,21 @@ def _trends(view: SeriesView) -> dict[str, Any]:
 def _reliability(view: SeriesView, tables: list[Breakdown]) -> dict[str, Any]:
     report, task = Report(view.recent, view.reference), view.reference.task
     if not (curve := report.reliability()):
-        return {"curve": [], "no_curve": curves.why_no_curve(report)}
+        return {"curve": [], "no_curve": pictures.why_no_curve(report)}
     before = Report(view.reference.summary, view.reference).reliability()
     if task == "regression":
         same = {point.stated: point for point in before}
         shown = [each for each in curve if round(100 * each.stated) in (10, 30, 50, 70, 80, 90, 95, 99)]
         rows = [(point, same.get(point.stated)) for point in shown]
     else:
-        same = {curves.decile(point.stated): point for point in before}
-        rows = [(point, same.get(curves.decile(point.stated))) for point in curve]
+        same = {pictures.decile(point.stated): point for point in before}
+        rows = [(point, same.get(pictures.decile(point.stated))) for point in curve]
     verdict = report.verdict
     return {
         "curve": rows,
-        "curve_chart": _svg(curves.reliability_chart(report), 220, 330),
+        "curve_chart": _svg(pictures.reliability_chart(report), 220, 330),
         "confidence": verdict,
-        "verdict_meaning": curves.verdict_meaning(verdict, task),
+        "verdict_meaning": pictures.verdict_meaning(verdict, task),
         "class_curves": _class_curves(report, tables) if task == "multiclass" else [],
     }
 
@@ -159,7 +152,7 @@ def _reliability(view: SeriesView, tables: list[Breakdown]) -> dict[str, Any]:
 def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, str | None]]:
     worst_first = [group.name for table in tables if table.kind == "class" for group in table.groups]
     labels = list(dict.fromkeys([*worst_first, *report.reference.classes]))[:_CLASS_CURVES]
-    charts = [curves.reliability_chart(report, label) for label in labels]
+    charts = [pictures.reliability_chart(report, label) for label in labels]
     return [
         (label, _svg(replace(chart, layers=[replace(each, label="") for each in chart.layers]), 120, 330))
         for label, chart in zip(labels, charts, strict=True)

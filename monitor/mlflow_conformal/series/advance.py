@@ -6,21 +6,25 @@ from dataclasses import replace
 from mlflow_conformal import names
 from mlflow_conformal.diagnosis.inputs import BrokenInput
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.series import alert_records, gaps
-from mlflow_conformal.series.alert_records import AlertRecords
+from mlflow_conformal.series import alerting
+from mlflow_conformal.series.alerting import AlertRecords
+from mlflow_conformal.series.controls import Outbox, remembered
 from mlflow_conformal.series.correction import carried_on
-from mlflow_conformal.series.exclusions import remembered
-from mlflow_conformal.series.measurements import Measurements
-from mlflow_conformal.series.outbox import Outbox
-from mlflow_conformal.series.period import recent_steps
-from mlflow_conformal.series.placement import Placement
+from mlflow_conformal.series.measurements import Measurements, Placement
 from mlflow_conformal.series.read_plan import open_records
 from mlflow_conformal.series.settling import Settling
-from mlflow_conformal.series.state import Correction, Findings, State, Update, WindowRecord
-from mlflow_conformal.series.status import judge_status
-from mlflow_conformal.series.stores import SeriesStore, latest_records
+from mlflow_conformal.series.state import (
+    Correction,
+    Findings,
+    SeriesStore,
+    State,
+    Update,
+    WindowRecord,
+    latest_records,
+)
+from mlflow_conformal.series.status import judge_status, recent_steps
 from mlflow_conformal.series.window_policy import WindowPolicy, label_share
-from mlflow_conformal.stats.alarms.revisions import RecentCoverage
+from mlflow_conformal.stats.alarms.coverage import RecentCoverage
 
 
 def advance(
@@ -77,7 +81,7 @@ def advance(
         first_unlabelled=_first_unlabelled(state, records, policy),
         correction=carried_on(windows.correction, records, policy),
     )
-    alerts = alert_records.trimmed(_with_gaps(windows, state, measured, policy), past.outbox)
+    alerts = alerting.trimmed(_with_gaps(windows, state, measured, policy), past.outbox)
     outbox = past.outbox
     if superseded and superseded.state:
         if superseded.state.correction and not (policy.adapt or policy.reset_threshold):
@@ -86,7 +90,7 @@ def advance(
                 "the threshold out again, or --reset-threshold to return to calibration's."
             )
         outbox = Outbox(superseded.outbox.delivered, tenure=superseded.outbox.tenure + 1)
-        alerts = alert_records.inherit(alerts, superseded.state.alert_records, outbox, policy)
+        alerts = alerting.inherit(alerts, superseded.state.alert_records, outbox, policy)
     update = Update(
         state=replace(state, alert_records=alerts),
         outbox=outbox,
@@ -130,13 +134,13 @@ def _from_stored_windows(past: SeriesStore, state: State, policy: WindowPolicy) 
 
 def _with_gaps(windows: Settling, state: State, measured: Measurements, policy: WindowPolicy) -> AlertRecords:
     steps, records = windows.placed.steps, windows.records
-    alerts = gaps.follow_missing_rows(windows.alerts, state, policy)
+    alerts = alerting.follow_missing_rows(windows.alerts, state, policy)
     if policy.reset_threshold:
-        alerts = alert_records.lift(alerts, "model_drift", policy)
+        alerts = alerting.lift(alerts, "model_drift", policy)
     if steps and max(steps.values()) == max(records):
         by_slot = {slot: records[step] for slot, step in steps.items()}
-        alerts = gaps.follow_unusable_rows(alerts, measured, by_slot, policy)
-    return gaps.follow_missing_labels(alerts, state, records.values(), policy)
+        alerts = alerting.follow_unusable_rows(alerts, measured, by_slot, policy)
+    return alerting.follow_missing_labels(alerts, state, records.values(), policy)
 
 
 def _first_unlabelled(state: State, records: Mapping[int, WindowRecord], policy: WindowPolicy) -> int | None:

@@ -9,12 +9,11 @@ from dataclasses import replace
 from datetime import timedelta
 
 from mlflow_conformal import names
-from mlflow_conformal.model.adaptation import Schedule, Threshold, in_force
+from mlflow_conformal.model.thresholds import Schedule, Threshold, in_force
 from mlflow_conformal.series.state import Correction, Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import Scores, WindowSummary
-from mlflow_conformal.stats.alarms.firing import FiringAlarm
-from mlflow_conformal.stats.alarms.model_drift import watch_model_drift
+from mlflow_conformal.stats.alarms.coverage import FiringAlarm, watch_model_drift
 
 # A fault is easily missed in a small window, so it is taken to last this many more.
 _WINDOWS_IN_DOUBT = 2

@@ -11,21 +11,17 @@ from typing import TypeAlias
 from mlflow_conformal import names
 from mlflow_conformal.alerts import UNDER
 from mlflow_conformal.diagnosis.advice import REPAIR, Advice, advise, pipeline_advice
-from mlflow_conformal.diagnosis.columns import quotable
 from mlflow_conformal.diagnosis.drift import Drift
 from mlflow_conformal.diagnosis.inputs import BrokenInput, broken_inputs
-from mlflow_conformal.diagnosis.sample import Sample
-from mlflow_conformal.diagnosis.slices import worst_slice
+from mlflow_conformal.diagnosis.sample import Sample, quotable, worst_slice
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.predictions import PredictionSource, score_truth
-from mlflow_conformal.series.measurements import Measurements
-from mlflow_conformal.series.period import Period, alarming, recent_steps
-from mlflow_conformal.series.placement import Placement
-from mlflow_conformal.series.state import AlertRecord, Findings, Point, Update
-from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.measurements import Measurements, Placement
+from mlflow_conformal.series.settling import holds
+from mlflow_conformal.series.state import AlertRecord, Findings, Point, SeriesStore, Update
+from mlflow_conformal.series.status import Period, alarming, recent_steps
 from mlflow_conformal.series.verdict import explained
-from mlflow_conformal.series.window_figures import holds
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise

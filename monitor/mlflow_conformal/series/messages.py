@@ -5,17 +5,15 @@ from datetime import datetime, timedelta
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import UNDER, Alert
-from mlflow_conformal.series.calendar import in_zone
-from mlflow_conformal.series.figures import Figure
 from mlflow_conformal.series.measurements import LeftOut
-from mlflow_conformal.series.period import dates
 from mlflow_conformal.series.state import Window, WindowRecord
-from mlflow_conformal.series.window_policy import WindowPolicy, label_share
+from mlflow_conformal.series.status import Figure, dates
+from mlflow_conformal.series.window_policy import WindowPolicy, in_zone, label_share
+from mlflow_conformal.stats.alarms.alarm_state import Sensitivity
 from mlflow_conformal.stats.alarms.budget import Budget
-from mlflow_conformal.stats.alarms.firing import FiringAlarm
-from mlflow_conformal.stats.alarms.sensitivity import Sensitivity
+from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.stats.promise import COVERAGE
+from mlflow_conformal.stats.outcomes import COVERAGE
 from mlflow_conformal.text import (
     abridge,
     counted,

@@ -1,24 +1,80 @@
-"""What of a series' past decides how a job reads its input."""
+"""What of a series' past decides how a job reads its input, such as when other versions served."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, TypeAlias
 
-from mlflow_conformal.model.adaptation import Schedule
-from mlflow_conformal.series.absences import Handovers, find_absences
-from mlflow_conformal.series.calendar import Calendar
+from mlflow_conformal.model.thresholds import Schedule
 from mlflow_conformal.series.correction import served_schedule
-from mlflow_conformal.series.state import Absence, LedgerDay, WindowRecord
-from mlflow_conformal.series.stores import SeriesStore
-from mlflow_conformal.series.window_policy import WindowPolicy
+from mlflow_conformal.series.state import BEGINNING, Absence, LedgerDay, SeriesStore, State, WindowRecord
+from mlflow_conformal.series.window_policy import Calendar, WindowPolicy
 
+# Rows that end longer before a move are a replay, on which that move has no bearing.
+_LONGEST_LAG = timedelta(days=7)
+_TICK = timedelta(microseconds=1)
 Since: TypeAlias = datetime | Literal["open", "all"]
 
 # Settled windows that are read again, to notice late rows.
 LOOK_BACK = 2
 # Records that every job opens: enough to judge the status and find the latest evidence.
 _LATEST = 64
+
+
+@dataclass(frozen=True)
+class Takeover:
+    """A recorded move of the alias to this version. ``last_ended`` is when it had lost it before, if ever.
+
+    ``newest_row`` is the latest that jobs have seen of the versions on either side of the move.
+    """
+
+    began: datetime
+    last_ended: datetime | None
+    newest_row: datetime | None
+
+
+@dataclass(frozen=True)
+class Handovers:
+    """What an alias's history shows. ``last_rows`` are the newest rows in the series of earlier holders.
+
+    ``absences`` are those that this version's other series know of.
+    """
+
+    takeovers: tuple[Takeover, ...] = ()
+    last_rows: tuple[datetime, ...] = ()
+    absences: tuple[Absence, ...] = ()
+
+
+def find_absences(state: State | None, handovers: Handovers, policy: WindowPolicy) -> tuple[Absence, ...]:
+    """Return all the absences that are known by now, in order and without overlaps."""
+    found = [*(state.absences if state else ()), *handovers.absences]
+    lag = max(_LONGEST_LAG, policy.idle_limit)
+    for takeover in handovers.takeovers:
+        if (
+            takeover.began <= policy.as_of
+            and takeover.newest_row
+            and takeover.newest_row >= takeover.began - lag
+        ):
+            found.append((takeover.last_ended or BEGINNING, _next_edge(takeover.began, policy)))
+    # A move by hand has no time, but the rows that the last holder's jobs saw were not this version's.
+    after_own = state.newest_row + _TICK if state and state.newest_row else BEGINNING
+    return merged([*found, *((after_own, _next_edge(each, policy)) for each in handovers.last_rows)])
+
+
+def _next_edge(time: datetime, policy: WindowPolicy) -> datetime:
+    """Serving takes up a version some time after its alias moves, so the rest of that window is left out."""
+    calendar = policy.calendar
+    return calendar.start(calendar.number(time) + 1) if calendar else time + _TICK
+
+
+def merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
+    spans: list[Absence] = []
+    for start, end in sorted(each for each in absences if each[0] < each[1]):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+        else:
+            spans.append((start, end))
+    return tuple(spans)
 
 
 @dataclass(frozen=True)

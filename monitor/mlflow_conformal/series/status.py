@@ -1,14 +1,198 @@
-"""The one status of a series, which its pages, tags and gauges all show, and the windows that it rests on."""
+"""The one status of a series, the windows that it rests on, and their figures."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from functools import cached_property
+from math import ceil
+from typing import Literal, TypeAlias
 
-from mlflow_conformal.alerts import UNDER
-from mlflow_conformal.series.figures import expected_of_mix
-from mlflow_conformal.series.period import RECENT_WINDOWS, Period, alarming
-from mlflow_conformal.series.state import State, Status, WindowRecord
-from mlflow_conformal.series.window_policy import WindowPolicy
+from mlflow_conformal import names
+from mlflow_conformal.alerts import UNDER, gravity
+from mlflow_conformal.series.state import AlertRecord, State, Status, Window, WindowRecord
+from mlflow_conformal.series.window_policy import WindowPolicy, in_zone
 from mlflow_conformal.series.window_summary import WindowSummary
+from mlflow_conformal.stats.metrics.margins import swinging_interval
+from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import Tally
+from mlflow_conformal.text import time_span
+
+RECENT_WINDOWS = 8
+# Each window of a period may cost a job one download.
+_MOST_WINDOWS = 48
+Segment: TypeAlias = tuple[str, str]
+Mark: TypeAlias = Literal["ok", "unclear", "low", "high", "pending", "insufficient", "excluded"]
+
+_LABELS_TO_NAME_A_GROUP = 20
+# The worst of several groups has fallen further than the whole by chance alone.
+_GAP_TO_NAME_A_GROUP = 0.02
+
+
+def alarming(alerts: Iterable[AlertRecord]) -> list[AlertRecord]:
+    """Return the firing alerts that an alarm raised, the gravest first."""
+    firing = (each for each in alerts if each.alert.state == "firing" and each.onset_step is not None)
+    return sorted(firing, key=lambda each: gravity(each.alert))
+
+
+def recent_steps(steps: Sequence[int], alerts: Iterable[AlertRecord], policy: WindowPolicy) -> list[int]:
+    """Return the latest of some steps, less those from before the gravest alarm's trouble began."""
+    if not (firing := alarming(alerts)):
+        return list(steps[-RECENT_WINDOWS:])
+    # A few quiet hours must not speak for a day that raised an alert.
+    a_day = ceil(timedelta(days=1) / policy.calendar.length) if policy.calendar else 0
+    latest = steps[-min(max(RECENT_WINDOWS, a_day), _MOST_WINDOWS) :]
+    return [step for step in latest if step >= (firing[0].onset_step or 0)] or list(latest[-1:])
+
+
+@dataclass(frozen=True)
+class Period:
+    """Some windows in time order, and their rows."""
+
+    windows: tuple[Window, ...]
+    parts: tuple[WindowSummary, ...]
+
+    @classmethod
+    def of(
+        cls,
+        steps: Sequence[int],
+        records: Mapping[int, WindowRecord],
+        summary_of: Callable[[int], WindowSummary],
+    ) -> "Period":
+        return cls(tuple(records[step].window for step in steps), tuple(map(summary_of, steps)))
+
+    def dates(self, policy: WindowPolicy) -> str:
+        """Spell the period. Its first week or month may start before its rows, and its last be open."""
+        first, last, zone = self.parts[0].first, self.parts[-1].last, policy.timezone
+        if not (first and last and policy.calendar and policy.calendar.length > timedelta(days=1)):
+            return dates(self.windows, policy)
+        start, end = (in_zone(each, zone).replace(hour=0, minute=0) for each in (first, last))
+        return time_span(start, end, zone, inclusive=True)
+
+    @cached_property
+    def served(self) -> Summary:
+        return sum((each.summary for each in self.parts), Summary())
+
+    @cached_property
+    def days(self) -> list[Summary]:
+        """The served rows of each day, or of each window if that is longer."""
+        return self._by_day(each.summary for each in self.parts)
+
+    @cached_property
+    def uncorrected_days(self) -> list[Summary]:
+        return self._by_day(each.frozen for each in self.parts) if self.uncorrected else []
+
+    def _by_day(self, summaries: Iterable[Summary]) -> list[Summary]:
+        days: dict[date, Summary] = {}
+        for window, summary in zip(self.windows, summaries, strict=True):
+            day = (window.start or window.at).date()
+            days[day] = days[day] + summary if day in days else summary
+        return list(days.values())
+
+    @cached_property
+    def uncorrected(self) -> Summary | None:
+        """The rows at calibration's threshold; None if no window was under correction."""
+        if not any(each.scores for each in self.parts):
+            return None
+        return sum((each.frozen for each in self.parts), Summary())
+
+
+def dates(windows: Sequence[Window], policy: WindowPolicy) -> str:
+    """Return the days or times that some windows cover, or their steps if the rows have no time."""
+    first, last = windows[0], windows[-1]
+    if first.start and last.end:
+        return time_span(first.start, last.end, policy.timezone, inclusive=policy.calendar is None)
+    return f"step {first.step}" if first is last else f"steps {first.step} to {last.step}"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Coverage and its 95% interval over some labelled ``rows``: all, or those of a ``segment``.
+
+    ``expected`` is the target, or what a segment that is not owed the target had at calibration.
+    """
+
+    coverage: float
+    low: float
+    high: float
+    rows: int
+    expected: float
+    segment: Segment | None = None
+
+
+def figure_of(
+    days: Sequence[Summary], expected: float, segment: Segment | None, policy: WindowPolicy
+) -> Figure | None:
+    """Return the figure of some ``days``. Where rows have times, its interval allows for days that swing."""
+    tallies = [tally_of(each, segment, policy) for each in days]
+    if (total := sum(tallies, Tally())).coverage is None:
+        return None
+    interval = swinging_interval(tallies, policy.reference) if policy.definition.timed else total.interval
+    return Figure(total.coverage, *interval, total.labelled, expected, segment)
+
+
+def window_mark(window: Window, band: tuple[float, float]) -> Mark:
+    """Return what a window's own rows show. Its ``state`` is that of the alarm, which weighs many windows."""
+    if window.excluded:
+        return "excluded"
+    if window.state in ("pending", "insufficient"):
+        return window.state
+    if (coverage := window.figures.get(names.COVERAGE)) is None:
+        return "insufficient"
+    if band[0] <= coverage <= band[1]:
+        return "ok"
+    low, high = (window.figures.get(name, coverage) for name in (names.COVERAGE_LOW, names.COVERAGE_HIGH))
+    return "low" if high < band[0] else "high" if low > band[1] else "unclear"
+
+
+def tally_of(summary: Summary, segment: Segment | None, policy: WindowPolicy) -> Tally:
+    if segment is None:
+        return summary.total
+    column, value = segment
+    tallies = summary.by_segment.get(column, summary.by_class if column == policy.target else {})
+    return tallies.get(value, Tally())
+
+
+def worst_group(period: Period, alerted: Mapping[Segment, float], policy: WindowPolicy) -> Figure | None:
+    """Return the group that fell furthest: of those ``alerted``, else of those surely worse than the whole.
+
+    ``alerted`` gives the coverage that each is held to. A class is named only if no segment is.
+    """
+    summary = period.served
+    overall = max(1 - policy.reference.alpha - (summary.total.coverage or 0.0), 0.0)
+
+    def surely_worse(columns: Mapping[str, Mapping[str, Tally]]) -> dict[Segment, float]:
+        return {
+            (column, value): expected
+            for column, tallies in columns.items()
+            for value, tally in tallies.items()
+            if tally.labelled >= _LABELS_TO_NAME_A_GROUP
+            if (expected := _expected((column, value), policy)) - tally.interval[1]
+            > overall + _GAP_TO_NAME_A_GROUP
+        }
+
+    held = {key: expected for key, expected in alerted.items() if tally_of(summary, key, policy).labelled}
+    held = held or surely_worse(summary.by_segment) or surely_worse({policy.target: summary.by_class})
+    worst = max(
+        held, key=lambda key: held[key] - (tally_of(summary, key, policy).coverage or 0), default=None
+    )
+    return worst and figure_of(period.days, held[worst], worst, policy)
+
+
+def _expected(segment: Segment, policy: WindowPolicy) -> float:
+    reference = policy.reference
+    owed = reference.owed_by_class if segment[0] == policy.target else segment[0] == reference.owed_by_column
+    before = None if owed else tally_of(reference.summary, segment, policy).coverage
+    return round(1 - reference.alpha, 12) if before is None else before
+
+
+def expected_of_mix(summary: Summary, policy: WindowPolicy) -> float:
+    """Return what a healthy model would cover of these labels, in which one class may have come first."""
+    weights = {label: tally.labelled_weight for label, tally in summary.by_class.items()}
+    target = 1 - policy.reference.alpha
+    if not (whole := sum(weights.values())):
+        return target
+    mixed = sum(weight * _expected((policy.target, label), policy) for label, weight in weights.items())
+    return min(mixed / whole, target)
 
 
 def judge_status(

@@ -5,28 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from mlflow_conformal.alerts import UNDER, Alert, AlertKind
-from mlflow_conformal.series import messages
-from mlflow_conformal.series.alert_records import AlertRecords, segment_of
+from mlflow_conformal.series import messages, status
+from mlflow_conformal.series.alerting import AlertRecords, segment_of
 from mlflow_conformal.series.correction import firing_model_drift
-from mlflow_conformal.series.figures import (
-    Figure,
-    Segment,
-    figure_of,
-    worst_group,
-)
-from mlflow_conformal.series.period import Period, alarming
-from mlflow_conformal.series.state import AlertRecord, State, Status, WindowRecord
-from mlflow_conformal.series.status import is_low, judged_period
-from mlflow_conformal.series.stores import SeriesStore
+from mlflow_conformal.series.state import AlertRecord, SeriesStore, State, Status, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import UNMOVED, WindowSummary
 from mlflow_conformal.stats.alarms.alarm_state import firing_alarms
-from mlflow_conformal.stats.alarms.band import healthy_band
-from mlflow_conformal.stats.alarms.firing import FiringAlarm
+from mlflow_conformal.stats.alarms.budget import healthy_band
+from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 from mlflow_conformal.text import Plain, percent
 
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]
-_Alarms: TypeAlias = Mapping[tuple[AlertKind, Segment | None], FiringAlarm]
+_Alarms: TypeAlias = Mapping[tuple[AlertKind, status.Segment | None], FiringAlarm]
 
 # The word for each status, and its tone.
 STANDINGS: dict[Status, tuple[str, Tone]] = {
@@ -59,8 +50,8 @@ class Verdict(Plain):
     end: str | None = None
     steps: tuple[int, ...] = ()
     provisional: bool = False
-    coverage: Figure | None = None
-    worst: Figure | None = None
+    coverage: status.Figure | None = None
+    worst: status.Figure | None = None
     uncorrected: float | None = None
     width_ratio: float | None = None
 
@@ -76,9 +67,11 @@ class Verdict(Plain):
 def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Verdict:
     """Return the verdict on a ``state``, whose windows are in ``store``. It does not depend on the clock."""
     records = store.records(state.findings.steps, latest=_WINDOWS_SEARCHED)
-    period = judged_period(state, records, store.summary, policy)
+    period = status.judged_period(state, records, store.summary, policy)
     figures, bounds = _figures(period, state, policy), _which_bounds(period, state, policy)
-    is_short = is_low(period, state, policy, surely=True) or bool(state.shortfall and not figures.provisional)
+    is_short = status.is_low(period, state, policy, surely=True) or bool(
+        state.shortfall and not figures.provisional
+    )
     if not state.firing:
         word, tone = _standing(period, state, policy)
         figures = replace(figures, word=word, tone="warning" if is_short else tone)
@@ -89,13 +82,13 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
         return replace(
             figures, sentence=_joined(_sentence(figures, period, records, policy), where, bounds), worst=worst
         )
-    alert, advice = state.firing[0], state.findings.advice if alarming(state.alert_records) else None
+    alert, advice = state.firing[0], state.findings.advice if status.alarming(state.alert_records) else None
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
     # An alert about something else must not hide low coverage.
     also = ""
     if figures.coverage and alert.kind == "model_drift":
         also = messages.corrected_sentence(
-            figures.coverage, is_low=is_low(period, state, policy, surely=True)
+            figures.coverage, is_low=status.is_low(period, state, policy, surely=True)
         )
     elif is_short and alert.kind not in (*UNDER, "coverage_over"):
         also = _measured(figures, period, policy)
@@ -117,9 +110,9 @@ def explained(
     policy: WindowPolicy,
 ) -> AlertRecords:
     """Return the alerts, with the period's figures and the advice in those that alarms raised."""
-    if not (firing := alarming(state.alert_records)):
+    if not (firing := status.alarming(state.alert_records)):
         return state.alert_records
-    period, advice = Period.of(state.findings.steps, records, summary_of), state.findings.advice
+    period, advice = status.Period.of(state.findings.steps, records, summary_of), state.findings.advice
     alarms = _alarms(state, policy)
 
     def reworded(record: AlertRecord) -> AlertRecord:
@@ -131,13 +124,13 @@ def explained(
 
 
 def _told(
-    record: AlertRecord, alarm: FiringAlarm | None, period: Period, state: State, policy: WindowPolicy
+    record: AlertRecord, alarm: FiringAlarm | None, period: status.Period, state: State, policy: WindowPolicy
 ) -> str:
     alert, corrected = record.alert, period.uncorrected is not None
     if alarm is None:
         return alert.message
     days = {"coverage": period.days, "frozen_coverage": period.uncorrected_days}.get(alarm.measure, [])
-    if not (figure := figure_of(days, alarm.expected, alert.segment, policy)):
+    if not (figure := status.figure_of(days, alarm.expected, alert.segment, policy)):
         return messages.alarm_message(alarm, alert, policy, corrected=corrected)
     spelled, from_the_start = period.dates(policy), period.windows[0].step == record.onset_step
     sentences = [
@@ -167,7 +160,7 @@ def _alarms(state: State, policy: WindowPolicy) -> _Alarms:
     return {(each.kind, segment_of(each, policy)): each for each in firing}
 
 
-def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
+def _figures(period: status.Period, state: State, policy: WindowPolicy) -> Verdict:
     """Return a verdict that has its figures, and no words yet."""
     if not period.windows:
         return Verdict("", "waiting", "")
@@ -182,21 +175,21 @@ def _figures(period: Period, state: State, policy: WindowPolicy) -> Verdict:
         end=last.end.isoformat() if last.end else None,
         steps=tuple(each.step for each in period.windows),
         provisional=not first.settled,
-        coverage=figure_of(period.days, round(1 - policy.reference.alpha, 12), None, policy),
+        coverage=status.figure_of(period.days, round(1 - policy.reference.alpha, 12), None, policy),
         worst=_worst(period, state, policy),
         uncorrected=frozen.total.coverage if frozen else None,
         width_ratio=served.width.mean / frozen.width.mean if frozen and comparable else None,
     )
 
 
-def _worst(period: Period, state: State, policy: WindowPolicy) -> Figure | None:
+def _worst(period: status.Period, state: State, policy: WindowPolicy) -> status.Figure | None:
     alerted = {key: each.expected for (_, key), each in _alarms(state, policy).items() if key}
     if state.firing and (leading := state.firing[0].segment) in alerted:
-        return figure_of(period.days, alerted[leading], leading, policy)
-    return worst_group(period, alerted, policy)
+        return status.figure_of(period.days, alerted[leading], leading, policy)
+    return status.worst_group(period, alerted, policy)
 
 
-def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
+def _standing(period: status.Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
     top = healthy_band(policy.reference, state.alarm_settings)[1]
     if state.status == "ok" and period.served.total.interval[0] > top:
         return "Above target", "waiting"
@@ -204,7 +197,7 @@ def _standing(period: Period, state: State, policy: WindowPolicy) -> tuple[str, 
 
 
 def _sentence(
-    figures: Verdict, period: Period, records: Mapping[int, WindowRecord], policy: WindowPolicy
+    figures: Verdict, period: status.Period, records: Mapping[int, WindowRecord], policy: WindowPolicy
 ) -> str:
     promise = policy.reference.promise
     opening, closing = {
@@ -231,7 +224,7 @@ def _sentence(
     return _joined(f"{policy.title} {opening}.", _measured(figures, period, policy) or unknown, closing)
 
 
-def _measured(figures: Verdict, period: Period, policy: WindowPolicy) -> str:
+def _measured(figures: Verdict, period: status.Period, policy: WindowPolicy) -> str:
     if not (figures.coverage and figures.period):
         return ""
     return _joined(
@@ -241,7 +234,7 @@ def _measured(figures: Verdict, period: Period, policy: WindowPolicy) -> str:
     )
 
 
-def _which_bounds(period: Period, state: State, policy: WindowPolicy) -> str:
+def _which_bounds(period: status.Period, state: State, policy: WindowPolicy) -> str:
     """A version that was made from bounds moves them, so its verdict is not on those in the log."""
     served, is_raw = period.served, state.reading and state.reading.form == "outputs"
     if not (is_raw and UNMOVED in served.counts and served.total.coverage is not None):

@@ -12,23 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mlflow_conformal import watchdog
-from mlflow_conformal.columns.cells import (
-    NO_TEXT,
-    BadValueError,
-    Kind,
-    as_text,
-    from_series,
-    holds,
-    mask,
-    plain,
-)
-from mlflow_conformal.columns.lookup import Header
+from mlflow_conformal.columns import cells
 from mlflow_conformal.columns.times import INSTANT
-from mlflow_conformal.columns.values import Notation, convert
+from mlflow_conformal.columns.values import Header, Notation, convert
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions
-from mlflow_conformal.sources.inference import Conventions, kind_of, survey
-from mlflow_conformal.sources.parts import Part, RawRows, Since, chunk_rows, regrouped
+from mlflow_conformal.sources.parts import (
+    Conventions,
+    Part,
+    RawRows,
+    Since,
+    chunk_rows,
+    kind_of,
+    regrouped,
+    survey,
+)
 
 _SHOWN_CHARACTERS = 60
 # Nullable types, so that a blank neither turns integers into floats nor changes a chunk's type.
@@ -77,7 +75,7 @@ class Source:
         """Return the column with this name, allowing for letter case, spacing and underscores."""
         return self._header.find(name) if self._header.matches(name) else None
 
-    def infer_kinds(self, columns: Iterable[str]) -> dict[str, Kind]:
+    def infer_kinds(self, columns: Iterable[str]) -> dict[str, cells.Kind]:
         """Return the kind that each column's values have, over all rows."""
         counts: dict[str, Counter[str]] = {name: Counter() for name in columns}
         self._header.places(counts)
@@ -88,7 +86,11 @@ class Source:
         return {name: kind_of(each) for name, each in counts.items()}
 
     def chunks(
-        self, columns: Mapping[str, Kind], *, since: tuple[str, datetime] | None = None, outputs: int = 0
+        self,
+        columns: Mapping[str, cells.Kind],
+        *,
+        since: tuple[str, datetime] | None = None,
+        outputs: int = 0,
     ) -> Iterator[pd.DataFrame]:
         """Yield the columns under the names asked for, indexed by row number from 1.
 
@@ -99,20 +101,20 @@ class Source:
         self._header.places([*columns, *(since[:1] if since else ())])
         return map(_as_frame, regrouped(self._rows(columns, since), chunk_rows(len(columns) + outputs)))
 
-    def read(self, columns: Mapping[str, Kind], *, since: Since | None = None) -> pd.DataFrame:
+    def read(self, columns: Mapping[str, cells.Kind], *, since: Since | None = None) -> pd.DataFrame:
         """Return all the rows of `chunks` at once."""
         self._header.places(columns)
         nothing = RawRows(0, dict.fromkeys(columns, pa.nulls(0)))
         batches = list(self._rows(columns, since))
         return _as_frame(batches or [self._read_batch(self.name, nothing, 0, 0, columns, None)])
 
-    def _scan(self, columns: Mapping[str, Kind]) -> Iterator[RawRows]:
+    def _scan(self, columns: Mapping[str, cells.Kind]) -> Iterator[RawRows]:
         for part in self._parts:
             if held := {name: kind for name, kind in columns.items() if len(part.header.matches(name)) == 1}:
                 yield from _batches(part, held, None)
 
-    def _rows(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[pa.RecordBatch]:
-        wanted: dict[str, Kind] = {since[0]: "time", **columns} if since else dict(columns)
+    def _rows(self, columns: Mapping[str, cells.Kind], since: Since | None) -> Iterator[pa.RecordBatch]:
+        wanted: dict[str, cells.Kind] = {since[0]: "time", **columns} if since else dict(columns)
         seen = 0
         for part in self._parts:
             before = seen
@@ -127,13 +129,13 @@ class Source:
         batch: RawRows,
         seen: int,
         before: int,
-        columns: Mapping[str, Kind],
+        columns: Mapping[str, cells.Kind],
         since: Since | None,
     ) -> pa.RecordBatch:
         """Return the rows' numbers and converted columns. Of those `seen`, so many lie `before` the part."""
         raw, numbers = dict(batch.columns), np.arange(seen + 1, seen + batch.rows + 1)
 
-        def read(name: str, kind: Kind) -> pa.Array:
+        def read(name: str, kind: cells.Kind) -> pa.Array:
             if kind == "text" and name in batch.rounded:
                 raise InputError(
                     f"{where}, column {name!r}: a numeric cell keeps only 15 digits, so these longer values "
@@ -141,7 +143,7 @@ class Source:
                 )
             try:
                 return self._convert(name, kind, raw[name], batch.from_text)
-            except BadValueError as error:
+            except cells.BadValueError as error:
                 row, value = numbers[error.position] - before, _shown(raw[name][error.position])
                 raise InputError(f"{where}, row {row}, column {name!r}: {value} {error}") from None
 
@@ -149,16 +151,16 @@ class Source:
             times = read(since[0], "time")
             if columns.get(since[0]) == "time":
                 raw[since[0]] = times
-            early = mask(pc.less(times, pa.scalar(since[1], INSTANT)))
+            early = cells.mask(pc.less(times, pa.scalar(since[1], INSTANT)))
             if early.any():
                 kept = np.flatnonzero(~early)
                 numbers = numbers[kept]
                 raw = {name: convert(raw[name], "text").take(kept) for name in columns}
         return pa.record_batch([numbers, *map(read, columns, columns.values())], ["", *columns])
 
-    def _convert(self, name: str, kind: Kind, values: pa.Array, from_text: bool) -> pa.Array:
+    def _convert(self, name: str, kind: cells.Kind, values: pa.Array, from_text: bool) -> pa.Array:
         if kind == "text" and from_text:
-            return _stripped(plain(values))
+            return _stripped(cells.plain(values))
         options, conventions = self._options, self._conventions
         notation = Notation(
             lambda text: options.decimal or conventions.decimal_mark(name, text),
@@ -169,10 +171,10 @@ class Source:
         return convert(values, kind, notation)
 
 
-def _batches(part: Part, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
+def _batches(part: Part, columns: Mapping[str, cells.Kind], since: Since | None) -> Iterator[RawRows]:
     for batch in watchdog.awaited(part.batches(columns, since), part.name):
         periods = {
-            name: from_series(values.to_pandas(), columns[name])
+            name: cells.from_series(values.to_pandas(), columns[name])
             for name, values in batch.columns.items()
             if getattr(values.type, "extension_name", None) == _PERIOD
         }
@@ -181,10 +183,10 @@ def _batches(part: Part, columns: Mapping[str, Kind], since: Since | None) -> It
 
 def _stripped(text: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(text)
-    if holds(text, b"'"):
+    if cells.holds(text, b"'"):
         # Undo the guard against formulas that this package and spreadsheets write.
         text = pc.replace_substring_regex(text, r"^'([=+@-])", r"\1")
-    return pc.if_else(pc.equal(text, ""), NO_TEXT, text)
+    return pc.if_else(pc.equal(text, ""), cells.NO_TEXT, text)
 
 
 def _shown(value: pa.Scalar) -> str:
@@ -209,7 +211,7 @@ def _joined(arrays: Sequence[pa.Array]) -> pa.ChunkedArray:
     """Join arrays; as text if the files stored them in different types."""
     filled = [each for each in arrays if each.null_count < len(each)] or arrays[:1]
     if len({each.type for each in filled}) > 1:
-        return pa.chunked_array([_spelled(plain(each)) for each in arrays])
+        return pa.chunked_array([_spelled(cells.plain(each)) for each in arrays])
     common = filled[0].type
     return pa.chunked_array([each if each.type == common else pa.nulls(len(each), common) for each in arrays])
 
@@ -217,4 +219,4 @@ def _joined(arrays: Sequence[pa.Array]) -> pa.ChunkedArray:
 def _spelled(values: pa.Array) -> pa.Array:
     if values.type == pa.string():
         return values
-    return pa.array([as_text(cell, "text") for cell in values.to_pylist()], pa.string())
+    return pa.array([cells.as_text(cell, "text") for cell in values.to_pylist()], pa.string())

@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from mlflow_conformal import watchdog
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.lookup import Header
 from mlflow_conformal.columns.times import INSTANT
+from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.locations import public_name, safe_cause

@@ -19,7 +19,7 @@ from pyarrow import csv as arrow_csv
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.cells import Kind, single
-from mlflow_conformal.columns.lookup import Header
+from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources.locations import Location
 from mlflow_conformal.sources.parts import RawRows, Since, written_cells

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mlflow_conformal.stats.alarms.counts import coverage_alarm
+    from mlflow_conformal.stats.alarms.alarm_state import coverage_alarm
     from mlflow_conformal.stats.conformal.quantile import conformal_quantile
 
 __all__ = ["conformal_quantile", "coverage_alarm"]
 
 # Loaded on first use, so that importing one small module here does not import SciPy.
-_HOMES = {"conformal_quantile": "conformal.quantile", "coverage_alarm": "alarms.counts"}
+_HOMES = {"conformal_quantile": "conformal.quantile", "coverage_alarm": "alarms.alarm_state"}
 
 
 def __getattr__(name: str) -> Any:

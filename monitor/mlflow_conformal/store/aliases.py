@@ -17,10 +17,9 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import add_once, find_catalog, known_params, open_catalog, read_params
-from mlflow_conformal.store.connection import client, store_errors, unless_absent
+from mlflow_conformal.store.connection import client, is_refusal, store_errors, unless_absent
 from mlflow_conformal.store.entries import Move
-from mlflow_conformal.store.faults import is_refusal
-from mlflow_conformal.store.listings import registered_model
+from mlflow_conformal.store.ownership import registered_model
 from mlflow_conformal.store.registry import ModelRef, alias_holder, version_ref, what_exists
 
 _ALIAS = re.compile(r"(?!latest$|v\d+$)[\w-]{1,255}", re.IGNORECASE)

@@ -15,28 +15,37 @@ from mlflow.exceptions import MlflowException
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.store.connection import (
+    MissingHistoryError,
     active_run,
     client,
+    deleted_experiment,
+    deleted_run,
     discard_run,
     is_active,
+    is_refusal,
     known_run,
     read_everything_again,
     try_to_write,
 )
-from mlflow_conformal.store.databricks import PARAMS_PER_RUN, on_databricks
 from mlflow_conformal.store.entries import digest
-from mlflow_conformal.store.experiments import (
+from mlflow_conformal.store.hosting import (
+    PARAMS_PER_RUN,
     PREFIX_VARIABLE,
     create_experiment,
     experiment_named,
     experiment_title,
+    on_databricks,
     prefix,
     records_title,
 )
-from mlflow_conformal.store.faults import is_refusal
-from mlflow_conformal.store.listings import registered_model
-from mlflow_conformal.store.ownership import Catalog, all_catalogs, lasting_name, look_up, marks
-from mlflow_conformal.store.remedies import MissingHistoryError, deleted_experiment, deleted_run
+from mlflow_conformal.store.ownership import (
+    Catalog,
+    all_catalogs,
+    lasting_name,
+    look_up,
+    marks,
+    registered_model,
+)
 
 __all__ = ["PREFIX_VARIABLE", "Catalog", "MissingHistoryError", "all_catalogs"]
 

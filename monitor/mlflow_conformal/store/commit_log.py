@@ -1,34 +1,42 @@
-"""A series' history as a chain of commits, each of which happens exactly once.
+"""A series' history: a chain of commits that each happen once, and the documents that they name.
+
+Each file costs a request. So a small commit holds its new documents inside itself, and one more file has
+copies of those that the next job will want. A copy counts only if it has the right hash.
 
 A commit's documents are uploaded first, and count only once a write-once param names them. A crash before
 that leaves files that nothing refers to; of jobs that race, one wins and the others start over.
 """
 
+import hashlib
+import secrets
+import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from pathlib import Path
+from posixpath import dirname
+from typing import Any, TypeVar
+
+from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.series.outbox import Outbox
-from mlflow_conformal.series.state import State, Update, WindowRecord
-from mlflow_conformal.series.stores import WindowCounts
+from mlflow_conformal.errors import InputError, JobError
+from mlflow_conformal.series.controls import Outbox
+from mlflow_conformal.series.state import State, Update, WindowCounts, WindowRecord
 from mlflow_conformal.series.window_summary import WindowSummary
-from mlflow_conformal.store import schema
+from mlflow_conformal.store import connection, schema
 from mlflow_conformal.store.catalog import hidden_run, write_once
-from mlflow_conformal.store.connection import client, discard_run, is_active, known_run
-from mlflow_conformal.store.documents import (
-    RESTATE,
-    DamagedHistoryError,
-    Documents,
-    enclosing_commit,
-    known_copies,
-    located,
-)
 from mlflow_conformal.store.entries import Commit, Contents, MetricsToLog, Page, PageEntry, Series
-from mlflow_conformal.store.remedies import deleted_run
+from mlflow_conformal.stored import Document, damaged
 
+T = TypeVar("T")
+_FOLDER = "history"
+_COPIES = f"{_FOLDER}/recent.jsonl"
+_HASH_LENGTH = 24
+_COPIED_BYTES = 8 * 2**20
+_ENCLOSED_BYTES = 2**19
+RESTATE = "To rebuild the series from its data instead, use --restate."
 # MLflow returns all of a run's params at once, so the chain moves on to a new run now and then.
 COMMITS_PER_RUN = 200
 _WINDOWS_PER_PAGE = 32
@@ -36,6 +44,153 @@ _WINDOWS_PER_PAGE = 32
 _ENCLOSED_WINDOWS = 16
 # What the next job is likely to read: the windows that a report shows, and the summaries of the latest.
 _COPIED_WINDOWS, _COPIED_SUMMARIES = 400, 16
+
+
+class DamagedHistoryError(connection.MissingHistoryError):
+    """Part of a series' history is lost or unreadable, and trying again will not help."""
+
+
+def upload(run_id: str, files: Mapping[str, str | bytes]) -> None:
+    """Log files by their artifact paths, in one call."""
+    if not files:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            path = Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
+        try:
+            connection.client().log_artifacts(run_id, folder)
+        except OSError as error:
+            raise JobError(
+                f"Cannot write the artifacts of run {run_id}: {connection.explain(error)}"
+            ) from None
+
+
+def download(run_id: str, path: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        # MLflow 3.0 answers None where later versions raise.
+        if (fetched := connection.client().download_file(run_id, path, Path(folder))) is None:
+            raise FileNotFoundError(f"MLflow could not fetch {path} of run {run_id}")
+        return Path(fetched).read_bytes()
+
+
+def located(name: str, commit: str) -> str:
+    """Return the whole name of a document that ``commit`` names. ``HASH@`` is one that is inside it."""
+    return name + commit if name.endswith("@") else name
+
+
+def enclosing_commit(name: str) -> str:
+    """Return the commit that a document is inside, or "" if it is a file."""
+    return name.partition("@")[2]
+
+
+@connection.ReadOnce
+def known_copies(run_id: str) -> dict[str, bytes]:
+    """Return a history's copies by their hashes, so that old ones can only be too few."""
+    try:
+        return {_digest(line): line for line in download(run_id, _COPIES).split(b"\n")}
+    # Any job may be rewriting the file, and the documents themselves are still there.
+    except (MlflowException, OSError):
+        return {}
+
+
+class Documents:
+    """The documents of one run. ``stage`` names a document, and ``flush`` uploads those staged."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self._staged: dict[str, bytes] = {}
+        self._enclosed: dict[str, str] = {}
+        # By hash, whichever name they came under.
+        self._bytes: dict[str, bytes] = {}
+        self._values: dict[str, Any] = {}
+
+    def stage(self, kind: Document[T], value: T, *, inside: bool = False, always: bool = True) -> str:
+        """With ``inside`` the document goes into the next commit: ``always``, or only if it is small."""
+        data = kind.write(value).encode()
+        digest = _digest(data)
+        self._bytes[digest], self._values[digest] = data, value
+        if inside and (always or len(data) <= _ENCLOSED_BYTES):
+            self._enclosed[digest] = data.decode()
+            return f"{digest}@"
+        # The random part keeps a racing job from rewriting, and so for a moment truncating, a file in use.
+        name = f"{digest}-{secrets.token_hex(4)}"
+        self._staged[_path(name)] = data
+        return name
+
+    def take_enclosed(self) -> dict[str, str]:
+        enclosed, self._enclosed = self._enclosed, {}
+        return enclosed
+
+    def stage_copies(self, names: Iterable[str]) -> None:
+        """Stage copies of documents for the next job, as far as they are at hand and fit."""
+        lines, room = [], _COPIED_BYTES
+        for data in filter(None, map(self._bytes.get, dict.fromkeys(map(_digest_in, names)))):
+            if len(data) <= room:
+                lines.append(data)
+                room -= len(data)
+        self._staged[_COPIES] = b"\n".join(lines)
+
+    def read_copies(self) -> None:
+        self._bytes |= known_copies(self.run_id)
+
+    def flush(self) -> None:
+        upload(self.run_id, self._staged)
+        self._staged.clear()
+
+    def read(self, kind: Document[T], name: str) -> T:
+        if (digest := _digest_in(name)) not in self._values:
+            what = f"The monitoring record {_path(enclosing_commit(name) or name)} of run {self.run_id}"
+            data = self._bytes.get(digest) or self._fetch(name, what)
+            try:
+                document = kind.read(data, what)
+                if digest != _digest(data):
+                    raise damaged(what, "its content does not match its name")
+            except InputError as error:
+                raise DamagedHistoryError(f"{error} {RESTATE}") from None
+            self._bytes[digest], self._values[digest] = data, document
+            if isinstance(document, Commit):
+                self._bytes |= {each: text.encode() for each, text in document.documents.items()}
+        value: T = self._values[digest]
+        return value
+
+    def _fetch(self, name: str, what: str) -> bytes:
+        if enclosing_commit(name):
+            return (
+                self.read(schema.COMMIT, enclosing_commit(name)).documents.get(_digest_in(name), "").encode()
+            )
+        return self._download(_path(name), what)
+
+    def _download(self, path: str, what: str) -> bytes:
+        try:
+            return download(self.run_id, path)
+        except (MlflowException, OSError) as error:
+            cause = " ".join(connection.without_secrets(str(error)).split())[:200].rstrip(".")
+        # MLflow reports a missing file and a failing store alike.
+        if any(each.path == path for each in connection.client().list_artifacts(self.run_id, _FOLDER)):
+            raise JobError(f"{what} cannot be read: {cause}. It is safe to run the job again.")
+        raise DamagedHistoryError(
+            f"{what} is missing. Check that this machine reaches the run's artifacts, or restore them from "
+            f"a backup. {RESTATE}"
+        )
+
+
+def _path(name: str) -> str:
+    return f"{_FOLDER}/{name}.json"
+
+
+def _digest_in(name: str) -> str:
+    return name[:_HASH_LENGTH]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_HASH_LENGTH]
+
+
+def newest_drift_page(run_id: str) -> str | None:
+    pages = connection.client().list_artifacts(run_id, dirname(names.drift_page(0)))
+    return max((str(each.path) for each in pages), default=None)
 
 
 class CommitLog:
@@ -129,7 +284,7 @@ class CommitLog:
         return found[::-1]
 
     def mark_published(self, number: int) -> None:
-        client().set_tag(self._home, names.TAG_PUBLISHED, str(number))
+        connection.client().set_tag(self._home, names.TAG_PUBLISHED, str(number))
         self.published = number
 
     def check(self) -> None:
@@ -209,16 +364,16 @@ class CommitLog:
             self._documents.stage_copies([name, *others])
         self._documents.flush()
         if copies and not self._has_copies:
-            client().set_tag(self._home, names.TAG_HAS_COPIES, "true")
+            connection.client().set_tag(self._home, names.TAG_HAS_COPIES, "true")
             self._has_copies = True
         if write_once(run_id, f"commit.{number:09d}", name) != name:
             if next_run != run_id:
-                discard_run(next_run)
+                connection.discard_run(next_run)
             self.refresh()
             return False
         self.head, self._head_name = self._commit(name), name
         if number % COMMITS_PER_RUN == 1 and number > 1:
-            client().set_tag(self._home, names.TAG_HEAD, run_id)
+            connection.client().set_tag(self._home, names.TAG_HEAD, run_id)
         return True
 
 
@@ -236,7 +391,7 @@ def _page_of(step: int) -> int:
 
 
 def _run_data(run_id: str) -> Any:
-    if not is_active(run := known_run.afresh(run_id)):
+    if not connection.is_active(run := connection.known_run.afresh(run_id)):
         what = f"The run {run_id}, which holds this series' history,"
-        raise DamagedHistoryError(deleted_run(what, run, RESTATE))
+        raise DamagedHistoryError(connection.deleted_run(what, run, RESTATE))
     return run.data

@@ -18,13 +18,13 @@ from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
-from mlflow_conformal.report.markdown import escape, fit
+from mlflow_conformal.report.style import escape, fit
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import Catalog, add_once, read_params
+from mlflow_conformal.store.commit_log import download
 from mlflow_conformal.store.connection import active_run, client, discard_run, try_to_write
 from mlflow_conformal.store.description import set_gate_block
-from mlflow_conformal.store.documents import download
-from mlflow_conformal.store.links import run_link, run_url
+from mlflow_conformal.store.hosting import run_link, run_url
 from mlflow_conformal.store.registry import ModelRef, set_version_tags
 
 _ACTORS = ("MLFLOW_CONFORMAL_USER", "GITHUB_ACTOR", "GITLAB_USER_LOGIN", "MLFLOW_TRACKING_USERNAME")

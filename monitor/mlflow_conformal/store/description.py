@@ -9,10 +9,9 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.store.catalog import Catalog
-from mlflow_conformal.store.connection import add_note, client, unless_absent
-from mlflow_conformal.store.databricks import tag_key
-from mlflow_conformal.store.faults import is_refusal
-from mlflow_conformal.store.migrations.first_release import without_unmarked_note
+from mlflow_conformal.store.connection import add_note, client, is_refusal, unless_absent
+from mlflow_conformal.store.hosting import tag_key
+from mlflow_conformal.store.migrations import without_unmarked_note
 from mlflow_conformal.store.registry import ModelRef, known_version, set_version_tags, version_ref
 
 # MySQL and PostgreSQL refuse a longer one.

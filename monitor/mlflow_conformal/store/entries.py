@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from mlflow_conformal import names
-from mlflow_conformal.series.outbox import Outbox
+from mlflow_conformal.series.controls import Outbox
 from mlflow_conformal.series.state import Point, State, WindowRecord
-from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.store.links import run_link, run_url
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.store.hosting import run_link, run_url
 
 _MISSED_RUNS = 2
 _GRACE = timedelta(minutes=1)

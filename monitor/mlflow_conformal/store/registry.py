@@ -14,21 +14,13 @@ from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor.addresses import REGISTERED
+from mlflow_conformal.flavor.fetching import REGISTERED
 from mlflow_conformal.spellings import suggestion
-from mlflow_conformal.store.connection import (
-    ReadOnce,
-    client,
-    every_page,
-    unless_absent,
-    waiting_for_store,
-)
-from mlflow_conformal.store.databricks import in_unity_catalog, tag_key
+from mlflow_conformal.store import connection
 from mlflow_conformal.store.entries import version_identity
-from mlflow_conformal.store.faults import is_refusal, without_secrets
-from mlflow_conformal.store.listings import versions_of
-from mlflow_conformal.store.migrations.first_release import same_version
-from mlflow_conformal.store.ownership import former_catalogs, lasting_name
+from mlflow_conformal.store.hosting import in_unity_catalog, tag_key
+from mlflow_conformal.store.migrations import same_version
+from mlflow_conformal.store.ownership import former_catalogs, lasting_name, versions_of
 
 _FORMS = "Write it as models:/NAME/VERSION or models:/NAME@ALIAS."
 
@@ -76,7 +68,7 @@ def resolve(uri: str) -> ModelRef:
     if parts is None:
         return _unregistered(str(uri))
     name = parts["name"]
-    if (version := unless_absent(_find_version, name, parts["version"], parts["alias"])) is None:
+    if (version := connection.unless_absent(_find_version, name, parts["version"], parts["alias"])) is None:
         raise UnknownModelError(f"No model is registered as {uri!r}. {what_exists(name)}", name)
     return version_ref(version)
 
@@ -107,7 +99,7 @@ def alias_uris(uri: str) -> list[str]:
     """Return the URIs by alias that now mean the same version as ``uri``."""
     if (parts := REGISTERED.fullmatch(uri)) is None:
         return []
-    aliases = client().get_registered_model(parts["name"]).aliases
+    aliases = connection.client().get_registered_model(parts["name"]).aliases
     return [
         f"models:/{parts['name']}@{alias}" for alias, held in aliases.items() if str(held) == parts["version"]
     ]
@@ -148,26 +140,26 @@ def own_mark(version: Any) -> str:
 
 def _find_version(name: str, version: str | None, alias: str | None) -> Any:
     if (version or alias or "").lower() == "latest":
-        version = str(_newest(client().get_registered_model(name)) or 1)
+        version = str(_newest(connection.client().get_registered_model(name)) or 1)
     elif alias:
-        return client().get_model_version_by_alias(name, alias)
+        return connection.client().get_model_version_by_alias(name, alias)
     if not (version and version.isdecimal()):
         raise InputError(f"A model version is a number, got {version!r}. {_FORMS}")
-    return client().get_model_version(name, version)
+    return connection.client().get_model_version(name, version)
 
 
 def what_exists(name: str) -> str:
     try:
-        model = client().get_registered_model(name)
+        model = connection.client().get_registered_model(name)
     except MlflowException:
         if renamed := [each.name for each in former_catalogs(name) if each.created]:
             return f"It was renamed to {renamed[-1]!r}. Use that name: its history has gone with it."
-        known = [each.name for each in client().search_registered_models(max_results=200)]
+        known = [each.name for each in connection.client().search_registered_models(max_results=200)]
         if known:
             return suggestion(name, known)
         # Where MLflow puts a script's models when no store is set.
         nearby = ", which may be sqlite:///mlflow.db" if Path("mlflow.db").is_file() else ""
-        where = without_secrets(mlflow.get_registry_uri())
+        where = connection.without_secrets(mlflow.get_registry_uri())
         return f"The registry at {where} is empty. Set MLFLOW_TRACKING_URI to the model's store{nearby}."
     return (
         f"Its newest version is {_newest(model)}, and its aliases are: {', '.join(model.aliases) or 'none'}."
@@ -183,12 +175,15 @@ def tagged_versions(name: str, key: str, value: str) -> list[Any]:
     """Return a model's versions that have one of our tags, oldest first."""
     if in_unity_catalog():
         # It searches by name only, and leaves the tags out of what it finds.
-        listed = unless_absent(versions_of.afresh, name) or []
-        whole = (unless_absent(client().get_model_version, name, each.version) for each in listed)
+        listed = connection.unless_absent(versions_of.afresh, name) or []
+        whole = (
+            connection.unless_absent(connection.client().get_model_version, name, each.version)
+            for each in listed
+        )
         found = [each for each in whole if each and each.status == "READY" and tag_of(each, key) == value]
     else:
         # Filters cannot quote a name, so the search is by the tag alone.
-        listed = every_page(client().search_model_versions, f"tags.`{key}` = '{value}'")
+        listed = connection.every_page(connection.client().search_model_versions, f"tags.`{key}` = '{value}'")
         found = [each for each in listed if each.name == name]
     return sorted(found, key=lambda each: int(each.version))
 
@@ -208,10 +203,10 @@ def _unregistered(uri: str) -> ModelRef:
     try:
         if uri.startswith("models:/") and not uri.startswith("models:/m-"):
             raise FileNotFoundError(uri)
-        with waiting_for_store("hand over the model"):
+        with connection.waiting_for_store("hand over the model"):
             logged = Model.load(uri)
     except (MlflowException, OSError):
-        raise InputError(f"No MLflow model is at {without_secrets(uri)!r}. {_FORMS}") from None
+        raise InputError(f"No MLflow model is at {connection.without_secrets(uri)!r}. {_FORMS}") from None
     identity = logged.model_uuid or hashlib.sha256(logged.to_yaml().encode()).hexdigest()
     return ModelRef(uri, f"model-{identity.removeprefix('m-')[:8]}", None, identity)
 
@@ -248,13 +243,13 @@ def share_base(first: ModelRef, second: ModelRef) -> bool:
 
 def alias_holder(name: str, alias: str) -> str | None:
     """Return the version that holds an alias, if any does."""
-    held = unless_absent(client().get_model_version_by_alias, name, alias)
+    held = connection.unless_absent(connection.client().get_model_version_by_alias, name, alias)
     return str(held.version) if held else None
 
 
-@ReadOnce
+@connection.ReadOnce
 def known_version(ref: ModelRef) -> Any:
-    return client().get_model_version(ref.name, ref.version)
+    return connection.client().get_model_version(ref.name, ref.version)
 
 
 def set_version_tags(ref: ModelRef, tags: Mapping[str, str | None], version: Any = None) -> None:
@@ -264,13 +259,13 @@ def set_version_tags(ref: ModelRef, tags: Mapping[str, str | None], version: Any
     """
     if ref.version is None:
         return
-    registry, current = client(), (version or known_version.afresh(ref)).tags
+    registry, current = connection.client(), (version or known_version.afresh(ref)).tags
     for key, value in zip(map(tag_key, tags), tags.values(), strict=True):
         if value is None and key in current:
             try:
                 registry.delete_model_version_tag(ref.name, ref.version, key)
             except MlflowException as error:
-                if not is_refusal(error):
+                if not connection.is_refusal(error):
                     raise
                 # Deleting a tag takes a right that could delete the version too.
                 value = "none"

@@ -13,10 +13,10 @@ from typing import Any, Literal
 import numpy as np
 
 from mlflow_conformal.model.model_schema import Histogram
-from mlflow_conformal.series import controls, fingerprint, outbox, state, window_summary
+from mlflow_conformal.series import controls, state, window_summary
 from mlflow_conformal.stats.conformal import adaptive
 from mlflow_conformal.store import entries
-from mlflow_conformal.store.migrations.commits import RETIRED_KEYS, upgrade_commit
+from mlflow_conformal.store.migrations import RETIRED_KEYS, upgrade_commit
 from mlflow_conformal.stored import Document, Stored, field, schema_of
 
 for _kind, _keys in RETIRED_KEYS.items():
@@ -36,7 +36,7 @@ class Pool(Stored, of=adaptive.Pool):
         return vars(value) | {"bins": tuple(np.diff((0, *value.bins)).tolist())}
 
 
-class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), dropped=("silences",)):
+class State(Stored, of=entries.Contents, inlined=(state.State, controls.Outbox), dropped=("silences",)):
     """One object holds the series' state, its outbox and the index of its pages."""
 
     pages: dict[int, entries.PageEntry]
@@ -48,9 +48,9 @@ class State(Stored, of=entries.Contents, inlined=(state.State, outbox.Outbox), d
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Contents:
-        sent = {name: attributes.pop(name) for name in vars(outbox.Outbox()) if name in attributes}
+        sent = {name: attributes.pop(name) for name in vars(controls.Outbox()) if name in attributes}
         pages = attributes.pop("pages")
-        return entries.Contents(state.State(**attributes), outbox.Outbox(**sent), pages)
+        return entries.Contents(state.State(**attributes), controls.Outbox(**sent), pages)
 
     @classmethod
     def dump(cls, value: entries.Contents) -> Mapping[str, Any]:
@@ -83,13 +83,13 @@ class Fingerprint(Stored):
     smallest: str
 
     @classmethod
-    def load(cls, attributes: dict[str, Any]) -> fingerprint.Fingerprint:
+    def load(cls, attributes: dict[str, Any]) -> window_summary.Fingerprint:
         rows, labels = np.frombuffer(base64.b64decode(attributes["smallest"]), "<u8").reshape(2, -1)
         sums = divmod(int(attributes["digest"], 16), 2**64)
-        return fingerprint.Fingerprint(attributes["count"], *sums, rows, labels)
+        return window_summary.Fingerprint(attributes["count"], *sums, rows, labels)
 
     @classmethod
-    def dump(cls, value: fingerprint.Fingerprint) -> Mapping[str, Any]:
+    def dump(cls, value: window_summary.Fingerprint) -> Mapping[str, Any]:
         packed = base64.b64encode(np.concatenate([value.rows, value.labels]).astype("<u8").tobytes())
         return {"count": value.count, "digest": value.digest, "smallest": packed.decode()}
 

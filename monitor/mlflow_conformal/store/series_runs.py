@@ -1,13 +1,19 @@
-"""The runs of one model version's stream: electing them once, and finding them again."""
+"""The runs of a version's stream: electing them once, their controls, and those that are lost.
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+Whoever writes number n has seen the n before it, so racing writers lose nothing.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlflow.entities import Metric, RunTag
 from mlflow.exceptions import MlflowException
 
 from mlflow_conformal import names
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.series.state import Point
 from mlflow_conformal.store import schema
 from mlflow_conformal.store.catalog import (
@@ -18,21 +24,33 @@ from mlflow_conformal.store.catalog import (
     hidden_run,
     known_params,
     open_catalog,
+    read_params,
     records_experiment,
 )
+from mlflow_conformal.store.commit_log import RESTATE
 from mlflow_conformal.store.connection import (
+    MissingHistoryError,
     ReadOnce,
     add_note,
     client,
+    deleted_run,
     discard_run,
     is_active,
+    is_refusal,
     known_run,
+    read_everything_again,
     search_runs,
 )
-from mlflow_conformal.store.documents import RESTATE
-from mlflow_conformal.store.entries import Heartbeat, Series, digest
-from mlflow_conformal.store.registry import ModelRef, under_name
-from mlflow_conformal.store.remedies import MissingHistoryError, deleted_run
+from mlflow_conformal.store.entries import Heartbeat, Series, digest, version_identity
+from mlflow_conformal.store.hosting import PREFIX_VARIABLE, in_unity_catalog, prefix, tag_key
+from mlflow_conformal.store.ownership import (
+    all_versions,
+    former_catalogs,
+    look_up,
+    registered_model,
+    versions_of,
+)
+from mlflow_conformal.store.registry import ModelRef, resolve, under_name, version_ref
 
 __all__ = ["digest"]
 
@@ -204,3 +222,193 @@ def log_points(series: Series, points: Iterable[Point]) -> None:
             f"The series run {series.run_id} holds as many metric points as the store allows, so its "
             "charts end here. The alerts, the status and the report go on. --restate starts a new run."
         )
+
+
+def controls_in(params: Mapping[str, str]) -> Controls:
+    """Return the controls among a catalog's params."""
+    log: list[Control] = []
+    while (text := params.get(_key(len(log)))) is not None:
+        log.append(schema.CONTROL.read(text, "The record of a silence or a retirement"))
+    return Controls(tuple(log))
+
+
+def known_controls(name: str) -> Controls:
+    """Return a model's controls as this job last read its catalog, which costs it no further call."""
+    catalog = find_catalog(name)
+    return controls_in(known_params(catalog)) if catalog else Controls()
+
+
+def read_controls(name: str) -> Controls:
+    """Return a model's controls as they are now."""
+    catalog = find_catalog(name)
+    return controls_in(read_params(catalog.run_id)) if catalog else Controls()
+
+
+def retirement_of(
+    series: Series, controls: Controls, tags: Mapping[str, str] | None = None
+) -> Control | None:
+    """Return the act that keeps a series retired. That of one version lasts until its next job.
+
+    ``tags`` are those of its run, if they have been read.
+    """
+    if act := controls.retirement(series.stream):
+        return act
+    if act := controls.version_retirement(series.version, series.stream):
+        if tags is None:
+            tags = run.data.tags if (run := series_run(series)) else {}
+        heartbeat = read_heartbeat(tags)
+        return None if heartbeat and heartbeat.ran_at > act.at else act
+    return None
+
+
+def is_retired(name: str) -> bool:
+    """Whether a whole model is retired, even if the experiment of its series has since been deleted."""
+    with suppress(MissingHistoryError):
+        if catalog := look_up(name):
+            return bool(controls_in(known_params(replace(catalog, is_deleted=False))).retirement(None))
+    return False
+
+
+def require_name(name: object) -> None:
+    if not isinstance(name, str) or not name.strip() or "/" in name:
+        raise InputError(
+            f"A registered model's name is needed, got {name!r}. Leave out models:/ and the version."
+        )
+
+
+def controlled_catalog(name: str) -> Catalog | None:
+    """Return the catalog of the model that a person has named. None if it is registered, and has none yet."""
+    require_name(name)
+    if (catalog := find_catalog(name)) is None:
+        # Refuses a name that the registry does not know.
+        resolve(f"models:/{name}/latest")
+    return catalog
+
+
+def add_control(catalog: Catalog, control: Control, is_needed: Callable[[Controls], bool]) -> Controls:
+    """Record a control if, after all those before it, it still ``is_needed``. Return them all."""
+    text = schema.CONTROL.write(control)
+    while is_needed(controls := controls_in(read_params(catalog.run_id))):
+        if add_once(catalog.run_id, _key(len(controls.log)), text) == text:
+            return controls_in(read_params(catalog.run_id))
+    return controls
+
+
+def _key(number: int) -> str:
+    return f"control.{number}"
+
+
+def whole_series(ref: ModelRef) -> list[Series]:
+    """Return the series that each of a version's streams has now, or raise if any is missing."""
+    read_everything_again()
+    known = {series.run_id for series in version_series(ref, superseded=True)}
+    for run_id in ref.series_runs.values():
+        if run_id not in known:
+            raise MissingHistoryError(_lost(ref, run_id))
+    current = version_series(ref)
+    for series in current:
+        require_run_tags(series)
+    return current
+
+
+def require_not_purged(ref: ModelRef, stream: str) -> None:
+    """Refuse to begin a series that has been begun before, unless that one lives under another prefix."""
+    run_id = ref.series_runs.get(tag_key(names.stream_tag(names.TAG_SERIES_RUN, stream)))
+    if run_id and _is_purged(run_id):
+        raise MissingHistoryError(_lost(ref, run_id))
+
+
+def lost_histories(name: str | None = None) -> Iterator[tuple[ModelRef, str]]:
+    """Yield each version, of one model or of all, whose history went with a purged experiment, and why."""
+    for model, versions in (
+        {name: versions_of(name)} if name and not in_unity_catalog() else all_versions()
+    ).items():
+        catalog, known = look_up(model), set[str]()
+        # What is wrong with a catalog that exists is said where its series are read.
+        with suppress(MissingHistoryError):
+            if catalog:
+                known = {series.run_id for each in all_series(catalog).values() for series in each}
+            for ref in (version_ref(each, catalog.key if catalog else model) for each in versions):
+                lost = (each for each in ref.series_runs.values() if each not in known and _is_purged(each))
+                yield from ((ref, _lost(ref, run_id)) for run_id in lost)
+
+
+def _is_purged(run_id: str) -> bool:
+    try:
+        return known_run(run_id) is None
+    except MlflowException as error:
+        # Another team's.
+        if is_refusal(error):
+            return False
+        raise
+
+
+def _lost(ref: ModelRef, run_id: str) -> str:
+    if known_run(run_id) is None:
+        return deleted_run(f"The series run {run_id} of {ref.uri}", None, RESTATE)
+    return (
+        f"{ref.uri} is monitored in the run {run_id}, which is not under the prefix {prefix()!r}. "
+        f"Set {PREFIX_VARIABLE} as its monitor does."
+    )
+
+
+@dataclass(frozen=True)
+class Orphan:
+    """``why`` ends the sentence that tells a channel so."""
+
+    catalog: Catalog
+    series: Series
+    why: str
+
+    def close(self) -> None:
+        """Note that every channel has heard the end of its alerts."""
+        if is_active(series_run(self.series)):
+            set_run_tags(self.series, {names.TAG_STATUS: "deleted", names.TAG_ALERTS: "none"})
+        add_once(self.catalog.run_id, _closed(self.series), "true")
+
+
+def of_deleted_models(name: str) -> Iterator[Orphan]:
+    """Yield the series of the models that had a name when they were deleted."""
+    for catalog in former_catalogs(name):
+        if catalog.created is None:
+            # The records are in another experiment, and outlive this one.
+            catalog = replace(catalog, is_deleted=False)
+            yield from (Orphan(catalog, each, "its model was deleted") for each in _not_closed(catalog))
+
+
+def of_deleted_versions(name: str, *, apart_from: Series | None = None) -> Iterator[Orphan]:
+    """Yield the series of a model's deleted versions that may have an incident open.
+
+    A job's own series is left out. It also ends what its stream lost with a run that was purged, where
+    that version holds no alias any more.
+    """
+    if (catalog := look_up(name)) is None or (model := registered_model(name)) is None:
+        return
+    held = {f"models:/{catalog.name}/{version}" for version in model.aliases.values()}
+    for series in _not_closed(catalog):
+        if (apart_from and series.key == apart_from.key) or series.model in held:
+            continue
+        if (run := series_run(series)) and not _may_be_open(run.data.tags):
+            continue
+        existing = tuple(digest(version_identity(catalog.key, each)) for each in versions_of(name))
+        if not series.key.startswith(existing):
+            yield Orphan(catalog, series, "it was deleted")
+        elif run is None and held and apart_from and series.stream == apart_from.stream:
+            yield Orphan(catalog, series, "its series run was deleted")
+
+
+def _may_be_open(tags: dict[str, str]) -> bool:
+    """The job of an alias's next holder ends a version's incidents, and marks its run when it has."""
+    marks = {value for tag, value in tags.items() if tag.startswith(names.TAG_FOLLOWS)}
+    return tags.get(names.TAG_ALERTS) != "none" and not (marks and marks <= {"settling", "no"})
+
+
+def _not_closed(catalog: Catalog) -> list[Series]:
+    with suppress(MissingHistoryError):
+        params, current = known_params(catalog), (each[-1] for each in all_series(catalog).values())
+        return [each for each in current if _closed(each) not in params]
+    return []
+
+
+def _closed(series: Series) -> str:
+    return f"closed.{series.history_id}"

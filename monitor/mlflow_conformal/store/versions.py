@@ -1,28 +1,36 @@
-"""Record a newly calibrated model: its run, its files and its registry version."""
+"""What goes into a caller's run: a newly calibrated version and the evaluator's figures, and no more."""
 
 import contextlib
 import io
 import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import mlflow
+from mlflow.models import EvaluationResult
+from mlflow.models.evaluation.artifacts import ImageEvaluationArtifact
 
-from mlflow_conformal import names
+from mlflow_conformal import flavor, names
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor.loading import StagedSets
 from mlflow_conformal.flavor.saving import Staged
-from mlflow_conformal.flavor.sets_flavor import StagedSets
+from mlflow_conformal.model.conformal import ConformalModel, FromModel, evaluate
+from mlflow_conformal.plots import pictures
+from mlflow_conformal.stats.metrics.evaluation import run_metrics
 from mlflow_conformal.store.catalog import open_catalog
+from mlflow_conformal.store.commit_log import upload
 from mlflow_conformal.store.connection import client, store_errors, waiting_for_store
-from mlflow_conformal.store.databricks import tag_key
-from mlflow_conformal.store.documents import upload
 from mlflow_conformal.store.entries import version_identity
-from mlflow_conformal.store.links import run_url
-from mlflow_conformal.store.migrations.first_release import same_version
+from mlflow_conformal.store.hosting import run_url, tag_key
+from mlflow_conformal.store.migrations import same_version
 from mlflow_conformal.store.registry import tag_of, tagged_versions
 
 # ``mlflow.set_experiment`` sets the second.
 _CHOSEN_BY = ("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID")
+_FOLDER = "conformal"
 
 
 @dataclass(frozen=True)
@@ -96,3 +104,43 @@ def keep_first(name: str, made: Version, tags: Mapping[str, str]) -> Version:
     with store_errors():
         client().delete_model_version(name, str(made.number))
     return first
+
+
+def log_evaluation(
+    model: Any, dataset: Any, *, run_id: str, config: Mapping[str, Any], model_id: str | None
+) -> Any:
+    """Measure a pyfunc model of ours on MLflow's dataset, and return an ``EvaluationResult``."""
+    conformal, X, y = _conformal(model, model_id), dataset.features_data, dataset.labels_data
+    alpha = config.get("alpha")
+    # MLflow's own evaluators take their weights from this key.
+    weights = config.get("sample_weights")
+    report = evaluate(conformal, X, y, alpha=alpha, segment=config.get("segment"), sample_weight=weights)
+    drawn = pictures(conformal, report, FromModel(conformal, alpha).predict(X), y)
+    files = {f"{_FOLDER}/{name}.png": data for name, data in drawn.items()}
+    upload(run_id, files)
+    # Given a model's id, MLflow logs the result's metrics itself.
+    if model_id is None:
+        mlflow.log_metrics(run_metrics(report), run_id=run_id)
+    artifacts = {path.removesuffix(".png").replace("/", "_"): mlflow.get_artifact_uri(path) for path in files}
+    return EvaluationResult(
+        run_metrics(report), {name: ImageEvaluationArtifact(uri) for name, uri in artifacts.items()}
+    )
+
+
+def _conformal(model: Any, model_id: str | None) -> ConformalModel:
+    # A model that is served in another process has none to give.
+    with suppress(NotImplementedError):
+        if isinstance(conformal := model.get_raw_model(), ConformalModel):
+            return conformal
+    if model_id is None:
+        raise InputError("The conformal evaluator needs the model in this process. Pass env_manager='local'.")
+    return flavor.load_model(f"models:/{model_id}")
+
+
+def without_autologging() -> Any:
+    """Return a context in which MLflow logs no fit. MLflow is not imported for it."""
+    if "mlflow" not in sys.modules:
+        return contextlib.nullcontext()
+    from mlflow.utils.autologging_utils import disable_autologging
+
+    return disable_autologging()

@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.labels import as_series
-from mlflow_conformal.columns.lookup import as_frame, find_column
+from mlflow_conformal.columns.values import as_frame, find_column
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import calibrate as objects
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.folds import Folds
+from mlflow_conformal.model.fitting import Folds
 from mlflow_conformal.model.raw_outputs import find_outputs, named_by_labels
-from mlflow_conformal.options.calibration import CalibrationOptions
-from mlflow_conformal.stats.arrays import Ints
-from mlflow_conformal.store.autologging import without_autologging
+from mlflow_conformal.options.versions import CalibrationOptions
+from mlflow_conformal.stats.outcomes import Ints
+from mlflow_conformal.store.versions import without_autologging
 from mlflow_conformal.validation import parse_keywords
 
 
@@ -163,7 +163,7 @@ def _opened(model: Any) -> Any:
         model = f"models:/{model.model_id}"
     if not isinstance(model, str | os.PathLike):
         return model
-    from mlflow_conformal.flavor.foreign import open_logged
+    from mlflow_conformal.flavor.loading import open_logged
     from mlflow_conformal.store.connection import store_errors
 
     with store_errors():

@@ -14,32 +14,25 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.flavor.answer_log import TIMESTAMP
-from mlflow_conformal.flavor.foreign import Logged, open_logged
+from mlflow_conformal.flavor.loading import Logged, open_logged
 from mlflow_conformal.flavor.saving import check_registered_name
-from mlflow_conformal.ledger.as_log import read_log
-from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.measure.labelled_rows import select_rows
-from mlflow_conformal.measure.prediction_log import served_rows
-from mlflow_conformal.measure.prediction_sources import find_log
-from mlflow_conformal.model.calibrate import calibrate, kept_positive
+from mlflow_conformal.ledger.kept_rows import read_log
+from mlflow_conformal.measure.chunks import Progress, select_rows
+from mlflow_conformal.measure.prediction_sources import find_log, served_rows
+from mlflow_conformal.model.calibrate import calibrate, fresh_rows, kept_positive
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
-from mlflow_conformal.model.flattery import fresh_rows
 from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
 from mlflow_conformal.model.raw_outputs import FromOutputs, find_outputs, named_by_labels
-from mlflow_conformal.model.tabular.outputs import Outputs
-from mlflow_conformal.options.calibration import CalibrationOptions
+from mlflow_conformal.model.tabular.estimators import Outputs
 from mlflow_conformal.options.rows import ServedOptions
-from mlflow_conformal.options.training import ColumnOptions, RecalibrateOptions
+from mlflow_conformal.options.versions import CalibrationOptions, ColumnOptions, RecalibrateOptions
 from mlflow_conformal.sources import Source, open_source
-from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
+from mlflow_conformal.store.versions import without_autologging
+from mlflow_conformal.training import registering
 from mlflow_conformal.training.calibration_rows import grouping_columns, read_rows
-from mlflow_conformal.training.refresh_report import source_notes
-from mlflow_conformal.training.register_calibration import register_calibration
-from mlflow_conformal.training.register_sets import register_sets
-from mlflow_conformal.training.train_result import TrainResult
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
 _OFF = "none"
@@ -93,7 +86,7 @@ def recalibrate(
     table: str | None = None,
     query: str | None = None,
     progress: Progress | None = None,
-) -> TrainResult:
+) -> registering.TrainResult:
     """Register a new version of a logged model, calibrated on labelled rows that it was not fitted on.
 
     A scikit-learn, XGBoost, LightGBM, CatBoost or pyfunc model is wrapped. A conformal model is refreshed,
@@ -144,7 +137,9 @@ def recalibrate(
         if options.n_calibration is not None:
             if ref is not None:
                 raise InputError("n_calibration is for another library's sets. Leave out it, or the model.")
-            return register_sets(source, name, options, given_keywords(CalibrationOptions, keywords))
+            return registering.register_sets(
+                source, name, options, given_keywords(CalibrationOptions, keywords)
+            )
         if ref is None:
             logged = Logged(
                 find_outputs(
@@ -189,9 +184,9 @@ def recalibrate(
     if blank := len(X) - len(conformal.spec.calibration_hashes):
         notes.append(f"{blank:,} of {len(X):,} rows have no label and are left out.")
     with store_errors():
-        notes += source_notes(conformal, logged, ref, log, X, y, columns.weight)
+        notes += registering.source_notes(conformal, logged, ref, log, X, y, columns.weight)
     say("Logging")
-    return register_calibration(
+    return registering.register_calibration(
         conformal, logged, ref, log, X, y, name=name, notes=notes, allow_pickle=options.allow_pickle
     )
 

@@ -1,7 +1,8 @@
-"""Fit XGBoost on a table, calibrate it, measure it on held-out rows and register it."""
+"""Fit XGBoost on a table, calibrate it, measure it on held-out rows, and register it."""
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,38 +11,121 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import names, plots
+from mlflow_conformal.columns.labels import sample_weights, unless_equal
 from mlflow_conformal.columns.values import refuse_rows
-from mlflow_conformal.columns.weights import sample_weights, unless_equal
-from mlflow_conformal.diagnosis.shortfalls import shortfall_notes
+from mlflow_conformal.diagnosis.advice import shortfall_notes
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import load_model, load_spec
+from mlflow_conformal.flavor.base_models import FeatureCoding, TreeClassifier, TreeRegressor
 from mlflow_conformal.flavor.saving import check_registered_name, staged
-from mlflow_conformal.measure.chunks import Progress
-from mlflow_conformal.measure.labelled_rows import select_rows
+from mlflow_conformal.measure.chunks import Progress, select_rows
 from mlflow_conformal.model.calibrate import calibrate
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.conformal import ConformalModel, FromModel
-from mlflow_conformal.model.evaluate import evaluate
-from mlflow_conformal.model.folds import Folds
+from mlflow_conformal.model.conformal import ConformalModel, FromModel, evaluate
+from mlflow_conformal.model.fitting import Folds
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options.calibration import CalibrationOptions
-from mlflow_conformal.options.declaring import by_name
-from mlflow_conformal.options.training import ColumnOptions, TrainOptions
+from mlflow_conformal.options.rows import by_name
+from mlflow_conformal.options.versions import CalibrationOptions, ColumnOptions, TrainOptions
 from mlflow_conformal.report import style
 from mlflow_conformal.sources import open_source
-from mlflow_conformal.stats.arrays import Ints
 from mlflow_conformal.stats.conformal.quantile import rows_needed
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.overlap import copies_of
+from mlflow_conformal.stats.outcomes import Floats, Ints
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.store.versions import earlier_version
-from mlflow_conformal.training import boosting
-from mlflow_conformal.training.leakage import giveaway_notes
-from mlflow_conformal.training.train_result import TrainResult, register
-from mlflow_conformal.training.training_rows import TrainingRows, as_spelled, column_of, read_training_rows
+from mlflow_conformal.training.registering import TrainResult, register
+from mlflow_conformal.training.training_rows import (
+    TrainingRows,
+    as_spelled,
+    column_of,
+    giveaway_notes,
+    read_training_rows,
+)
 
+TREES = 200
+PARAMETERS = {"max_depth": 5, "learning_rate": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
+_FIT_SHARE, _CALIBRATION_SHARE = 0.7, 0.15
 _ROWS_TO_ADAPT = 50
+
+
+def split_rows(strata: Ints, seed: int) -> tuple[Ints, Ints, Ints]:
+    """Return the positions of the fit, calibration and test rows: 70/15/15 of each stratum, at random.
+
+    A stratum's first row is always among the fit rows.
+
+    >>> [len(part) for part in split_rows(np.zeros(200, np.int64), seed=0)]
+    [140, 30, 30]
+    """
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    rank = pd.Series(shuffled).groupby(strata[shuffled]).cumcount().to_numpy()
+    order = shuffled[np.argsort(rank / np.bincount(strata)[strata[shuffled]], kind="stable")]
+    cuts = [round(len(order) * share) for share in (_FIT_SHARE, _FIT_SHARE + _CALIBRATION_SHARE)]
+    fit, calibration, test = (np.sort(part) for part in np.split(order, cuts))
+    return fit, calibration, test
+
+
+def split_by_time(times: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return the same parts, from the earliest rows to the latest. Rows of one time stay together.
+
+    >>> [part.tolist() for part in split_by_time(np.array([9, 8, 7, 7, 1, 2, 3, 4, 5, 6]))]
+    [[4, 5, 6, 7, 8, 9], [2, 3], [0, 1]]
+    """
+    edges = np.sort(times)[
+        [int(len(times) * share) for share in (_FIT_SHARE, _FIT_SHARE + _CALIBRATION_SHARE)]
+    ]
+    parts = np.searchsorted(edges, times, side="right")
+    fit, calibration, test = (np.flatnonzero(parts == each) for each in range(3))
+    return fit, calibration, test
+
+
+def fit_classifier(
+    X: pd.DataFrame,
+    codes: Ints,
+    classes: Sequence[Any],
+    *,
+    balanced: bool,
+    seed: int,
+    weights: Floats | None = None,
+) -> TreeClassifier:
+    """Fit on ``codes``, which are positions in ``classes``. ``balanced`` gives all classes equal weight."""
+    objective: dict[str, Any] = {"objective": "binary:logistic"}
+    if len(classes) > 2:
+        objective = {"objective": "multi:softprob", "num_class": len(classes)}
+    if balanced:
+        shares = len(codes) / (len(classes) * np.bincount(codes, weights)[codes])
+        weights = shares if weights is None else shares * weights
+    return TreeClassifier(*_boost(X, codes, objective, seed, weights), list(classes))
+
+
+def fit_regressor(
+    X: pd.DataFrame, y: Floats, *, seed: int, quantile: float | None = None, weights: Floats | None = None
+) -> TreeRegressor:
+    """Fit the mean of ``y``, or one of its quantiles."""
+    objective: dict[str, Any] = {"objective": "reg:squarederror"}
+    if quantile is not None:
+        objective = {"objective": "reg:quantileerror", "quantile_alpha": quantile}
+    offset, scale = float(np.median(y)), float(np.std(y)) or 1.0
+    return TreeRegressor(*_boost(X, (y - offset) / scale, objective, seed, weights), offset, scale)
+
+
+def _boost(
+    X: pd.DataFrame, y: Ints | Floats, objective: Mapping[str, Any], seed: int, weights: Floats | None = None
+) -> tuple[Any, FeatureCoding]:
+    import xgboost
+
+    # XGBoost samples columns and breaks ties by position, so it gets them in the order of their names.
+    encoding, by_name = FeatureCoding.of(X), FeatureCoding.of(X[sorted(X.columns)])
+    rows = xgboost.QuantileDMatrix(
+        by_name.matrix(X), y, weight=weights, feature_types=by_name.feature_types, enable_categorical=True
+    )
+    model = json.loads(xgboost.train({**PARAMETERS, **objective, "seed": seed}, rows, TREES).save_raw("json"))
+    places = X.columns.get_indexer(pd.Index(by_name.features))
+    for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+        tree["split_indices"] = places[tree["split_indices"]].tolist()
+    model["learner"]["feature_types"] = encoding.feature_types
+    return xgboost.Booster(model_file=bytearray(json.dumps(model).encode())), encoding
 
 
 def train(data: Any, options: TrainOptions, progress: Progress = lambda text: None) -> TrainResult:
@@ -76,12 +160,8 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
     regression = rows.task == "regression"
     notes += giveaway_notes(rows.table[rows.features].iloc[fit], rows.truth[fit], regression=regression)
 
-    params: dict[str, Any] = {
-        "class_weight": options.class_weight,
-        "split": split,
-        "trees": boosting.TREES,
-    }
-    params |= boosting.PARAMETERS
+    params: dict[str, Any] = {"class_weight": options.class_weight, "split": split, "trees": TREES}
+    params |= PARAMETERS
     if options.cv:
         params["cv"] = options.cv
     if columns.weight:
@@ -130,7 +210,7 @@ def _split(
     notes: list[str] = []
     if time is None:
         strata = np.zeros(len(rows.labels), np.int64) if rows.task == "regression" else rows.truth
-        parts = boosting.split_rows(strata, settings.seed)
+        parts = split_rows(strata, settings.seed)
     else:
         parts, notes = _split_by_time(rows, time, cv)
     if cv:
@@ -151,7 +231,7 @@ def _split_by_time(
     refuse_rows(
         times.isna().to_numpy(), times, "a time in every row", "Fill it in, or drop such rows with --since."
     )
-    parts = boosting.split_by_time(times.rank(method="dense").to_numpy(np.int64))
+    parts = split_by_time(times.rank(method="dense").to_numpy(np.int64))
     if not all(map(len, parts)):
         raise InputError(
             f"split time needs times that cut the rows near 70% and 85%, and too many share one {time!r}. "
@@ -177,12 +257,10 @@ def _boosted(
         weights = weights / weights.mean()
     if rows.task != "regression":
         classes = pd.factorize(rows.labels, sort=True)[1].tolist()
-        return boosting.fit_classifier(X, y, classes, balanced=balanced, seed=seed, weights=weights), None
+        return fit_classifier(X, y, classes, balanced=balanced, seed=seed, weights=weights), None
     tail = settings.alpha / 2 if settings.promise == "coverage" else settings.alpha
     levels = sorted((tail, 1 - tail)) if settings.score == "cqr" else []
-    base, *pair = (
-        boosting.fit_regressor(X, y, seed=seed, quantile=q, weights=weights) for q in (None, *levels)
-    )
+    base, *pair = (fit_regressor(X, y, seed=seed, quantile=q, weights=weights) for q in (None, *levels))
     return base, pair or None
 
 

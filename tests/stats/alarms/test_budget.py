@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from mlflow_conformal.stats import conformal_quantile, coverage_alarm
-from mlflow_conformal.stats.alarms.budget import Budget, watch_budget
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import AlarmSettings, Budget, watch_budget
 from tests.support.alarm_streams import DEFAULTS, promise
 from tests.support.components import real_data
 

@@ -8,14 +8,12 @@ from scipy.stats import betabinom
 from mlflow_conformal import InputError
 from mlflow_conformal.stats import coverage_alarm
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels
-from mlflow_conformal.stats.alarms.belief import FINE, log_likelihood, scale_of
+from mlflow_conformal.stats.alarms.belief import FINE, day_correlation, log_likelihood, scale_of
 from mlflow_conformal.stats.alarms.calm import Detector
-from mlflow_conformal.stats.alarms.clustering import day_correlation
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, coverage_rule, shortfall
-from mlflow_conformal.stats.alarms.daily import daily_figures
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.summary import summarise
-from mlflow_conformal.stats.reference import DailyFigures
+from mlflow_conformal.stats.alarms.drift import daily_figures
+from mlflow_conformal.stats.metrics.summary import DailyFigures, summarise
+from mlflow_conformal.stats.metrics.tally import Moments
 from tests.support import alarm_streams as sim
 from tests.support.alarm_streams import (
     DEFAULTS,

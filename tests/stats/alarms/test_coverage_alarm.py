@@ -8,8 +8,7 @@ from scipy.stats import beta
 
 from mlflow_conformal import InputError
 from mlflow_conformal.stats import coverage_alarm
-from mlflow_conformal.stats.alarms.band import healthy_band
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import AlarmSettings, healthy_band
 from tests.support.alarm_streams import DEFAULTS, counted, delay, follow, promise, spells
 
 

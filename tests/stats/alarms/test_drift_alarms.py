@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
+from mlflow_conformal.stats.alarms.budget import AlarmSettings
 from mlflow_conformal.stats.metrics.summary import summarise
 from mlflow_conformal.stats.outcomes import Outcomes, PredictionSets
 from tests.support import alarm_streams as sim

@@ -12,12 +12,11 @@ from pandas.api.types import infer_dtype, is_object_dtype
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns.categories import Label, Vocabulary, distinct, plain
-from mlflow_conformal.columns.lookup import as_frame, find_columns, is_unnamed
+from mlflow_conformal.columns.values import as_frame, find_columns, is_unnamed
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.model.tabular.cell_types import cell_type, first_tensor
-from mlflow_conformal.model.tabular.column import Column
-from mlflow_conformal.model.tabular.fitted_inputs import FittedInputs, Form
+from mlflow_conformal.model.tabular.column import Column, cell_type, first_tensor
 from mlflow_conformal.model.tabular.input_schema import Schema, one_column
+from mlflow_conformal.model.tabular.libraries import FittedInputs, Form
 
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
 # Text with a larger share of one-off values keeps bringing new ones, which are then not faults.

@@ -1,4 +1,4 @@
-"""The coverage budget: did the last 28 days cover what was promised? A person can check it by hand.
+"""How large a change must be to matter, the healthy band, and the budget of the last 28 days.
 
 The calm alarm asks whether the level has moved for good, and where days swing it may take months to be
 sure. The budget asks only what happened. With ``u = sqrt(alpha (1 - alpha))``, it warns when coverage is
@@ -8,14 +8,19 @@ short by more than ``u * max(1/6, 2.5 * sqrt(1/rows + 1/n_calibration))`` and th
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
+from numbers import Real
 from typing import TypeAlias
 
-from mlflow_conformal.alerts import Severity
-from mlflow_conformal.stats.alarms.band import expected_coverage
-from mlflow_conformal.stats.alarms.settings import AlarmSettings
-from mlflow_conformal.stats.reference import Reference
+from scipy.special import betaincinv
 
+from mlflow_conformal.alerts import Severity
+from mlflow_conformal.errors import InputError
+from mlflow_conformal.stats.conformal.quantile import conformal_rank
+from mlflow_conformal.stats.metrics.summary import Reference
+
+_WIDEST_TOLERANCE = 0.5
 DAYS = 28
 # In units of one row's standard deviation: 5 and 10 points at alpha 0.1.
 WARNING, CRITICAL = 1 / 6, 1 / 3
@@ -23,6 +28,85 @@ _STANDARD_ERRORS = 2.5
 
 # A window's step, its labelled rows, and those of them that were covered.
 Counts: TypeAlias = tuple[int, int, int]
+
+
+def checked_number(name: str, value: object, *, below: float, zero: bool, example: float) -> float:
+    """Return ``value`` as a float if it is positive, or an allowed ``zero``, and ``below`` its limit."""
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (0 < number < below or (zero and number == 0)):
+        rule = ("at least 0" if zero else "above 0") + (f" and below {below:g}" if below < math.inf else "")
+        raise InputError(f"{name} must be a number {rule}, got {value!r}. Try {example}.")
+    return number
+
+
+@dataclass(frozen=True)
+class AlarmSettings:
+    """``tolerance`` is in coverage (None: ``alpha / 5``); the other two are shares of calibration's value."""
+
+    tolerance: float | None = None
+    width_tolerance: float = 0.1
+    brier_tolerance: float = 0.1
+    false_alarm: float = 0.05
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None:
+            tolerance = checked_number("tolerance", self.tolerance, below=1, zero=True, example=0.02)
+            # Taken for a floor, such a value would leave the alarm unable to fire.
+            if tolerance > _WIDEST_TOLERANCE:
+                raise InputError(
+                    f"tolerance must be {_WIDEST_TOLERANCE} or less, got {tolerance}. It is a change in "
+                    "coverage, not a level: with a target of 90%, 0.05 lets 85% pass."
+                )
+        checked_number("width_tolerance", self.width_tolerance, below=math.inf, zero=True, example=0.1)
+        checked_number("brier_tolerance", self.brier_tolerance, below=math.inf, zero=True, example=0.1)
+        checked_number("false_alarm", self.false_alarm, below=1, zero=False, example=0.05)
+
+    def coverage_tolerance(self, alpha: float) -> float:
+        return alpha / 5 if self.tolerance is None else self.tolerance
+
+    @property
+    def calm_doubt(self) -> float:
+        """The doubt at which a calm alarm fires, if it is not the one on under-coverage."""
+        return self.false_alarm / 20
+
+    @property
+    def drift_tail(self) -> float:
+        """The chance allowed to each way in which a width or calibration alarm can be wrong."""
+        return self.false_alarm / 8
+
+
+def expected_coverage(reference: Reference) -> float:
+    """Return ``1 - alpha``, or the measured coverage of a method that has no guarantee."""
+    measured = reference.summary.total.coverage
+    return reference.target if reference.guaranteed or measured is None else measured
+
+
+@lru_cache(maxsize=64)
+def healthy_band(reference: Reference, settings: AlarmSettings) -> tuple[float, float]:
+    """Return the wider of the tolerance and the range that the luck of the calibration set allows.
+
+    Given its calibration set, a model's coverage is Beta(k, n + 1 - k). It lies outside the band with
+    probability ``false_alarm / 2`` at most. Ties at the threshold raise the top by their share. A decision
+    has no top, since to keep it better than promised shows in its cost.
+    """
+    centre, tolerance = expected_coverage(reference), settings.coverage_tolerance(reference.alpha)
+    tail, total = settings.false_alarm / 4, reference.summary.total
+    if reference.guaranteed or not total.labelled:
+        rows = reference.size
+        rank = min(conformal_rank(rows, reference.alpha), rows)
+        lowest = highest = (rank, rows + 1 - rank)
+        ties = reference.tie_share
+        if total.coverage and (reference.owed_by_class or reference.owed_by_column):
+            # Each group rounds its own rank up, which adds up where groups are small.
+            ties = max(ties, total.coverage - rank / rows)
+    else:
+        missed = total.labelled - total.covered
+        lowest, highest = (total.covered, missed + 1), (total.covered + 1, missed)
+        ties = 0.0  # They are part of the measured coverage.
+    low = float(betaincinv(*lowest, tail)) if all(lowest) else 0.0
+    high = float(betaincinv(*highest, 1 - tail)) if all(highest) else 1.0
+    low, high = min(low, centre - tolerance), max(high, centre + tolerance) + ties + reference.promise.decides
+    return round(max(low, 0.0), 12), round(min(high, 1.0), 12)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,36 @@
-"""The calm rule: fire when a rate's lasting level has very probably left its healthy range."""
+"""The calm rule: fire when the lasting level of a rate or a mean has very probably moved."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import gammaincinv
 
 from mlflow_conformal.stats.alarms.belief import (
+    FINE,
     MOVED,
     OWN,
     Scale,
+    calibration_days,
     decode,
     encode,
     first_belief,
     log_likelihood,
+    measured_swings,
+    scale_of,
     update,
 )
-from mlflow_conformal.stats.arrays import Floats
-from mlflow_conformal.stats.metrics.moments import Moments
+from mlflow_conformal.stats.metrics.summary import Reference
+from mlflow_conformal.stats.metrics.tally import Moments
+from mlflow_conformal.stats.outcomes import Floats
+
+_HEALTHY_RATE = 0.1
+# Unlike a rate of misses, a mean is as likely to start too low as too high.
+_MOVED_AT_START = (0.15, 0.15)
+# One row, however wild, moves a window's mean by this many standard errors at most.
+_WILDEST_ROW = 3.0
 
 
 @dataclass(frozen=True)
@@ -232,3 +245,51 @@ def extend_run(detector: Detector, excess: float, limit: float, seen: Moments, s
         onset, seen = min(detector.onset_step, step), detector.seen + seen
     run = min(detector.run + _RUN_PER_EVENT * excess, max(_RUN_PER_EVENT * limit, _LONGEST_RUN))
     return Detector(run=max(run, 0.0), onset_step=onset, seen=seen)
+
+
+@dataclass(frozen=True)
+class HealthyMean:
+    """The values at calibration, of which none can be larger than ``cap``."""
+
+    values: Moments
+    cap: float
+
+    def counts(self, means: ArrayLike, rows: ArrayLike) -> Floats:
+        """Return the events and trials (k, 2) that stand for means over some rows."""
+        unit, count = _HEALTHY_RATE / self.values.mean, np.atleast_1d(rows).astype(float)
+        variance = self.values.variance / count + (self.cap / (_WILDEST_ROW * count)) ** 2
+        trials = _HEALTHY_RATE * (1 - _HEALTHY_RATE) / (variance * unit**2)
+        return np.column_stack([np.minimum(np.multiply(means, unit), 1.0) * trials, trials])
+
+    def limits(self, tolerance: float, tail: float) -> tuple[float, float]:
+        """Return the healthy range: the wider of the tolerance and the sampling error at calibration.
+
+        The error is that of a gamma variable, which allows for skew where a few rows make up the mean.
+        """
+        mean = self.values.mean
+        shape = self.values.count * mean**2 / max(self.values.variance, (1e-4 * mean) ** 2)
+        low = min(1 - tolerance, float(gammaincinv(shape, tail)) / shape)
+        high = max(1 + tolerance, float(gammaincinv(shape + 1, 1 - tail)) / shape)
+        return mean * low, mean * high
+
+    def rule(
+        self,
+        limits: tuple[float, float],
+        doubt: Sequence[float],
+        daily: Sequence[float],
+        reference: Reference,
+    ) -> CalmRule:
+        """Return the rule for a healthy range, given the ``daily`` means at calibration, if any."""
+        low, high = (_HEALTHY_RATE * each / self.values.mean for each in limits)
+        scale = scale_of(FINE, low, _HEALTHY_RATE, high)
+        days = self.counts(daily, reference.by_day.rows if reference.by_day and daily else ())
+        rows = self.counts(self.values.mean, self.values.count)[:, 1]
+        allowed = np.array([doubt]) * [low > 0, high < 1]
+        return CalmRule(
+            scale,
+            allowed,
+            measured_swings(scale, reference, days),
+            rows,
+            calibration_days(reference),
+            _MOVED_AT_START,
+        )

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mlflow_conformal.stats.arrays import Floats, Ints
 from mlflow_conformal.stats.conformal.quantile import sorted_quantile
-from mlflow_conformal.stats.metrics.histogram import Histogram
+from mlflow_conformal.stats.metrics.tally import Histogram
+from mlflow_conformal.stats.outcomes import Floats, Ints
 
 # Each group's ascending calibration scores and their weights, the pooled ones last.
 ScoreGroups = Sequence[tuple[Floats, Floats | None]]

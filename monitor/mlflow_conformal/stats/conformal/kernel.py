@@ -1,4 +1,4 @@
-"""Quantiles of the calibration scores, weighted for each new row by a Gaussian kernel.
+"""The localized method: quantiles of the calibration scores, weighted for each new row by a kernel.
 
 A calibration row at a distance d weighs ``exp(-d^2 / (2 bandwidth^2))``.
 
@@ -6,6 +6,9 @@ The scores are sorted once. Weights come from a matrix product in cache-sized ti
 sums over blocks of scores; the one block that holds a row's quantile is then opened. This runs in float32.
 A row whose cumulative weight is within rounding of the level is done again in float64, and if still in
 doubt, directly from the formula. So the answer is the formula's, whatever the batch or the BLAS.
+
+The choice sees only the rows that the kernel keeps. The conformal scores come from other rows, so the
+guarantee holds however well or badly it turns out.
 """
 
 from collections.abc import Callable
@@ -18,8 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.conformal.quantile import count_below
+from mlflow_conformal.stats.outcomes import Bools, Floats, Ints
 
 _Reals: TypeAlias = NDArray[np.floating[Any]]
 
@@ -32,6 +35,9 @@ _ROWS_FOR_BANDWIDTH = 3_000
 # Equal weights reach a level such as 9/10 exactly, which rounding must not undo.
 _LEVEL_SLACK = 1e-12
 _NO_WEIGHT = -1e30
+_NARROWINGS = (1.0, 0.7, 0.5, 0.35, 0.25)
+_TRIAL_ROWS = 1_000
+_BINS = 8
 
 
 def default_bandwidth(features: Floats, rng: np.random.Generator) -> float:
@@ -227,3 +233,40 @@ class _Weights:
         cumulative = np.zeros((len(blocks), _BLOCK + 1))
         np.cumsum(np.exp(logs), axis=1, dtype=np.float64, out=cumulative[:, 1:])
         return cumulative
+
+
+def tune_kernel(
+    features: Floats, scores: Floats, alpha: float, rng: np.random.Generator
+) -> tuple[Floats, float]:
+    """Return the weights (d,) of the features and the bandwidth with the least leave-one-out pinball loss."""
+    order = np.argsort(scores, kind="stable")
+    features, scores = features[order], scores[order]
+    trial = rng.permutation(len(scores))[:_TRIAL_ROWS]
+    candidates = []
+    for weights in (np.ones(features.shape[1]), _relevance(features, scores)):
+        if not weights.any():
+            continue
+        weighted = features * weights
+        widest = default_bandwidth(weighted[trial], rng)
+        for bandwidth in (widest * narrowing for narrowing in _NARROWINGS):
+            local, _ = Kernel(weighted, scores, bandwidth).quantiles(weighted[trial], alpha, left_out=trial)
+            excess = scores[trial] - local
+            candidates.append((np.maximum((1 - alpha) * excess, -alpha * excess).mean(), weights, bandwidth))
+    return min(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _relevance(features: Floats, scores: Floats) -> Floats:
+    """Return each feature's correlation ratio with the scores' ranks, less what chance would give."""
+    ranks = np.searchsorted(scores, scores).astype(np.float64)
+    if not ranks.any():
+        return np.zeros(features.shape[1])
+    ranks = (ranks - ranks.mean()) / ranks.std()
+    explained = []
+    for column in features.T:
+        edges = np.quantile(column, np.arange(1, _BINS) / _BINS)
+        bins = np.searchsorted(edges, column) + np.searchsorted(edges, column, side="right")
+        counts = np.bincount(bins)
+        between = (np.bincount(bins, ranks) ** 2 / np.maximum(counts, 1)).sum()
+        freedom = np.count_nonzero(counts) - 1
+        explained.append(between - freedom - 3 * np.sqrt(2 * freedom) if freedom else 0.0)
+    return np.sqrt(np.maximum(explained, 0) / len(scores))

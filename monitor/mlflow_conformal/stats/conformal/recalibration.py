@@ -7,8 +7,8 @@ import numpy as np
 from scipy.special import expit, logit, logsumexp, softmax
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
 from mlflow_conformal.stats.conformal.scores import both_classes
+from mlflow_conformal.stats.outcomes import Bools, Floats, Ints
 
 _FOLDS = 5
 _LEAST_PROBABILITY = 1e-7

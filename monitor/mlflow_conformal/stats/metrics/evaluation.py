@@ -6,17 +6,16 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from mlflow_conformal import names
-from mlflow_conformal.display import Displayed
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.stats.metrics import reliability
-from mlflow_conformal.stats.metrics.brier import area_under_curve, split_brier
-from mlflow_conformal.stats.metrics.reliability import Binning, Curve, Verdict
-from mlflow_conformal.stats.metrics.summary import Summary
-from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.stats.metrics.widths import coverage_by_width, width_quantile
-from mlflow_conformal.stats.reference import Reference
-from mlflow_conformal.text import counted, exact_percent, with_interval
+from mlflow_conformal.stats.metrics.reliability import Binning, Curve, Verdict, area_under_curve, split_brier
+from mlflow_conformal.stats.metrics.summary import Reference, Summary
+from mlflow_conformal.stats.metrics.tally import Histogram, Tally, Weights
+from mlflow_conformal.stats.outcomes import Bools
+from mlflow_conformal.text import Displayed, counted, exact_percent, with_interval
 
 _MANY_CLASSES, _WORST_CLASSES = 50, 10
 _MANY_EMPTY = 0.02
@@ -33,6 +32,36 @@ _COUNT_NOTES = {
     "crossed": "crossed bounds, which count as an empty interval.",
     "unbounded": "an infinite interval, so width is undefined.",
 }
+
+
+def width_quantile(widths: Histogram, share: float) -> float:
+    """Return a quantile of width to within 1.1%; exactly, where widths take a few distinct values."""
+    count, total = widths.sums.T[:2]
+    step = np.searchsorted(np.cumsum(count), share * count.sum() - 1e-9)
+    return float(total[step] / count[step])
+
+
+def coverage_by_width(widths: Histogram) -> dict[str, Tally]:
+    """Return a tally for each quarter of the rows by width, named by its range of widths."""
+    if not len(widths):
+        return {}
+    count, total = widths.sums.T[:2]
+    quarters = (4 * (np.cumsum(count) - count / 2) / count.sum()).astype(np.int64)
+    tallies: dict[str, Tally] = {}
+    for quarter in np.unique(quarters):
+        steps = quarters == quarter
+        ends = dict.fromkeys(f"{width:.4g}" for width in (total / count)[steps][[0, -1]])
+        name = " to ".join(ends)
+        tallies[name] = tallies.get(name, Tally()) + tally_of_steps(widths, steps)
+    return tallies
+
+
+def tally_of_steps(widths: Histogram, steps: Bools) -> Tally:
+    """Return the tally of some steps of width. Weighted rows are counted by what they are worth."""
+    rows, _, labelled, covered = widths.sums[steps].sum(axis=0).tolist()
+    sums = rows, labelled, covered
+    whole = all(each.is_integer() for each in sums)
+    return Tally(round(rows), round(labelled), round(covered), None if whole else Weights(sums, sums))
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,7 +143,7 @@ class Report(Displayed):
         )
 
     def _picture(self) -> str:
-        from mlflow_conformal.report.curves import reliability_svg
+        from mlflow_conformal.report.pictures import reliability_svg
 
         return reliability_svg(self, "Reliability")
 

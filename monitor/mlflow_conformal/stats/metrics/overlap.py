@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mlflow_conformal.stats.arrays import Bools, Floats, Hashes, Ints
+from mlflow_conformal.stats.outcomes import Bools, Floats, Hashes, Ints
 
 KEPT_HASHES = 2**15
 _STANDARD_ERRORS = 3.5

@@ -1,4 +1,4 @@
-"""The reduction of any number of rows to counts, sums and fine histograms.
+"""The reduction of any rows to counts and sums, and that of the calibration rows as a yardstick.
 
 Summaries add, so chunks of a file, Spark partitions and whole windows all take the same path.
 """
@@ -11,17 +11,19 @@ from typing import Any
 import numpy as np
 
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.stats.arrays import Bools, Floats, Ints
-from mlflow_conformal.stats.metrics.histogram import (
+from mlflow_conformal.stats.metrics.tally import (
     EDGE_NUDGE,
     PROBABILITY_KEYS,
     Histogram,
+    Moments,
+    Tally,
+    add_by_name,
     probability_keys,
+    tally_groups,
+    tally_rows,
     width_keys,
 )
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.metrics.tally import Tally, add_by_name, tally_groups, tally_rows
-from mlflow_conformal.stats.outcomes import Groups, Outcomes
+from mlflow_conformal.stats.outcomes import COVERAGE, Bools, Floats, Groups, Ints, Outcomes, Promise, Task
 
 LEVEL_STEPS = 100
 _NAMED_UNKNOWN_LABELS = 20
@@ -31,6 +33,9 @@ _LARGEST_VALUE = 1e100
 # Blocks keep the temporaries in cache, and bound the memory that many classes take.
 _CELLS_PER_BLOCK = 2**17
 _LEAST_BLOCK_ROWS = 2**10
+MIN_LABEL_SHARE = 0.5
+# Three standard deviations, on one side.
+_CHANCE = 0.00135
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,3 +247,85 @@ def _log_loss(true_probability: Floats, weights: Floats | None) -> Moments:
 
 def _reliability(keys: Ints, probability: Floats, event: Bools, weights: Floats | None) -> Histogram:
     return Histogram.of(keys, probability, event, probability * (1 - probability), weights=weights)
+
+
+def scarce_classes(before: Summary, now: Summary, by: float = 0.5) -> set[str]:
+    """Return the classes whose share of the labels is below that ``before`` by a part ``by``, or more."""
+    return set(_lacking(before, now, now.labels.size, by))
+
+
+def unlabelled_classes(before: Summary, now: Summary) -> set[str]:
+    """Return the classes that are scarce among all rows, where rows without a label could be much of that."""
+    total = now.labels
+    rows = total.size * total.weight / total.labelled_weight if total.labelled else total.rows
+    return {name for name, lack in _lacking(before, now, rows, 0.5).items() if rows - total.size > lack / 2}
+
+
+def _lacking(before: Summary, now: Summary, rows: float, by: float) -> dict[str, float]:
+    """Return how many of ``rows`` each class is short of, if Fisher's exact test rules out luck."""
+    lacking, sizes, known = {}, now.class_sizes, before.labels.size
+    for name, then in before.class_sizes.items():
+        expected, found = then / known * rows, sizes.get(name, 0.0)
+        if found < (1 - by) * expected:
+            from scipy.stats import fisher_exact
+
+            table = np.rint([[found, rows - found], [then, known - then]]).astype(np.int64)
+            chance = fisher_exact(table, alternative="less").pvalue
+            if chance * (len(before.by_class) - 1) < _CHANCE:
+                lacking[name] = expected - found
+    return lacking
+
+
+@dataclass(frozen=True)
+class DailyFigures:
+    """The calibration rows by day, in time order. The means of ``width`` and ``brier`` may be absent."""
+
+    rows: tuple[int, ...]
+    covered: tuple[int, ...]
+    width: tuple[float, ...] = ()
+    brier: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A model's promise, and its out-of-sample figures on the calibration rows.
+
+    ``summary`` is empty for intervals made by another library. ``guaranteed`` is False for a method with
+    no finite-sample guarantee, whose healthy coverage is then the summary's. ``tie_share`` is the share of
+    calibration rows that are covered beyond the rank's due, because their scores tie at the threshold.
+    Under ``mondrian``, each class (``owed_by_class``) or each value of one column (``owed_by_column``) is
+    owed ``1 - alpha``. ``day_correlation`` is an upper bound on the correlation of misses within a day,
+    and ``rows_per_day`` the calibration rows' size-weighted mean; both are None without timestamps.
+    So is ``by_day``, which models logged by earlier releases also lack.
+    """
+
+    task: Task
+    alpha: float
+    n_calibration: int
+    summary: Summary
+    classes: tuple[str, ...] = ()
+    guaranteed: bool = True
+    tie_share: float = 0.0
+    owed_by_class: bool = False
+    owed_by_column: str | None = None
+    day_correlation: float | None = None
+    rows_per_day: float | None = None
+    by_day: DailyFigures | None = None
+    promise: Promise = COVERAGE
+
+    @property
+    def size(self) -> int:
+        """How many unweighted rows the calibration rows that count are worth."""
+        total = self.summary.total
+        if total.labelled and not self.promise.is_quantile:
+            return total.labelled
+        return self.n_calibration if total.weights is None else total.counted(total.clumping).labelled
+
+    @property
+    def target(self) -> float:
+        return round(1 - self.alpha, 12)
+
+    @property
+    def constant_width(self) -> bool:
+        width = self.summary.width
+        return width.count > 0 and width.variance <= (1e-6 * width.mean) ** 2

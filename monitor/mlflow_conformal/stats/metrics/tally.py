@@ -1,19 +1,84 @@
-"""Counts of covered rows, and the interval that goes with them."""
+"""What adds over rows: counts of covered rows, means with their spread, and sparse histograms."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
 from scipy.special import betaincinv
 
-from mlflow_conformal.stats.arrays import Bools, Floats
-from mlflow_conformal.stats.metrics.moments import Moments
-from mlflow_conformal.stats.outcomes import Groups
+from mlflow_conformal.stats.outcomes import Bools, Floats, Groups, Ints
 
 _Key = TypeVar("_Key")
 _Sum = TypeVar("_Sum", bound=Any)
+PROBABILITY_KEYS = 512
+# Keeps 0.3 on the upper side of the edge at 0.3, whichever way it was rounded.
+EDGE_NUDGE = 1e-9
+_WIDTH_STEPS_PER_DOUBLING = 64
+_SMALLEST_WIDTH = 2.0**-100
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Count, mean and summed squared deviation. Centred, so that values near 1e9 keep their spread.
+
+    Weighted values have a total ``weight``, and ``unit`` is the weight that is worth one row. ``count`` is
+    then their effective size, and ``squares`` is scaled to it.
+    """
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    weight: float | None = None
+    unit: float = 1.0
+
+    @classmethod
+    def of(cls, values: Floats, weights: Floats | None = None) -> "Moments":
+        if not len(values):
+            return cls()
+        if weights is not None:
+            shares = weights / (weight := float(weights.sum()))
+            mean = float(shares @ values)
+            return cls.weighted(mean, float(shares @ (values - mean) ** 2), weight, float(shares @ weights))
+        mean = float(values.mean())
+        deviations = values - mean
+        return cls(len(values), mean, float((deviations * deviations).sum()))
+
+    @classmethod
+    def weighted(cls, mean: float, variance: float, weight: float, unit: float) -> "Moments":
+        count = max(round(weight / unit), 1)
+        return cls(count, mean, variance * count, weight, unit)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not (self.count and other.count):
+            return self if self.count else other
+        if self.weight or other.weight:
+            return self._with(other) if self.weight else other._with(self)
+        count = self.count + other.count
+        shift = other.mean - self.mean
+        between = shift * shift * self.count * other.count / count
+        return Moments(count, self.mean + shift * other.count / count, self.squares + other.squares + between)
+
+    def _with(self, other: "Moments") -> "Moments":
+        """Add to weighted values. Each of the others counts as one effective row if it has no weight."""
+        assert self.weight
+        added, unit = (other.weight, other.unit) if other.weight else (other.count * self.unit, self.unit)
+        weight, shift = self.weight + added, other.mean - self.mean
+        ours, theirs = self.weight / weight, added / weight
+        within = ours * self.squares / self.count + theirs * other.squares / other.count
+        variance = within + ours * theirs * shift * shift
+        return self.weighted(self.mean + theirs * shift, variance, weight, ours * self.unit + theirs * unit)
+
+    @property
+    def variance(self) -> float:
+        """The sample variance; 0 for fewer than two values."""
+        return self.squares / (self.count - 1) if self.count > 1 else 0.0
+
+    @property
+    def standard_error(self) -> float:
+        return math.sqrt(self.variance / self.count) if self.count > 1 else math.inf
 
 
 def rate_interval(hits: float, trials: float, confidence: float = 0.95) -> tuple[float, float]:
@@ -161,3 +226,72 @@ def tally_groups(
 
 def add_by_name(first: Mapping[_Key, _Sum], second: Mapping[_Key, _Sum]) -> dict[_Key, _Sum]:
     return {**first, **{name: first[name] + each if name in first else each for name, each in second.items()}}
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram:
+    """Ascending ``keys`` (m,) and ``sums`` (m, columns), of which column 0 counts the rows.
+
+    The sums of weighted rows are in the ``unit`` of weight that is worth one row, so that column 0 adds up
+    to their effective size.
+    """
+
+    keys: Ints = field(default_factory=lambda: np.empty(0, np.int64))
+    sums: Floats = field(default_factory=lambda: np.empty((0, 0)))
+    unit: float = 1.0
+
+    @classmethod
+    def of(cls, keys: Ints, *values: Floats | Bools, weights: Floats | None = None) -> "Histogram":
+        """Count rows by key, and sum each of ``values`` into a further column."""
+        if not len(keys):
+            return cls()
+        first = keys.min()
+        slots = keys - first
+        counts = np.bincount(slots)
+        used = np.flatnonzero(counts)
+        if weights is not None:
+            worth = weights / (unit := float(weights @ weights / weights.sum()))
+            sums = [np.bincount(slots, worth * each)[used] for each in (1.0, *values)]
+            return cls(used + first, np.column_stack(sums), unit)
+        columns = [counts[used], *(np.bincount(slots, each)[used] for each in values)]
+        return cls(used + first, np.column_stack(columns).astype(np.float64))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        if not (len(self) and len(other)):
+            return self if len(self) else other
+        keys = np.union1d(self.keys, other.keys)
+        # Unweighted scores have no column of squared weights: their counts broadcast into it.
+        sums = np.zeros((len(keys), max(self.sums.shape[1], other.sums.shape[1])))
+        unit = self.unit
+        if other.unit != unit:
+            ours, theirs = (float(part.sums[:, 0].sum()) * part.unit for part in (self, other))
+            unit += (other.unit - unit) * theirs / (ours + theirs)
+        for part in (self, other):
+            sums[np.searchsorted(keys, part.keys)] += part.sums * (part.unit / unit)
+        return Histogram(keys, sums, unit)
+
+
+def probability_keys(probability: Floats, *, classes: int = 2) -> Ints:
+    """Return keys that rise with the probability, in steps of 0.005 and finer towards 0 and 1.
+
+    The steps in log-odds keep the ranking of a model whose events are rare. Many ``classes`` get a coarser
+    grid, since a summary holds one histogram for each.
+    """
+    steps, per_log_odds = (200, 6) if classes <= 20 else (20, 3) if classes <= 100 else (10, 1)
+    even = np.minimum(probability * steps + EDGE_NUDGE, steps - 1).astype(np.int64)
+    inner = np.clip(probability, 1e-7, 1 - 1e-7)
+    # Single precision is ample for choosing a step, and its logarithm is several times as fast.
+    log_odds = np.log((inner / (1 - inner)).astype(np.float32))
+    keys: Ints = even + (log_odds * per_log_odds + 100.5).astype(np.int32)
+    return keys
+
+
+def width_keys(width: Floats) -> Ints:
+    """Return keys that rise with the width, in steps of 1.1%."""
+    fraction, doublings = np.frexp(np.maximum(width, _SMALLEST_WIDTH))
+    steps = np.rint(np.log(fraction.astype(np.float32)) * float(_WIDTH_STEPS_PER_DOUBLING / np.log(2)))
+    keys: Ints = (doublings * _WIDTH_STEPS_PER_DOUBLING + steps.astype(np.int32)).astype(np.int64)
+    return keys

@@ -29,7 +29,7 @@ install_in() {
 # Before the tests' packages are added, so that a dependency which is not declared is missed.
 run_demo() {
     mkdir "$venv/elsewhere"
-    (cd "$venv/elsewhere" && "$venv/bin/mlflow-conformal" demo) | grep 'demo-air-time/3 passed'
+    (cd "$venv/elsewhere" && "$venv/bin/mlflow-conformal" demo) | grep 'demo-air-time v3 now holds'
 }
 
 # Usage: run_tests [pytest options], on the versions that the environment has.

@@ -1,6 +1,6 @@
 """Base models that need a wrapper: a plain pyfunc, and the XGBoost models that ``train`` fits.
 
-The booster sees a plain matrix, so column names may hold any character, and a category keeps its code
+XGBoost's booster sees a plain matrix, so column names may hold any character, and a category keeps its code
 whatever else is in the batch.
 """
 

@@ -1,7 +1,7 @@
 """Both models on one chunk of labelled rows, with the incumbent at the threshold that meets its target.
 
-One that misses too often is narrow for that reason alone, and one that covers too much is wide. So all its
-thresholds move by one amount before widths are compared.
+An incumbent that misses too often is narrow for that reason alone, and one that covers too much is wide. So
+all its thresholds move by one amount before widths are compared.
 """
 
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,8 @@
-"""Merging a day's small files, so that a job reads a few of them however often labels came.
+"""A job's input through its ledger: what it brings is kept, and its windows are read from all that is kept.
 
-A merged file is whole before any of its parts is deleted, and only its own writer deletes them. So a kill or
-a race leaves some rows in two files, never in none, and the next job merges those.
+A day's small files are merged, so that a job reads a few however often labels came. A merged file is whole
+before any of its parts is deleted, and only its own writer deletes them. So a kill or a race leaves some rows
+in two files, never in none, and the next job merges those.
 """
 
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Feature drift in a job's sampled windows, against the model's reference rows."""
+"""What a monitor's options mean for one model and one input. All is checked here before a row is read."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace

@@ -1,7 +1,8 @@
-"""The rows that a repair rests on: those since the change, the earlier to calibrate, the later to gate.
+"""``monitor --repair``: answer an alert on coverage with new scores, if the gate passes them.
 
-A candidate is tried in memory first, so a refusal changes nothing. Its version is tagged with the alert, by
-which a retry or a racing job finds it and makes no other.
+Of the rows since the change, the earlier calibrate and the later gate. A candidate is tried in memory first,
+so a refusal changes nothing. Its version is tagged with the alert, by which a retry or a racing job finds it
+and makes no other.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,6 +1,6 @@
 """The public ``status`` and ``history``: what jobs have found, as objects, tables and Prometheus' text.
 
-Samples have no time and no label named ``job`` or ``instance``, as the textfile collector and the
+Prometheus' samples have no time and no label named ``job`` or ``instance``, as the textfile collector and the
 Pushgateway require.
 """
 

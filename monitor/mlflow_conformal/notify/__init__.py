@@ -1,4 +1,4 @@
-"""From the user's settings to channels, the caller's own function among them, and a test of each."""
+"""Messages out: from the user's settings to channels, with the caller's own function, and a test of each."""
 
 import asyncio
 import contextlib

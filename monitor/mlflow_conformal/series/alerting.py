@@ -1,6 +1,6 @@
 """The life of alerts: each starts firing once and is resolved once, for an alarm or for what is missing.
 
-An excluded day raises none of them, and excluding a day ends none.
+An excluded day raises no alert on what is missing, and excluding a day ends none.
 """
 
 import hashlib

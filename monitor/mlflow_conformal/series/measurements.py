@@ -1,7 +1,7 @@
 """An input reduced to its windows, by the calendar or by count, and which step of its series each is.
 
-Such a window is known by the rows that it ends with. Finding those rows in a later input shows where the
-recorded windows lie in it, so an input that overlaps earlier ones is cut at the same places.
+A window that follows no calendar is known by the rows that it ends with. Finding those rows in a later input
+shows where the recorded windows lie in it, so an input that overlaps earlier ones is cut at the same places.
 """
 
 import math

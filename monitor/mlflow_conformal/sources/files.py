@@ -1,4 +1,4 @@
-"""Files with one JSON object to a line, or with one array of them."""
+"""One file of any format, with the columns that its Hive partition folders add; and JSON and Parquet."""
 
 import contextlib
 import itertools

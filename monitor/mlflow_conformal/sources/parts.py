@@ -1,4 +1,4 @@
-"""What all kinds of source share: named parts, each a run of raw batches, and which rows can be spared."""
+"""What all sources share: named parts that give raw batches, and what their cells show of each column."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,6 +1,7 @@
 """The runs of a version's stream: electing them once, their controls, and those that are lost.
 
-Whoever writes number n has seen the n before it, so racing writers lose nothing.
+Silences and retirements are numbered write-once params of the catalog. Whoever writes number n has seen the n
+before it, so racing writers lose nothing.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping

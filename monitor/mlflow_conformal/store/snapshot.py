@@ -1,6 +1,7 @@
 """What the registry and the runs say of one model at one time, or of all models in a few calls.
 
-It is only a cache. Where it is absent, unreadable or behind the latest commit, the history is read instead.
+A series' ``LastJob`` is kept in one tag of its run, which is only a cache. Where it is absent, unreadable or
+behind the latest commit, the history is read instead.
 """
 
 import base64

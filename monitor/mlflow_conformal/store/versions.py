@@ -1,9 +1,8 @@
-"""What goes into a caller's run: a newly calibrated version and the evaluator's figures, and no more."""
+"""What goes into a caller's run: a newly calibrated version, and the evaluator's figures."""
 
 import contextlib
 import io
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -135,12 +134,3 @@ def _conformal(model: Any, model_id: str | None) -> ConformalModel:
     if model_id is None:
         raise InputError("The conformal evaluator needs the model in this process. Pass env_manager='local'.")
     return flavor.load_model(f"models:/{model_id}")
-
-
-def without_autologging() -> Any:
-    """Return a context in which MLflow logs no fit. MLflow is not imported for it."""
-    if "mlflow" not in sys.modules:
-        return contextlib.nullcontext()
-    from mlflow.utils.autologging_utils import disable_autologging
-
-    return disable_autologging()

@@ -17,7 +17,7 @@ from mlflow_conformal.model.fitting import Folds
 from mlflow_conformal.model.raw_outputs import find_outputs, named_by_labels
 from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.stats.outcomes import Ints
-from mlflow_conformal.store.versions import without_autologging
+from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.validation import parse_keywords
 
 

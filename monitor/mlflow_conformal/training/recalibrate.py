@@ -28,9 +28,9 @@ from mlflow_conformal.model.tabular.estimators import Outputs
 from mlflow_conformal.options.rows import ServedOptions
 from mlflow_conformal.options.versions import CalibrationOptions, ColumnOptions, RecalibrateOptions
 from mlflow_conformal.sources import Source, open_source
+from mlflow_conformal.store.autologging import without_autologging
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, resolve
-from mlflow_conformal.store.versions import without_autologging
 from mlflow_conformal.training import registering
 from mlflow_conformal.training.calibration_rows import grouping_columns, read_rows
 from mlflow_conformal.validation import given_keywords, parse_keywords

@@ -1,8 +1,8 @@
 """The alarms on overall coverage, as served and without correction, and what a firing alarm reports.
 
-The model is judged by its frozen misses: those that it would have had at calibration's threshold. Days beyond
-a bar add to a tally, and days within it take away faster. So a stream that swings must be further out than a
-steady one, and no single day can raise the warning.
+Under correction, the model itself is judged by its frozen misses: those that it would have had at
+calibration's threshold. Days beyond a bar add to a tally, and days within it take away faster. So a stream
+that swings must be further out than a steady one, and no single day can raise the warning.
 """
 
 import math

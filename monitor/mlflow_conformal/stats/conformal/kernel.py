@@ -2,13 +2,13 @@
 
 A calibration row at a distance d weighs ``exp(-d^2 / (2 bandwidth^2))``.
 
-The scores are sorted once. Weights come from a matrix product in cache-sized tiles and are kept only as
-sums over blocks of scores; the one block that holds a row's quantile is then opened. This runs in float32.
-A row whose cumulative weight is within rounding of the level is done again in float64, and if still in
-doubt, directly from the formula. So the answer is the formula's, whatever the batch or the BLAS.
+The scores are sorted once. Weights come from a matrix product in cache-sized tiles and are kept only as sums
+over blocks of scores; the one block that holds a row's quantile is then opened. This runs in float32. A row
+whose cumulative weight is within rounding of the level is done again in float64, and if still in doubt,
+directly from the formula. So the answer is the formula's, whatever the batch or the BLAS.
 
-The choice sees only the rows that the kernel keeps. The conformal scores come from other rows, so the
-guarantee holds however well or badly it turns out.
+The choice of a bandwidth and of the features' weights sees only the rows that the kernel keeps. The conformal
+scores come from other rows, so the guarantee holds however well or badly it turns out.
 """
 
 from collections.abc import Callable

@@ -1,9 +1,9 @@
 """Thresholds: the conformal quantile in exact arithmetic, and those for precision and accuracy.
 
-This is Learn then Test (Angelopoulos et al., 2021). A threshold that acts on k calibration rows, e of them
-wrongly, is shown to keep ``1 - alpha`` if ``P(Binomial(k, alpha) <= e)`` is within the risk that it holds.
-Thresholds are tested from the strictest on. A few starts share the risk; one that passes hands its risk to
-the next, and one that fails loses it (the fallback procedure of Wiens, 2003).
+The latter use Learn then Test (Angelopoulos et al., 2021). A threshold that acts on k calibration rows, e of
+them wrongly, is shown to keep ``1 - alpha`` if ``P(Binomial(k, alpha) <= e)`` is within the risk that it
+holds. Thresholds are tested from the strictest on. A few starts share the risk; one that passes hands its
+risk to the next, and one that fails loses it (the fallback procedure of Wiens, 2003).
 """
 
 import math

@@ -22,7 +22,6 @@ from mlflow.types.schema import AnyType, Array, DataType
 from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, fetching
-from mlflow_conformal.flavor.answer_log import logged_inputs
 from mlflow_conformal.flavor.base_models import PyfuncBase
 from mlflow_conformal.flavor.fetching import in_unity_catalog
 from mlflow_conformal.flavor.formats import write_base
@@ -144,12 +143,19 @@ def _file_keywords(given: dict[str, Any]) -> dict[str, Any]:
     return {name: given.pop(name) for name in inspect.signature(staged).parameters if name in given}
 
 
+def _logged_inputs(spec: Calibration, ids: Sequence[str]) -> dict[str, str]:
+    # Loading any model imports this module, and is spared the stores' clients.
+    from mlflow_conformal.flavor.answer_log import logged_inputs
+
+    return logged_inputs(spec, ids)
+
+
 def _checked_id(given: object, spec: Calibration) -> tuple[str, ...]:
     listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for name in listed:
         if not (isinstance(name, str) and name.strip()):
             raise InputError(f"id must be the name of a column, or a list of names, got {given!r}.")
-        if logged_inputs(spec, [name])[name] != name:
+        if _logged_inputs(spec, [name])[name] != name:
             raise InputError(f"id must not be a column of the answers or their log, got {name!r}. Rename it.")
     return tuple(dict.fromkeys(listed))
 
@@ -165,7 +171,7 @@ def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
     # MLflow would make one row of a list of texts, and cut each vector down to its first value.
     is_table = spec.schema.form in (None, "records") or len(inputs) > 1
     # MLflow drops what is not declared. But spark_udf wants its columns named once any is optional.
-    optional = [name for name in logged_inputs(spec, ids) if ids and named and name not in spec.inputs]
+    optional = [name for name in _logged_inputs(spec, ids) if ids and named and name not in spec.inputs]
     inputs += [ColSpec(AnyType(), name, required=False) for name in optional]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
     params = [

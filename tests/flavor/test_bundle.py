@@ -65,10 +65,10 @@ def test_only_these_functions_need_code_that_is_left_behind():
         "calibration.adapter",
         "calibration.rare_rows",
         "conformal._picture",
-        "outputs.unpack",
-        "recalibration_report.table",
+        "estimators.unpack",
+        "scoring.table",
         # The copy has what this one imports.
-        "serving.with_log",
+        "loading.with_log",
     }
 
 

@@ -65,20 +65,21 @@ def wipe(model):
         client.log_text(run.info.run_id, "wiped", "report.html")
 
 
-def fail(model):
+def fail(model, choose):
+    uri = f"models:/{model.name}@champion"
     with pytest.raises(mc.InputError):
-        mc.monitor(f"models:/{model.name}@champion", HOLDOUT, time="no such column")
+        choose([mc.monitor, mc.gate])(uri, HOLDOUT, target="no such column")
 
 
 def steps(model, choose):
     def by_hand():
         model.move_by_hand(choose(VERSIONS))
         # MLflow has no hook, so the pages learn of it from the next command.
-        fail(model)
+        fail(model, choose)
 
     def remove_alias():
         MlflowClient().delete_registered_model_alias(model.name, "champion")
-        fail(model)
+        fail(model, choose)
 
     return [
         *[lambda: model.monitor(noise=choose([0.95, 3]), days=1)] * 3,

@@ -21,10 +21,11 @@ from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.thresholds import CALIBRATED, Threshold, in_force
 from mlflow_conformal.options.versions import EvidenceOptions, GateOptions, Policy
+from mlflow_conformal.pages.showing import showing_on_failure
 from mlflow_conformal.spellings import as_known
 from mlflow_conformal.store.aliases import check_alias
 from mlflow_conformal.store.connection import store_errors
-from mlflow_conformal.store.registry import ModelRef, resolve
+from mlflow_conformal.store.registry import ModelRef, registered_name, resolve
 from mlflow_conformal.store.version_tags import published_thresholds
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
@@ -142,7 +143,7 @@ def gate(
     ):
         raise InputError("target and the options for reading need data, got none. Give the labelled rows.")
     rules = read_policy(options.policy, given_keywords(Policy, keywords))
-    with store_errors() as unwritten:
+    with store_errors() as unwritten, showing_on_failure(None if dry_run else registered_name(model_uri)):
         candidate = resolve(model_uri)
         spec = _calibration(candidate)
         rules = replace(for_candidate(rules, spec.reference), segment=_as_calibrated(rules.segment, spec))

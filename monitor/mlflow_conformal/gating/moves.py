@@ -15,7 +15,7 @@ from mlflow_conformal.gating.decision import Decision, Examination
 from mlflow_conformal.gating.history import firing_alerts
 from mlflow_conformal.gating.rules import alerts_check, with_improvement
 from mlflow_conformal.options.versions import Policy
-from mlflow_conformal.pages.showing import show_model
+from mlflow_conformal.pages.showing import show_model, showing_on_failure
 from mlflow_conformal.report.style import escape
 from mlflow_conformal.stats.metrics.evaluation import run_metrics
 from mlflow_conformal.store import decisions
@@ -255,7 +255,7 @@ def rollback(
     if not isinstance(name, str) or name.startswith("models:/"):
         raise InputError(f"rollback takes a registered model's name, got {name!r}. Leave out models:/.")
     wanted = None if to is None else str(to)
-    with store_errors():
+    with store_errors(), showing_on_failure(name):
         state = read_alias(name, alias)
         if (last := state.last) and last.action == "rollback" and _is_retry(state, last, wanted):
             return _finish(state, last, repeated=True)

@@ -131,13 +131,14 @@ def _without_facts(health: Health, series: Series, present: set[str]) -> dict[st
 
 
 @contextmanager
-def showing_on_failure(name: str) -> Iterator[None]:
+def showing_on_failure(name: str | None) -> Iterator[None]:
     """Draw the pages when a command fails too, since an alias may have moved or a series gone."""
     try:
         yield
     except (InputError, JobError):
-        with suppress(InputError, JobError):
-            show_model(name, afresh=True)
+        if name:
+            with suppress(InputError, JobError):
+                show_model(name, afresh=True)
         raise
 
 

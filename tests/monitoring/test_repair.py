@@ -195,7 +195,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize(
-    "step", ["monitoring.repair.decide", "gating.enacting.finish_move", "monitoring.job.deliver_all"]
+    "step", ["monitoring.repair.decide", "gating.moves.finish_move", "monitoring.job.deliver_all"]
 )
 def test_the_next_job_finishes_a_killed_ones_repair_with_the_same_version(step, monkeypatch):
     def kill(*arguments, **keywords):

@@ -155,8 +155,8 @@ def test_a_job_that_was_about_to_page_does_not():
     model, read = Paged(register()), delivery.read_controls
     once = [lambda: mc.retire("m")]
 
-    def retired_just_after(name):
-        controls = read(name)
+    def retired_just_after(name, **how):
+        controls = read(name, **how)
         if once:
             once.pop()()
         return controls

@@ -22,8 +22,8 @@ from mlflow_conformal import limits, names, watchdog
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.series.state import LedgerDay
 from mlflow_conformal.sources.locations import Location, open_root, safe_cause
+from mlflow_conformal.store.entries import digest
 from mlflow_conformal.store.registry import ModelRef
-from mlflow_conformal.store.series_runs import digest
 
 SMALL_BYTES = 2 * 2**20
 _STAMP = re.compile(r".{10}-([0-7][0-9a-f]{15})")

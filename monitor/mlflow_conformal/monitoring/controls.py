@@ -1,5 +1,6 @@
 """The public ``silence`` and ``retire``, and what a job does once its stream is retired."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -205,11 +206,13 @@ def run_retire(
         if not options.undo and (deleted := _of_deleted_model(name, stream, channels, now)):
             return replace(deleted, notes=tuple(notes))
         catalog = controlled_catalog(name)
-        series = _series(catalog, stream) if catalog else []
+        series = runs.current_series(catalog, stream)
         if not (catalog and series):
             raise InputError(_nothing_monitored(name, stream, catalog))
-        if version:
-            series = _of_version(name, series, version)
+        if version and not (series := [each for each in series if each.version == version]):
+            raise InputError(
+                f"No job has monitored {name} v{version} there. Check the version with `status`."
+            )
         streams = {stream, *(each.stream for each in series)}
 
         def is_needed(controls: Controls) -> bool:
@@ -226,33 +229,29 @@ def run_retire(
             did = control.sentence() if control in controls.log else "It is not retired."
             return Retirement(name, f"{name}: {did}", None, notes=tuple(notes))
         retirement = retirement_of(series[0], controls) if version else controls.retirement(stream)
-        delivery = Delivery()
         if retirement is None:
             raise JobError(f"Somebody has just undone the retirement of {name}. Ask them, then try again.")
         logs = _readable(series)
-        channels += from_environment(_holders(logs).keys() - {each.key for each in channels})
-        _resolve(name, logs, controls, channels, delivery)
+        delivery = _to_holders(logs, channels)
+        _resolve(name, logs, controls, delivery)
         show_model(name, afresh=True)
-    left = _still_open(logs, channels)
-    message = f"{name}: {retirement.sentence()}"
-    return Retirement(
-        name, message, retirement, tuple(delivery.sent), tuple(delivery.failed), left, tuple(notes)
-    )
+    message, sent, failed = f"{name}: {retirement.sentence()}", tuple(delivery.sent), tuple(delivery.failed)
+    return Retirement(name, message, retirement, sent, failed, _still_open(logs, delivery), tuple(notes))
 
 
 def retired_job(
     uri: str, name: str, stream: str, controls: Controls, channels: Sequence[Channel]
 ) -> MonitorResult:
     """Finish what ``retire`` could not, since this job has the channels. It reads no rows."""
-    retirement, delivery, series = (
-        controls.retirement(stream),
-        Delivery(),
-        _series(open_catalog(name), stream),
-    )
+    retirement, delivery = controls.retirement(stream), Delivery(channels)
     assert retirement is not None
     with store_errors() as notes:
-        owing = [each for each in _readable(series) if each.outbox.delivered]
-        _resolve(name, owing, controls, channels, delivery)
+        owing = [
+            each
+            for each in _readable(runs.current_series(open_catalog(name), stream))
+            if each.outbox.delivered
+        ]
+        _resolve(name, owing, controls, delivery)
         show_model(name)
     message = f"{name} is retired, so this job judged nothing. {retirement.sentence()}"
     remedy = "Take this job off its schedule, or monitor the model again with `retire --undo`."
@@ -263,14 +262,7 @@ def retired_job(
         verdict=Verdict("Retired", "waiting", message),
         message=message,
         exit_code=1 if delivery.failed else 0,
-        windows=(),
-        new_windows=0,
-        alerts=(),
-        advice=None,
-        sensitivity=None,
-        coverage_by={},
-        rows={},
-        notes=(remedy, *_still_open(owing, channels), *notes),
+        notes=(remedy, *_still_open(owing, delivery), *notes),
         sent=tuple(delivery.sent),
         undelivered=tuple(delivery.failed),
     )
@@ -283,40 +275,29 @@ def _of_deleted_model(
     if all(each.created for each in former_catalogs(name)):
         return None
     # The jobs of a new model of that name resolve them, once there are any.
-    if (successor := registered_model(name)) and (catalog := find_catalog(name)) and _series(catalog, None):
+    if (successor := registered_model(name)) and runs.current_series(find_catalog(name)):
         return None
     orphans = [each for each in of_deleted_models(name) if stream in (None, each.series.stream)]
-    logs, delivery = _readable([each.series for each in orphans]), Delivery()
-    channels = [*channels, *from_environment(_holders(logs).keys() - {each.key for each in channels})]
-    resolve_orphans(orphans, channels, now, delivery)
+    logs = _readable([each.series for each in orphans])
+    delivery = _to_holders(logs, channels)
+    resolve_orphans(orphans, now, delivery)
     message = f"{'The earlier ' if successor else ''}{name} was deleted, so it is no longer monitored."
     return Retirement(
-        name, message, None, tuple(delivery.sent), tuple(delivery.failed), _still_open(logs, channels)
+        name, message, None, tuple(delivery.sent), tuple(delivery.failed), _still_open(logs, delivery)
     )
 
 
 def with_incidents_ended(unknown: UnknownModelError, channels: Sequence[Channel]) -> InputError:
     """Resolve the incidents of a deleted model or version, whose job is the last to have their channels."""
-    name, delivery = unknown.name, Delivery()
+    name, delivery = unknown.name, Delivery(channels)
     orphans = [*of_deleted_models(name), *of_deleted_versions(name)]
-    resolve_orphans(orphans, channels, datetime.now(UTC), delivery)
+    resolve_orphans(orphans, datetime.now(UTC), delivery)
     sent = [f"Sent {each}." for each in delivery.sent]
     return InputError(" ".join([str(unknown), *sent, *delivery.failed]))
 
 
-def _series(catalog: Catalog, stream: str | None) -> list[Series]:
-    current = (generations[-1] for generations in runs.all_series(catalog).values())
-    return [each for each in current if stream in (None, each.stream)]
-
-
-def _of_version(name: str, series: Sequence[Series], version: str) -> list[Series]:
-    if own := [each for each in series if each.version == version]:
-        return own
-    raise InputError(f"No job has monitored {name} v{version} there. Check the version with `status`.")
-
-
 def _nothing_monitored(name: str, stream: str | None, catalog: Catalog | None) -> str:
-    if catalog and stream and (known := sorted({each.stream for each in _series(catalog, None)})):
+    if stream and (known := sorted({each.stream for each in runs.current_series(catalog)})):
         return f"{name} has no stream {stream!r}. {suggestion(stream, known)}"
     return f"No job has monitored {name}, so there is nothing to retire. Check the name with `status`."
 
@@ -331,14 +312,12 @@ def _readable(series: Sequence[Series]) -> list[CommitLog]:
     return logs
 
 
-def _resolve(
-    name: str, logs: Sequence[CommitLog], controls: Controls, channels: Sequence[Channel], delivery: Delivery
-) -> None:
+def _resolve(name: str, logs: Sequence[CommitLog], controls: Controls, delivery: Delivery) -> None:
     for commits in logs:
         if retirement := retirement_of(commits.series, controls):
             subject = f"{name} v{retirement.version}" if retirement.version else name
             message = f"{subject} is no longer monitored. {retirement.sentence()}"
-            resolve_all(commits, channels, message, retirement.at, delivery)
+            resolve_all(commits, message, retirement.at, delivery)
 
 
 def _renew_keys(series: Sequence[Series]) -> None:
@@ -350,16 +329,15 @@ def _renew_keys(series: Sequence[Series]) -> None:
             continue
 
 
-def _holders(logs: Sequence[CommitLog]) -> dict[str, int]:
-    """Return how many incidents each channel holds, by its key."""
-    keys = {key for each in logs for key in each.outbox.delivered}
-    return {key: sum(len(each.outbox.delivered.get(key, ())) for each in logs) for key in sorted(keys)}
+def _to_holders(logs: Sequence[CommitLog], channels: Sequence[Channel]) -> Delivery:
+    """Add to some channels those that hold an incident, and that the environment can name."""
+    holders = {key for each in logs for key in each.outbox.delivered}
+    return Delivery([*channels, *from_environment(holders - {each.key for each in channels})])
 
 
-def _still_open(logs: Sequence[CommitLog], channels: Sequence[Channel]) -> tuple[str, ...]:
-    given = {each.key for each in channels}
+def _still_open(logs: Sequence[CommitLog], delivery: Delivery) -> tuple[str, ...]:
+    held = Counter(key for each in logs for key, told in each.outbox.delivered.items() for _ in told)
     return tuple(
-        f"{counted(count, 'incident is', 'incidents are')} still open at {how_to_give(key)}"
-        for key, count in _holders(logs).items()
-        if key not in given
+        f"{counted(held[key], 'incident is', 'incidents are')} still open at {how_to_give(key)}"
+        for key in sorted(held.keys() - {each.key for each in delivery.channels})
     )

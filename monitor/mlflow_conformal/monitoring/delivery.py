@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 from mlflow_conformal.alerts import Alert, Notice
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.notify import Channel
-from mlflow_conformal.series.controls import Lease, Send, is_muted
+from mlflow_conformal.series.controls import Lease, Outbox, Send, is_muted
 from mlflow_conformal.store.alias_timeline import AliasHistory
 from mlflow_conformal.store.commit_log import CommitLog, DamagedHistoryError
 from mlflow_conformal.store.series_runs import Orphan, of_deleted_models, of_deleted_versions, read_controls
@@ -30,8 +29,9 @@ Select: TypeAlias = Callable[[Sequence[Alert]], Sequence[Alert]]
 
 @dataclass
 class Delivery:
-    """One line for each notice that was ``sent``, and for each channel that ``failed``."""
+    """The ``channels``, with a line for each notice that was ``sent``, and for each that ``failed``."""
 
+    channels: Sequence[Channel]
     sent: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)
 
@@ -40,22 +40,30 @@ def deliver_all(
     alias: AliasHistory, commits: CommitLog, channels: Sequence[Channel], now: datetime
 ) -> Delivery:
     """Send this series' changes, and end the alerts of versions that the job's alias has left."""
-    delivery = Delivery()
+    delivery = Delivery(channels)
+
+    def unmuted(alerts: Sequence[Alert]) -> Sequence[Alert]:
+        """The controls are read at the last moment, since a long job may have begun before a silence."""
+        if all(alert.state == "resolved" for _, alert in _due(commits.outbox, channels, alerts)):
+            return alerts
+        controls = read_controls(alias.ref.name, afresh=True)
+        if controls.retirement(alias.stream):
+            return _resolved(alerts)
+        return [each for each in alerts if not is_muted(each, controls.silences(silence_clock(now)))]
+
     # Before anyone is told, so that the next version's job can end these alerts even if this one dies.
     alias.mark(commits.series, "yes")
-    _deliver(commits, channels, partial(_unmuted, alias, commits, channels, now), delivery)
+    _deliver(commits, unmuted, delivery)
     for old in alias.replaced():
         is_over = True
         # Damage to an old version's history must not fail every job of the new one.
         with suppress(DamagedHistoryError):
-            is_over = _resolve_replaced_version(alias, CommitLog(old), channels, now, delivery)
+            is_over = _resolve_replaced_version(alias, CommitLog(old), now, delivery)
         alias.mark(old, "settling" if is_over else "leaving")
     ref = alias.ref
     # A model that took over the name of another cannot have that name as its key.
     orphans = of_deleted_models(ref.name) if ref.key != ref.name else ()
-    resolve_orphans(
-        [*orphans, *of_deleted_versions(ref.name, apart_from=commits.series)], channels, now, delivery
-    )
+    resolve_orphans([*orphans, *of_deleted_versions(ref.name, apart_from=commits.series)], now, delivery)
     return delivery
 
 
@@ -65,39 +73,18 @@ def owe_notice(alias: AliasHistory, commits: CommitLog, channels: Sequence[Chann
     # A later tenure means that a racing job has told them.
     tenure = commits.outbox.tenure
     while (outbox := commits.outbox).tenure == tenure:
-        due = [(x.key, alert) for x in channels if outbox.pending_notices([alert], x.key, x.min_severity)]
+        due = [(key, alert) for key in dict(_due(outbox, channels, [alert]))]
         if not due or commits.commit_outbox(outbox.claimed(outbox.lease, due)):
             return
 
 
-def resolve_orphans(
-    orphans: Iterable[Orphan], channels: Sequence[Channel], now: datetime, delivery: Delivery
-) -> None:
+def resolve_orphans(orphans: Iterable[Orphan], now: datetime, delivery: Delivery) -> None:
     """End the incidents of series that no job will write to again."""
     for orphan in orphans:
         message = f"{orphan.series.model} is no longer monitored, because {orphan.why}."
         with suppress(DamagedHistoryError):
-            if resolve_all(CommitLog(orphan.series), channels, message, now, delivery):
+            if resolve_all(CommitLog(orphan.series), message, now, delivery):
                 orphan.close()
-
-
-def _unmuted(
-    alias: AliasHistory,
-    commits: CommitLog,
-    channels: Sequence[Channel],
-    now: datetime,
-    alerts: Sequence[Alert],
-) -> Sequence[Alert]:
-    """The controls are read at the last moment, since a long job may have begun before a silence."""
-    due = (
-        each for one in channels for each in commits.outbox.pending_notices(alerts, one.key, one.min_severity)
-    )
-    if all(each.state == "resolved" for each in due):
-        return alerts
-    controls = read_controls(alias.ref.name)
-    if controls.retirement(alias.stream):
-        return [each for each in alerts if each.state == "resolved"]
-    return [each for each in alerts if not is_muted(each, controls.silences(silence_clock(now)))]
 
 
 def silence_clock(as_of: datetime) -> datetime:
@@ -106,15 +93,13 @@ def silence_clock(as_of: datetime) -> datetime:
 
 
 def _resolve_replaced_version(
-    alias: AliasHistory, commits: CommitLog, channels: Sequence[Channel], now: datetime, delivery: Delivery
+    alias: AliasHistory, commits: CommitLog, now: datetime, delivery: Delivery
 ) -> bool:
     """Send an old version's alerts as resolved. False while a channel has yet to hear that."""
     if alias.is_followed(commits.series):
         # Its alerts still stand under another alias, so they end here only when they really do.
-        _deliver(
-            commits, channels, lambda alerts: [each for each in alerts if each.state == "resolved"], delivery
-        )
-        return not any(each.key in commits.outbox.delivered for each in channels)
+        _deliver(commits, _resolved, delivery)
+        return not any(each.key in commits.outbox.delivered for each in delivery.channels)
     message = f"{alias.uri} now means {alias.ref.title}, so this alert's version is no longer monitored."
     if (state := commits.state) and (mended := [x for x in state.firing if x.id == alias.ref.repairs]):
         advice = state.findings.advice
@@ -122,22 +107,16 @@ def _resolve_replaced_version(
             f"{alias.uri} was repaired, and now means {alias.ref.title}, whose new scores passed the gate. "
             f"The alert said: {mended[0].message.removesuffix(f' {advice.sentence}' if advice else '')}"
         )
-    return resolve_all(commits, channels, message, now, delivery)
+    return resolve_all(commits, message, now, delivery)
 
 
-def resolve_all(
-    commits: CommitLog, channels: Sequence[Channel], message: str, now: datetime, delivery: Delivery
-) -> bool:
+def resolve_all(commits: CommitLog, message: str, now: datetime, delivery: Delivery) -> bool:
     """Send a series' alerts as resolved, and leave its state. False while a channel has yet to hear that."""
-    given = {each.key for each in channels}
+    given = {each.key for each in delivery.channels}
+    until = now.isoformat()
     was_owed = not given.isdisjoint(commits.outbox.delivered)
     while True:
-        _deliver(
-            commits,
-            channels,
-            lambda alerts: commits.outbox.as_resolved(alerts, message, now.isoformat()),
-            delivery,
-        )
+        _deliver(commits, lambda alerts: commits.outbox.as_resolved(alerts, message, until), delivery)
         # A channel that jobs no longer have may never hear, and the others must not wait for it.
         left = commits.outbox.delivered
         has_ended = not left or (was_owed and given.isdisjoint(left))
@@ -149,9 +128,19 @@ def resolve_all(
             return not left
 
 
-def _deliver(commits: CommitLog, channels: Sequence[Channel], select: Select, delivery: Delivery) -> None:
+def _resolved(alerts: Sequence[Alert]) -> list[Alert]:
+    return [each for each in alerts if each.state == "resolved"]
+
+
+def _due(outbox: Outbox, channels: Iterable[Channel], alerts: Sequence[Alert]) -> list[Send]:
+    return [
+        (x.key, alert) for x in channels for alert in outbox.pending_notices(alerts, x.key, x.min_severity)
+    ]
+
+
+def _deliver(commits: CommitLog, select: Select, delivery: Delivery) -> None:
     """Send what is due, under as many leases as it takes. A channel that fails is not tried again."""
-    working, series = {channel.key: channel for channel in channels}, commits.series
+    working, series = {channel.key: channel for channel in delivery.channels}, commits.series
     while claim := _claim(commits, list(working.values()), select):
         (lease, due), done = claim, []
         try:
@@ -185,13 +174,8 @@ def _claim(
     """Return what is due, once this job alone may send it."""
     first_seen: dict[Lease, float] = {}
     while commits.state:
-        outbox, alerts = commits.outbox, select(commits.state.alerts)
-        due = [
-            (channel.key, alert)
-            for channel in channels
-            for alert in outbox.pending_notices(alerts, channel.key, channel.min_severity)
-        ]
-        if not due:
+        outbox = commits.outbox
+        if not (due := _due(outbox, channels, select(commits.state.alerts))):
             break
         if outbox.lease and _is_live(outbox.lease, first_seen.setdefault(outbox.lease, time.monotonic())):
             time.sleep(_POLL_SECONDS)

@@ -30,7 +30,7 @@ from mlflow_conformal.store.commit_log import CommitLog, DamagedHistoryError, un
 from mlflow_conformal.store.connection import read_everything_again, store_errors
 from mlflow_conformal.store.ownership import registered_model
 from mlflow_conformal.store.registry import UnknownModelError, name_in, registered_name, resolve
-from mlflow_conformal.store.series_runs import known_controls
+from mlflow_conformal.store.series_runs import read_controls
 from mlflow_conformal.text import counted
 from mlflow_conformal.validation import parse_keywords
 
@@ -89,7 +89,7 @@ def run_monitor(
     channels = open_channels(**vars(options.channels), on_alert=on_alert)
     first_read = partial(registered_model, registered) if (registered := registered_name(uri)) else None
     with store_errors(first_read) as unwritten, showing_on_failure(name := name_in(uri)):
-        controls = known_controls(name)
+        controls = read_controls(name)
         if controls.retirement(stream):
             return retired_job(uri, name, stream, controls, channels)
         try:

@@ -1,7 +1,6 @@
 """From a job's rows to its series' next state, committed exactly once and then shown in MLflow."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -24,6 +23,7 @@ from mlflow_conformal.series.state import MemoryStore, SeriesStore, Update, late
 from mlflow_conformal.series.verdict import series_verdict
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.metrics.evaluation import Report
+from mlflow_conformal.store import schema
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.catalog import open_catalog
 from mlflow_conformal.store.commit_log import (
@@ -107,7 +107,7 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
         # Only now, as someone may have written a note in the run while the rows were read.
         runs.current_run_tags(commits.series)
         if (update := observed.update).changes_nothing:
-            return commits, _with_restatement(observed, commits, earlier) if origin else observed
+            return commits, _with_restatement(observed, commits, earlier if origin else [])
         _mark_superseded(replaced, commits.series)
         rows.progress("Recording the results in MLflow")
         # Only this job can make these, so they must be there before its commit.
@@ -115,7 +115,7 @@ def record(job: Job) -> tuple[CommitLog, Observed]:
             pages = job.drift.pages(observed.measured, update)
             try_to_write("the pages of drift", partial(upload, commits.series.run_id, pages))
         if commits.commit(update):
-            return commits, _with_restatement(observed, commits, earlier) if origin else observed
+            return commits, _with_restatement(observed, commits, earlier if origin else [])
     raise JobError(f"Other jobs wrote to this series first, {_ATTEMPTS} times. Run fewer of them at once.")
 
 
@@ -127,26 +127,21 @@ def _with_restatement(observed: Observed, commits: CommitLog, generations: list[
     return replace(observed, notes=(*_restated(observed.update, commits, superseded), *observed.notes))
 
 
-def _restated(update: Update, commits: CommitLog, superseded: CommitLog | None) -> tuple[str, ...]:
+def _restated(update: Update, commits: CommitLog, superseded: CommitLog | None) -> list[str]:
     """Say what a restatement kept, and whether it has less than the series had."""
     if superseded is None:
-        return ("The old series could not be read, so the new one holds only this input.",)
-    kept, had = commits.counts.windows - len(update.steps), superseded.counts.windows
+        return ["The old series could not be read, so the new one holds only this input."]
+    kept, had = commits.counts.windows - len(update.steps), counted(superseded.counts.windows, "window")
     notes = [f"{counted(kept, 'window')} that the input lacks came over from the old series."] if kept else []
-    with suppress(DamagedHistoryError):
-        rows = [
-            sum(each.rows for each in log.records(latest=log.counts.windows).values())
-            for log in (superseded, commits)
-        ]
-        if rows[1] >= rows[0]:
-            return tuple(notes)
-        return (
-            *notes,
-            f"The restated series has {counted(rows[1], 'row')}, and the old one had {rows[0]:,}.",
+    try:
+        before, now = (
+            sum(x.rows for x in latest_records(log, log.counts.windows)) for log in (superseded, commits)
         )
-    return (
-        f"The old series is damaged, so of its {counted(had, 'window')} only those in this input remain.",
-    )
+    except DamagedHistoryError:
+        return [f"The old series is damaged, so of its {had} only those in this input remain."]
+    if now < before:
+        notes.append(f"The restated series has {counted(now, 'row')}, and the old one had {before:,}.")
+    return notes
 
 
 def _required(measured: Measurements) -> Measurements:
@@ -186,7 +181,7 @@ def _mark_superseded(replaced: list[Series], by: Series) -> None:
 def publish(job: Job, commits: CommitLog, observed: Observed, heartbeat: Heartbeat | None) -> None:
     """Bring the metrics, the pages and the published thresholds up to the latest commit."""
     ref, policy, series = job.ref, job.policy, commits.series
-    life = runs.heartbeat_tag(heartbeat) if heartbeat else {}
+    life = {names.TAG_PULSE: schema.HEARTBEAT.write(heartbeat)} if heartbeat else {}
     notes = (*observed.notes, *other_exclusions(observed.update.state))
     job.rows.progress("Publishing")
     runs.sweep(series)
@@ -230,14 +225,11 @@ def next_heartbeat(job: Job, series: Series, every: timedelta | None) -> Heartbe
 def note_deliveries(commits: CommitLog) -> None:
     """Notices add commits that change no page. Say so, or each ``status`` would read the history."""
     last = read_last_job(runs.require_run_tags(commits.series))
-    if commits.head and last and 0 < last.commit < commits.head.number:
-        now = LastJob.of(commits)
-        if now and all(
-            getattr(now, each) == getattr(last, each) for each in ("status", "alerts", "trend", "pending")
-        ):
-            runs.set_run_tags(
-                commits.series, last_job_tag(replace(last, commit=now.commit, next_run=now.next_run))
-            )
+    if not (commits.head and last and 0 < last.commit < commits.head.number):
+        return
+    if (now := LastJob.of(commits)) and last.still_holds(now):
+        current = replace(last, commit=now.commit, next_run=now.next_run)
+        runs.set_run_tags(commits.series, last_job_tag(current))
 
 
 def _curves(commits: CommitLog, steps: Sequence[int], policy: WindowPolicy) -> dict[str, str]:

@@ -59,14 +59,14 @@ class MonitorResult(Displayed, Plain):
     verdict: Verdict
     message: str
     exit_code: int
-    windows: tuple[Window, ...]
-    new_windows: int
-    alerts: tuple[Alert, ...]
+    windows: tuple[Window, ...] = ()
+    new_windows: int = 0
+    alerts: tuple[Alert, ...] = ()
     shortfall: Shortfall | None = None
-    advice: Advice | None
-    sensitivity: Sensitivity | None
-    coverage_by: Mapping[str, Any]
-    rows: Mapping[str, int]
+    advice: Advice | None = None
+    sensitivity: Sensitivity | None = None
+    coverage_by: Mapping[str, Any] = field(default_factory=dict)
+    rows: Mapping[str, int] = field(default_factory=dict)
     notes: tuple[str, ...]
     sent: tuple[str, ...] = ()
     undelivered: tuple[str, ...] = ()

@@ -113,9 +113,8 @@ class Overview(Displayed):
         current = [each for each in self.monitors if each.status != "replaced"]
         if any(each.alerts for each in current):
             return 3
-        return (
-            4 if any(each.status in ("stopped", "missing") for each in (*current, *self.unmonitored)) else 0
-        )
+        statuses = {each.status for each in (*current, *self.unmonitored)}
+        return 4 if statuses & {"stopped", "missing"} else 0
 
     def _headline(self) -> str:
         statuses = Counter(each.status for each in (*self.monitors, *self.unmonitored))
@@ -289,13 +288,12 @@ def exposition(overview: Overview, now: datetime) -> bytes:
             alerts.labels(*labels, kind, severity, str(silenced).lower()).set(count)
         # Without a history, not even "no alerts" is known.
         for name, value in vars(each.figures).items() if each.run_id and each.status != "missing" else ():
-            own = (
-                "act_share" if name == "width" and each.rate != "coverage" else names.of_rate(name, each.rate)
-            )
-            if value is not None and own not in figures:
+            if value is None:
+                continue
+            is_share = name == "width" and each.rate != "coverage"
+            if (own := "act_share" if is_share else names.of_rate(name, each.rate)) not in figures:
                 figures[own] = gauge(own, f"As conformal_{name}, for a model that acts on rows.", *_LABELS)
-            if value is not None:
-                figures[own].labels(*labels).set(value)
+            figures[own].labels(*labels).set(value)
     return generate_latest(registry)
 
 
@@ -326,33 +324,23 @@ def history(model_uri: str, *, stream: str = "default") -> pd.DataFrame:
         first = find_version(alias.ref.name, str(terms[0].version)) if terms else None
         since = registered_at(first) if first else None
         served = [
-            (_version(each), window)
+            (int(each.series.version) if alias.ref.version else None, window)
             for each in logs
-            for window in _windows(each)
+            for window in (record.window for record in each.records(latest=each.counts.windows).values())
             # While it was a shadow, a version's windows are not the alias's.
             if not (window.start and window.end)
             or not timeline.was_anothers(name, each.series.version, window.start, window.end, since)
         ]
     zone = next((each.state.definition.timezone for each in reversed(logs) if each.state), "UTC")
     # The sort is stable, so windows without times keep the order of their steps.
-    return _frame(sorted(served, key=lambda each: _place(each[1])), zone)
+    return _frame(sorted(served, key=lambda each: each[1].start or BEGINNING), zone)
 
 
 def _require_known_stream(alias: AliasHistory) -> None:
-    catalog = find_catalog(alias.ref.name)
-    known = sorted({each[-1].stream for each in runs.all_series(catalog).values()}) if catalog else []
+    known = sorted({each.stream for each in runs.current_series(find_catalog(alias.ref.name))})
     if alias.stream not in (known or [names.DEFAULT_STREAM]):
         hint = suggestion(str(alias.stream), known) if known else "No job has monitored it."
         raise InputError(f"{alias.ref.name} has no stream {alias.stream!r}. {hint}")
-
-
-def _version(commits: CommitLog) -> int | None:
-    model = commits.series.model
-    return int(model.rpartition("/")[2]) if model.startswith("models:/") else None
-
-
-def _windows(commits: CommitLog) -> Iterator[Window]:
-    return (each.window for each in commits.records(latest=commits.counts.windows).values())
 
 
 def _holders_series(alias: AliasHistory, holders: Collection[str | None]) -> list[Series]:
@@ -372,10 +360,6 @@ def _holders_series(alias: AliasHistory, holders: Collection[str | None]) -> lis
         if series.version in holders or was_followed(generations)
     ]
     return [*sorted(earlier, key=lambda each: (len(each.model), each.model)), *own]
-
-
-def _place(window: Window) -> datetime:
-    return window.start or BEGINNING
 
 
 def _frame(found: Sequence[tuple[int | None, Window]], zone: str) -> pd.DataFrame:

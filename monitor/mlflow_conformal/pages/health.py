@@ -14,7 +14,7 @@ from mlflow_conformal.store.alias_timeline import Term, follows_tag
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import MissingHistoryError, is_active
 from mlflow_conformal.store.entries import Heartbeat, Series
-from mlflow_conformal.store.registry import alias_in
+from mlflow_conformal.store.registry import alias_in, under_name
 from mlflow_conformal.store.series_runs import retirement_of
 from mlflow_conformal.store.snapshot import LastJob, Snapshot, from_history, is_current, read_last_job
 from mlflow_conformal.text import when
@@ -130,7 +130,7 @@ def _placed(series: Series, run: Any, snapshot: Snapshot) -> Health:
     """Return a series with what its run's tags say, and no status yet."""
     catalog, version, tags = snapshot.catalog, series.version if snapshot.model else None, _tags(run)
     heartbeat, aliases = runs.read_heartbeat(tags), snapshot.timeline.aliases_of(version)
-    follows = runs.follows(series, heartbeat) if heartbeat else None
+    follows = under_name(heartbeat.follows, catalog.name) if heartbeat else None
     # Another job may follow it through another alias.
     uris = (f"models:/{catalog.name}@{alias}" for alias in aliases)
     still = [uri for uri in uris if tags.get(follows_tag(uri, catalog.key, series.stream)) == "yes"]

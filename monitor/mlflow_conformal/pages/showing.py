@@ -5,7 +5,7 @@ Only what differs is written. A series run's description goes last, and vouches 
 
 import html
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -56,7 +56,8 @@ def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, R
         if names.REPORT_FACTS not in present:
             upload(series.run_id, _without_facts(health, series, present))
             return
-    commits, facts = job or (CommitLog(series), _stored_facts(series))
+        stored = download(series.run_id, names.REPORT_FACTS)
+    commits, facts = job or (CommitLog(series), schema.REPORT_FACTS.read(stored, names.REPORT_FACTS))
     # Another job may have overtaken this one, and its verdict is of windows that this one has not seen.
     if health.last and commits.head and health.last.commit > commits.head.number:
         commits.refresh()
@@ -74,10 +75,6 @@ def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, R
         files[names.COVERAGE_PICTURE] = coverage_png(view)
         files[names.RELIABILITY_PICTURE] = reliability_png(Report(view.recent, view.reference))
     upload(series.run_id, files)
-
-
-def _stored_facts(series: Series) -> ReportFacts:
-    return schema.REPORT_FACTS.read(download(series.run_id, names.REPORT_FACTS), names.REPORT_FACTS)
 
 
 def _view(health: Health, timeline: AliasTimeline, commits: CommitLog, facts: ReportFacts) -> SeriesView:
@@ -146,16 +143,15 @@ def show_model(
     name: str,
     *,
     job: tuple[CommitLog, ReportFacts] | None = None,
-    versions: Collection[str] = (),
     afresh: bool = False,
     in_full: bool = False,
 ) -> bool:
     """Draw a model's pages, and say whether the ``job``'s own were written. A failure is a note.
 
-    It goes by what this command has read, unless ``afresh``. Some ``versions`` are drawn in any case, and
-    ``in_full`` all are, after a check of their histories.
+    It goes by what this command has read, unless ``afresh``. With ``in_full``, every version's page is
+    drawn, after a check of its histories.
     """
-    drawing = _Drawing(name, job, set(versions), in_full)
+    drawing = _Drawing(name, job, in_full)
     with connection.store_errors():
         if afresh:
             connection.read_everything_again()
@@ -166,7 +162,6 @@ def show_model(
 class _Drawing:
     name: str
     job: tuple[CommitLog, ReportFacts] | None
-    versions: set[str]
     in_full: bool
     is_whole: bool = True
     # The note that each report was last drawn with here, by its run.
@@ -186,11 +181,10 @@ class _Drawing:
         # Another command may write at the same time. Whoever writes last has then read last.
         for _ in range(_ROUNDS):
             model = model_health(snapshot, datetime.now(UTC), checks_history=self.in_full)
-            if shown == (shown := (model.monitors, model.unwatched, snapshot.timeline)) or not self._draw(
-                model
-            ):
+            found = model.monitors, model.unwatched, snapshot.timeline
+            if found == shown or not self._draw(model):
                 return
-            snapshot = snapshot_afresh(catalog)
+            shown, snapshot = found, snapshot_afresh(catalog)
 
     def _draw(self, model: ModelHealth) -> bool:
         """Write what differs, and say whether anything did."""
@@ -212,15 +206,13 @@ class _Drawing:
             for run_id, (health, _) in outdated.items()
             if health.last
         }
-        versions = self.versions | {str(health.version) for health, _ in outdated.values()}
-        self.versions, has_written = set(), bool(outdated)
-        if snapshot.model:
-            has_written |= self._draw_registry(model, versions)
+        versions = {str(health.version) for health, _ in outdated.values()}
+        has_written = bool(snapshot.model) and self._draw_registry(model, versions)
         for run_id, (health, tags) in outdated.items():
             assert health.series is not None
             if written.get(run_id, True):
                 self._write("the tags of a series run", partial(runs.set_run_tags, health.series, tags))
-        return has_written
+        return has_written or bool(outdated)
 
     def _draw_registry(self, model: ModelHealth, versions: set[str]) -> bool:
         snapshot, (status, word) = model.snapshot, model.standing

@@ -14,10 +14,10 @@ from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.aliases import AliasState, find_version, gated_aliases, read_alias
 from mlflow_conformal.store.catalog import Catalog, add_once, find_catalog, known_params, read_params
 from mlflow_conformal.store.commit_log import undamaged
-from mlflow_conformal.store.connection import is_active, known_run
+from mlflow_conformal.store.connection import client, is_active, known_run
 from mlflow_conformal.store.entries import HandMove, Series, digest
 from mlflow_conformal.store.ownership import registered_model
-from mlflow_conformal.store.registry import ModelRef, alias_in, alias_uris, resolve, under_name
+from mlflow_conformal.store.registry import ModelRef, alias_in, resolve, under_name
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,9 @@ class AliasHistory:
         tags = runs.run_tags(series) or {}
         if (heartbeat := runs.read_heartbeat(tags)) is None or heartbeat.has_stopped(datetime.now(UTC)):
             return False
-        return any(tags.get(self._tag(uri)) == "yes" for uri in alias_uris(series.model))
+        aliases = client().get_registered_model(self.ref.name).aliases
+        held = (alias for alias, version in aliases.items() if str(version) == series.version)
+        return any(tags.get(self._tag(f"models:/{self.ref.name}@{alias}")) == "yes" for alias in held)
 
     def handovers(self, *, is_new: bool) -> Handovers:
         """Return all that shows when other versions served. A new series also asks this version's others."""
@@ -223,7 +225,7 @@ class AliasHistory:
             return []
         tag, own = self._tag(self.uri), runs.series_key(self.ref, self.stream)
         index = runs.series_runs_in(catalog.experiment_id)
-        current = (each[-1] for key, each in runs.all_series(catalog).items() if key != own)
+        current = (each for each in runs.current_series(catalog) if each.key != own)
         return [
             each for each in current if (run := index.get(each.run_id)) and run.data.tags.get(tag) in states
         ]

@@ -95,16 +95,6 @@ def under_name(uri: str, name: str) -> str:
     return f"models:/{name}{uri[parts.end('name') :]}" if (parts := REGISTERED.fullmatch(uri)) else uri
 
 
-def alias_uris(uri: str) -> list[str]:
-    """Return the URIs by alias that now mean the same version as ``uri``."""
-    if (parts := REGISTERED.fullmatch(uri)) is None:
-        return []
-    aliases = connection.client().get_registered_model(parts["name"]).aliases
-    return [
-        f"models:/{parts['name']}@{alias}" for alias, held in aliases.items() if str(held) == parts["version"]
-    ]
-
-
 def version_ref(version: Any, key: str | None = None) -> ModelRef:
     """``key`` is that of the model's catalog, which is otherwise looked up."""
     name, number = version.name, str(version.version)

@@ -53,8 +53,6 @@ from mlflow_conformal.store.ownership import (
 )
 from mlflow_conformal.store.registry import ModelRef, resolve, under_name, version_ref
 
-__all__ = ["digest"]
-
 _METRICS_PER_CALL = 1_000
 _OVER_QUOTA = ("QUOTA_EXCEEDED", "RESOURCE_LIMIT_EXCEEDED")
 
@@ -71,6 +69,12 @@ def all_series(catalog: Catalog) -> dict[str, list[Series]]:
             series = _parsed(value, catalog)
             found.setdefault(series.key, []).append(series)
     return found
+
+
+def current_series(catalog: Catalog | None, stream: str | None = None) -> list[Series]:
+    """Return the latest generation of each series of a model, or of one ``stream``'s."""
+    current = (each[-1] for each in all_series(catalog).values()) if catalog else ()
+    return [each for each in current if stream in (None, each.stream)]
 
 
 def _parsed(value: str, catalog: Catalog) -> Series:
@@ -107,10 +111,11 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
     """Create a generation of a series, unless another job has, and return the one that stands."""
     catalog, key = open_catalog(ref.name), series_key(ref, stream)
     title = ref.title if stream == names.DEFAULT_STREAM else f"{ref.title} ({stream})"
+    model = ref.uri if ref.version else ref.name
     tags = {
         names.TAG_ROLE: "series",
         names.TAG_SERIES: f"{key}.{generation}",
-        names.TAG_MODEL: ref.uri if ref.version else ref.name,
+        names.TAG_MODEL: model,
         names.TAG_STREAM: stream,
     }
     run_id = finished_run(catalog.experiment_id, f"monitor {title}", tags)
@@ -119,16 +124,7 @@ def elect(ref: ModelRef, stream: str, generation: int, restated_from: str = "") 
         {names.TAG_ROLE: "history", names.TAG_ELECTION: tags[names.TAG_SERIES], names.TAG_HAS_COPIES: "true"},
         beside=catalog.run_id,
     )
-    mine = Series(
-        key,
-        generation,
-        tags[names.TAG_MODEL],
-        stream,
-        catalog.experiment_id,
-        run_id,
-        history_id,
-        restated_from,
-    )
+    mine = Series(key, generation, model, stream, catalog.experiment_id, run_id, history_id, restated_from)
     winner = _parsed(
         add_once(catalog.run_id, f"series.{key}.{generation:04d}", schema.SERIES.write(mine)), catalog
     )
@@ -192,15 +188,6 @@ def read_heartbeat(tags: Mapping[str, str]) -> Heartbeat | None:
     return schema.HEARTBEAT.read(stored, f"The tag {names.TAG_PULSE}") if stored else None
 
 
-def follows(series: Series, heartbeat: Heartbeat) -> str:
-    """Return the URI that a series' last job was given, under the model's present name."""
-    return under_name(heartbeat.follows, series.model.removeprefix("models:/").rpartition("/")[0])
-
-
-def heartbeat_tag(heartbeat: Heartbeat) -> dict[str, str]:
-    return {names.TAG_PULSE: schema.HEARTBEAT.write(heartbeat)}
-
-
 def log_points(series: Series, points: Iterable[Point]) -> None:
     """Log metrics. MLflow drops a point that it already holds, so this is safe to repeat."""
     # MLflow refuses times before 1970.
@@ -228,21 +215,16 @@ def log_points(series: Series, points: Iterable[Point]) -> None:
 def controls_in(params: Mapping[str, str]) -> Controls:
     """Return the controls among a catalog's params."""
     log: list[Control] = []
-    while (text := params.get(_key(len(log)))) is not None:
+    while (text := params.get(f"control.{len(log)}")) is not None:
         log.append(schema.CONTROL.read(text, "The record of a silence or a retirement"))
     return Controls(tuple(log))
 
 
-def known_controls(name: str) -> Controls:
-    """Return a model's controls as this job last read its catalog, which costs it no further call."""
-    catalog = find_catalog(name)
-    return controls_in(known_params(catalog)) if catalog else Controls()
-
-
-def read_controls(name: str) -> Controls:
-    """Return a model's controls as they are now."""
-    catalog = find_catalog(name)
-    return controls_in(read_params(catalog.run_id)) if catalog else Controls()
+def read_controls(name: str, *, afresh: bool = False) -> Controls:
+    """Return a model's controls. Unless ``afresh``, they are as this job last read them, at no cost."""
+    if (catalog := find_catalog(name)) is None:
+        return Controls()
+    return controls_in(read_params(catalog.run_id) if afresh else known_params(catalog))
 
 
 def retirement_of(
@@ -290,13 +272,9 @@ def add_control(catalog: Catalog, control: Control, is_needed: Callable[[Control
     """Record a control if, after all those before it, it still ``is_needed``. Return them all."""
     text = schema.CONTROL.write(control)
     while is_needed(controls := controls_in(read_params(catalog.run_id))):
-        if add_once(catalog.run_id, _key(len(controls.log)), text) == text:
+        if add_once(catalog.run_id, f"control.{len(controls.log)}", text) == text:
             return controls_in(read_params(catalog.run_id))
     return controls
-
-
-def _key(number: int) -> str:
-    return f"control.{number}"
 
 
 def whole_series(ref: ModelRef) -> list[Series]:
@@ -406,8 +384,7 @@ def _may_be_open(tags: dict[str, str]) -> bool:
 
 def _not_closed(catalog: Catalog) -> list[Series]:
     with suppress(MissingHistoryError):
-        params, current = known_params(catalog), (each[-1] for each in all_series(catalog).values())
-        return [each for each in current if _closed(each) not in params]
+        return [each for each in current_series(catalog) if _closed(each) not in known_params(catalog)]
     return []
 
 

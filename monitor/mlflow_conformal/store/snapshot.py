@@ -26,7 +26,13 @@ from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.alarms.coverage import Shortfall
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_timeline import AliasTimeline
-from mlflow_conformal.store.catalog import Catalog, MissingHistoryError, all_catalogs, known_params
+from mlflow_conformal.store.catalog import (
+    Catalog,
+    MissingHistoryError,
+    all_catalogs,
+    known_params,
+    records_experiment,
+)
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import client, is_active, known_run, search_runs
 from mlflow_conformal.store.entries import Series, digest, version_identity
@@ -110,6 +116,11 @@ class LastJob:
             exclusions=tuple(each.line(zone) for each in state.current_exclusions),
         )
 
+    def still_holds(self, later: "LastJob") -> bool:
+        """Whether later commits changed nothing that pages show. A tag with no ``commit`` has no alerts."""
+        is_same = (self.status, self.trend, self.pending) == (later.status, later.trend, later.pending)
+        return is_same and (self.alerts == later.alerts or not self.commit)
+
 
 def read_last_job(tags: Mapping[str, str]) -> LastJob | None:
     try:
@@ -139,15 +150,10 @@ def from_history(commits: CommitLog, stale: LastJob | None) -> LastJob | None:
     if (found := LastJob.of(commits)) is None or stale is None:
         return found
     found = replace(found, picture=stale.picture, drift_page=stale.drift_page)
-    same = all(getattr(found, each) == getattr(stale, each) for each in ("status", "trend", "pending"))
-    if same and (found.alerts == stale.alerts or not stale.commit):
-        return replace(
-            found,
-            verdict=stale.verdict,
-            period_metrics=stale.period_metrics,
-            as_of=stale.as_of or found.as_of,
-        )
-    return found
+    if not stale.still_holds(found):
+        return found
+    as_of = stale.as_of or found.as_of
+    return replace(found, verdict=stale.verdict, period_metrics=stale.period_metrics, as_of=as_of)
 
 
 def _trend(settled: Sequence[Window]) -> Trend:
@@ -189,7 +195,7 @@ class Snapshot:
 def take_snapshot(catalog: Catalog, versions: Sequence[Any] | None = None) -> Snapshot:
     """With the model's ``versions``, the series of deleted ones are left out, and no runs are searched."""
     model, params = registered_model(catalog.name) if catalog.created else None, known_params(catalog)
-    current = [generations[-1] for generations in runs.all_series(catalog).values()]
+    current = runs.current_series(catalog)
     found = {each: runs.series_run(each) if versions is None else known_run(each.run_id) for each in current}
     if model and versions is None and not model.aliases and len({each.model for each in current}) > 1:
         versions = versions_of(model.name)
@@ -234,22 +240,17 @@ def read_fleet(name: str | None) -> list[tuple[Catalog, Sequence[Any]]]:
     elif not (catalogs := list(filter(None, [look_up(name)]))):
         # Refuses a name that the registry does not know.
         resolve(f"models:/{name}/latest")
-    series, records = [], {}
+    # The experiment that holds each series' history.
+    records: dict[Series, str] = {}
     for catalog in catalogs:
         with suppress(MissingHistoryError):
-            for generations in runs.all_series(catalog).values():
-                series.append(generations[-1])
-                records[generations[-1]] = known_run(catalog.run_id).info.experiment_id
-    _read_runs([(each.experiment_id, each.run_id) for each in series])
-    lasts = {each: read_last_job(run.data.tags) for each in series if (run := known_run(each.run_id))}
-    _read_runs(
-        {
-            (records[each], run_id)
-            for each, last in lasts.items()
-            if last
-            for run_id in (each.history_id, last.next_run)
-        }
-    )
+            records |= {each: records_experiment(catalog.run_id) for each in runs.current_series(catalog)}
+    _read_runs([(each.experiment_id, each.run_id) for each in records])
+    hidden = set()
+    for series, experiment in records.items():
+        if (run := known_run(series.run_id)) and (last := read_last_job(run.data.tags)):
+            hidden |= {(experiment, series.history_id), (experiment, last.next_run)}
+    _read_runs(hidden)
     if name is None and not in_unity_catalog():
         versions = all_versions()
         return [(each, versions.get(each.name, [])) for each in catalogs]

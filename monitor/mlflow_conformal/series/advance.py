@@ -16,10 +16,10 @@ from mlflow_conformal.series.settling import Settling
 from mlflow_conformal.series.state import (
     Correction,
     Findings,
+    Records,
     SeriesStore,
     State,
     Update,
-    WindowRecord,
     latest_records,
 )
 from mlflow_conformal.series.status import judge_status, recent_steps
@@ -66,7 +66,7 @@ def advance(
     known = past.records(records.keys() - known.keys() - windows.changed.keys()) | known
 
     state = replace(
-        _with_activity(state, measured, known, windows, policy),
+        _with_activity(state, measured, known, windows),
         absences=measured.plan.absences,
         ledger_days=measured.ledger_days or {},
         label_delay_seconds=delay.total_seconds() if (delay := policy.label_delay) else 0.0,
@@ -109,11 +109,8 @@ def advance(
     )
     state = update.state
     if update.has_news:
-        judged = [
-            step
-            for step, each in sorted(records.items())
-            if each.window.settled and not each.excluded_from_alarms
-        ]
+        settled = (step for step, each in sorted(records.items()) if each.window.settled)
+        judged = [step for step in settled if not records[step].excluded_from_alarms]
         state = replace(state, findings=Findings(tuple(recent_steps(judged, alerts, policy))))
     records = past.records(state.findings.steps) | records
     status = judge_status(state, records, windows.summary, policy, had_rows=measured.is_evidence)
@@ -143,34 +140,26 @@ def _with_gaps(windows: Settling, state: State, measured: Measurements, policy: 
     return alerting.follow_missing_labels(alerts, state, records.values(), policy)
 
 
-def _first_unlabelled(state: State, records: Mapping[int, WindowRecord], policy: WindowPolicy) -> int | None:
+def _first_unlabelled(state: State, records: Records, policy: WindowPolicy) -> int | None:
     oldest = max(records, default=0) - policy.revisable_steps
     steps = [step for step, each in records.items() if each.window.settled and each.labelled < each.rows]
     # Nothing is known to have changed in the windows that this job has not opened.
-    if state.first_unlabelled is not None and (unopened := max(state.first_unlabelled, oldest)) < min(
-        records
-    ):
-        steps.append(unopened)
+    if state.first_unlabelled is not None and max(state.first_unlabelled, oldest) < min(records):
+        steps.append(max(state.first_unlabelled, oldest))
     return min((step for step in steps if step >= oldest), default=None)
 
 
-def _with_activity(
-    state: State,
-    measured: Measurements,
-    known: Mapping[int, WindowRecord],
-    windows: Settling,
-    policy: WindowPolicy,
-) -> State:
+def _with_activity(state: State, measured: Measurements, known: Records, windows: Settling) -> State:
     """Return the state with the times at which rows and labels last came."""
+    policy = windows.policy
     now, changed = policy.as_of, {step: (known.get(step), windows.records[step]) for step in windows.changed}
     grown = [new.last_row or now for old, new in changed.values() if old is None or new.rows > old.rows]
     # Rows that fill no window yet still show that rows are coming.
     if measured.cutting and measured.held_back not in (0, state.held_back):
         grown.append(measured.cutting.newest_row or now)
         state = replace(state, changed_at=now, held_back=measured.held_back)
-    newest = max(
-        filter(None, [state.newest_row, measured.left_out.newest_of_other_version, *grown]), default=None
-    )
+    times = state.newest_row, measured.left_out.newest_of_other_version, *grown
+    newest = max(filter(None, times), default=None)
     if newest != state.newest_row:
         state = replace(state, newest_row=newest, rows_came_at=now)
     if any(

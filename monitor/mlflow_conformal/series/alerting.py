@@ -7,12 +7,13 @@ import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
-from itertools import chain, count, filterfalse, takewhile
+from itertools import accumulate, chain, count, filterfalse, takewhile
 
 from mlflow_conformal.alerts import UNDER, Alert, AlertKind, Severity
 from mlflow_conformal.series import messages
 from mlflow_conformal.series.controls import Outbox, excluded_time
 from mlflow_conformal.series.measurements import Measurements
+from mlflow_conformal.series.read_plan import LATEST
 from mlflow_conformal.series.state import AlertChange, AlertRecord, State, Update, WindowRecord, changes
 from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy, in_zone, label_share
 from mlflow_conformal.stats.alarms.coverage import FiringAlarm
@@ -20,8 +21,6 @@ from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 _RESOLVED_KEPT = 100
 AlertRecords = tuple[AlertRecord, ...]
 _ROWS_TO_JUDGE_A_SHARE = 100
-# As many as a job opens.
-_LATEST = 64
 
 
 def _alert_id(policy: WindowPolicy, *parts: object) -> str:
@@ -179,11 +178,8 @@ def follow_missing_labels(
 
 def _enough_rows(records: Sequence[WindowRecord], wanted: int) -> Sequence[WindowRecord]:
     """Return the first few records, so that one unlabelled row in a quiet hour raises nothing."""
-    rows = 0
-    for place, record in enumerate(records, 1):
-        if (rows := rows + record.rows) >= wanted:
-            return records[:place]
-    return records
+    totals = accumulate(record.rows for record in records)
+    return records[: 1 + sum(rows < wanted for rows in totals)]
 
 
 def follow_unusable_rows(
@@ -224,16 +220,12 @@ def timeline(update: Update, policy: WindowPolicy) -> tuple[AlertChange, ...]:
     # The alarms' own messages lack the cause, which is looked for only after the last window.
     firing = {each.id: each for each in update.state.firing}
     last = {each.alert.id: each for each in update.alarm_changes}
-    found = chain(
-        (
-            replace(each, alert=firing.get(each.alert.id, each.alert))
-            if each is last[each.alert.id]
-            else each
-            for each in update.alarm_changes
-        ),
-        _missing(update.state, records, policy),
-        (AlertChange(policy.as_of, each) for each in firing.values() if each.kind == "unusable_rows"),
+    told = (
+        replace(each, alert=firing.get(each.alert.id, each.alert)) if each is last[each.alert.id] else each
+        for each in update.alarm_changes
     )
+    unusable = (AlertChange(policy.as_of, each) for each in firing.values() if each.kind == "unusable_rows")
+    found = chain(told, _missing(update.state, records, policy), unusable)
     zoned = (replace(each, at=in_zone(each.at, policy.timezone)) for each in found)
     return tuple(sorted(zoned, key=lambda each: each.at))
 
@@ -250,7 +242,7 @@ def _missing(last: State, records: Sequence[WindowRecord], policy: WindowPolicy)
         # To the present job old rows are a replay, and their end is not that of a feed.
         known = last if is_last else state
         for now in _jobs(came, None if is_last else records[place].window.at, policy):
-            job, seen = replace(policy, as_of=now), records[max(place - _LATEST, 0) : place]
+            job, seen = replace(policy, as_of=now), records[max(place - LATEST, 0) : place]
             if policy.label_delay is not None and now < policy.as_of:
                 seen = [each for each in seen if job.is_due(each.window)]
             after = follow_missing_labels(follow_missing_rows(alerts, known, job), known, seen, job)

@@ -4,13 +4,12 @@ A new threshold starts at a window's edge, once the labels behind it were due. T
 windows alone and not from when a job ran, so daily jobs and one backfill arrive at the same thresholds.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 
 from mlflow_conformal import names
 from mlflow_conformal.model.thresholds import Schedule, Threshold, in_force
-from mlflow_conformal.series.state import Correction, Window, WindowRecord
+from mlflow_conformal.series.state import Correction, Records, Window, WindowRecord
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import Scores, WindowSummary
 from mlflow_conformal.stats.alarms.coverage import FiringAlarm, watch_model_drift
@@ -24,20 +23,17 @@ def thresholds_of(correction: Correction | None, window: Window) -> tuple[float,
     return in_force(correction.schedule, window.start or window.at).values if correction else ()
 
 
-def served_schedule(correction: Correction | None, records: Mapping[int, WindowRecord]) -> Schedule:
+def served_schedule(correction: Correction | None, records: Records) -> Schedule:
     """Return what is known before a job of the thresholds that its input's windows were served with."""
     recorded = [Threshold(each.window.start or each.window.at, each.thresholds) for each in records.values()]
     end = max((each.window.at for each in records.values()), default=None)
     coming = correction.schedule if correction else ()
-    later = (
-        coming
-        if end is None
-        else (Threshold(end, in_force(coming, end).values), *(each for each in coming if each.since > end))
-    )
-    return (*sorted(recorded, key=lambda each: each.since), *later)
+    if end is not None:
+        coming = Threshold(end, in_force(coming, end).values), *(each for each in coming if each.since > end)
+    return (*sorted(recorded, key=lambda each: each.since), *coming)
 
 
-def held_by(record: WindowRecord, records: Mapping[int, WindowRecord]) -> tuple[str, ...]:
+def held_by(record: WindowRecord, records: Records) -> tuple[str, ...]:
     """Name the broken inputs that keep a window from moving the thresholds."""
     step = record.window.step
     earlier = (records[each] for each in range(step - _WINDOWS_IN_DOUBT, step) if each in records)
@@ -45,9 +41,7 @@ def held_by(record: WindowRecord, records: Mapping[int, WindowRecord]) -> tuple[
     return tuple(dict.fromkeys(fault.column for each in counted for fault in each.broken))
 
 
-def ready_steps(
-    correction: Correction, records: Mapping[int, WindowRecord], policy: WindowPolicy
-) -> list[int]:
+def ready_steps(correction: Correction, records: Records, policy: WindowPolicy) -> list[int]:
     """Return the settled steps to learn from now. Each waits for earlier ones that are not yet due."""
     if not correction.waiting or policy.label_delay is None:
         return sorted(correction.waiting)
@@ -64,7 +58,8 @@ def learn(
     correction: Correction, record: WindowRecord, scores: Scores, newest: Window, policy: WindowPolicy
 ) -> Correction:
     """Move the thresholds by one settled window. ``newest`` is the last window whose threshold is fixed."""
-    adapter, calendar, window = policy.adapter, policy.calendar, record.window
+    assert policy.calibration is not None
+    adapter, calendar, window = policy.calibration.adapter, policy.calendar, record.window
     due = window.at + (policy.label_delay or timedelta())
     since = max(due, newest.at, *(each.since for each in correction.schedule[-1:]))
     if calendar:
@@ -80,17 +75,14 @@ def learn(
     return replace(correction, pools=pools, schedule=(*earlier, Threshold(since, values)))
 
 
-def carried_on(
-    correction: Correction | None, records: Mapping[int, WindowRecord], policy: WindowPolicy
-) -> Correction | None:
+def carried_on(correction: Correction | None, records: Records, policy: WindowPolicy) -> Correction | None:
     """Return what the next job starts from: without thresholds that can serve no more, or reset."""
     if correction is None or policy.reset_threshold:
         return Correction() if policy.adapt else None
     newest = max((each.window.at for each in records.values()), default=policy.as_of)
     current = in_force(correction.schedule, min(newest, policy.as_of))
-    return replace(
-        correction, schedule=tuple(each for each in correction.schedule if each.since >= current.since)
-    )
+    schedule = tuple(each for each in correction.schedule if each.since >= current.since)
+    return replace(correction, schedule=schedule)
 
 
 def settled(
@@ -125,9 +117,8 @@ def closing_metrics(record: WindowRecord, rows: WindowSummary, policy: WindowPol
         return {}
     metrics, frozen = {}, rows.scores.frozen
     if not rows.served_otherwise:
-        metrics[names.ADAPT_THRESHOLD] = (
-            record.thresholds[-1] if record.thresholds else policy.calibration.threshold()
-        )
+        thresholds = record.thresholds or (policy.calibration.threshold(),)
+        metrics[names.ADAPT_THRESHOLD] = thresholds[-1]
     if frozen.width.mean > 0 and rows.summary.width.count == frozen.width.count:
         metrics[names.ADAPT_WIDTH_RATIO] = rows.summary.width.mean / frozen.width.mean
     return metrics

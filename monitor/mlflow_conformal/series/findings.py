@@ -19,7 +19,7 @@ from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.predictions import PredictionSource, score_truth
 from mlflow_conformal.series.measurements import Measurements, Placement
 from mlflow_conformal.series.settling import holds
-from mlflow_conformal.series.state import AlertRecord, Findings, Point, SeriesStore, Update
+from mlflow_conformal.series.state import AlertRecord, Findings, Point, SeriesStore, SummaryOf, Update
 from mlflow_conformal.series.status import Period, alarming, recent_steps
 from mlflow_conformal.series.verdict import explained
 from mlflow_conformal.series.window_policy import WindowPolicy
@@ -28,6 +28,7 @@ from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.text import counted, when
 
 MeasureDrift: TypeAlias = Callable[[Sample], Drift]
+Samples: TypeAlias = Mapping[int, Sample]
 
 OFF_TARGET = (*UNDER, "coverage_over")
 _OWN_ROWS = "The model has seen these rows before, which flatters it, so monitor later ones with --since."
@@ -92,9 +93,7 @@ def diagnose(
     return replace(update, state=replace(state, alert_records=alerts))
 
 
-def _with_drift(
-    update: Update, samples: Mapping[int, Sample], placed: Placement, measure: MeasureDrift | None
-) -> Update:
+def _with_drift(update: Update, samples: Samples, placed: Placement, measure: MeasureDrift | None) -> Update:
     records, points = dict(update.records), list(update.points)
     for step in update.closed:
         record, window = records[step], records[step].window
@@ -104,16 +103,15 @@ def _with_drift(
         if drift := (measure and step in samples and measure(samples[step]).metrics()) or kept:
             points.append(Point(step, window.at, drift))
             logged = () if window.settled else (*record.logged, *drift)
-            records[step] = replace(
-                record, window=replace(window, metrics=window.metrics | drift), logged=logged
-            )
+            window = replace(window, metrics=window.metrics | drift)
+            records[step] = replace(record, window=window, logged=logged)
     return replace(update, records=records, points=tuple(points))
 
 
 def _investigate(
     update: Update,
-    summary_of: Callable[[int], WindowSummary],
-    samples: Mapping[int, Sample],
+    summary_of: SummaryOf,
+    samples: Samples,
     policy: WindowPolicy,
     measure_drift: MeasureDrift | None,
 ) -> Findings:
@@ -153,11 +151,7 @@ def _investigate(
 
 
 def _advice(
-    update: Update,
-    summary_of: Callable[[int], WindowSummary],
-    samples: Mapping[int, Sample],
-    policy: WindowPolicy,
-    source: PredictionSource,
+    update: Update, summary_of: SummaryOf, samples: Samples, policy: WindowPolicy, source: PredictionSource
 ) -> Advice:
     """Judge the latest rows that are enough to decide on."""
     spec, steps, promise = policy.calibration, update.state.findings.steps, policy.reference.promise
@@ -190,7 +184,7 @@ def _advice(
 
 
 def _latest_windows(
-    update: Update, summary_of: Callable[[int], WindowSummary], onset: int
+    update: Update, summary_of: SummaryOf, onset: int
 ) -> Iterator[tuple[Summary, str, datetime | None]]:
     """Yield ever more of the latest windows, with words for them and their start.
 

@@ -168,10 +168,8 @@ class Measurements:
     ledger_days: Mapping[str, LedgerDay] | None = None
 
     def __add__(self, other: "Measurements") -> "Measurements":
-        arrivals, samples = (
-            add_by_name(self.arrivals, other.arrivals),
-            add_by_name(self.samples, other.samples),
-        )
+        arrivals = add_by_name(self.arrivals, other.arrivals)
+        samples = add_by_name(self.samples, other.samples)
         limits.enforce(len(arrivals), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
         newest = {slot: samples[slot] for slot in sorted(samples)[-self.sampled :]}
         return replace(
@@ -235,9 +233,8 @@ class Measurements:
 def check_span(first: int, last: int, calendar: Calendar) -> None:
     starts = f"The first starts at {calendar.start(first).isoformat()}. "
     remedy = f"{starts}Correct a stray time, skip it with --since TIME, or use a larger --window."
-    limits.enforce(
-        last - first + 1, limits.WINDOWS_PER_JOB, "windows from a job's first row to its last", remedy
-    )
+    windows = last - first + 1
+    limits.enforce(windows, limits.WINDOWS_PER_JOB, "windows from a job's first row to its last", remedy)
 
 
 @dataclass(frozen=True)
@@ -259,25 +256,17 @@ class Placement:
     behind: Collection[int] = ()
 
 
-def _restated(superseded: SeriesStore, measured: Measurements) -> Placement:
+def _restated(superseded: SeriesStore, origin: int, measured: Measurements) -> Placement:
     """Place an input among the windows of the series that it restates."""
-    old = superseded.state
-    assert old is not None and old.origin is not None
-    records = {
-        old.origin + step: each for step, each in superseded.records(latest=superseded.counts.windows).items()
-    }
+    stored = superseded.records(latest=superseded.counts.windows)
+    records = {origin + step: each for step, each in stored.items()}
     slots = sorted({*records, *measured.arrivals})
     steps = {slot: slot - slots[0] for slot in slots}
-    kept = {
-        steps[slot]: Arrival(superseded.summary(slot - old.origin))
-        for slot in records
-        if slot not in measured.arrivals
-    }
+    absent = (slot for slot in records if slot not in measured.arrivals)
+    kept = {steps[slot]: Arrival(superseded.summary(slot - origin)) for slot in absent}
     if measured.plan.read_from is None:
         for slot in sorted(records.keys() & measured.arrivals.keys()):
-            _require_whole(
-                superseded.summary(slot - old.origin), measured.arrivals[slot].whole, records[slot]
-            )
+            _require_whole(superseded.summary(slot - origin), measured.arrivals[slot].whole, records[slot])
     restated = {steps[slot]: each for slot, each in records.items()}
     own = {slot: steps[slot] for slot in sorted(measured.arrivals)}
     return Placement(own, (), slots[0], restated=restated, kept=kept)
@@ -302,7 +291,7 @@ def place(
     """``superseded`` is the series that a new one restates."""
     old = superseded and superseded.state
     if superseded and old and old.origin is not None and old.definition == policy.definition:
-        return _restated(superseded, measured)
+        return _restated(superseded, old.origin, measured)
     state = store.state or State(policy.definition, policy.as_of, policy.as_of)
     if measured.cutting:
         return _by_content(store, state, measured, measured.cutting)

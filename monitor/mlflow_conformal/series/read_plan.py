@@ -18,7 +18,7 @@ Since: TypeAlias = datetime | Literal["open", "all"]
 # Settled windows that are read again, to notice late rows.
 LOOK_BACK = 2
 # Records that every job opens: enough to judge the status and find the latest evidence.
-_LATEST = 64
+LATEST = 64
 
 
 @dataclass(frozen=True)
@@ -45,19 +45,16 @@ class Handovers:
     absences: tuple[Absence, ...] = ()
 
 
-def find_absences(state: State | None, handovers: Handovers, policy: WindowPolicy) -> tuple[Absence, ...]:
+def find_absences(state: State, handovers: Handovers, policy: WindowPolicy) -> tuple[Absence, ...]:
     """Return all the absences that are known by now, in order and without overlaps."""
-    found = [*(state.absences if state else ()), *handovers.absences]
+    found = [*state.absences, *handovers.absences]
     lag = max(_LONGEST_LAG, policy.idle_limit)
     for takeover in handovers.takeovers:
-        if (
-            takeover.began <= policy.as_of
-            and takeover.newest_row
-            and takeover.newest_row >= takeover.began - lag
-        ):
-            found.append((takeover.last_ended or BEGINNING, _next_edge(takeover.began, policy)))
+        began, newest = takeover.began, takeover.newest_row
+        if began <= policy.as_of and newest and newest >= began - lag:
+            found.append((takeover.last_ended or BEGINNING, _next_edge(began, policy)))
     # A move by hand has no time, but the rows that the last holder's jobs saw were not this version's.
-    after_own = state.newest_row + _TICK if state and state.newest_row else BEGINNING
+    after_own = state.newest_row + _TICK if state.newest_row else BEGINNING
     return merged([*found, *((after_own, _next_edge(each, policy)) for each in handovers.last_rows)])
 
 
@@ -99,16 +96,15 @@ def plan_read(
     store: SeriesStore, policy: WindowPolicy, since: Since = "all", handovers: Handovers | None = None
 ) -> ReadPlan:
     """Plan a job on a series. ``handovers`` are given for a log, whose rows may be another version's."""
-    state, calendar = store.state, policy.calendar
-    if state:
-        state.definition.require_same(policy.definition, policy.stream)
-    absences = find_absences(state, handovers, policy) if handovers else state.absences if state else ()
-    records, correction = open_records(store, policy), state.correction if state else None
+    state, calendar = store.state or State(policy.definition, policy.as_of, policy.as_of), policy.calendar
+    state.definition.require_same(policy.definition, policy.stream)
+    absences = find_absences(state, handovers, policy) if handovers else state.absences
+    records, correction = open_records(store, policy), state.correction
     is_corrected = policy.adapt or correction or any(each.thresholds for each in records.values())
     served = served_schedule(correction, records) if is_corrected else None
     if calendar is None:
-        return ReadPlan(absences, keys=state.keys if state else (), served=served)
-    origin = state.origin or 0 if state else 0
+        return ReadPlan(absences, keys=state.keys, served=served)
+    origin = state.origin or 0
     seen_until = {
         origin + step: record.last_row
         for step, record in records.items()
@@ -121,16 +117,16 @@ def plan_read(
         pending = store.counts.first_pending
         first_open = calendar.number(pending) if pending else origin + max(records) + 1
         first = first_open - LOOK_BACK
-        if state and state.first_unlabelled is not None and policy.label_delay is None:
+        if state.first_unlabelled is not None and policy.label_delay is None:
             first = min(first, origin + state.first_unlabelled)
         read_from = calendar.start(first)
-    until = state.newest_row if state and policy.only_settles else None
-    return ReadPlan(absences, read_from, seen_until, (), served, until, state.ledger_days if state else {})
+    until = state.newest_row if policy.only_settles else None
+    return ReadPlan(absences, read_from, seen_until, (), served, until, state.ledger_days)
 
 
 def open_records(store: SeriesStore, policy: WindowPolicy) -> dict[int, WindowRecord]:
     """Return the records that a job looks at whatever its input: the latest, and any that time may settle."""
-    return store.records(latest=_LATEST, pending=policy.label_delay is not None)
+    return store.records(latest=LATEST, pending=policy.label_delay is not None)
 
 
 def _edge(time: datetime, calendar: Calendar, *, is_log: bool) -> datetime:

@@ -46,9 +46,8 @@ def observed(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) ->
     """Return a record with the figures of these rows."""
     before, reference = record.window.metrics, policy.reference
     metrics = closing_figures(record, rows, policy)
-    metrics |= evaluation.with_worst_classes(
-        evaluation.label_metrics(rows.summary, reference), rows.summary, reference
-    )
+    labelled = evaluation.label_metrics(rows.summary, reference)
+    metrics |= evaluation.with_worst_classes(labelled, rows.summary, reference)
     if rows.scores and (frozen := rows.scores.frozen.total.coverage) is not None:
         metrics[names.ADAPT_FROZEN_COVERAGE] = frozen
     metrics |= {name: value for name, value in before.items() if name.startswith(_KEPT)}
@@ -208,9 +207,8 @@ class Settling:
             return
         first, self.outdated = self.outdated, None
         watches = dict(self.policy.coverage_judge.replay(self.recent))
-        self.records = dict(
-            sorted((self.past.records(each for each in watches if each >= first) | self.records).items())
-        )
+        stored = self.past.records(each for each in watches if each >= first)
+        self.records = dict(sorted((stored | self.records).items()))
         for step, watch in watches.items():
             if step >= first:
                 before = self.records[step]
@@ -230,39 +228,24 @@ class Settling:
             key = self.placed.keys[step]
         # Every earlier step has had its turn, so all that can bear on this one's threshold is known.
         self._correct()
-        published = self.past.state.correction if self.past.state else None
+        published = correction.thresholds_of(self.past.state.correction if self.past.state else None, window)
         thresholds = correction.thresholds_of(self.correction, window)
-        replayed = self.policy.has_closed(window) and thresholds != correction.thresholds_of(
-            published, window
-        )
+        replayed = self.policy.has_closed(window) and thresholds != published
         earlier = self.placed.restated.get(step)
         if earlier and (earlier.thresholds or step in self.placed.kept):
             # A restatement corrects the figures, and cannot change what was served.
             thresholds, replayed = earlier.thresholds, earlier.replayed
-        return WindowRecord(
-            key,
-            window,
-            False,
-            "",
-            0,
-            None,
-            (),
-            step in self.placed.excluded,
-            thresholds,
-            replayed,
-            earlier.broken if earlier else (),
-        )
+        excluded, broken = step in self.placed.excluded, earlier.broken if earlier else ()
+        empty = WindowRecord(key, window, closed=False, digest="", rows=0, last_row=None, broken=broken)
+        return replace(empty, excluded_from_alarms=excluded, thresholds=thresholds, replayed=replayed)
 
     def _correct(self) -> None:
         """Let the settled windows that are next in turn move the thresholds."""
         if self.correction is None or not self.policy.adapt:
             return
         for step in (ready := correction.ready_steps(self.correction, self.records, self.policy)):
-            record, scores = (
-                self.records.get(step) or self.past.records([step])[step],
-                self.summary(step).scores,
-            )
-            if scores:
+            record = self.records.get(step) or self.past.records([step])[step]
+            if scores := self.summary(step).scores:
                 newest = self.records[max(self.records)].window
                 self.correction = correction.learn(self.correction, record, scores, newest, self.policy)
         waiting = tuple(step for step in self.correction.waiting if step not in ready)
@@ -275,13 +258,9 @@ class Settling:
         self.closed.append(window.step)
         record = replace(record, closed=True, logged=tuple(logged))
         if not (record.excluded_from_alarms or window.step in self.placed.behind):
+            days = self._days(window)
             after = watch_width(
-                self.alarm_state,
-                rows.frozen,
-                policy.reference,
-                policy.alarms,
-                step=window.step,
-                days=self._days(window),
+                self.alarm_state, rows.frozen, policy.reference, policy.alarms, step=window.step, days=days
             )
             self._follow(after, record, window.at)
         return record
@@ -343,9 +322,6 @@ class Settling:
             *firing_alarms(alarm_state, reference, self.policy.alarms),
             *correction.firing_model_drift(self.correction, reference.alpha),
         )
-        self.alarm_state = alarm_state
-        before, self.alerts = (
-            self.alerts,
-            follow_alarms(self.alerts, firing, record, self.records, self.policy),
-        )
-        self.alarm_changes += changes(before, self.alerts, min(due, self.policy.as_of))
+        alerts = follow_alarms(self.alerts, firing, record, self.records, self.policy)
+        self.alarm_changes += changes(self.alerts, alerts, min(due, self.policy.as_of))
+        self.alarm_state, self.alerts = alarm_state, alerts

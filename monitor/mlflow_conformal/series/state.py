@@ -1,6 +1,6 @@
 """All that a series remembers between jobs, what one job changes, and what it needs of a store."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, Protocol, TypeAlias
@@ -135,6 +135,11 @@ class WindowRecord:
     @property
     def labelled(self) -> int:
         return int(self.window.metrics[names.ROWS_LABELLED])
+
+
+# Both are by step.
+Records: TypeAlias = Mapping[int, WindowRecord]
+SummaryOf: TypeAlias = Callable[[int], WindowSummary]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one status of a series, the windows that it rests on, and their figures."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cached_property
@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import UNDER, gravity
-from mlflow_conformal.series.state import AlertRecord, State, Status, Window, WindowRecord
+from mlflow_conformal.series.state import AlertRecord, Records, State, Status, SummaryOf, Window
 from mlflow_conformal.series.window_policy import WindowPolicy, in_zone
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.margins import swinging_interval
@@ -52,12 +52,7 @@ class Period:
     parts: tuple[WindowSummary, ...]
 
     @classmethod
-    def of(
-        cls,
-        steps: Sequence[int],
-        records: Mapping[int, WindowRecord],
-        summary_of: Callable[[int], WindowSummary],
-    ) -> "Period":
+    def of(cls, steps: Sequence[int], records: Records, summary_of: SummaryOf) -> "Period":
         return cls(tuple(records[step].window for step in steps), tuple(map(summary_of, steps)))
 
     def dates(self, policy: WindowPolicy) -> str:
@@ -172,9 +167,8 @@ def worst_group(period: Period, alerted: Mapping[Segment, float], policy: Window
 
     held = {key: expected for key, expected in alerted.items() if tally_of(summary, key, policy).labelled}
     held = held or surely_worse(summary.by_segment) or surely_worse({policy.target: summary.by_class})
-    worst = max(
-        held, key=lambda key: held[key] - (tally_of(summary, key, policy).coverage or 0), default=None
-    )
+    falls = {key: held[key] - (tally_of(summary, key, policy).coverage or 0) for key in held}
+    worst = max(falls, key=falls.__getitem__, default=None)
     return worst and figure_of(period.days, held[worst], worst, policy)
 
 
@@ -182,7 +176,7 @@ def _expected(segment: Segment, policy: WindowPolicy) -> float:
     reference = policy.reference
     owed = reference.owed_by_class if segment[0] == policy.target else segment[0] == reference.owed_by_column
     before = None if owed else tally_of(reference.summary, segment, policy).coverage
-    return round(1 - reference.alpha, 12) if before is None else before
+    return reference.target if before is None else before
 
 
 def expected_of_mix(summary: Summary, policy: WindowPolicy) -> float:
@@ -196,17 +190,12 @@ def expected_of_mix(summary: Summary, policy: WindowPolicy) -> float:
 
 
 def judge_status(
-    state: State,
-    records: Mapping[int, WindowRecord],
-    summary_of: Callable[[int], WindowSummary],
-    policy: WindowPolicy,
-    *,
-    had_rows: bool,
+    state: State, records: Records, summary_of: SummaryOf, policy: WindowPolicy, *, had_rows: bool
 ) -> Status:
     """``ok`` needs recent figures that bear it out. That nothing fires is not enough."""
     if state.firing:
         return "alert"
-    status = _evidence(state, records.values(), policy) if had_rows else "insufficient"
+    status = _evidence(state, records, policy) if had_rows else "insufficient"
     period = judged_period(replace(state, status=status), records, summary_of, policy)
     if period.windows and not period.windows[0].settled:
         return "pending" if status == "ok" else status
@@ -216,14 +205,13 @@ def judge_status(
     return "insufficient" if status == "ok" and is_unclear else status
 
 
-def _evidence(state: State, records: Iterable[WindowRecord], policy: WindowPolicy) -> Status:
+def _evidence(state: State, records: Records, policy: WindowPolicy) -> Status:
     """Return ``ok`` while the latest window that could be judged had labels enough, and rows keep coming."""
-    closed = (
-        each for each in records if each.closed and (each.window.excluded or not each.excluded_from_alarms)
-    )
     newest_excluded = None
-    for record in sorted(closed, key=lambda each: -each.window.step):
+    for _, record in sorted(records.items(), reverse=True):
         window = record.window
+        if not record.closed or (record.excluded_from_alarms and not window.excluded):
+            continue
         if window.state == "excluded" and record.labelled >= policy.min_labels:
             # Its rows and labels came, so the window before may speak for it, though not for long.
             newest_excluded = newest_excluded or window.at
@@ -236,12 +224,7 @@ def _evidence(state: State, records: Iterable[WindowRecord], policy: WindowPolic
     return "insufficient" if newest_excluded else "pending"
 
 
-def judged_period(
-    state: State,
-    records: Mapping[int, WindowRecord],
-    summary_of: Callable[[int], WindowSummary],
-    policy: WindowPolicy,
-) -> Period:
+def judged_period(state: State, records: Records, summary_of: SummaryOf, policy: WindowPolicy) -> Period:
     """Return the latest settled windows, unless pending ones are all there is, or show a fall."""
     steps = list(state.findings.steps)
     kinds = {each.alert.kind for each in alarming(state.alert_records)}

@@ -1,6 +1,5 @@
 """The verdict on a series. Alerts, pages, the terminal and the JSON all take their figures from here."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -8,16 +7,15 @@ from mlflow_conformal.alerts import UNDER, Alert, AlertKind
 from mlflow_conformal.series import messages, status
 from mlflow_conformal.series.alerting import AlertRecords, segment_of
 from mlflow_conformal.series.correction import firing_model_drift
-from mlflow_conformal.series.state import AlertRecord, SeriesStore, State, Status, WindowRecord
+from mlflow_conformal.series.state import AlertRecord, Records, SeriesStore, State, Status, SummaryOf
 from mlflow_conformal.series.window_policy import WindowPolicy
-from mlflow_conformal.series.window_summary import UNMOVED, WindowSummary
+from mlflow_conformal.series.window_summary import UNMOVED
 from mlflow_conformal.stats.alarms.alarm_state import firing_alarms
 from mlflow_conformal.stats.alarms.budget import healthy_band
 from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 from mlflow_conformal.text import Plain, percent
 
 Tone: TypeAlias = Literal["ok", "waiting", "warning", "critical"]
-_Alarms: TypeAlias = Mapping[tuple[AlertKind, status.Segment | None], FiringAlarm]
 
 # The word for each status, and its tone.
 STANDINGS: dict[Status, tuple[str, Tone]] = {
@@ -69,27 +67,26 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     records = store.records(state.findings.steps, latest=_WINDOWS_SEARCHED)
     period = status.judged_period(state, records, store.summary, policy)
     figures, bounds = _figures(period, state, policy), _which_bounds(period, state, policy)
-    is_short = status.is_low(period, state, policy, surely=True) or bool(
-        state.shortfall and not figures.provisional
-    )
+    is_low = status.is_low(period, state, policy, surely=True)
+    is_short = is_low or bool(state.shortfall and not figures.provisional)
     if not state.firing:
-        word, tone = _standing(period, state, policy)
+        word, tone = STANDINGS[state.status]
+        top = healthy_band(policy.reference, state.alarm_settings)[1]
+        if state.status == "ok" and period.served.total.interval[0] > top:
+            word, tone = "Above target", "waiting"
         figures = replace(figures, word=word, tone="warning" if is_short else tone)
         if state.status == "ok":
             records = store.records(range(period.windows[-1].step, max(records) + 1))
         worst = figures.worst if is_short else None
         where = messages.worst_sentence(worst, policy) if worst else ""
-        return replace(
-            figures, sentence=_joined(_sentence(figures, period, records, policy), where, bounds), worst=worst
-        )
+        sentence = _joined(_sentence(figures, period, records, policy), where, bounds)
+        return replace(figures, sentence=sentence, worst=worst)
     alert, advice = state.firing[0], state.findings.advice if status.alarming(state.alert_records) else None
     told = alert.message.removesuffix(f" {advice.sentence}") if advice else alert.message
     # An alert about something else must not hide low coverage.
     also = ""
     if figures.coverage and alert.kind == "model_drift":
-        also = messages.corrected_sentence(
-            figures.coverage, is_low=status.is_low(period, state, policy, surely=True)
-        )
+        also = messages.corrected_sentence(figures.coverage, is_low=is_low)
     elif is_short and alert.kind not in (*UNDER, "coverage_over"):
         also = _measured(figures, period, policy)
     return replace(
@@ -103,12 +100,7 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     )
 
 
-def explained(
-    state: State,
-    records: Mapping[int, WindowRecord],
-    summary_of: Callable[[int], WindowSummary],
-    policy: WindowPolicy,
-) -> AlertRecords:
+def explained(state: State, records: Records, summary_of: SummaryOf, policy: WindowPolicy) -> AlertRecords:
     """Return the alerts, with the period's figures and the advice in those that alarms raised."""
     if not (firing := status.alarming(state.alert_records)):
         return state.alert_records
@@ -152,7 +144,7 @@ def _told(
     return _joined(*sentences)
 
 
-def _alarms(state: State, policy: WindowPolicy) -> _Alarms:
+def _alarms(state: State, policy: WindowPolicy) -> dict[tuple[AlertKind, status.Segment | None], FiringAlarm]:
     firing = (
         *firing_alarms(state.alarm_state, policy.reference, state.alarm_settings),
         *firing_model_drift(state.correction, policy.reference.alpha),
@@ -162,20 +154,19 @@ def _alarms(state: State, policy: WindowPolicy) -> _Alarms:
 
 def _figures(period: status.Period, state: State, policy: WindowPolicy) -> Verdict:
     """Return a verdict that has its figures, and no words yet."""
+    blank = Verdict("", "waiting", "")
     if not period.windows:
-        return Verdict("", "waiting", "")
+        return blank
     first, last, served, frozen = period.windows[0], period.windows[-1], period.served, period.uncorrected
     comparable = frozen and frozen.width.mean > 0 and frozen.width.count == served.width.count
-    return Verdict(
-        "",
-        "waiting",
-        "",
+    return replace(
+        blank,
         period=period.dates(policy),
         start=first.start.isoformat() if first.start else None,
         end=last.end.isoformat() if last.end else None,
         steps=tuple(each.step for each in period.windows),
         provisional=not first.settled,
-        coverage=status.figure_of(period.days, round(1 - policy.reference.alpha, 12), None, policy),
+        coverage=status.figure_of(period.days, policy.reference.target, None, policy),
         worst=_worst(period, state, policy),
         uncorrected=frozen.total.coverage if frozen else None,
         width_ratio=served.width.mean / frozen.width.mean if frozen and comparable else None,
@@ -189,16 +180,7 @@ def _worst(period: status.Period, state: State, policy: WindowPolicy) -> status.
     return status.worst_group(period, alerted, policy)
 
 
-def _standing(period: status.Period, state: State, policy: WindowPolicy) -> tuple[str, Tone]:
-    top = healthy_band(policy.reference, state.alarm_settings)[1]
-    if state.status == "ok" and period.served.total.interval[0] > top:
-        return "Above target", "waiting"
-    return STANDINGS[state.status]
-
-
-def _sentence(
-    figures: Verdict, period: status.Period, records: Mapping[int, WindowRecord], policy: WindowPolicy
-) -> str:
+def _sentence(figures: Verdict, period: status.Period, records: Records, policy: WindowPolicy) -> str:
     promise = policy.reference.promise
     opening, closing = {
         "Healthy": ("is healthy", ""),

@@ -20,7 +20,6 @@ from mlflow_conformal.series.state import SeriesDefinition, State, Window, Windo
 from mlflow_conformal.stats.alarms.alarm_state import Sensitivity, sensitivity
 from mlflow_conformal.stats.alarms.budget import DAYS, AlarmSettings, steps_in
 from mlflow_conformal.stats.alarms.coverage import CoverageJudge
-from mlflow_conformal.stats.conformal.adaptive import Adapter
 from mlflow_conformal.stats.metrics.summary import (
     MIN_LABEL_SHARE,
     Reference,
@@ -195,11 +194,6 @@ class WindowPolicy:
         return CoverageJudge(
             self.reference, self.alarms, self.step_days, self.calendar is not None, self.revisable_steps
         )
-
-    @property
-    def adapter(self) -> Adapter:
-        assert self.calibration is not None
-        return self.calibration.adapter
 
     @cached_property
     def excluded_spans(self) -> list[tuple[datetime, datetime]]:

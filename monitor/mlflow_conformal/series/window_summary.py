@@ -78,9 +78,8 @@ def compare(before: Fingerprint, now: Fingerprint) -> Difference:
     old, fresh = (_below(each, min(ceilings, default=None)) for each in (before, now))
     growth = now.count - before.count
     if not len(fresh[0]):
-        return Difference(
-            max(growth, 0), max(-growth, 0), unchecked=min(now.count, before.count), exact=False
-        )
+        unchecked = min(now.count, before.count)
+        return Difference(max(growth, 0), max(-growth, 0), unchecked=unchecked, exact=False)
     scale = now.count / len(fresh[0])
     labelled = (fresh[1] != 0) & np.isin(fresh[0], old[0])
     unmatched = _surplus(_pairs(*fresh)[labelled], _pairs(*old))
@@ -271,7 +270,5 @@ def _rewritten(stored: WindowSummary, again: WindowSummary) -> bool:
     if not stored.labelled:
         return stored.first is None or stored.first != stored.last
     before, now = stored.summary, again.summary
-    same_labels = before.by_class == now.by_class and math.isclose(
-        before.truth.mean, now.truth.mean, rel_tol=1e-6
-    )
-    return same_labels or stored.labelled != again.labelled
+    same_mean = math.isclose(before.truth.mean, now.truth.mean, rel_tol=1e-6)
+    return (before.by_class == now.by_class and same_mean) or stored.labelled != again.labelled

@@ -106,8 +106,7 @@ class PredictionSets:
     @property
     def set_size(self) -> Ints:
         assert self.sets is not None
-        sizes: Ints = np.einsum("ij->i", self.sets, dtype=np.int64)
-        return sizes
+        return np.asarray(np.einsum("ij->i", self.sets, dtype=np.int64))
 
     @property
     def width(self) -> Floats:

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from numbers import Integral
@@ -180,24 +179,13 @@ def sensitivity(
     calm = _calm_sensitivity(reference, settings, learnt, firing, rows, window_span(reference, rows, days))
 
     def smallest(least: float) -> tuple[float, int] | None:
-        fall = (
-            math.floor(_STEPS * budget.allowed_shortfall(least, rows * steps, reference, settings) + 1.001)
-            / _STEPS
-        )
+        allowed = budget.allowed_shortfall(least, rows * steps, reference, settings)
+        fall = math.floor(_STEPS * allowed + 1.001) / _STEPS
         by_budget = (fall, steps) if fall < budget.expected_coverage(reference) else None
         return min(filter(None, [calm, by_budget]), default=None)
 
     seen = smallest(budget.WARNING)
     return seen and Sensitivity(*seen, *(smallest(budget.CRITICAL) or (None, None)))
-
-
-def _smallest_fall(expected: float, delay_at: Callable[[float], int | None]) -> tuple[float, int] | None:
-    def delay(steps: int) -> int | None:
-        return delay_at(expected - steps / _STEPS)
-
-    falls = range(int(expected * _STEPS) + 1)
-    steps = bisect_left(falls, True, key=lambda each: delay(each) is not None)
-    return (steps / _STEPS, windows) if steps in falls and (windows := delay(steps)) else None
 
 
 # A job asks twice: for its pages, and for its result.
@@ -212,6 +200,8 @@ def _calm_sensitivity(
 ) -> tuple[float, int] | None:
     """``learnt`` is the alarm's belief and its usual level."""
     rule = coverage_rule(reference, settings)
+    if not rule.doubt[0, 1]:
+        return None
     grid, per_day = rule.scale.grid, max(round(1 / days), 1) if days else 1
     belief = decode(grid, [learnt[0]]) if learnt else starting_belief(rule, [(False, False)])
     swings = belief.sum(axis=(0, 1, 3))[:, None]
@@ -221,8 +211,10 @@ def _calm_sensitivity(
     correlation, carry = swing_over(grid, days)
     swing = float(np.exp((swings * np.log(correlation)).sum())), float((swings * carry).sum())
     too_high = departures(rule.scale, np.array([learnt[1]]) if learnt else rule.scale.centre)[0, 1]
+    expected = budget.expected_coverage(reference)
 
-    def delay(coverage: float) -> int | None:
+    def delay(steps: int) -> int | None:
+        coverage = expected - steps / _STEPS
         now, fit = belief, _expected_fit(rule, 1 - coverage, rows * per_day, days, *swing)
         for day in range(_HORIZON):
             now = update(grid, now, fit, too_high[None, None], days)
@@ -230,7 +222,9 @@ def _calm_sensitivity(
                 return (day + 1) * per_day
         return None
 
-    return _smallest_fall(budget.expected_coverage(reference), delay) if rule.doubt[0, 1] else None
+    falls = range(int(expected * _STEPS) + 1)
+    steps = bisect_left(falls, True, key=lambda each: delay(each) is not None)
+    return (steps / _STEPS, windows) if steps in falls and (windows := delay(steps)) else None
 
 
 def _expected_fit(
@@ -274,9 +268,8 @@ def watch_width(
     if pool := pool_for(watch.width_pool, summary, reference):
         pool, summary = pool_widths(pool, summary)
         watch = replace(watch, width_pool=pool)
-    return replace(
-        watch, width=drift.watch_widths(watch.width, summary, reference, settings, step=step, days=days)
-    )
+    width = drift.watch_widths(watch.width, summary, reference, settings, step=step, days=days)
+    return replace(watch, width=width)
 
 
 def watch_labels(
@@ -308,14 +301,11 @@ def watch_labels(
         }
     coverage = watch_coverage(watch.coverage, total, reference, settings, step=step, days=days, length=length)
     window = SegmentWindow(tallies, total, coverage.under.firing, step, days, weighted=pool is not None)
-    return AlarmState(
-        coverage,
-        watch.width,
-        drift.watch_probabilities(watch.probabilities, summary, reference, settings, step=step, days=days),
-        watch_segments(watch.segments, window, reference, settings),
-        watch.width_pool,
-        pool,
+    probabilities = drift.watch_probabilities(
+        watch.probabilities, summary, reference, settings, step=step, days=days
     )
+    segments = watch_segments(watch.segments, window, reference, settings)
+    return replace(watch, coverage=coverage, probabilities=probabilities, segments=segments, label_pool=pool)
 
 
 def firing_alarms(

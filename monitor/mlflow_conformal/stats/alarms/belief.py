@@ -84,9 +84,8 @@ class Grid:
 def _grid(correlations: Sequence[float], carries: Sequence[float], cells: tuple[int, int, int]) -> Grid:
     """The least correlation stands for independent rows, and so carries nothing over."""
     correlation, carry = np.array([(correlations[0], 0), *product(correlations[1:], carries)]).T[:, :, None]
-    below, above = (
-        0.5 * np.sinh(np.linspace(0, end, count + 1)[1:]) for end, count in ((3.6, cells[0]), (3.1, cells[2]))
-    )
+    below = 0.5 * np.sinh(np.linspace(0, 3.6, cells[0] + 1)[1:])
+    above = 0.5 * np.sinh(np.linspace(0, 3.1, cells[2] + 1)[1:])
     return Grid(correlation, carry, below, cells[1], above)
 
 

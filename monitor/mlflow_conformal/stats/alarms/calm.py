@@ -171,10 +171,16 @@ def advance_calmly(
             known, days_ended, whole, elapsed.tolist(), strict=True
         )
     ]
-    signs = _signs(
-        rule, by_level @ away.transpose(0, 2, 1), usual, counts, np.maximum(last[:, 1], today[:, 1])
-    )
+    volume = np.maximum(last[:, 1], today[:, 1])
+    signs = _signs(rule, by_level @ away.transpose(0, 2, 1), usual, counts, volume)
     return [_decide(*each, days) for each in zip(known, after, detectors, signs, seen, strict=True)]
+
+
+def advance_one(
+    rule: CalmRule, state: CalmState | None, pair: Pair, counts: Floats, seen: Moments, step: int, days: float
+) -> Verdict:
+    """Do the same for one rate, whose detectors report the same figure."""
+    return advance_calmly(rule, [state], [pair], counts, [(seen, seen)], step=step, days=days)[0]
 
 
 def _signs(rule: CalmRule, chances: Floats, usual: Floats, counts: Floats, volume: Floats) -> list[_Signs]:
@@ -273,11 +279,7 @@ class HealthyMean:
         return mean * low, mean * high
 
     def rule(
-        self,
-        limits: tuple[float, float],
-        doubt: Sequence[float],
-        daily: Sequence[float],
-        reference: Reference,
+        self, limits: tuple[float, float], doubt: list[float], daily: Sequence[float], reference: Reference
     ) -> CalmRule:
         """Return the rule for a healthy range, given the ``daily`` means at calibration, if any."""
         low, high = (_HEALTHY_RATE * each / self.values.mean for each in limits)
@@ -285,11 +287,5 @@ class HealthyMean:
         days = self.counts(daily, reference.by_day.rows if reference.by_day and daily else ())
         rows = self.counts(self.values.mean, self.values.count)[:, 1]
         allowed = np.array([doubt]) * [low > 0, high < 1]
-        return CalmRule(
-            scale,
-            allowed,
-            measured_swings(scale, reference, days),
-            rows,
-            calibration_days(reference),
-            _MOVED_AT_START,
-        )
+        swings = measured_swings(scale, reference, days)
+        return CalmRule(scale, allowed, swings, rows, calibration_days(reference), _MOVED_AT_START)

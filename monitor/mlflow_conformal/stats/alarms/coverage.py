@@ -25,7 +25,7 @@ from mlflow_conformal.stats.alarms.budget import (
     watch_budget,
     with_counts,
 )
-from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, Detector, advance_calmly, extend_run
+from mlflow_conformal.stats.alarms.calm import CalmRule, CalmState, Detector, advance_one, extend_run
 from mlflow_conformal.stats.metrics.summary import Reference
 from mlflow_conformal.stats.metrics.tally import Moments, Tally, rate_interval
 
@@ -74,18 +74,9 @@ def describe_firing(
     assert detector.fired_step is not None
     rows = detector.seen.count
     covered = round(detector.seen.mean * rows)
-    return FiringAlarm(
-        "coverage_under" if direction == "under" else "coverage_over",
-        "critical" if critical else "warning",
-        direction,
-        segment,
-        "coverage",
-        detector.fired_step,
-        detector.onset_step,
-        covered / rows,
-        expected,
-        rows,
-    )
+    kind: AlertKind = "coverage_under" if direction == "under" else "coverage_over"
+    facts = detector.fired_step, detector.onset_step, covered / rows, expected, rows
+    return FiringAlarm(kind, "critical" if critical else "warning", direction, segment, "coverage", *facts)
 
 
 @dataclass(frozen=True)
@@ -139,15 +130,9 @@ def watch_coverage(
         return watch
     budget = watch_budget(watch.budget, (step, rows, tally.covered), reference, settings, length)
     seen = Moments(rows, tally.covered / rows)
-    [now] = advance_calmly(
-        coverage_rule(reference, settings),
-        [watch.calm],
-        [(watch.over, watch.under)],
-        np.array([[rows - tally.covered, rows]], float),
-        [(seen, seen)],
-        step=step,
-        days=belief.window_span(reference, rows, days),
-    )
+    misses = np.array([[rows - tally.covered, rows]], float)
+    rule, span = coverage_rule(reference, settings), belief.window_span(reference, rows, days)
+    now = advance_one(rule, watch.calm, (watch.over, watch.under), misses, seen, step, span)
     if now.high.firing:
         return CoverageWatch(now.high, now.low, watch.critical or now.sure, now.state, budget=budget)
     lacking = rows * _floor(reference.alpha, settings) - tally.covered
@@ -198,12 +183,10 @@ def firing_coverage(watch: CoverageWatch, reference: Reference) -> list[FiringAl
         return [describe_firing(watch.over, "over", expected)] if watch.direction else []
     under = watch.under
     if not under.firing:
-        under = Detector(
-            0.0, budget.onset(expected), budget.windows[-1][0], Moments(budget.rows, budget.coverage)
-        )
-    alarm = describe_firing(
-        under, "under", expected, critical=watch.critical or budget.severity == "critical"
-    )
+        seen = Moments(budget.rows, budget.coverage)
+        under = Detector(0.0, budget.onset(expected), budget.windows[-1][0], seen)
+    critical = watch.critical or budget.severity == "critical"
+    alarm = describe_firing(under, "under", expected, critical=critical)
     return [replace(alarm, budget=budget if budget.severity else None, only_budget=not watch.under.firing)]
 
 
@@ -263,14 +246,9 @@ class CoverageJudge:
 
     def _watch(self, watch: CoverageWatch, counts: Counts) -> CoverageWatch:
         step, labelled, covered = counts
+        tally, days = Tally(labelled, labelled, covered), self.length if self.dated else None
         return watch_coverage(
-            watch,
-            Tally(labelled, labelled, covered),
-            self.reference,
-            self.settings,
-            step=step,
-            days=self.length if self.dated else None,
-            length=self.length,
+            watch, tally, self.reference, self.settings, step=step, days=days, length=self.length
         )
 
 

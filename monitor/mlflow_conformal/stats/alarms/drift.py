@@ -16,8 +16,8 @@ from mlflow_conformal.stats.alarms.calm import (
     CalmState,
     Detector,
     HealthyMean,
-    Verdict,
     advance_calmly,
+    advance_one,
 )
 from mlflow_conformal.stats.alarms.coverage import Direction, FiringAlarm, Measure
 from mlflow_conformal.stats.metrics.evaluation import width_quantile
@@ -108,9 +108,8 @@ def _width_baseline(reference: Reference, settings: AlarmSettings) -> _WidthBase
     cap, largest = width_cap(before), width_quantile(before.widths, 1.0)
     capped, daily = HealthyMean(_capped(before, cap), cap), reference.by_day.width if reference.by_day else ()
     limits = capped.limits(settings.width_tolerance, settings.drift_tail)
-    return _WidthBaseline(
-        capped, largest > cap, capped.rule(limits, [settings.calm_doubt] * 2, daily, reference)
-    )
+    rule = capped.rule(limits, [settings.calm_doubt] * 2, daily, reference)
+    return _WidthBaseline(capped, largest > cap, rule)
 
 
 def width_cap(before: Summary) -> float:
@@ -176,11 +175,13 @@ class ProbabilityWatch:
 
 @dataclass(frozen=True)
 class _Baseline:
+    """The rules are for the Brier score, and for the root of miscalibration as a rate around a half."""
+
     scores: HealthyMean
-    brier_edge: float
     uncertainty: float
     miscalibration: float
-    miscalibration_edge: float
+    brier_rule: CalmRule
+    gap_rule: CalmRule
 
 
 def watch_probabilities(
@@ -195,71 +196,38 @@ def watch_probabilities(
     """Return the state after one more window."""
     if not (summary.brier.count and len(summary.confidence) and len(reference.summary.confidence)):
         return watch
+    baseline, scores = _baseline(reference, settings), summary.brier
+    span, classes = belief.window_span(reference, scores.count, days), _recent_classes(watch.classes, summary)
+    # A more even base rate raises the score of a model whose skill is intact.
+    harder = max(_uncertainty(classes) / baseline.uncertainty, 1.0) if baseline.uncertainty > 0 else 1.0
+    counts = baseline.scores.counts(scores.mean / harder, scores.count)
+    sides = UNWATCHED, watch.brier
+    now = advance_one(baseline.brier_rule, watch.calm_brier, sides, counts, scores, step, span)
+    watch = replace(watch, brier=now.high, calm_brier=now.state, classes=classes)
     bins = _binned(summary.confidence)
     if watch.batch:
         bins += np.reshape(watch.batch, bins.shape)
-    full = bins[0].sum() >= _BATCH_ROWS
-    batch, classes = () if full else tuple(bins.ravel().tolist()), _recent_classes(watch.classes, summary)
-    watch = replace(watch, batch=batch, classes=classes)
-    watch = _judge(watch, summary.brier, bins if full else None, reference, settings, step=step, days=days)
+    if bins[0].sum() >= _BATCH_ROWS:
+        watch = _judge_batch(watch, bins, baseline, reference, step, span)
+    else:
+        watch = replace(watch, batch=tuple(bins.ravel().tolist()))
     onsets = [each.onset_step for each in (watch.brier, watch.miscalibration) if each.firing]
     return replace(watch, spell=(watch.spell or (step, min(onsets))) if onsets else None)
 
 
-def _judge(
-    watch: ProbabilityWatch,
-    scores: Moments,
-    bins: Floats | None,
-    reference: Reference,
-    settings: AlarmSettings,
-    *,
-    step: int,
-    days: float | None,
+def _judge_batch(
+    watch: ProbabilityWatch, bins: Floats, baseline: _Baseline, reference: Reference, step: int, span: float
 ) -> ProbabilityWatch:
-    baseline, span = _baseline(reference, settings), belief.window_span(reference, scores.count, days)
-    brier_rule, gap_rule = _calm_rules(reference, settings)
-
-    def judged(
-        rule: CalmRule, state: CalmState | None, detector: Detector, counts: Floats, seen: Moments
-    ) -> Verdict:
-        return advance_calmly(
-            rule, [state], [(UNWATCHED, detector)], counts, [(seen, seen)], step=step, days=span
-        )[0]
-
-    counts = baseline.scores.counts(scores.mean / _harder(baseline, watch.classes), scores.count)
-    now = judged(brier_rule, watch.calm_brier, watch.brier, counts, scores)
-    watch = replace(watch, brier=now.high, calm_brier=now.state)
-    if bins is None:
-        return watch
     # A day's shock opens a gap too, but in any direction. Only the part along the earlier gaps is lasting.
     gaps, pattern = _gaps(bins), np.array(watch.pattern or _gaps(_binned(reference.summary.confidence)))
     lasting = gaps @ pattern / max(float(np.linalg.norm(pattern)), 1e-12)
     rows, squared_gap, noise = _squared_gap(bins)
     rate = min(max(0.5 + lasting - math.sqrt(baseline.miscalibration), 0.0), 1.0)
     seen = Moments(rows, max(squared_gap - noise, 0.0))
-    now = judged(
-        gap_rule, watch.calm_miscalibration, watch.miscalibration, np.array([[rate * rows, rows]]), seen
-    )
-    pattern = _PATTERN_KEPT * pattern + (1 - _PATTERN_KEPT) * gaps
-    return replace(
-        watch, miscalibration=now.high, calm_miscalibration=now.state, pattern=tuple(pattern.tolist())
-    )
-
-
-@lru_cache(maxsize=64)
-def _calm_rules(reference: Reference, settings: AlarmSettings) -> tuple[CalmRule, CalmRule]:
-    """Return the rules for the Brier score, and for the root of miscalibration as a rate around a half."""
-    baseline, doubt = _baseline(reference, settings), [0.0, settings.calm_doubt]
-    edge, daily = baseline.brier_edge, reference.by_day.brier if reference.by_day else ()
-    limits = baseline.scores.values.mean**2 / edge, edge
-    gap = math.sqrt(baseline.miscalibration_edge) - math.sqrt(baseline.miscalibration)
-    return baseline.scores.rule(limits, doubt, daily, reference), CalmRule(
-        belief.scale_of(belief.FINE, 0.5 - gap, 0.5, 0.5 + gap),
-        _GAP_DOUBT * np.array([doubt]),
-        belief.unmeasured_swings(belief.FINE, reference),
-        np.array([baseline.scores.values.count]),
-        belief.calibration_days(reference),
-    )
+    sides, counts = (UNWATCHED, watch.miscalibration), np.array([[rate * rows, rows]])
+    now = advance_one(baseline.gap_rule, watch.calm_miscalibration, sides, counts, seen, step, span)
+    kept = tuple((_PATTERN_KEPT * pattern + (1 - _PATTERN_KEPT) * gaps).tolist())
+    return replace(watch, batch=(), miscalibration=now.high, calm_miscalibration=now.state, pattern=kept)
 
 
 def firing_probabilities(
@@ -284,6 +252,8 @@ def _baseline(reference: Reference, settings: AlarmSettings) -> _Baseline:
     blunder = 1.0 if reference.task == "binary" else 2.0
     brier = HealthyMean(before.brier + Moments(1, blunder), blunder)
     _, edge = brier.limits(settings.brier_tolerance, settings.drift_tail)
+    doubt, daily = [0.0, settings.calm_doubt], reference.by_day.brier if reference.by_day else ()
+    brier_rule = brier.rule((brier.values.mean**2 / edge, edge), doubt, daily, reference)
     rows, squared_gap, noise = _squared_gap(_binned(before.confidence))
     miscalibration = max(squared_gap - noise, 0.0)
     error = -float(ndtri(settings.drift_tail)) * _DEVIATION / math.sqrt(rows)
@@ -291,7 +261,15 @@ def _baseline(reference: Reference, settings: AlarmSettings) -> _Baseline:
     score = before.brier.mean / (1 if reference.task == "binary" else 2)
     matters = _MISCALIBRATION_SHARE * settings.brier_tolerance * score
     limit = max(miscalibration + matters, (math.sqrt(max(squared_gap, noise)) + error) ** 2 - noise)
-    return _Baseline(brier, edge, _uncertainty(_recent_classes({}, before)), miscalibration, limit)
+    gap = math.sqrt(limit) - math.sqrt(miscalibration)
+    gap_rule = CalmRule(
+        belief.scale_of(belief.FINE, 0.5 - gap, 0.5, 0.5 + gap),
+        _GAP_DOUBT * np.array([doubt]),
+        belief.unmeasured_swings(belief.FINE, reference),
+        np.array([brier.values.count]),
+        belief.calibration_days(reference),
+    )
+    return _Baseline(brier, _uncertainty(before.class_sizes), miscalibration, brier_rule, gap_rule)
 
 
 def _recent_classes(earlier: Mapping[str, float], summary: Summary) -> dict[str, float]:
@@ -309,11 +287,6 @@ def _recent_classes(earlier: Mapping[str, float], summary: Summary) -> dict[str,
 def _uncertainty(classes: Mapping[str, float]) -> float:
     rows = sum(classes.values())
     return 1 - sum((count / rows) ** 2 for count in classes.values()) if rows else 0.0
-
-
-def _harder(baseline: _Baseline, classes: Mapping[str, float]) -> float:
-    """Return how far a more even base rate raises the score of a model whose skill is intact."""
-    return max(_uncertainty(classes) / baseline.uncertainty, 1.0) if baseline.uncertainty > 0 else 1.0
 
 
 def _binned(confidence: Histogram) -> Floats:

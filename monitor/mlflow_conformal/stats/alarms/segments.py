@@ -70,7 +70,7 @@ def first_baseline(key: Key, reference: Reference) -> Baseline:
     rows = tally.labelled
     owed = reference.owed_by_class if column == CLASS_COLUMN else column == reference.owed_by_column
     if owed and (rank := conformal_rank(rows, reference.alpha)) <= rows:
-        return Baseline(rows, rank, round(1 - reference.alpha, 12), True)
+        return Baseline(rows, rank, reference.target, True)
     return Baseline(rows, tally.covered, coverage or 0.0, rows >= _LEAST_CALIBRATION_ROWS)
 
 
@@ -160,9 +160,8 @@ def watch_segments(
     segments |= {key: Segment(key, share, first_baseline(key, reference)) for key, share in shares.items()}
     judged = [each for key, each in segments.items() if each.baseline.ready and key in window.tallies]
     updated = {each.key: each for each in _judge(judged, window, reference, settings)} if judged else {}
-    return SegmentWatch(
-        tuple(updated.get(key) or _unjudged(each, window) for key, each in segments.items()), latecomers
-    )
+    after = tuple(updated.get(key) or _unjudged(each, window) for key, each in segments.items())
+    return SegmentWatch(after, latecomers)
 
 
 def firing_segments(watch: SegmentWatch) -> list[FiringAlarm]:
@@ -224,17 +223,11 @@ def _judge(
         step=window.step,
         days=belief.window_span(reference, total.labelled, window.days),
     )
-    return [
-        Segment(
-            each.key,
-            each.share,
-            each.baseline,
-            now.high,
-            critical=now.high.firing and (each.critical or now.sure),
-            calm=now.state,
-        )
-        for each, now in zip(segments, verdicts, strict=True)
-    ]
+    judged = []
+    for each, now in zip(segments, verdicts, strict=True):
+        critical = now.high.firing and (each.critical or now.sure)
+        judged.append(Segment(each.key, each.share, each.baseline, now.high, critical, calm=now.state))
+    return judged
 
 
 def _beyond_overall(edges: Floats, miss_rate: float | Floats, reference: Reference) -> Floats:
@@ -246,7 +239,7 @@ def _beyond_overall(edges: Floats, miss_rate: float | Floats, reference: Referen
     now = np.maximum(miss_rate, before)
     weight = edges * now * (1 - before)
     by_odds = weight / np.maximum(weight + (1 - edges) * before * (1 - now), 1e-300)
-    raised: Floats = np.minimum(np.maximum(edges + now - before, by_odds), 1.0)
+    raised = np.minimum(np.maximum(edges + now - before, by_odds), 1.0)
     return np.where(now > before, raised, edges)
 
 

@@ -61,8 +61,7 @@ class ScoreGrid:
         return cls(np.unique(np.concatenate([own, sizes, -sizes, [0]])), unit)
 
     def bins(self, scores: Floats) -> Ints:
-        found: Ints = np.searchsorted(self.edges[:-1], scores) + (scores == np.inf)
-        return found
+        return np.asarray(np.searchsorted(self.edges[:-1], scores) + (scores == np.inf))
 
     def histogram(self, scores: Floats, groups: Ints | int = -1, weights: Floats | None = None) -> Histogram:
         """Count rows by group and bin. The group -1 is the last, and a NaN score is a row with no label.

@@ -101,12 +101,10 @@ class Kernel:
 
     @cached_property
     def _centre(self) -> Floats:
-        centre: Floats = np.median(self.features, axis=0)
-        return centre
+        return np.asarray(np.median(self.features, axis=0))
 
     def _scaled(self, rows: Floats) -> Floats:
-        scaled: Floats = (rows - self._centre) / (self.bandwidth * np.sqrt(2))
-        return scaled
+        return np.asarray((rows - self._centre) / (self.bandwidth * np.sqrt(2)))
 
     @cached_property
     def _factors(self) -> dict[type, _Reals]:
@@ -134,9 +132,8 @@ class _Search:
         doubtful = np.arange(len(self.rows))
         for precision in (np.float32, np.float64):
             tiles = [doubtful[start : start + _TILE_ROWS] for start in range(0, len(doubtful), _TILE_ROWS)]
-            doubtful = np.concatenate(
-                [doubtful[:0], *spread(self._by_blocks, tiles, [precision] * len(tiles))]
-            )
+            unsure = spread(self._by_blocks, tiles, [precision] * len(tiles))
+            doubtful = np.concatenate([doubtful[:0], *unsure])
         list(spread(self._by_formula, doubtful))
 
     def _by_formula(self, row: int) -> None:
@@ -178,9 +175,8 @@ class _Search:
         # An error in a weight moves the goal too, which offsets most of it. The open block was summed twice.
         exposed = 2 * self.level * (1 - self.level) * total + 2 * (inside[:, -1] - inside[:, 0])
         clearance = np.minimum(goal - inside[each, steps], inside[each, steps + 1] - goal)
-        sure: Bools = (clearance > error * np.minimum(exposed, total) + 2 * _LEVEL_SLACK * total) & (
-            total > 1e-25
-        )
+        margin = error * np.minimum(exposed, total) + 2 * _LEVEL_SLACK * total
+        sure: Bools = (clearance > margin) & (total > 1e-25)
         return tile[~sure]
 
 

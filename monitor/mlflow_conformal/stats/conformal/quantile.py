@@ -123,8 +123,7 @@ def score_levels(scores: Floats, own: Floats, weights: Floats | None = None) -> 
     """Return, for each of ``own``, the nominal coverage above which it is covered."""
     if weights is not None:
         below = np.append(0.0, np.cumsum(weights / weights.max()))
-        levels: Floats = below[count_below(scores, own)] / (below[-1] + 1)
-        return levels
+        return np.asarray(below[count_below(scores, own)] / (below[-1] + 1))
     return count_below(scores, own) / (len(scores) + 1)
 
 
@@ -153,9 +152,8 @@ class GroupScores:
     def _ranks(self, alpha: float) -> Ints:
         sizes = np.diff(self.starts)
         if self.weights is not None:
-            return np.array(
-                [_rank(n, alpha, self.weights_of(at)) for at, n in enumerate(sizes.tolist())], np.int64
-            )
+            weighted = [_rank(n, alpha, self.weights_of(at)) for at, n in enumerate(sizes.tolist())]
+            return np.array(weighted, np.int64)
         sizes, which = np.unique(sizes, return_inverse=True)
         ranks: Ints = np.array([conformal_rank(size, alpha) for size in sizes.tolist()], np.int64)[which]
         return ranks
@@ -204,9 +202,8 @@ def _threshold(scores: Floats, errors: Ints, alpha: float) -> float:
     rows, share = len(scores), RISK / len(_STARTS)
     # Each test is at the fewest rows that can afford some number of errors. Tests in between only fail more.
     afforded = np.unique(np.geomspace(1, rows * alpha + 1, _THRESHOLDS).astype(np.int64)) - 1
-    places = np.unique(np.append(np.ceil(bdtrin(afforded, share, alpha)).clip(1, rows), rows)).astype(
-        np.int64
-    )
+    fewest = np.ceil(bdtrin(afforded, share, alpha)).clip(1, rows)
+    places = np.unique(np.append(fewest, rows)).astype(np.int64)
     starts = places.searchsorted(places[0] * (rows / places[0]) ** _STARTS)
     risks = np.bincount(starts, minlength=len(places)) * share
     # No threshold can part rows that tie.

@@ -43,13 +43,11 @@ class Recalibrator:
             [self._map(*pair) for pair in zip(self.tables, probabilities.T, strict=True)]
         )
         mapped[~mapped.any(axis=1)] = 1.0
-        normalised: Floats = mapped / mapped.sum(axis=1, keepdims=True)
-        return normalised
+        return np.asarray(mapped / mapped.sum(axis=1, keepdims=True))
 
     def _map(self, table: Floats, probability: Floats) -> Floats:
         if self.method == "platt":
-            mapped: Floats = expit(table[0] * _log_odds(probability) + table[1])
-            return mapped
+            return np.asarray(expit(table[0] * _log_odds(probability) + table[1]))
         if self.method == "isotonic":
             return np.asarray(np.interp(probability, table[0], table[1]))
         low, high = venn_abers_pair(table, probability)
@@ -64,9 +62,8 @@ def fit_recalibrator(
         return Recalibrator(method, (np.array([_fit_temperature(_logits(probabilities), truth, weights)]),))
     fit = {"platt": _fit_platt, "isotonic": _fit_isotonic, "venn_abers": _fit_venn_abers}[method]
     columns = [1] if probabilities.shape[1] == 2 else range(probabilities.shape[1])
-    return Recalibrator(
-        method, tuple(fit(probabilities[:, each], truth == each, weights) for each in columns)
-    )
+    tables = tuple(fit(probabilities[:, each], truth == each, weights) for each in columns)
+    return Recalibrator(method, tables)
 
 
 def choose_recalibration(probabilities: Floats, truth: Ints, weights: Floats | None = None) -> str | None:
@@ -98,15 +95,13 @@ def venn_abers_pair(table: Floats, probability: Floats) -> tuple[Floats, Floats]
 
 
 def _log_odds(probability: Floats) -> Floats:
-    log_odds: Floats = logit(np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
-    return log_odds
+    return np.asarray(logit(np.clip(probability, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)))
 
 
 def _logits(probabilities: Floats) -> Floats:
     # Of two classes, the first has what the second leaves, which is not exact near zero.
     inexact = probabilities.shape[1] == 2 or ~probabilities.all(axis=1, keepdims=True)
-    logits: Floats = np.log(probabilities + _ABOVE_ZERO * inexact)
-    return logits
+    return np.asarray(np.log(probabilities + _ABOVE_ZERO * inexact))
 
 
 def _fit_temperature(logits: Floats, truth: Ints, weights: Floats | None) -> float:

@@ -88,9 +88,8 @@ def least_class_thresholds(
 ) -> Floats:
     """Return the least threshold at which ``class_forecast`` puts each row's label in its set."""
     binary = probabilities.shape[1] == 2
-    own: Floats = class_scores(probabilities, "lac" if binary else score, penalty)[
-        np.arange(len(labels)), labels
-    ]
+    scores = class_scores(probabilities, "lac" if binary else score, penalty)
+    own: Floats = scores[np.arange(len(labels)), labels]
     return np.where(own > 0.5, own, 0.0) if binary and score == "aps" else own
 
 
@@ -107,21 +106,18 @@ def class_forecast(
         sets = promise.candidates(probabilities) & (class_scores(probabilities, score) <= thresholds)
         return PredictionSets("multiclass" if sets.shape[1] > 2 else "binary", alpha, probabilities, sets)
     if probabilities.shape[1] > 2:
-        return PredictionSets(
-            "multiclass", alpha, probabilities, class_scores(probabilities, score, penalty) <= thresholds
-        )
+        sets = class_scores(probabilities, score, penalty) <= thresholds
+        return PredictionSets("multiclass", alpha, probabilities, sets)
     # With two classes, aps is lac that never drops the likelier one.
-    reach = np.broadcast_to(
-        np.maximum(thresholds, 0.5) if score == "aps" else thresholds, probabilities.shape
-    )
+    thresholds = np.maximum(thresholds, 0.5) if score == "aps" else thresholds
+    reach = np.broadcast_to(thresholds, probabilities.shape)
     negative, positive = probabilities.T
     sets = np.stack([positive <= reach[:, 0], negative <= reach[:, 1]]).T
     lower, upper = positive - reach[:, 0], positive + reach[:, 1]
     # Rounding in p + q must not let the interval and the set disagree about the label 1.
     np.maximum(upper.clip(0, _BELOW_ONE, out=upper), sets[:, 1], out=upper)
-    return PredictionSets(
-        "binary", alpha, probabilities, sets, lower=lower.clip(0, 1, out=lower), upper=upper
-    )
+    lower.clip(0, 1, out=lower)
+    return PredictionSets("binary", alpha, probabilities, sets, lower=lower, upper=upper)
 
 
 @dataclass(frozen=True)
@@ -221,8 +217,7 @@ def _next_float(values: Floats, count: Bools | int) -> Floats:
     bits = values.view(np.int64)
     # With the other bits of negative floats flipped, floats and whole numbers are in the same order.
     places = (bits ^ (bits >> 63 & _ALL_BUT_SIGN)) + count
-    moved: Floats = (places ^ (places >> 63 & _ALL_BUT_SIGN)).view(np.float64)
-    return moved
+    return np.asarray((places ^ (places >> 63 & _ALL_BUT_SIGN)).view(np.float64))
 
 
 def interval_forecast(point: Floats | None, lower: Floats, upper: Floats, alpha: float) -> PredictionSets:
@@ -243,8 +238,7 @@ def is_covered(forecast: PredictionSets, truth: Floats) -> Bools:
         inside = (forecast.lower <= truth) & (truth <= forecast.upper)
         return inside & ~forecast.flags["crossed"]
     if forecast.task == "binary":
-        held: Bools = (forecast.sets[:, 0] & (truth == 0)) | (forecast.sets[:, 1] & (truth == 1))
-        return held
+        return np.asarray((forecast.sets[:, 0] & (truth == 0)) | (forecast.sets[:, 1] & (truth == 1)))
     known = truth >= 0
     rows, classes = forecast.sets.shape
     cells = np.arange(0, rows * classes, classes) + np.where(known, truth, 0).astype(np.int64)

@@ -73,10 +73,7 @@ class Report(Displayed):
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        return {
-            **label_free_metrics(self.summary, self.reference),
-            **label_metrics(self.summary, self.reference),
-        }
+        return label_free_metrics(self.summary, self.reference) | label_metrics(self.summary, self.reference)
 
     @property
     def verdict(self) -> Verdict:
@@ -88,9 +85,8 @@ class Report(Displayed):
         """
         if self.reference.task == "regression":
             return reliability.coverage_verdict(self.reliability(), self.reference.size)
-        return reliability.probability_verdict(
-            self.summary.confidence, binary=self.reference.task == "binary"
-        )
+        binary = self.reference.task == "binary"
+        return reliability.probability_verdict(self.summary.confidence, binary=binary)
 
     def reliability(self, *, bins: int = 10, binning: Binning = "uniform", label: object = None) -> Curve:
         """Return the reliability curve. For regression it is achieved against nominal coverage.
@@ -159,13 +155,10 @@ class Report(Displayed):
 
 def coverage_tables(summary: Summary, reference: Reference) -> dict[str, Any]:
     """Return coverage, with its count and interval, by class, by width or set size, and by segment."""
-    by_size = (
-        {"set_size": dict(sorted(summary.by_set_size.items(), key=lambda item: int(item[0])))}
-        if summary.by_set_size
-        else {"width": coverage_by_width(summary.widths)}
-    )
-    by_size = {} if reference.promise.decides else by_size
-    tables = {name: _table(tallies) for name, tallies in {"class": summary.by_class, **by_size}.items()}
+    tables = {"class": _table(summary.by_class)}
+    if not reference.promise.decides:
+        sizes = dict(sorted(summary.by_set_size.items(), key=lambda item: int(item[0])))
+        tables["set_size" if sizes else "width"] = _table(sizes or coverage_by_width(summary.widths))
     return {**tables, "segment": {column: _table(tallies) for column, tallies in summary.by_segment.items()}}
 
 

@@ -68,8 +68,7 @@ def rate_effect(days: Iterable[Tally], reference: Reference | None = None) -> fl
 
 def _rate_errors(rates: Floats, hits: float, trials: float) -> Floats:
     smoothed = (hits + 0.5) / (trials + 1)
-    errors: Floats = (rates - hits / trials) / np.sqrt(smoothed * (1 - smoothed))
-    return errors
+    return np.asarray((rates - hits / trials) / np.sqrt(smoothed * (1 - smoothed)))
 
 
 def design_effect(errors: Floats, sizes: Floats, weights: Floats, reference: Reference | None) -> float:
@@ -95,8 +94,7 @@ def _known_before(reference: Reference | None, days: int) -> Floats:
         return _ANY
     # The first release kept only a bound. Without one, rows are independent until they show otherwise.
     nearest = np.arange(len(_SHOCK))[:, None] == np.abs(_SHOCK - (bound or 0.0)).argmin()
-    chances: Floats = nearest * _ANY_CARRY
-    return chances
+    return np.asarray(nearest * _ANY_CARRY)
 
 
 @lru_cache(maxsize=8)
@@ -118,8 +116,7 @@ def _log_likelihood(errors: Floats, sizes: Floats) -> Floats:
         expected = _CARRY * (expected + gain * surprise)
         doubt = _CARRY**2 * doubt * (1 - gain) + (1 - _CARRY**2) * _SHOCK
     (squares, cross), (_, precision) = products
-    fit: Floats = -(log_variances + np.log(precision) + squares - cross**2 / precision) / 2
-    return fit
+    return np.asarray(-(log_variances + np.log(precision) + squares - cross**2 / precision) / 2)
 
 
 @dataclass(frozen=True)
@@ -186,13 +183,12 @@ class Days:
     @classmethod
     def of_one(cls, day: int | None, figures: Mapping[str, Moments]) -> "Days":
         key = np.array([_UNDATED if day is None else day])
-        return cls(
-            {
-                name: Histogram(key, each.count * np.array([[1.0, each.mean]]), each.unit)
-                for name, each in figures.items()
-                if each.count
-            }
-        )
+        sums = {
+            name: Histogram(key, each.count * np.array([[1.0, each.mean]]), each.unit)
+            for name, each in figures.items()
+            if each.count
+        }
+        return cls(sums)
 
     def __add__(self, other: "Days") -> "Days":
         return Days(add_by_name(self.sums, other.sums))
@@ -216,9 +212,8 @@ class Days:
         if rows < FEWEST_ROWS or not math.isfinite(mean + values.variance):
             return None
         # Calibration knows only how coverage swings, which stands in while the days are too few.
-        effect, days = self._swings(
-            name, values.variance, reference if self.count(name) < FEWEST_DAYS else None
-        )
+        stand_in = reference if self.count(name) < FEWEST_DAYS else None
+        effect, days = self._swings(name, values.variance, stand_in)
         spread = math.sqrt(values.variance * effect)
         reach = float(stdtrit(rows - 1, 0.975)) * spread / math.sqrt(rows)
         return Estimate(mean, mean - reach, mean + reach, rows, spread, effect, days)
@@ -277,9 +272,8 @@ def compare_summaries(candidate: Summary, incumbent: Summary, day: int | None = 
     for name, ours in summary_figures(candidate).items():
         if rows := min(ours.count, theirs[name].count):
             squares = sum(each.variance / each.count for each in (ours, theirs[name])) * rows * (rows - 1)
-            figures[name] = Contrast(
-                ours, theirs[name], Moments(rows, ours.mean - theirs[name].mean, squares)
-            )
+            difference = Moments(rows, ours.mean - theirs[name].mean, squares)
+            figures[name] = Contrast(ours, theirs[name], difference)
     return Comparison(figures, Days.of_one(day, {name: each.difference for name, each in figures.items()}))
 
 

@@ -87,11 +87,9 @@ def copies_of(known: Hashes, hashes: Hashes) -> Bools:
     """
     kinds, places, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     ranks = np.empty(len(hashes), np.int64)
-    ranks[np.argsort(places, kind="stable")] = np.arange(len(hashes)) - np.repeat(
-        counts.cumsum() - counts, counts
-    )
-    marked: Bools = ranks < _counts_at(kinds, *np.unique(known, return_counts=True))[places]
-    return marked
+    starts = np.repeat(counts.cumsum() - counts, counts)
+    ranks[np.argsort(places, kind="stable")] = np.arange(len(hashes)) - starts
+    return np.asarray(ranks < _counts_at(kinds, *np.unique(known, return_counts=True))[places])
 
 
 @dataclass(frozen=True, eq=False)

@@ -138,14 +138,12 @@ def _summarise_block(outcomes: Outcomes) -> Summary:
         width = forecast.width
     bounded = width <= _LARGEST_VALUE
     kept = _selection(bounded)
-    weights = _of(outcomes.weights, kept)
+    width, weights = width[kept], _of(outcomes.weights, kept)
     counts: dict[str, int] = {flag: int(np.count_nonzero(rows)) for flag, rows in forecast.flags.items()}
     summary = Summary(
         total=tally_rows(counted, covered, outcomes.weights),
-        width=Moments.of(width[kept], weights),
-        widths=Histogram.of(
-            width_keys(width[kept]), width[kept], counted[kept], covered[kept], weights=weights
-        ),
+        width=Moments.of(width, weights),
+        widths=Histogram.of(width_keys(width), width, counted[kept], covered[kept], weights=weights),
         counts={**counts, "unbounded": int(np.count_nonzero(~bounded))},
         weighted_counts=_weighed(forecast.flags, outcomes.weights),
     )

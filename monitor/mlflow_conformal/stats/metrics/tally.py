@@ -285,13 +285,11 @@ def probability_keys(probability: Floats, *, classes: int = 2) -> Ints:
     inner = np.clip(probability, 1e-7, 1 - 1e-7)
     # Single precision is ample for choosing a step, and its logarithm is several times as fast.
     log_odds = np.log((inner / (1 - inner)).astype(np.float32))
-    keys: Ints = even + (log_odds * per_log_odds + 100.5).astype(np.int32)
-    return keys
+    return np.asarray(even + (log_odds * per_log_odds + 100.5).astype(np.int32))
 
 
 def width_keys(width: Floats) -> Ints:
     """Return keys that rise with the width, in steps of 1.1%."""
     fraction, doublings = np.frexp(np.maximum(width, _SMALLEST_WIDTH))
     steps = np.rint(np.log(fraction.astype(np.float32)) * float(_WIDTH_STEPS_PER_DOUBLING / np.log(2)))
-    keys: Ints = (doublings * _WIDTH_STEPS_PER_DOUBLING + steps.astype(np.int32)).astype(np.int64)
-    return keys
+    return np.asarray(doublings * _WIDTH_STEPS_PER_DOUBLING + steps.astype(np.int32), np.int64)

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -75,10 +76,8 @@ def from_objects(cells: Sequence[Any], kind: Kind) -> pa.Array:
         cells = [cell.decode(errors="replace") if isinstance(cell, bytes) else cell for cell in cells]
     # Arrow would take a naive time among aware ones as UTC, and cut times among dates to their day.
     if not any(hasattr(each, "isoformat") or each in (uuid.UUID, dict) for each in types):
-        try:
+        with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
             return pa.array(cells, from_pandas=True)
-        except (pa.ArrowException, OverflowError, TypeError, ValueError):
-            pass
     return pa.array([as_text(cell, kind) for cell in cells], pa.string())
 
 

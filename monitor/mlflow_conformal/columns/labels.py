@@ -48,9 +48,8 @@ def as_groups(values: pd.Series, known: Iterable[str] = (), *, compose: bool = T
         return Groups(codes, tuple(map(str, uniques)))
     if compose:
         uniques = [categories.composed(each) if isinstance(each, str) else each for each in uniques]
-    names = [
-        None if text.lower() in spellings.NEVER_NAMES else text for text in map(categories.canonical, uniques)
-    ]
+    texts = map(categories.canonical, uniques)
+    names = [None if text.lower() in spellings.NEVER_NAMES else text for text in texts]
     if (vocabulary := categories.Vocabulary(tuple(known))).values:
         found = map(vocabulary.find, uniques)
         names = [
@@ -153,13 +152,12 @@ def parse_target(y: pd.Series, task: Task | None = None) -> tuple[Task, pd.Serie
 
 
 def _is_quantity(texts: list[str]) -> bool:
-    numbers = {float(text) for text in texts if categories.is_number(text) and not categories.is_padded(text)}
     words = {text for text in texts if not categories.is_number(text) or categories.is_padded(text)}
+    numbers = {float(text) for text in texts if text not in words}
     # A few stray words among many numbers are faults to be named, not classes.
     if words:
-        return len(numbers) > _MOST_NUMBERED_CLASSES * len(words) and not any(
-            map(categories.is_padded, words)
-        )
+        has_codes = any(map(categories.is_padded, words))
+        return len(numbers) > _MOST_NUMBERED_CLASSES * len(words) and not has_codes
     return len(numbers) > (_MOST_NUMBERED_CLASSES if all(each.is_integer() for each in numbers) else 2)
 
 
@@ -362,6 +360,5 @@ def _named(ids: pd.Series) -> pa.Array:
 def version_numbers(cells: pd.Series) -> Groups:
     """Name each row by its model's version, which may be logged as 3, as v3 or as models:/churn/3."""
     named = as_groups(cells)
-    return categories.regroup(
-        named.codes, [name.rpartition("/")[2].lower().removeprefix("v") for name in named.names]
-    )
+    numbers = (name.rpartition("/")[2].lower().removeprefix("v") for name in named.names)
+    return categories.regroup(named.codes, list(numbers))

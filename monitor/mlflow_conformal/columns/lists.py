@@ -79,10 +79,9 @@ def read_sets(cells: pd.Series, classes: Vocabulary) -> Bools:
     for code, (labels, mask) in enumerate(readings):
         members = mask if labels is None else labels
         table[code, members or []], unread[code] = True, members is None
+    rule = f"lists of the classes {list(classes.names[:12])}"
     try:
-        refuse_rows(
-            unread[codes], cells, f"lists of the classes {list(classes.names[:12])}", "Use JSON lists."
-        )
+        refuse_rows(unread[codes], cells, rule, "Use JSON lists.")
     except RowsError as error:
         # They may be all the empty sets or all the large ones, so without many the rest would mislead.
         raise TableError(str(error)) if error.bad.mean() > _FEW_UNREADABLE else error from None

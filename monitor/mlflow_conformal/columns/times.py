@@ -1,6 +1,7 @@
 """Any column of times, however they are stored or spelled, as instants in UTC or as on the wall clock."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -21,10 +22,9 @@ from mlflow_conformal.columns.cells import (
     tidy,
 )
 from mlflow_conformal.spellings import DATE_ORDERS, EPOCH_TICKS_PER_SECOND, NUMERIC_TIME_FORMATS
-from mlflow_conformal.stats.outcomes import Bools
+from mlflow_conformal.stats.outcomes import Bools, Floats, Ints
 
 Times = NDArray[np.datetime64]
-Integers = NDArray[np.int64]
 
 NO_TIME = np.datetime64("NaT", "us")
 
@@ -88,12 +88,12 @@ def _fields(text: pa.Array) -> dict[str, pa.Array]:
     return {field.name: values for field, values in zip(found.type, found.flatten(), strict=True)}
 
 
-def _integers(text: pa.Array) -> Integers:
+def _integers(text: pa.Array) -> Ints:
     digits = pc.if_else(pc.ascii_is_decimal(text), text, NO_TEXT)
     return np.asarray(digits.cast(pa.int64()).fill_null(0))
 
 
-def _month_names(text: pa.Array) -> Integers:
+def _month_names(text: pa.Array) -> Ints:
     places = pc.index_in(text, pa.array(list(_MONTH_NUMBERS)))
     return np.asarray(pa.array(list(_MONTH_NUMBERS.values())).take(places).fill_null(0))
 
@@ -114,11 +114,11 @@ def _days(fields: dict[str, pa.Array]) -> dict[str, Times]:
     return {name: np.where(is_open, days, certain) for name, days in zip(DATE_ORDERS, orders, strict=True)}
 
 
-def _century(year: Integers) -> Integers:
+def _century(year: Ints) -> Ints:
     return year + np.where(year < 69, 2000, 1900)
 
 
-def _date(year: Integers, month: Integers, day: Integers) -> Times:
+def _date(year: Ints, month: Ints, day: Ints) -> Times:
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1).astype("timedelta64[D]")
     real = (year > 0) & (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
@@ -226,12 +226,10 @@ def _as_text(values: pa.Array) -> pa.Array:
 def _cast_times(text: pa.Array) -> tuple[Times, Bools] | None:
     """Return the times, and which have a zone, if all are in one ISO form that Arrow's cast reads."""
     for target in (pa.timestamp("us"), INSTANT):
-        try:
+        with suppress(pa.ArrowInvalid):
             # Arrow is slow to fail on many cells, so a few go first.
             text[:200].cast(target)
             return _stored(text.cast(target))
-        except pa.ArrowInvalid:
-            continue
     return None
 
 
@@ -293,10 +291,8 @@ def _by_form(text: pa.Array, form: str | None, date_order: DateOrder | None) -> 
 def _each_alone(readings: list[Times]) -> Times:
     """Read each date in the one order that fits it."""
     earliest: Times = np.fmin.reduce(readings)
-    refuse(
-        earliest < np.fmax.reduce(readings),
-        "does not show which is the day and the month. Write it like 2025-06-03.",
-    )
+    doubtful = earliest < np.fmax.reduce(readings)
+    refuse(doubtful, "does not show which is the day and the month. Write it like 2025-06-03.")
     return earliest
 
 
@@ -314,7 +310,7 @@ def _counts(text: pa.Array, unit: str | None) -> Times:
     return np.where(fits, _epochs(ticks, numbers % 1, unit), NO_TIME)
 
 
-def _epochs(ticks: NDArray[np.int64], fraction: NDArray[np.float64], unit: str | None) -> Times:
+def _epochs(ticks: Ints, fraction: Floats, unit: str | None) -> Times:
     times = np.where((ticks == 0) & (fraction == 0), np.datetime64(0, "us"), NO_TIME)
     for name, rate in EPOCH_TICKS_PER_SECOND.items():
         seconds = ticks // rate

@@ -20,7 +20,6 @@ from pyarrow import fs
 
 from mlflow_conformal import limits, names, watchdog
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.series.state import LedgerDay
 from mlflow_conformal.sources.locations import Location, open_root, safe_cause
 from mlflow_conformal.store.entries import digest
 from mlflow_conformal.store.registry import ModelRef
@@ -29,6 +28,7 @@ SMALL_BYTES = 2 * 2**20
 _STAMP = re.compile(r".{10}-([0-7][0-9a-f]{15})")
 _MERGED = re.compile(r"-of([0-9]+)\.parquet$")
 LABELS, INBOX, KEY_FILE = "labels", "inbox", "key.json"
+ORIGINS = b"merged_from"
 FORGET = "Restore it from a backup. Or run one job without --ledger, and then give the pending rows again."
 # A task holds about this many bytes of Parquet in memory.
 TASK_BYTES = 32 * 2**20
@@ -103,15 +103,10 @@ class Listing:
         return [each for together in (*by_day, self.inbox) for each in together]
 
     @property
-    def days(self) -> dict[str, LedgerDay]:
+    def file_counts(self) -> dict[str, int]:
         """A day's count is too high while a merged file and its parts are both there, and never too low."""
-        return {
-            day: LedgerDay(
-                sum(each.parts for each in (*files, *self.labels.get(day, ()))),
-                max(each.written for each in files),
-            )
-            for day, files in sorted(self.rows.items())
-        }
+        files = {day: [*rows, *self.labels.get(day, ())] for day, rows in self.rows.items()}
+        return {day: sum(each.parts for each in together) for day, together in files.items()}
 
 
 @dataclass(frozen=True)
@@ -218,15 +213,11 @@ class Ledger:
     def write(self, folder: str, table: pa.Table, tag: str = "") -> None:
         self.put(f"{folder}/{_new_name(time.time_ns())}{self.job}{tag}.parquet", _as_parquet(table, {}))
 
-    def replace(
-        self, files: Sequence[File], table: pa.Table, parts: int, notes: Mapping[bytes, bytes]
-    ) -> None:
+    def replace(self, files: Sequence[File], table: pa.Table, origins: Sequence[str]) -> None:
         """Put a merged file in the place of some others, under the newest one's time, for its retention."""
-        folder, name = (
-            PurePosixPath(files[0].folder).relative_to(self.base),
-            _new_name(max(x.stamp for x in files)),
-        )
-        self.put(f"{folder}/{name}-of{parts}.parquet", _as_parquet(table, notes))
+        folder = PurePosixPath(files[0].folder).relative_to(self.base)
+        name = f"{_new_name(max(each.stamp for each in files))}-of{len(origins)}.parquet"
+        self.put(f"{folder}/{name}", _as_parquet(table, {ORIGINS: " ".join(origins).encode()}))
         self.delete(files)
 
     def put(self, name: str, data: bytes) -> None:
@@ -335,7 +326,6 @@ def scratch_copy(ledger: Ledger, folder: str) -> Ledger:
         "bytes in a ledger that a dry run copies",
         "Leave out --ledger, and give the rows and labels to replay.",
     )
-
     copied = replace(ledger, root=open_root(folder), base=folder)
 
     def copy(file: File) -> None:

@@ -32,6 +32,7 @@ _SEARCHED = "-searched"
 NONE_WAITS = f"{_SEARCHED}-none"
 _SAME_LABEL = ["key", "label", "time"]
 _COLUMNS = [*_SAME_LABEL, "given"]
+_NO_PAIRS = pd.DataFrame(columns=["label", "key", "clock", "day", "version"], dtype=np.int64)
 # An id that comes back after more days of rows than this is not seen to belong to two rows.
 _DAYS_SEARCHED = 31
 # Two versions may each stamp one request with a time of their own.
@@ -56,11 +57,10 @@ class RowKeys:
         return self.keys & ~_LOW_BITS | with_times(self.keys, self.clock) & _LOW_BITS
 
     def each_once(self) -> "RowKeys":
-        return (
-            self
-            if self._own.is_unique
-            else RowKeys(*(x[~self._own.duplicated()] for x in (self.keys, self.clock)))
-        )
+        if self._own.is_unique:
+            return self
+        is_first = ~self._own.duplicated()
+        return RowKeys(self.keys[is_first], self.clock[is_first])
 
     def owners(self, labels: Hashes) -> Ints:
         """Return the row of each label's key, which is a row's ``own`` or that of its id alone."""
@@ -83,9 +83,8 @@ def label_keys(key: Key, labels: pd.DataFrame) -> Hashes:
     keys = keys_of(key.ids(labels))
     if key.time is None:
         return keys
-    return np.where(
-        (keys != 0) & labels[key.time].notna(), RowKeys(keys, as_clock(labels[key.time])).own, np.uint64(0)
-    )
+    own = RowKeys(keys, as_clock(labels[key.time])).own
+    return np.where((keys != 0) & labels[key.time].notna(), own, np.uint64(0))
 
 
 def keys_of(texts: pa.Array) -> Hashes:
@@ -135,9 +134,8 @@ def receive(
 
     def kept(rows: pd.DataFrame) -> pa.Table:
         times = rows[rules.time] if rules.time else None
-        return _as_table(
-            as_kept(label_keys(rules.key, rows), rows[rules.target], times, rules.kind, ledger.now)
-        )
+        keys = label_keys(rules.key, rows)
+        return _as_table(as_kept(keys, rows[rules.target], times, rules.kind, ledger.now))
 
     if not (tables := [kept(each) for each in chunks()]):
         return 0
@@ -164,36 +162,27 @@ def counting(labels: pd.DataFrame, rows: RowKeys, as_of: datetime) -> Ints:
     if len(labels):
         owners = rows.owners(labels["key"].to_numpy())
         owned = np.flatnonzero(owners >= 0)
-        chosen = owned[
-            label_join.choose(owners[owned], labels.iloc[owned] if owners.min() < 0 else labels, as_of)[0]
-        ]
+        candidates = labels.iloc[owned] if owners.min() < 0 else labels
+        chosen = owned[label_join.choose(owners[owned], candidates, as_of)[0]]
         places[owners[chosen]] = chosen
     return places
 
 
 def file_under(
-    ledger: Ledger,
-    day: str,
-    labels: pd.DataFrame,
-    rows: RowKeys,
-    filed: Sequence[File],
-    keys: KeyRange | None,
+    ledger: Ledger, listing: Listing, day: str, labels: pd.DataFrame, rows: RowKeys, keys: KeyRange | None
 ) -> Counter[str]:
     """Write the labels of some ``rows`` that a day does not have yet, and count those that are outdated."""
     outdated = 0
-    if len(labels) and len(known := read_labels(ledger, filed, keys)):
+    if len(labels) and len(known := read_labels(ledger, listing.labels.get(day, ()), keys)):
         both = pd.concat([known, labels], ignore_index=True)
         rows = rows.each_once()
         owners = rows.owners(labels["key"].to_numpy())
         winners = np.append(counting(both, rows, label_join.END_OF_TIME), -1)[owners.clip(-1)]
         meaning, time = label_join.meanings(both["label"]).to_numpy(), both["time"].array
-        lost = (
-            (winners >= 0)
-            & (meaning[winners] != meaning[len(known) :])
-            & (time[winners] == time[len(known) :])
-        )
+        new = slice(len(known), None)
+        lost = (winners >= 0) & (meaning[winners] != meaning[new]) & (time[winners] == time[new])
         outdated = int((lost & (both["given"].array[winners] < labels["given"].array)).sum())
-        labels = labels[~both.duplicated(_SAME_LABEL).to_numpy()[len(known) :]]
+        labels = labels[~both.duplicated(_SAME_LABEL).to_numpy()[new]]
     if len(labels):
         ledger.write(f"{LABELS}/{day}", _as_table(labels))
     return Counter(outdated=outdated)
@@ -232,10 +221,8 @@ class Filing:
         counts = Counter(shared=len(shared))
         for number, own in found[~found["label"].isin(shared)].groupby("day"):
             day = str(np.datetime64(int(number), "D"))
-            rows, filed = RowKeys(own["key"].to_numpy(), own["clock"].to_numpy()), self.listing.labels
-            counts += file_under(
-                ledger, day, labels.iloc[own["label"].unique()], rows, filed.get(day, ()), keys
-            )
+            rows = RowKeys(own["key"].to_numpy(), own["clock"].to_numpy())
+            counts += file_under(ledger, self.listing, day, labels.iloc[own["label"].unique()], rows, keys)
         waits = np.bincount(found["label"], minlength=len(labels)) == 0
         waiting = labels[waits & (labels["given"] >= str(self.expired_before))].drop_duplicates(_SAME_LABEL)
         # An inbox that labels have waited in is never left empty, so that its loss shows.
@@ -258,15 +245,9 @@ class Filing:
                 places = np.append(np.flatnonzero(owners != NO_ROW), np.flatnonzero(owners == SEVERAL_ROWS))
                 own = owners[places].clip(0)
                 pair = {"label": places, "key": rows.keys[own], "clock": rows.clock[own]}
-                pairs.append(
-                    pd.DataFrame({**pair, "day": int(np.datetime64(day).view(int)), "version": hash(version)})
-                )
+                where = {"day": int(np.datetime64(day).view(int)), "version": hash(version)}
+                pairs.append(pd.DataFrame({**pair, **where}))
         return pd.concat(pairs, ignore_index=True) if pairs else _NO_PAIRS
-
-
-_NO_PAIRS = pd.DataFrame(
-    {name: np.empty(0, np.int64) for name in ("label", "key", "clock", "day", "version")}
-)
 
 
 def _as_table(labels: pd.DataFrame) -> pa.Table:

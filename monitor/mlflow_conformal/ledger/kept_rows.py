@@ -88,15 +88,12 @@ class Keeper:
         table, counts = rows.table().add_column(0, "key", [keys]), Counter[str]()
         for number, part in by_number(rows.clock // DAY):
             day, own = str(np.datetime64(number, "D")), kept_labels.RowKeys(keys[part], rows.clock[part])
-            counts["changed"] += self._write(
-                day, table[part] if isinstance(part, slice) else table.take(part), own
-            )
+            of_day = table[part] if isinstance(part, slice) else table.take(part)
+            counts["changed"] += self._write(day, of_day, own)
             if layout.target and layout.target in chunk:
                 kind, given = layout.columns[layout.target], chunk[layout.target].iloc[part]
                 labels = kept_labels.as_kept(own.own, given, None, kind, self.ledger.now)
-                counts += kept_labels.file_under(
-                    self.ledger, day, labels, own, self.listing.labels.get(day, ()), None
-                )
+                counts += kept_labels.file_under(self.ledger, self.listing, day, labels, own, None)
         in_future = predicted.left_out.in_future + int((rows.clock > as_tick(reducer.as_of)).sum())
         sampled = reducer.measure(rows, chunk, summaries=False)
         return Kept(replace(sampled, left_out=replace(predicted.left_out, in_future=in_future)), counts)
@@ -147,15 +144,14 @@ def _differ(table: pa.Table, rows: kept_labels.RowKeys, held: Sequence[pa.Table]
 def clashes(ledger: Ledger, listing: Listing, task: tuple[str, KeyRange]) -> list[int]:
     """Return the time of a row of one day, if this job has written another row or label under its key."""
     day, keys = task
-    tables = ledger.read_all(files := ledger.own(listing.rows[day]), keys, ["key", TIME])
-    rows = kept_labels.RowKeys.of(tables)
+    files = ledger.own(listing.rows[day])
+    rows = kept_labels.RowKeys.of(ledger.read_all(files, keys, ["key", TIME]))
     if np.diff(np.sort(rows.own)).all():
         return []
     table = pa.concat_tables(ledger.read_all(files, keys))
     told = [name for name in table.column_names if name in (ROW_HASH, WEIGHT) or name.startswith(SEGMENT)]
-    distinct = (
-        table.select(told).to_pandas().assign(own=kept_labels.RowKeys.of([table]).own).drop_duplicates()
-    )
+    own = kept_labels.RowKeys.of([table]).own
+    distinct = table.select(told).to_pandas().assign(own=own).drop_duplicates()
     shared = [distinct["own"][distinct.duplicated("own")].to_numpy()]
     if labels := ledger.read_all(ledger.own(listing.labels.get(day, ())), keys):
         shared.append(kept_labels.with_two_labels(pa.concat_tables(labels)))
@@ -306,9 +302,8 @@ def read_log(
         given = kept_labels.read_labels(ledger, listing.labels.get(day, ()), None)
         for table, labels in with_labels(ledger.read_all(listing.rows[day]), given, ledger.now):
             if (is_labelled := labels.notna().to_numpy()).any():
-                tables.append(
-                    table.filter(is_labelled).set_column(0, "label", [labels[is_labelled].to_numpy()])
-                )
+                labelled = table.filter(is_labelled)
+                tables.append(labelled.set_column(0, "label", [labels[is_labelled].to_numpy()]))
     if not tables:
         raise InputError(
             f"The ledger at {ledger.root.name} has no labelled row of {ref.title} in the stream {stream!r}"
@@ -325,6 +320,5 @@ def read_log(
     names |= {"label": target, TIME: time}
     if weight != UNWEIGHTED and WEIGHT in table.column_names:
         names[WEIGHT] = weight = weight or f"row {WEIGHT}"
-    return KeptLog(
-        table.rename_columns([names.get(x, KEPT + x) for x in table.column_names]), target, time, weight
-    )
+    table = table.rename_columns([names.get(x, KEPT + x) for x in table.column_names])
+    return KeptLog(table, target, time, weight)

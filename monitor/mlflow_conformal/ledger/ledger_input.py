@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.errors import JobError
 from mlflow_conformal.ledger import folder, kept_rows
-from mlflow_conformal.ledger.folder import FORGET, INBOX, File, KeyRange, Ledger, Listing
+from mlflow_conformal.ledger.folder import FORGET, INBOX, ORIGINS, File, KeyRange, Ledger, Listing
 from mlflow_conformal.ledger.kept_labels import NONE_WAITS, Filing, receive
 from mlflow_conformal.measure.chunks import Stages, T, add_up, reduce_chunks
 from mlflow_conformal.measure.job_input import JobInput
@@ -45,7 +45,6 @@ from mlflow_conformal.text import counted
 Origins: TypeAlias = Mapping[File, frozenset[str]]
 
 MOST_SMALL_FILES = 4
-_ORIGINS = b"merged_from"
 _SAME_ROW = ("key", "time")
 _SAME_LABEL = ("key", "time", "label", "given")
 Task = TypeVar("Task")
@@ -89,8 +88,7 @@ def merge(ledger: Ledger, origins: Origins) -> int:
     for tables in alike.values():
         if len(tables) > 1:
             names = sorted(frozenset().union(*(origins[each] for each in tables)))
-            merged = _each_once(pa.concat_tables(tables.values()))
-            ledger.replace(list(tables), merged, len(names), {_ORIGINS: " ".join(names).encode()})
+            ledger.replace(list(tables), _each_once(pa.concat_tables(tables.values())), names)
     return len(origins)
 
 
@@ -99,7 +97,7 @@ def _origins(ledger: Ledger, files: Sequence[File]) -> Origins:
         if not file.is_merged:
             return file, frozenset([file.name])
         with ledger.opened(file) as opened:
-            return file, frozenset(pq.read_schema(opened).metadata[_ORIGINS].decode().split())
+            return file, frozenset(pq.read_schema(opened).metadata[ORIGINS].decode().split())
 
     return dict(ledger.read_each(files, of))
 
@@ -137,9 +135,8 @@ class LedgerInput(JobInput):
     @property
     def _expired_before(self) -> date:
         """Retention runs in real time, which no as_of can hasten. A part of a day counts as a whole one."""
-        return min(self.reducer.as_of, self.ledger.now).astimezone(UTC).date() + timedelta(
-            (-self.retention).days
-        )
+        today = min(self.reducer.as_of, self.ledger.now).astimezone(UTC).date()
+        return today + timedelta((-self.retention).days)
 
     def finish(self) -> None:
         self.ledger.expire(self._expired_before)
@@ -191,14 +188,13 @@ class LedgerInput(JobInput):
                 receive(ledger, rules, partial(labels.source.chunks, rules.columns))
 
     def _keep_rows(self, reducer: WindowReducer, listing: Listing, key: Key) -> kept_rows.Kept:
+        nothing = kept_rows.Kept(reducer.nothing)
         if not reducer.source.inputs:
-            return kept_rows.Kept(reducer.nothing)
+            return nothing
         if not listing.rows:
             kept_rows.describe(self.ledger, reducer.source)
         keeper = kept_rows.Keeper(self.ledger, listing, reducer, key, reducer.as_of + self.retention)
-        kept = self._over_chunks(reducer, Stages(keeper.predict, keeper.keep)) or kept_rows.Kept(
-            reducer.nothing
-        )
+        kept = self._over_chunks(reducer, Stages(keeper.predict, keeper.keep)) or nothing
         self._refuse_future(kept.measured)
         return kept
 
@@ -227,11 +223,8 @@ class LedgerInput(JobInput):
         days = sorted(self._days_of(slots, listing.rows))
         held = self._counted(listing, plan, days)
         listing = self._merged(listing, days)
-        tasks = [
-            (day, keys)
-            for day in days
-            for keys in KeyRange.over([*listing.rows[day], *listing.labels.get(day, ())])
-        ]
+        files = {day: [*listing.rows[day], *listing.labels.get(day, ())] for day in days}
+        tasks = [(day, keys) for day in days for keys in KeyRange.over(files[day])]
         self.progress(f"Reading {len(days):,} days of the ledger")
         source = FromRows(reducer.source.reference, reducer.source.calibration, reducer.source.classes)
         # The ledger holds each window whole, so nothing is to be told from what earlier jobs saw.
@@ -252,19 +245,17 @@ class LedgerInput(JobInput):
         """Return what the series must remember of the files, to notice new ones and lost ones."""
         held = {day: each for day, each in plan.ledger_days.items() if day != INBOX and _SO_FAR not in day}
         for day in {*read, *(each for each in listing.rows if each >= self._today)}:
+            rows, labels = listing.rows[day], listing.labels.get(day, ())
             # Counted so that no merge can make a later count lower.
-            files = sum(
-                count_origins(self.ledger, x) for x in (listing.rows[day], listing.labels.get(day, ()))
-            )
-            written = max(each.written for each in listing.rows[day])
-            held[day] = LedgerDay(files, written)
+            files = count_origins(self.ledger, rows) + count_origins(self.ledger, labels)
+            held[day] = LedgerDay(files, max(each.written for each in rows))
         if listing.inbox:
             held[INBOX] = LedgerDay(1, max(each.written for each in listing.inbox))
         return {day: each for day, each in sorted(held.items()) if each.written >= str(self._expired_before)}
 
     def _check_whole(self, listing: Listing, plan: ReadPlan) -> None:
         """Refuse a ledger that has lost files, unless they are all those of a day that has settled."""
-        found = {day: each.files for day, each in listing.days.items()} | {INBOX: len(listing.inbox)}
+        found = listing.file_counts | {INBOX: len(listing.inbox)}
         for name, had in plan.ledger_days.items():
             has = found.get(day := name.removesuffix(_SO_FAR), 0)
             if has >= had.files or had.written < str(self._expired_before):
@@ -288,8 +279,8 @@ class LedgerInput(JobInput):
     def _touched(self, listing: Listing, plan: ReadPlan, brought: Iterable[int]) -> set[int]:
         """Return the windows that are unsettled, in the input, or on a day that has new files."""
         slots, calendar = {*plan.seen_until, *brought}, self._calendar
-        for day, now in listing.days.items():
-            if day not in plan.ledger_days or now.files != plan.ledger_days[day].files:
+        for day, files in listing.file_counts.items():
+            if day not in plan.ledger_days or files != plan.ledger_days[day].files:
                 slots.update(_slots_on(day, calendar))
         if plan.read_from and isinstance(self.since, datetime):
             return {slot for slot in slots if slot >= calendar.number(plan.read_from)}

@@ -5,18 +5,20 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from mlflow_conformal.columns.labels import Key
 from mlflow_conformal.columns.values import add_column
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.measure.label_join import LabelRules, LabelSource, RowsOnce, key_index, stream_labels
+from mlflow_conformal.measure.label_join import LabelRules, LabelSource, key_index, shared_key, stream_labels
 from mlflow_conformal.measure.on_spark import fetch_labels, reduce_on_spark
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options.rows import ReadOptions, RowOptions
 from mlflow_conformal.sources import Source, open_source
-from mlflow_conformal.sources.parts import in_threads
+from mlflow_conformal.sources.parts import Since, in_threads
 from mlflow_conformal.sources.spark import SparkSource, is_spark, open_spark
+from mlflow_conformal.stats.outcomes import Bools
 
 Progress: TypeAlias = Callable[[str], None]
 
@@ -41,9 +43,6 @@ class Stages(Generic[T]):
     def __call__(self, chunk: pd.DataFrame) -> T:
         return self.reduce(self.predict(chunk))
 
-    def map(self, chunks: Iterable[pd.DataFrame]) -> Iterator[T]:
-        return in_threads(self.reduce, map(self.predict, chunks), 1)
-
 
 def open_data(data: object, options: ReadOptions) -> Source:
     return open_spark(data, options) if is_spark(data) else open_source(data, options)
@@ -59,7 +58,7 @@ def reduce_chunks(
     columns: Mapping[str, Kind],
     measure: Callable[[pd.DataFrame], T],
     *,
-    since: tuple[str, datetime] | None = None,
+    since: Since | None = None,
     labels: LabelSource | None = None,
     outputs: int = 0,
     progress: Progress | None = None,
@@ -79,7 +78,9 @@ def reduce_chunks(
         keys = source.chunks(labels.rules.key.columns, since=since)
         chunks = map(LabelTable(labels, keys).attach, chunks)
     chunks = _announced(chunks, progress)
-    return add_up(measure.map(chunks) if isinstance(measure, Stages) else map(measure, chunks))
+    if isinstance(measure, Stages):
+        return add_up(in_threads(measure.reduce, map(measure.predict, chunks), 1))
+    return add_up(map(measure, chunks))
 
 
 class LabelTable:
@@ -91,7 +92,8 @@ class LabelTable:
     def __init__(self, where: LabelSource, rows: Iterable[pd.DataFrame]) -> None:
         self._rules = rules = where.rules
         keys = pd.Index([], dtype=object).append([key_index(rules.key, each) for each in rows]).dropna()
-        self._once = RowsOnce(rules, () if keys.is_unique else keys[keys.duplicated()])
+        self._repeated = keys[:0] if keys.is_unique else keys[keys.duplicated()].unique()
+        self._seen: dict[tuple[str, str], int] = {}
         if isinstance(where.source, SparkSource):
             self._labels = fetch_labels(where.source, rules, keys.unique())
         else:
@@ -101,7 +103,21 @@ class LabelTable:
         """Return each row once, with its label."""
         keys, joined = key_index(self._rules.key, chunk), chunk.copy(deep=False)
         joined[self._rules.target] = self._labels.reindex(keys).set_axis(chunk.index)
-        return joined if (is_first := self._once(chunk, keys)).all() else joined[is_first]
+        return joined if (is_first := self._firsts(chunk, keys)).all() else joined[is_first]
+
+    def _firsts(self, chunk: pd.DataFrame, keys: pd.Index) -> Bools:
+        """Return which rows are no copy of an earlier one, and refuse different rows under one key."""
+        is_first, version = np.ones(len(chunk), bool), self._rules.version
+        if not len(self._repeated) or not len(rows := np.flatnonzero(self._repeated.get_indexer(keys) >= 0)):
+            return is_first
+        cells = chunk.iloc[rows].apply(lambda each: each.astype(str) if each.dtype == object else each)
+        contents = pd.util.hash_pandas_object(cells, index=False).tolist()
+        identities = zip(keys[rows], cells[version].tolist() if version else [""] * len(rows), strict=True)
+        for row, identity, content in zip(rows, identities, contents, strict=True):
+            is_first[row] = identity not in self._seen
+            if self._seen.setdefault(identity, content) != content:
+                raise shared_key(self._rules.key, identity[0])
+        return is_first
 
 
 def add_up(parts: Iterable[T]) -> T | None:
@@ -179,7 +195,7 @@ class LabelledRows:
 
     def _plan(
         self, columns: Mapping[str, Kind], target: str
-    ) -> tuple[dict[str, Kind], tuple[str, datetime] | None, LabelSource | None, str | None]:
+    ) -> tuple[dict[str, Kind], Since | None, LabelSource | None, str | None]:
         """Return the columns to read, where to start, the labels to join, and the name of the times."""
         wanted, options, labels = dict(columns), self.options, None
         if options.labels is not None:
@@ -192,15 +208,12 @@ class LabelledRows:
 
 def select_rows(source: Source, reading: ReadOptions, options: RowOptions, time: str | None) -> LabelledRows:
     """Open the labels, if they are kept apart. ``time`` names the rows' times, if they have any."""
-    bounded = options.since is not None or options.until is not None
-    if bounded and time is None:
+    if (options.since or options.until) and time is None:
         raise InputError("since and until need the column that holds each row's time. Name it with --time.")
-    labels = source
-    if options.labels is not None:
-        labels = open_data(
-            options.labels, replace(reading, table=options.labels_table, query=options.labels_query)
-        )
-    return LabelledRows(source, labels, options, time)
+    if options.labels is None:
+        return LabelledRows(source, source, options, time)
+    reading = replace(reading, table=options.labels_table, query=options.labels_query)
+    return LabelledRows(source, open_data(options.labels, reading), options, time)
 
 
 def _within(time: str | None, until: datetime | None, rows: pd.DataFrame) -> pd.DataFrame:

@@ -105,9 +105,8 @@ class JobInput:
 
     def _refuse_future(self, measured: measurements.Measurements) -> None:
         left_out = measured.left_out
-        if left_out.in_future and not (
-            measured.arrivals or measured.plan.read_from or left_out.other_version
-        ):
+        has_others = measured.arrivals or measured.plan.read_from or left_out.other_version
+        if left_out.in_future and not has_others:
             raise InputError(
                 f"A job needs rows from before {when(self.reducer.as_of, self.reducer.zone)}, got only "
                 f"{counted(left_out.in_future, 'later one')}. Check --time-format, --timezone and --as-of."
@@ -175,9 +174,8 @@ class JobInput:
         needed = (*reducer.source.inputs, layout.time, layout.version, layout.weight)
         rows, parts = 0, [(np.empty(0, np.int64), np.empty(0, np.uint64), np.empty(0, np.int64))]
         weightless = 0
-        for chunk in self.source.chunks(
-            {name: kind for name, kind in reducer.layout.columns.items() if name in needed}
-        ):
+        columns = {name: kind for name, kind in layout.columns.items() if name in needed}
+        for chunk in self.source.chunks(columns):
             rows += len(chunk)
             usable, left_out = reducer.usable(chunk)
             clock = layout.clock(usable)

@@ -3,7 +3,6 @@
 The join on one machine, the join on Spark and the ledger all leave that choice to ``choose``.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -200,31 +199,6 @@ def refuse_series(where: LabelSource, rows: pd.DataFrame, time: str) -> None:
             f"{time.strip()!r}, which is the rows' time. {MORE_COLUMNS} If they do correct each other, give "
             "the labels' column another name."
         )
-
-
-class RowsOnce:
-    """Finds copies of a row among chunks, and refuses different rows under one of the ``repeated`` keys."""
-
-    def __init__(self, rules: LabelRules, repeated: Iterable[str]) -> None:
-        self._rules = rules
-        self._repeated = pd.Index(repeated, dtype=object).unique()
-        self._seen: dict[tuple[str, str], int] = {}
-
-    def __call__(self, chunk: pd.DataFrame, keys: pd.Index) -> NDArray[np.bool_]:
-        """Return which rows of a chunk are no copy of an earlier one."""
-        is_first, version = np.ones(len(chunk), bool), self._rules.version
-        if not len(self._repeated) or not len(rows := np.flatnonzero(self._repeated.get_indexer(keys) >= 0)):
-            return is_first
-        cells = chunk.iloc[rows].apply(lambda each: each.astype(str) if each.dtype == object else each)
-        contents = pd.util.hash_pandas_object(cells, index=False).tolist()
-        versions = cells[version].tolist() if version else [""] * len(rows)
-        for row, identity, content in zip(
-            rows, zip(keys[rows], versions, strict=True), contents, strict=True
-        ):
-            is_first[row] = identity not in self._seen
-            if self._seen.setdefault(identity, content) != content:
-                raise shared_key(self._rules.key, identity[0])
-        return is_first
 
 
 def shared_key(key: Key, text: str) -> SharedKeyError:

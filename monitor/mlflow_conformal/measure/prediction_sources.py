@@ -23,7 +23,6 @@ from mlflow_conformal import flavor, watchdog
 from mlflow_conformal.columns.cells import Kind, single
 from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.flavor.answer_log import ALPHA, DAY, DROPPED, MARK, MODEL, OWN, TIMESTAMP, logged_inputs
 from mlflow_conformal.flavor.fetching import BASE, FLAVOR, REGISTERED, SETS_FLAVOR, describe, model_files
 from mlflow_conformal.flavor.loading import load_sets
@@ -122,9 +121,8 @@ def what_is_known(ref: ModelRef, log: LogOptions) -> tuple[Calibration | Foreign
     # Each kind of storage fails in its own way, and a version's source may be no storage at all.
     except Exception as error:
         if ref.version and log.alpha is not None and log.n_calibration is not None:
-            return None, (
-                f"The files of {ref.title} cannot be read, so --alpha and --n-calibration stand in.",
-            )
+            note = f"The files of {ref.title} cannot be read, so --alpha and --n-calibration stand in."
+            return None, (note,)
         if isinstance(error, InputError) or _NO_STORAGE in str(error):
             why = error if isinstance(error, InputError) else f"The source of {ref.title} holds no files."
             raise InputError(
@@ -150,10 +148,8 @@ def find_log(
         not options.predictions
         and describe(ref.uri).flavors[FLAVOR]["parts"].get(BASE, {}).get("format") == "outputs"
     ):
-        raw = FromOutputs.found(
-            replace(flavor.load_model(ref.uri), spec=spec), source.columns, options.column
-        )
-        if raw is not None:
+        model = replace(flavor.load_model(ref.uri), spec=spec)
+        if (raw := FromOutputs.found(model, source.columns, options.column)) is not None:
             return None if raw.inputs == spec.inputs else raw
     try:
         log = served_columns(spec, source.columns, options.column)
@@ -186,9 +182,8 @@ def reading_of(source: PredictionSource, log: LogOptions) -> Reading:
         return Reading("features")
     raw = source if isinstance(source, FromOutputs) else FromOutputs(source.model)
     own = zip(outputs.roles, outputs.feature_names_in_, strict=True)
-    return Reading(
-        "outputs", {VECTOR: raw.packed} if raw.packed else {x: raw.columns.get(name, name) for x, name in own}
-    )
+    columns = {VECTOR: raw.packed} if raw.packed else {x: raw.columns.get(name, name) for x, name in own}
+    return Reading("outputs", columns)
 
 
 def with_versions_checked(log: FromLog, source: Source, others: Others) -> FromLog:
@@ -282,7 +277,7 @@ class ServedRows:
     ) -> None:
         self.name, self._root, self._ref = root.name, root, ref
         with model_files(ref.uri):
-            spec, described = load_spec(ref.uri), describe(ref.uri)
+            spec, described = flavor.load_spec(ref.uri), describe(ref.uri)
         self._id = tuple(described.flavors.get(FLAVOR, {}).get("id") or ())
         self._alpha = None if any_alpha or spec is None else alpha or spec.alpha
         self._notes: dict[str, str] = {}
@@ -316,10 +311,8 @@ class ServedRows:
         left_out, today = Counter[str](), np.empty(0, np.uint64)
         for day in days:
             yesterday, today = today, today[:0]
-            drops = (
-                x.base_name for x in self._list(self._days[day]) if x.base_name.startswith(f"{DROPPED}-")
-            )
-            left_out[_DROPPED] += sum(int(name.split("-")[1]) for name in drops)
+            names = (each.base_name for each in self._list(self._days[day]))
+            left_out[_DROPPED] += sum(int(x.split("-")[1]) for x in names if x.startswith(f"{DROPPED}-"))
             for table in self._tables(day, wanted):
                 if self._alpha:
                     rows, table = len(table), table.filter(pc.equal(table[ALPHA], self._alpha))
@@ -329,9 +322,8 @@ class ServedRows:
                     table, today = table.filter(~is_retry), np.concatenate([today, hashes])
                     left_out[_RETRIES] += int(is_retry.sum())
                 version = pa.repeat(str(self._ref.version), len(table))
-                yield RawRows(
-                    len(table), {x: single(table[at]) if at else version for x, at in stored.items()}
-                )
+                arrays = {name: single(table[at]) if at else version for name, at in stored.items()}
+                yield RawRows(len(table), arrays)
         for why, rows in (+left_out).items():
             self._notes[why] = f"{counted(rows, 'row was', 'rows were')} {why}"
 

@@ -38,25 +38,6 @@ def served(rows: Rows, thresholds: tuple[float, ...] | None) -> Outcomes:
     return rows.outcomes(None if thresholds is None else rows.predictions.served_at(thresholds))
 
 
-def arrival(
-    rows: Rows,
-    outcomes: Outcomes,
-    thresholds: tuple[float, ...] | None,
-    seen_until: datetime | None,
-    spec: Calibration | None,
-) -> Arrival:
-    """``outcomes`` are those ``served`` at the ``thresholds``, which are None without correction."""
-    later = (
-        np.zeros(1, bool) if rows.clock is None or seen_until is None else rows.clock > as_tick(seen_until)
-    )
-    sides = {}
-    for side, marked in (("earlier", ~later), ("later", later)):
-        if marked.any():
-            part = (rows, outcomes) if marked.all() else (rows.take(marked), outcomes.take(marked))
-            sides[side] = _window_summary(*part, thresholds, spec)
-    return Arrival(**sides)
-
-
 def _window_summary(
     rows: Rows, outcomes: Outcomes, thresholds: tuple[float, ...] | None, spec: Calibration | None
 ) -> WindowSummary:
@@ -206,8 +187,7 @@ class WindowReducer:
             window = rows.take(part)
             outcomes = served(window, thresholds.get(slot))
             if summaries:
-                seen_until = self.plan.seen_until.get(slot)
-                arrivals[slot] = arrival(window, outcomes, thresholds.get(slot), seen_until, spec)
+                arrivals[slot] = self._arrival(slot, window, outcomes, thresholds.get(slot))
             if self.held and self.corrects:
                 self.held.hold(slot, window)
             is_checked = self.corrects or not summaries
@@ -255,6 +235,19 @@ class WindowReducer:
         if self.calendar is None or clock is None:
             return np.zeros(len(numbers), np.int64) if self.slots is None else self.slots[numbers]
         return self.calendar.numbers(pd.Series(clock.view("datetime64[us]")).dt.tz_localize(UTC))
+
+    def _arrival(
+        self, slot: int, rows: Rows, outcomes: Outcomes, thresholds: tuple[float, ...] | None
+    ) -> Arrival:
+        """``outcomes`` are those ``served`` at the ``thresholds``, which are None without correction."""
+        seen = self.plan.seen_until.get(slot)
+        later = np.zeros(1, bool) if rows.clock is None or seen is None else rows.clock > as_tick(seen)
+        sides = {}
+        for side, marked in (("earlier", ~later), ("later", later)):
+            if marked.any():
+                part = (rows, outcomes) if marked.all() else (rows.take(marked), outcomes.take(marked))
+                sides[side] = _window_summary(*part, thresholds, self.source.calibration)
+        return Arrival(**sides)
 
     def _slots_in(self, chunk: pd.DataFrame) -> Ints:
         return self.slots_of(self.layout.clock(chunk), chunk.index.to_numpy())

@@ -76,9 +76,8 @@ class DatabasePart:
             with connection.execute(statement, execution_options={"stream_results": True}) as result:
                 while rows := result.fetchmany(size):
                     cells = zip(columns.items(), zip(*rows, strict=True), strict=True)
-                    yield RawRows(
-                        len(rows), {name: self._array(name, each, kind) for (name, kind), each in cells}
-                    )
+                    arrays = {name: self._array(name, each, kind) for (name, kind), each in cells}
+                    yield RawRows(len(rows), arrays)
 
     def _selected(self, name: str) -> sa.ColumnElement[Any]:
         column, stored_as = self._column(name), self._mysql_types.get(self.header.find(name))
@@ -133,9 +132,8 @@ class DatabasePart:
                 value=sa.func.typeof(time),
                 else_=sa.true(),
             )
-        return recent(
-            connection.scalar(sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1))
-        )
+        one_time = sa.select(time).select_from(self._rows).where(time.is_not(None)).limit(1)
+        return recent(connection.scalar(one_time))
 
     def _new_engine(self) -> sa.Engine:
         try:
@@ -173,9 +171,8 @@ class DatabasePart:
                 raise JobError(f"Cannot reach {self._database}: {problem}.") from None
             # SQLite and MySQL report a faulty query as an operational error too.
             is_vague = self._is_mysql or self._engine.name == "sqlite"
-            passing = (
-                is_checked or not is_vague or re.search(r"(?i)\b(lock|locked|connection|gone)\b", problem)
-            )
+            is_outage = re.search(r"(?i)\b(lock|locked|connection|gone)\b", problem)
+            passing = is_checked or not is_vague or is_outage
             if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError) and passing:
                 raise JobError(f"Cannot read {self.name}: {problem}.") from None
             raise InputError(f"Cannot read {self.name}: {problem}. Check --table or --query.") from None
@@ -205,18 +202,15 @@ class DeltaPart:
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         stored = {name: self.header.find(name) for name in columns}
         with self._faults():
-            scan = self._table.scan(
-                list(dict.fromkeys(stored.values())), self._recent(since) if since else None
-            )
+            scan = self._table.scan(list(dict.fromkeys(stored.values())), since and self._recent(since))
             for batch in pa.RecordBatchReader.from_stream(scan):
                 yield RawRows(len(batch), {name: batch.column(stored[name]) for name in columns})
 
     def _recent(self, since: Since) -> str:
         field = self._schema.field(self.header.find(since[0]))
         spans = early_spans(_SAMPLES.get(field.type), since[1], self._time_format)
-        return str(
-            _outside(_quoted_column(field.name), spans).compile(compile_kwargs={"literal_binds": True})
-        )
+        recent = _outside(_quoted_column(field.name), spans)
+        return str(recent.compile(compile_kwargs={"literal_binds": True}))
 
     @contextlib.contextmanager
     def _faults(self) -> Iterator[None]:

@@ -86,9 +86,8 @@ class JsonFile:
             yield self._array()
             return
         seen, threads = 0, min(pa.cpu_count(), _MOST_THREADS)
-        for block, parsed in parts.in_threads(
-            lambda block: (block, parse(block)), self._file.blocks(), threads
-        ):
+        ahead = parts.in_threads(lambda block: (block, parse(block)), self._file.blocks(), threads)
+        for block, parsed in ahead:
             # A block before this one may have taught other types since.
             yield (rows := parsed or parse(block) or self._lines(block, seen))
             seen += len(rows)

@@ -23,17 +23,8 @@ JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
 WORKBOOK_SUFFIXES = {".xlsx", ".xlsm"}
 FORMATS = "CSV, TSV, JSON, Parquet or .xlsx"
 
-_DATA_SUFFIXES = {
-    "",
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".txt",
-    ".psv",
-    *PARQUET_SUFFIXES,
-    *JSON_SUFFIXES,
-    *WORKBOOK_SUFFIXES,
-}
+_DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".psv"}
+_DATA_SUFFIXES = {""} | _DELIMITED_SUFFIXES | PARQUET_SUFFIXES | JSON_SUFFIXES | WORKBOOK_SUFFIXES
 # What marks the folder of a table whose files include rows that were since replaced.
 _TABLE_MARKS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
 _COMPRESSION_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip"}
@@ -168,13 +159,11 @@ def _s3(name: str, address: str) -> Location:
     login, _, bucket = url.netloc.rpartition("@")
     if ":" in bucket or not bucket:
         raise ValueError("it needs a bucket's name, and any / in a key must be written %2F")
-    settings, environment = dict(parse_qsl(url.query)), os.environ
-    endpoint = next(
-        filter(None, [settings.get("endpoint_override"), *map(environment.get, _ENDPOINTS)]), None
-    )
+    settings = dict(parse_qsl(url.query))
+    endpoint = settings.get("endpoint_override") or next(filter(None, map(os.getenv, _ENDPOINTS)), None)
     region = settings.get("region")
     if endpoint:
-        region = region or environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION", "us-east-1")
+        region = region or os.getenv("AWS_REGION") or os.getenv("AWS_DEFAULT_REGION", "us-east-1")
     key, _, secret = login.partition(":")
     filesystem = fs.S3FileSystem(
         access_key=unquote(key) or None,

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from functools import cached_property
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
@@ -47,6 +48,7 @@ _OLDEST = datetime(1900, 1, 1)
 Since = tuple[str, datetime]
 T = TypeVar("T")
 Readings = Mapping[str, NDArray[Any]]
+ReadRaw = Callable[[Mapping[str, Kind]], Iterator["RawRows"]]
 CellReader = Callable[[pa.Array], Readings]
 
 
@@ -149,20 +151,16 @@ class FramePart:
     def __init__(self, frame: pd.DataFrame) -> None:
         self._frame = frame
         labels = [str(label) for label in frame.columns]
-        self._levels = [
-            level
-            for level, name in enumerate(frame.index.names)
-            if name is not None and str(name) not in labels
-        ]
-        self.header = Header(self.name, labels + [str(frame.index.names[level]) for level in self._levels])
+        named = {level: str(name) for level, name in enumerate(frame.index.names) if name is not None}
+        self._levels = [level for level, name in named.items() if name not in labels]
+        self.header = Header(self.name, labels + [named[level] for level in self._levels])
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         series = dict(zip(columns, map(self._column, self.header.places(columns)), strict=True))
         size = chunk_rows(len(columns))
         for start in range(0, len(self._frame), size):
-            arrays = {
-                name: from_series(series[name].iloc[start : start + size], columns[name]) for name in columns
-            }
+            rows = slice(start, start + size)
+            arrays = {name: from_series(series[name].iloc[rows], kind) for name, kind in columns.items()}
             yield RawRows(min(size, len(self._frame) - start), arrays)
 
     def _column(self, place: int) -> pd.Series:
@@ -185,12 +183,9 @@ class ArrowPart:
         table, size = self._table.select(self.header.places(columns)), chunk_rows(len(columns))
         for start in range(0, len(table), size):
             rows = table.slice(start, size)
-            yield RawRows(
-                len(rows), dict(zip(columns, map(single, rows.columns), strict=True)), self._from_text
-            )
+            arrays = dict(zip(columns, map(single, rows.columns), strict=True))
+            yield RawRows(len(rows), arrays, self._from_text)
 
-
-ReadRaw = Callable[[Mapping[str, Kind]], Iterator[RawRows]]
 
 _GLANCE_ROWS = 200
 # Leading zeros, underscores, or more digits than a float holds, mark a code rather than a quantity.
@@ -200,7 +195,15 @@ _NEARLY_ALL = 0.9
 _NEARLY_ALL_IF_WHOLE = 0.99
 
 
-def survey(values: pa.Array) -> Counter[str]:
+def kinds_of(columns: Iterable[str], batches: Iterable[RawRows]) -> dict[str, Kind]:
+    counts: dict[str, Counter[str]] = {name: Counter() for name in columns}
+    for batch in batches:
+        for name, values in batch.columns.items():
+            counts[name] += _survey(values)
+    return {name: _kind_of(each) for name, each in counts.items()}
+
+
+def _survey(values: pa.Array) -> Counter[str]:
     """Count the values that are present, and those that each kind could read."""
     if pa.types.is_dictionary(values.type):
         return Counter(present=len(values), code=len(values))
@@ -234,7 +237,7 @@ def _survey_spellings(values: pa.Array) -> Counter[str]:
     return Counter({name: int(weight[rows].sum()) for name, rows in flags.items()})
 
 
-def kind_of(counts: Counter[str]) -> Kind:
+def _kind_of(counts: Counter[str]) -> Kind:
     present = counts["present"]
     if counts["boolean"] == present > counts["number"]:
         return "boolean"
@@ -259,7 +262,6 @@ class Conventions:
         self._semicolons = semicolons
         self._viable: dict[tuple[str, Kind], tuple[str, ...]] = {}
         self._searched: set[tuple[str, Kind]] = set()
-        self._marks: set[str] | None = None
 
     def date_order(self, column: str, text: pa.Array) -> str:
         order, doubtful = self._choose((column, "time"), text, date_readings, DATE_ORDERS)
@@ -277,8 +279,6 @@ class Conventions:
         mark, doubtful = self._choose((column, "number"), text, number_readings, MARKS)
         if not doubtful.any():
             return mark
-        if self._marks is None:
-            self._marks = self._marks_of_all_columns()
         if self._marks == {"."} or (self._marks == {","} and self._semicolons):
             return next(iter(self._marks))
         mark = "," if self._marks == {","} else "."
@@ -319,8 +319,9 @@ class Conventions:
         self._searched.add(key)
         return viable
 
-    def _marks_of_all_columns(self) -> set[str]:
-        """Return the marks that are proved by columns of nothing but numbers."""
+    @cached_property
+    def _marks(self) -> set[str]:
+        """The marks that are proved by columns of nothing but numbers."""
         fitting = {column: set(MARKS) for column in self._columns}
         for batch in self._scan(dict.fromkeys(self._columns, "number")):
             for column, values in batch.columns.items():

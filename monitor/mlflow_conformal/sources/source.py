@@ -1,9 +1,7 @@
 """One table of rows, whatever it is made of."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
 
 import numpy as np
@@ -17,16 +15,7 @@ from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.columns.values import Header, Notation, convert
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions
-from mlflow_conformal.sources.parts import (
-    Conventions,
-    Part,
-    RawRows,
-    Since,
-    chunk_rows,
-    kind_of,
-    regrouped,
-    survey,
-)
+from mlflow_conformal.sources.parts import Conventions, Part, RawRows, Since, chunk_rows, kinds_of, regrouped
 
 _SHOWN_CHARACTERS = 60
 # Nullable types, so that a blank neither turns integers into floats nor changes a chunk's type.
@@ -77,20 +66,13 @@ class Source:
 
     def infer_kinds(self, columns: Iterable[str]) -> dict[str, cells.Kind]:
         """Return the kind that each column's values have, over all rows."""
-        counts: dict[str, Counter[str]] = {name: Counter() for name in columns}
-        self._header.places(counts)
-        for part in self._parts if counts else ():
-            for batch in _batches(part, dict.fromkeys(counts, "text"), None):
-                for name, values in batch.columns.items():
-                    counts[name] += survey(values)
-        return {name: kind_of(each) for name, each in counts.items()}
+        wanted: dict[str, cells.Kind] = dict.fromkeys(columns, "text")
+        self._header.places(wanted)
+        batches = (batch for part in self._parts for batch in _batches(part, wanted, None))
+        return kinds_of(wanted, batches) if wanted else {}
 
     def chunks(
-        self,
-        columns: Mapping[str, cells.Kind],
-        *,
-        since: tuple[str, datetime] | None = None,
-        outputs: int = 0,
+        self, columns: Mapping[str, cells.Kind], *, since: Since | None = None, outputs: int = 0
     ) -> Iterator[pd.DataFrame]:
         """Yield the columns under the names asked for, indexed by row number from 1.
 

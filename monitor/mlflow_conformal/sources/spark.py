@@ -197,12 +197,8 @@ def _load(session: Any, path: str, options: ReadOptions) -> tuple[Any, bool]:
     if form == "parquet":
         _refuse_tables(session, path, folders)
     # Spark would take the folder store=007 for 7, and a time in one for an instant in the session's zone.
-    keys = {
-        unquote(unquote(step.partition("=")[0]))
-        for each in folders
-        for step in each.split("/")
-        if "=" in step
-    }
+    steps = {step for each in folders for step in each.split("/")}
+    keys = {unquote(unquote(step.partition("=")[0])) for step in steps if "=" in step}
     keys = {key.lower() for key in keys if f"/{key}=" not in f"/{path}"}
     if keys:
         fields = [

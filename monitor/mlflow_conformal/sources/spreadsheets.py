@@ -124,31 +124,26 @@ class DelimitedFile:
         )
         return {place: single(values) for place, values in zip(places, table.columns, strict=True)}
 
-    def _named_width(self) -> int:
-        return max((place + 1 for place, name in enumerate(self._layout.names) if name), default=0)
-
     def _parse_slowly(self, block: bytes, places: list[int], seen: int) -> dict[int, pa.Array]:
         text = io.StringIO(block.decode("latin-1"), newline="")
-        width = self._named_width()
+        width = max((place + 1 for place, name in enumerate(self._layout.names) if name), default=0)
+        reader = csv.reader(text, delimiter=self._layout.delimiter, skipinitialspace=self._layout.padded)
         rows: list[list[bytes | None]] = []
         try:
-            for cells in csv.reader(
-                text, delimiter=self._layout.delimiter, skipinitialspace=self._layout.padded
-            ):
+            for cells in reader:
                 if not "".join(cells).strip(" \t\x1a"):
                     continue
                 # Cells under a blank heading are a column without a name, and cells under none are a fault.
                 if len(cells) < width or "".join(cells[self._layout.headed :]).strip():
                     is_last = not text.read(1) and not block.endswith((b"\n", b"\r"))
-                    raise self._uneven(seen + len(rows) + 1, len(cells), is_last)
+                    raise self._uneven(seen + len(rows) + 1, len(cells), width, is_last)
                 cells += [""] * (len(self._layout.names) - len(cells))
                 rows.append([cells[place].encode("latin-1") or None for place in places])
         except csv.Error as error:
             raise InputError(f"{self.name}, row {seen + len(rows) + 1}: {error}. Correct the row.") from None
         return {place: pa.array([row[n] for row in rows], pa.binary()) for n, place in enumerate(places)}
 
-    def _uneven(self, row: int, cells: int, is_last: bool) -> InputError:
-        width = self._named_width()
+    def _uneven(self, row: int, cells: int, width: int, is_last: bool) -> InputError:
         if is_last and cells < width:
             remedy = "The file is cut off. Wait until it is complete, or write it again."
         else:
@@ -164,10 +159,8 @@ class DelimitedFile:
         try:
             return cells.cast(pa.string())
         except pa.ArrowInvalid:
-            text = (cell or b"" for cell in cells.to_pylist())
-            row = next(
-                n for n, cell in enumerate(text, seen + 1) if cell.decode(errors="ignore").encode() != cell
-            )
+            text = enumerate((cell or b"" for cell in cells.to_pylist()), seen + 1)
+            row = next(n for n, cell in text if cell.decode(errors="ignore").encode() != cell)
         raise InputError(
             f"{self.name}, row {row}, column {column!r}: the text is neither UTF-8 nor Western European. "
             "Name its encoding with --encoding, such as cp1251 or shift_jis."
@@ -249,18 +242,16 @@ def _refuse_totals(last: Sequence[str], name: str, row: int) -> None:
 
 def _sample(lines: list[bytes], delimiter: str) -> list[_Row]:
     # Latin-1 keeps each byte as one character, whatever the encoding is.
-    reader = csv.reader(
-        (line.decode("latin-1") for line in lines), delimiter=delimiter, skipinitialspace=True
-    )
+    text = (line.decode("latin-1") for line in lines)
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
     rows: list[_Row] = []
-    try:
+    # If a cell is too long for the csv module, the rows before it have to do.
+    with contextlib.suppress(csv.Error):
         for cells in reader:
             if (row := _Row(cells, reader.line_num)).filled:
                 rows.append(row)
             if len(rows) == _SAMPLE_ROWS:
                 break
-    except csv.Error:
-        pass  # A cell too long for the csv module: the rows before it have to do.
     return rows
 
 

@@ -37,6 +37,9 @@ def trained(name: str, rows: pd.DataFrame, progress: Progress) -> str:
     """Return the URI of a version that is trained on these rows. A second call finds the first one's."""
     features, settings = _ROUTE, {"target": "air_time"}
     if name == CLASSIFIER:
-        features, settings = [*_ROUTE, "dep_delay"], {"target": "late", "method": "localized"}
+        features, settings = (
+            [*_ROUTE, "dep_delay"],
+            {"target": "late", "method": "localized", "split": "random"},
+        )
     options = parse_options(TrainOptions, {"name": name, "time": TIME, **settings})
     return train(rows[[TIME, *features, options.target]], options, progress).model

@@ -28,9 +28,7 @@ def test_the_demo_tells_its_story_and_can_run_twice(store, capsys):
         np.average(each["coverage/empirical"], weights=each["rows/labelled"]) for each in before.values()
     )
     assert static < 0.83
-    assert corrected == pytest.approx(0.9, abs=0.015)
-    # The classifier is never corrected, so it is held to the monitor's healthy band.
-    assert late == pytest.approx(0.9, abs=0.02)
+    assert (corrected, late) == pytest.approx((0.9, 0.9), abs=0.015)
     assert before["demo-late-arrival"]["width/mean"].mean() < 0.4
 
     repaired = mc.history("models:/demo-air-time/3").dropna(subset="coverage/empirical")

@@ -6,80 +6,63 @@ The names in ``__all__`` are the public interface. Every other module and name i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mlflow_conformal.alerts import Alert, Notice
-from mlflow_conformal.errors import InputError, JobError
-
 if TYPE_CHECKING:
-    from mlflow_conformal import plots, stats
-    from mlflow_conformal.flavor import load_model, log_model, save_model
-    from mlflow_conformal.gating.gate import Decision, gate
-    from mlflow_conformal.gating.moves import rollback
-    from mlflow_conformal.model.calibration import reliable
-    from mlflow_conformal.model.conformal import ConformalModel, evaluate
-    from mlflow_conformal.monitoring.controls import retire, silence
-    from mlflow_conformal.monitoring.job import MonitorResult, monitor
-    from mlflow_conformal.monitoring.status import history, status
-    from mlflow_conformal.stats.metrics.evaluation import Report
-    from mlflow_conformal.training.calibrate_model import calibrate
-    from mlflow_conformal.training.recalibrate import recalibrate
-
-__all__ = [
-    "Alert",
-    "ConformalModel",
-    "Decision",
-    "InputError",
-    "JobError",
-    "MonitorResult",
-    "Notice",
-    "Report",
-    "calibrate",
-    "evaluate",
-    "gate",
-    "history",
-    "load_model",
-    "log_model",
-    "monitor",
-    "plots",
-    "recalibrate",
-    "reliable",
-    "retire",
-    "rollback",
-    "save_model",
-    "silence",
-    "stats",
-    "status",
-]
+    from mlflow_conformal import plots as plots
+    from mlflow_conformal import stats as stats
+    from mlflow_conformal.alerts import Alert as Alert
+    from mlflow_conformal.alerts import Notice as Notice
+    from mlflow_conformal.errors import InputError as InputError
+    from mlflow_conformal.errors import JobError as JobError
+    from mlflow_conformal.flavor import load_model as load_model
+    from mlflow_conformal.flavor import log_model as log_model
+    from mlflow_conformal.flavor import save_model as save_model
+    from mlflow_conformal.gating.decision import Decision as Decision
+    from mlflow_conformal.gating.gate import gate as gate
+    from mlflow_conformal.gating.moves import rollback as rollback
+    from mlflow_conformal.model.calibration import reliable as reliable
+    from mlflow_conformal.model.conformal import ConformalModel as ConformalModel
+    from mlflow_conformal.model.conformal import evaluate as evaluate
+    from mlflow_conformal.monitoring.controls import retire as retire
+    from mlflow_conformal.monitoring.controls import silence as silence
+    from mlflow_conformal.monitoring.job import MonitorResult as MonitorResult
+    from mlflow_conformal.monitoring.job import monitor as monitor
+    from mlflow_conformal.monitoring.status import history as history
+    from mlflow_conformal.monitoring.status import status as status
+    from mlflow_conformal.stats.metrics.evaluation import Report as Report
+    from mlflow_conformal.training.calibrate_model import calibrate as calibrate
+    from mlflow_conformal.training.recalibrate import recalibrate as recalibrate
 
 # Loaded on first use: MLflow takes seconds to import, and it imports this package to find the evaluator.
-_HOMES = {
-    "ConformalModel": "model.conformal",
-    "Decision": "gating.gate",
-    "MonitorResult": "monitoring.job",
-    "Report": "stats.metrics.evaluation",
-    "status": "monitoring.status",
-    "calibrate": "training.calibrate_model",
-    "evaluate": "model.conformal",
-    "gate": "gating.gate",
-    "history": "monitoring.status",
-    "load_model": "flavor",
-    "log_model": "flavor",
-    "monitor": "monitoring.job",
-    "recalibrate": "training.recalibrate",
-    "reliable": "model.calibration",
-    "retire": "monitoring.controls",
-    "rollback": "gating.moves",
-    "save_model": "flavor",
-    "silence": "monitoring.controls",
+_MODULES = ("plots", "stats")
+_NAMES_IN = {
+    "alerts": ("Alert", "Notice"),
+    "errors": ("InputError", "JobError"),
+    "flavor": ("load_model", "log_model", "save_model"),
+    "gating.decision": ("Decision",),
+    "gating.gate": ("gate",),
+    "gating.moves": ("rollback",),
+    "model.calibration": ("reliable",),
+    "model.conformal": ("ConformalModel", "evaluate"),
+    "monitoring.controls": ("retire", "silence"),
+    "monitoring.job": ("MonitorResult", "monitor"),
+    "monitoring.status": ("history", "status"),
+    "stats.metrics.evaluation": ("Report",),
+    "training.calibrate_model": ("calibrate",),
+    "training.recalibrate": ("recalibrate",),
 }
+_HOMES = {name: home for home, names in _NAMES_IN.items() for name in names}
+# A type checker cannot work this list out, and goes by the imports above.
+if not TYPE_CHECKING:
+    __all__ = sorted([*_MODULES, *_HOMES])
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if name in __all__:
+    if name in _MODULES:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted([*_MODULES, *_HOMES])

@@ -111,9 +111,8 @@ class Stored:
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
-        kinds = {name: each.kind for name, each in cls.stored_keys().items()} | dict.fromkeys(
-            cls._dropped, Any
-        )
+        kinds = {name: each.kind for name, each in cls.stored_keys().items()}
+        kinds |= dict.fromkeys(cls._dropped, Any)
         keys = {
             name: core_schema.typed_dict_field(handler.generate_schema(kind), required=False)
             for name, kind in kinds.items()
@@ -180,9 +179,8 @@ class Document(Generic[T]):
             path = ".".join(map(str, fault["loc"]))
             # Reading on would drop the key at the next write.
             if fault["type"] == "extra_forbidden":
-                raise InputError(
-                    f"{what} holds {path}, which this release does not know. {_UPGRADE}"
-                ) from None
+                unknown = f"{what} holds {path}, which this release does not know."
+                raise InputError(f"{unknown} {_UPGRADE}") from None
             raise damaged(what, f"{path}: {fault['msg']}") from None
         return value
 

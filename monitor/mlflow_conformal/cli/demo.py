@@ -51,7 +51,6 @@ def tell_story() -> None:
 
 
 def _promote_first_versions(winter: pd.DataFrame, show: _Show) -> None:
-
     say("\n1. Train on January to March 2013, and promote through the gate.")
     say("   Two copies of one model predict air time. A third says whether a flight will arrive late.")
     training, holdout = split(winter)
@@ -60,7 +59,6 @@ def _promote_first_versions(winter: pd.DataFrame, show: _Show) -> None:
 
 
 def _drift(rows: pd.DataFrame, show: _Show) -> None:
-
     say("\n2. Monitor April to July. In May the flights get faster than they were in winter.")
     static = _monitor(STATIC, rows, show)
     say("\n3. The second copy is monitored with --adapt, which corrects its threshold every day.")
@@ -87,7 +85,6 @@ def _mean(windows: Iterable[Window], metric: str) -> float:
 
 
 def _repair(flights: pd.DataFrame, show: _Show) -> None:
-
     say("\n4. Answer the alert. New scores from April, which was before the change, do not pass the gate:")
     stale = recalibrate(f"models:/{STATIC}/1", months(flights, 4, 4), progress=show).model
     _gate(stale, months(flights, 7, 7), show)
@@ -96,7 +93,6 @@ def _repair(flights: pd.DataFrame, show: _Show) -> None:
 
 
 def _gate(uri: str, rows: pd.DataFrame, show: _Show) -> None:
-
     decision = gate(uri, rows, progress=show)
     failed = [each.message for each in decision.checks if each.decision == "fail"]
     _tell(" ".join([headline(decision), *failed[:1]]))

@@ -3,10 +3,9 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -117,16 +116,13 @@ def print_alerts(result: "MonitorResult") -> None:
     if result.dry_run:
         _print_timeline(result)
     resolved = [alert for alert in result.alerts if alert.state == "resolved"]
-    if len(resolved) > _ALERTS_SHOWN:
-        console.say(
-            f"The report also has {counted(len(resolved) - _ALERTS_SHOWN, 'earlier resolved alert')}."
-        )
+    if earlier := resolved[:-_ALERTS_SHOWN]:
+        console.say(f"The report also has {counted(len(earlier), 'earlier resolved alert')}.")
     for alert in resolved[-_ALERTS_SHOWN:]:
         console.say(f"resolved {alert.kind} ({alert.severity}): {alert.message}")
     firing = [alert for alert in result.alerts if alert.state == "firing"]
-    console.say(
-        f"FIRING {firing[0].kind} ({firing[0].severity}): {result.message}" if firing else result.message
-    )
+    lead = f"FIRING {firing[0].kind} ({firing[0].severity}): " if firing else ""
+    console.say(lead + result.message)
     for alert in firing[1:_ALERTS_SHOWN]:
         console.say(f"FIRING {alert.kind} ({alert.severity}): {result.verdict.without_advice(alert)}")
     if len(firing) > _ALERTS_SHOWN:
@@ -161,23 +157,21 @@ def _row(window: "Window", band: tuple[float, float]) -> dict[str, str]:
         header: form.format(window.metrics[name]) if name in window.metrics else "-"
         for header, (name, form) in _COLUMNS.items()
     }
+    figures, coverage, interval = window.figures, "-", "-"
+    if names.COVERAGE in figures:
+        coverage = f"{figures[names.COVERAGE]:.1%}"
+        interval = between((figures[names.COVERAGE_LOW], figures[names.COVERAGE_HIGH]))
     counts = {header: cells.pop(header) for header in ("rows", "labelled", "counted")}
     return {
         "window": _name(window),
         "step": str(window.step),
         **counts,
-        window.rate: f"{window.figures[names.COVERAGE]:.1%}" if names.COVERAGE in window.figures else "-",
-        "95% interval": _interval(window.figures),
+        window.rate: coverage,
+        "95% interval": interval,
         **cells,
         "mark": window_mark(window, band),
         "alert": window.state if window.state in ("under", "over") else "-",
     }
-
-
-def _interval(metrics: Mapping[str, float]) -> str:
-    if names.COVERAGE not in metrics:
-        return "-"
-    return between((metrics[names.COVERAGE_LOW], metrics[names.COVERAGE_HIGH]))
 
 
 def _name(window: "Window") -> str:
@@ -200,9 +194,25 @@ def run(
     timeout: console.Timeout = console.TIMEOUT,
 ) -> None:
     """Run every monitor in a file, once or on a schedule."""
-    one_pass = partial(
-        _one_pass, file, workers, console.span_of_a_second_or_more(timeout, "timeout"), json=json
-    )
+    patience = console.span_of_a_second_or_more(timeout, "timeout")
+
+    def one_pass(period: timedelta | None, stop: threading.Event) -> int:
+        from mlflow_conformal.monitoring.schedule import load_monitors, run_pass, worst_exit_code
+
+        outcomes = []
+        folder, start = file.parent, [f"{__package__}.worker_start"]
+        with console.progress() as show:
+            entries = load_monitors(file)
+            for outcome in run_pass(
+                entries, folder, period, show, workers=workers, timeout=patience, stop=stop, preload=start
+            ):
+                outcomes.append(outcome)
+                _print_outcome(outcome, json=json)
+        code = worst_exit_code(outcomes)
+        if json:
+            console.print_json({"monitors": [each.to_dict() for each in outcomes], "exit_code": code})
+        return code
+
     if every is None:
         raise typer.Exit(one_pass(None, threading.Event()))
     interval = console.span_of_a_second_or_more(every, "every")
@@ -233,32 +243,6 @@ def _stop_on_signals() -> Iterator[threading.Event]:
     finally:
         for each, handler in before.items():
             signal.signal(each, handler)
-
-
-def _one_pass(
-    file: Path,
-    workers: int | None,
-    timeout: timedelta,
-    every: timedelta | None,
-    stop: threading.Event,
-    *,
-    json: bool,
-) -> int:
-    from mlflow_conformal.monitoring.schedule import load_monitors, run_pass, worst_exit_code
-
-    outcomes = []
-    with console.progress() as show:
-        entries, preload = load_monitors(file), [f"{__package__}.worker_start"]
-        for outcome in run_pass(
-            entries, file.parent, every, show, workers=workers, timeout=timeout, stop=stop, preload=preload
-        ):
-            outcomes.append(outcome)
-            _print_outcome(outcome, json=json)
-    if json:
-        console.print_json(
-            {"monitors": [each.to_dict() for each in outcomes], "exit_code": worst_exit_code(outcomes)}
-        )
-    return worst_exit_code(outcomes)
 
 
 def _print_outcome(outcome: "Outcome", *, json: bool) -> None:

@@ -47,14 +47,12 @@ def status(
         raise InputError("--json and --prometheus are two forms of the output, got both. Give one.")
     if as_of and update_tags:
         raise InputError("--update-tags writes how things stand now, so it cannot go with --as-of.")
-    from mlflow_conformal.monitoring.status import read_status
+    from mlflow_conformal.monitoring.status import exposition, read_status
     from mlflow_conformal.sources import parse_time
 
     now = parse_time(as_of, timezone=None, setting="as_of") if as_of else datetime.now(UTC)
     overview = read_status(name, now, update_tags=update_tags)
     if prometheus:
-        from mlflow_conformal.monitoring.status import exposition
-
         # As bytes, since the format is UTF-8 with bare line feeds on every system.
         typer.echo(exposition(overview, now), nl=False)
         for note in overview.notes:
@@ -180,9 +178,8 @@ def ui(
     if store.startswith(("http://", "https://")):
         from mlflow_conformal.store.hosting import registry_url
 
-        console.say(
-            f"That store has its own UI. Open {registry_url() or 'it from the service that hosts it'}"
-        )
+        where = registry_url() or "it from the service that hosts it"
+        console.say(f"That store has its own UI. Open {where}")
         return
     if store.startswith("sqlite:///") and not Path(store.removeprefix("sqlite:///")).is_file():
         raise InputError(

@@ -14,7 +14,7 @@ from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.text import exact_percent
 
 if TYPE_CHECKING:
-    from mlflow_conformal.gating.gate import Decision
+    from mlflow_conformal.gating.decision import Decision
     from mlflow_conformal.training.registering import TrainResult
 
 _SHOWN_CLASSES = 20
@@ -91,14 +91,13 @@ def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
         console.print_json(result.to_dict())
         return
     report, metrics = result.report, result.report.metrics
-    promise = report.reference.promise
+    promise, task = report.reference.promise, report.reference.task
     made = "Registered" if result.created else "These rows and settings have already made"
     origin = f", from {result.source}" if result.source not in (None, result.model) else ""
-    console.say(f"{made} {result.model} ({report.reference.task}){origin}.")
-    if report.reference.task == "binary":
-        console.say(
-            f"Its probability is of the class {report.reference.classes[1]!r}; --positive chooses the other."
-        )
+    console.say(f"{made} {result.model} ({task}){origin}.")
+    if task == "binary":
+        positive = report.reference.classes[1]
+        console.say(f"Its probability is of the class {positive!r}; --positive chooses the other.")
     console.say(
         f"On {report.summary.labels.labelled:,} {part} rows, with a target of "
         f"{exact_percent(report.reference.target)}:\n"
@@ -114,18 +113,9 @@ def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
             if each.labelled
         ],
     )
-    shown = [
-        key
-        for key in _FIGURES
-        if key in metrics and (key, report.reference.task) != (names.WIDTH, "multiclass")
-    ]
-    console.say(
-        "\n"
-        + " ".join(
-            [*(f"{_FIGURES[key]} {metrics[key]:.4g}." for key in shown), f"Calibration: {report.verdict}."]
-        )
-    )
-    console.say()
+    shown = [key for key in _FIGURES if key in metrics and (key, task) != (names.WIDTH, "multiclass")]
+    figures = "".join(f"{_FIGURES[key]} {metrics[key]:.4g}. " for key in shown)
+    console.say(f"\n{figures}Calibration: {report.verdict}.\n")
     console.print_notes(result.notes)
     console.say(f"Run: {result.url or result.run_id}")
 

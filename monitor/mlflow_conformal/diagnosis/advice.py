@@ -120,9 +120,8 @@ class Ranking:
     def intact(self) -> bool:
         """The fall is small, and a large one is ruled out."""
         largest = self._fall + 1.645 * self.error
-        return self._fall < self._fall_that_matters and largest < _LOSS_RULED_OUT * (
-            self.before - self.chance
-        )
+        is_small = self._fall < self._fall_that_matters
+        return is_small and largest < _LOSS_RULED_OUT * (self.before - self.chance)
 
 
 def pipeline_advice(broken: Sequence[BrokenInput]) -> Advice | None:

@@ -122,9 +122,8 @@ def _measure(now: CodedColumn, before: CodedColumn, columns: int) -> ColumnDrift
     )
     # Rounding can take the root of a tiny negative number when the two samples agree.
     score = float(np.nan_to_num(result.drift_score))
-    return ColumnDrift(
-        now.name, _METHOD, score, bool(result.drifted), now.missing_share - before.missing_share
-    )
+    missing_change = now.missing_share - before.missing_share
+    return ColumnDrift(now.name, _METHOD, score, bool(result.drifted), missing_change)
 
 
 def drift_page(sample: pd.DataFrame, reference_sample: pd.DataFrame) -> str:

@@ -67,8 +67,7 @@ class Sample:
         kept, rows = np.arange(len(self.priority)), self.size
         if len(kept) > rows:
             kept = np.argpartition(self.priority, rows - 1)[:rows]
-        kept = kept[np.argsort(self.priority[kept], kind="stable")]
-        return self._take(kept)
+        return self._take(kept[np.argsort(self.priority[kept], kind="stable")])
 
     def in_order(self) -> "Sample":
         """Return the rows by time, or without times as the input had them."""
@@ -164,10 +163,8 @@ def _withheld_alike(now: CodedColumn, before: CodedColumn) -> CodedColumn:
     if now.levels is None or WITHHELD not in (known := set(before.levels or ())):
         return now
     least = FEWEST_SHARING * max(3 * len(now.values) / len(before.values), 1)
-    common = shareable(
-        now.name, Groups(np.nan_to_num(now.values, nan=-1).astype(np.int64), now.levels), least
-    )
-    levels = zip(now.levels, common, strict=True)
+    groups = Groups(np.nan_to_num(now.values, nan=-1).astype(np.int64), now.levels)
+    levels = zip(now.levels, shareable(now.name, groups, least), strict=True)
     return replace(now, levels=tuple(each if ok or each in known else WITHHELD for each, ok in levels))
 
 

@@ -141,9 +141,8 @@ def _as_weights(rows: NDArray[Any], network: Any) -> NDArray[Any]:
     looks_up = any("Embedding" in type(each).__name__ for each in network.modules())
     weights = next(network.parameters(), None)
     is_double = weights is not None and str(weights.dtype) == "torch.float64"
-    return (
-        rows if looks_up and rows.dtype.kind in "iu" else rows.astype("float64" if is_double else "float32")
-    )
+    dtype = "float64" if is_double else "float32"
+    return rows if looks_up and rows.dtype.kind in "iu" else rows.astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -181,9 +180,8 @@ class PyfuncBase:
             return _as_table(self.loaded.predict(self._as_signed(X) if isinstance(X, pd.DataFrame) else X))
         except MlflowException as error:
             # MLflow's message quotes all the rows first.
-            raise InputError(
-                f"The pyfunc model refused the rows: {error.message.rpartition('Error: ')[2]}"
-            ) from error
+            cause = error.message.rpartition("Error: ")[2]
+            raise InputError(f"The pyfunc model refused the rows: {cause}") from error
 
     def _as_signed(self, X: pd.DataFrame) -> pd.DataFrame:
         types = column_types(self.loaded.metadata)

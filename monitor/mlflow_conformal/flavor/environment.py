@@ -154,11 +154,8 @@ def requirement_lines(given: str | Path | Sequence[str] | None) -> list[str]:
 def requirements_of(folder: Path) -> list[str]:
     """Return a saved model's requirements, less those that point at files beside them."""
     file = folder / REQUIREMENTS_FILE
-    return (
-        [line for line in requirement_lines(file) if not line.startswith(("-c", "-r"))]
-        if file.is_file()
-        else []
-    )
+    lines = requirement_lines(file) if file.is_file() else []
+    return [line for line in lines if not line.startswith(("-c", "-r"))]
 
 
 def merged(*lists: Sequence[str]) -> list[str]:

@@ -38,9 +38,6 @@ CODE = "code"
 BASE = "base"
 QUANTILE_MODELS = ("lower", "upper")
 
-# The tags of its version that a served model reads.
-THRESHOLD_TAGS = ("conformal.threshold", "conformal.threshold_copy")
-
 
 def pin_version(uri: str) -> str | None:
     """Return the URI by number of the version that ``uri`` means now; None if it is not of a version."""
@@ -102,10 +99,9 @@ def read_mlmodel(path: Path, uri: str) -> Any:
         )
     limits.enforce(path.stat().st_size, 16 * limits.YAML_BYTES, f"bytes in {MLMODEL}", "Log the model again.")
     try:
-        described = mlflow.models.Model.load(str(path))
+        return mlflow.models.Model.load(str(path))
     except Exception as error:
         raise InputError(f"The {MLMODEL} file of {uri!r} is damaged. Log the model again.") from error
-    return described
 
 
 def our_flavor(described: Any, uri: str) -> dict[str, Any] | None:

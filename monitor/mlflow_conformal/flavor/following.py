@@ -20,6 +20,7 @@ from pydantic import AwareDatetime, BaseModel, Field, FiniteFloat, ValidationErr
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import fetching
 from mlflow_conformal.model.thresholds import Schedule, Threshold, in_force
+from mlflow_conformal.names import TAGS_THRESHOLD
 
 VERSION_VARIABLE = "MLFLOW_CONFORMAL_ADAPT"
 _PERIOD_VARIABLE = "MLFLOW_CONFORMAL_REFRESH_SECONDS"
@@ -71,8 +72,7 @@ class Published(BaseModel):
 
 def read_copies(version: Any) -> dict[str, Published | None]:
     """Return each copy that was published for a model version, by its tag; None for a damaged one."""
-    held = (key for key in fetching.THRESHOLD_TAGS if _tag(version, key))
-    copies = {key: _read_copy(version, key) for key in held}
+    copies = {key: _read_copy(version, key) for key in TAGS_THRESHOLD if _tag(version, key)}
     if any(each and each.owner != _owner(version) for each in copies.values()):
         # These tags came with the version, and so did any damage among them.
         return {key: each for key, each in copies.items() if each and each.owner == _owner(version)}

@@ -75,9 +75,11 @@ _NUMPY_FUNCTIONS = frozenset(
 XGBOOST_FILE, LIGHTGBM_FILE, SKOPS_FILE, PICKLE_FILE = "model.ubj", "model.txt", "model.skops", "model.pkl"
 CATBOOST_FILE, DETAILS_FILE, PYFUNC_FOLDER = "model.cbm", "details.json", "pyfunc"
 CATBOOST_CLASSES = ("CatBoost", "CatBoostClassifier", "CatBoostRegressor")
+_LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
 XGBOOST_CLASSES = ("Booster", "XGBClassifier", "XGBRegressor", "XGBRFClassifier", "XGBRFRegressor")
 OPTIONAL_LIBRARIES = ("catboost", "lightgbm", "xgboost")
 BaseEntry = dict[str, Any]
+"""What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
 
 
 def _is_arithmetic(name: str) -> bool:
@@ -108,17 +110,8 @@ def is_trusted(name: str) -> bool:
     return home.startswith(_CLASSES_FROM if inspect.isclass(found) else _FUNCTIONS_FROM)
 
 
-def without_pandas(model: Any) -> Any:
-    """Return a model with plain lists for settings such as ``X.columns``, which skops cannot read back."""
-    return _swapped(model, _as_plain)
-
-
-def with_pandas(model: Any) -> Any:
-    """Undo ``without_pandas``."""
-    return _swapped(model, _as_pandas)
-
-
 def _as_plain(value: Any) -> Any:
+    """Return plain lists for a setting such as ``X.columns``, which skops cannot read back."""
     if value is pd.NA:
         return {_PANDAS_MARK: "NA"}
     if not (kind := next((name for name, each in _PANDAS_KINDS.items() if isinstance(value, each)), None)):
@@ -130,6 +123,7 @@ def _as_plain(value: Any) -> Any:
 
 
 def _as_pandas(value: Any) -> Any:
+    """Undo ``_as_plain``."""
     if not (isinstance(value, dict) and _PANDAS_MARK in value):
         return value
     parts = dict(value)
@@ -154,10 +148,6 @@ def _swapped(model: Any, swap: Callable[[Any], Any]) -> Any:
 
     Walker(walked := io.BytesIO()).dump(model)
     return Copier(io.BytesIO(walked.getvalue())).load() if swaps else model
-
-
-"""What ``MLmodel`` says of one base model: its ``format``, the ``libraries`` it needs, and any details."""
-_LIGHTGBM_CLASSES = ("Booster", "LGBMClassifier", "LGBMRegressor")
 
 
 class _NeedsPickleError(Exception):
@@ -185,7 +175,9 @@ def _write_safely(model: Any, folder: Path) -> BaseEntry:
         _write_details(folder, columns=model.feature_names_in_, classes=model.classes_, packed=model.packed)
         return {"format": "outputs", "libraries": []}
     if isinstance(model, base_models.PyfuncBase):
-        return _write_pyfunc(model, folder)
+        shutil.copytree(model.folder, folder / PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
+        _write_details(folder, classes=getattr(model, "classes", None))
+        return {"format": "pyfunc", "libraries": []}
     if library == "xgboost" and name in XGBOOST_CLASSES:
         return _write_xgboost(model, folder)
     if library == "lightgbm" and name in _LIGHTGBM_CLASSES:
@@ -231,7 +223,7 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     import skops.io
 
     try:
-        data = skops.io.dumps(plain := without_pandas(model))
+        data = skops.io.dumps(plain := _swapped(model, _as_plain))
         types = skops.io.get_untrusted_types(data=data)
     except Exception as error:
         raise _NeedsPickleError(f"skops cannot write it ({error})") from error
@@ -251,15 +243,7 @@ def _write_skops(model: Any, folder: Path) -> list[str]:
     return ["skops", *optional, *(() if plain is model else ["pandas"])]
 
 
-def _write_pyfunc(model: base_models.PyfuncBase, folder: Path) -> BaseEntry:
-    shutil.copytree(model.folder, folder / PYFUNC_FOLDER, ignore=shutil.ignore_patterns("__pycache__"))
-    _write_details(folder, classes=getattr(model, "classes", None))
-    return {"format": "pyfunc", "libraries": []}
-
-
 def _write_pickle(model: Any, folder: Path) -> BaseEntry:
-    import cloudpickle
-
     try:
         data = cloudpickle.dumps(model)
     except Exception as error:
@@ -363,7 +347,7 @@ def _read_skops(entry: Mapping[str, Any], folder: Path) -> Any:
             "is not loaded. Install what its requirements.txt lists, or log it again."
         )
     model = skops.io.loads(data, trusted=types)
-    return with_pandas(model) if "pandas" in entry["libraries"] else model
+    return _swapped(model, _as_pandas) if "pandas" in entry["libraries"] else model
 
 
 def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> base_models.PyfuncBase:
@@ -371,8 +355,6 @@ def _read_pyfunc(entry: Mapping[str, Any], folder: Path) -> base_models.PyfuncBa
 
 
 def _read_pickle(entry: Mapping[str, Any], folder: Path) -> Any:
-    import cloudpickle
-
     _require_code_allowed("The base model is a pickle", "MLFLOW_ALLOW_PICKLE_DESERIALIZATION")
     return cloudpickle.loads((folder / PICKLE_FILE).read_bytes())
 

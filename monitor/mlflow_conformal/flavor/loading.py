@@ -70,9 +70,8 @@ class PyfuncAdapter:
         try:
             if params.get("adapt") and self.adapting is None:
                 # A batch may have only this one call, so it waits. A server's request never does.
-                self.adapting = self._following(
-                    None, 0 if _SERVER_VARIABLE in os.environ else _FIRST_READ_SECONDS
-                )
+                wait = 0 if _SERVER_VARIABLE in os.environ else _FIRST_READ_SECONDS
+                self.adapting = self._following(None, wait)
             model = self.adapting if self.adapting and params.get("adapt") else self.conformal
             columns, index = model._answer(model_input, params.get("alpha"))
         except InputError as error:
@@ -157,13 +156,12 @@ def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalM
         return read_folder(uri, ModelFiles(uri, Path(dst_path)).whole())
     with model_files(uri) as files:
         flavor = our_flavor(describe(uri), uri)
-        # A model that brings code reads its files for as long as it lives.
-        if flavor and (
-            flavor.get("code") or any(each.get("format") == "pyfunc" for each in flavor["parts"].values())
-        ):
-            return read_folder(uri, fetch_model(uri))
-        for name in (fetching.SPEC, *base_folders(flavor)) if flavor else ():
-            files.get(name)
+        if flavor is not None:
+            # A model that brings code reads its files for as long as it lives.
+            if flavor.get("code") or any(each.get("format") == "pyfunc" for each in flavor["parts"].values()):
+                return read_folder(uri, fetch_model(uri))
+            for name in (fetching.SPEC, *base_folders(flavor)):
+                files.get(name)
         return read_folder(uri, files.get(fetching.MLMODEL).parent)
 
 
@@ -201,11 +199,10 @@ def open_logged(uri: str) -> Logged:
             f"{', '.join(described.flavors) or 'none'}."
         )
     try:
-        base = (
-            import_module(f"mlflow.{native}").load_model(str(folder))
-            if native
-            else load_pyfunc_base(folder, None)
-        )
+        if native:
+            base = import_module(f"mlflow.{native}").load_model(str(folder))
+        else:
+            base = load_pyfunc_base(folder, None)
     except Exception as error:
         raise InputError(
             f"{uri!r} cannot be loaded here ({type(error).__name__}: {error}). "

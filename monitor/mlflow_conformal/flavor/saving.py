@@ -74,11 +74,9 @@ def reference_metrics(spec: Calibration) -> dict[str, float]:
     """Return the figures at calibration, under names apart from those of held-out or fresh rows."""
     measured = Report(spec.reference.summary, spec.reference).metrics
     metrics = {stored: measured[name] for name, stored in names.REFERENCE_METRICS.items() if name in measured}
-    return {
-        **metrics,
-        names.REFERENCE_ROWS: spec.reference.n_calibration,
-        names.REFERENCE_THRESHOLD: spec.threshold(),
-    }
+    metrics[names.REFERENCE_ROWS] = spec.reference.n_calibration
+    metrics[names.REFERENCE_THRESHOLD] = spec.threshold()
+    return metrics
 
 
 @contextlib.contextmanager
@@ -124,9 +122,8 @@ def staged(
         installed = environment.pinned(library for part in parts.values() for library in part["libraries"])
         needed = environment.requirement_lines(pip_requirements)
         needed = needed or environment.merged(inherited_requirements, *copied, installed)
-        environment.write_environment(
-            folder, environment.merged(needed, environment.requirement_lines(extra_pip_requirements))
-        )
+        extra = environment.requirement_lines(extra_pip_requirements)
+        environment.write_environment(folder, environment.merged(needed, extra))
         example = None if input_example is None else _write_example(input_example, folder)
         flavor = {
             "format_version": fetching.VERSION,

@@ -79,14 +79,13 @@ def rule_on(
     whose = "the difference's" if is_difference(name) else "its"
     subject = f"{side} end of {whose} 95% interval, {figure(name, end, digits)},"
     past = f"{'below' if at_least else 'above'} the limit of {figure(name, limit, digits)}"
+    is_inside = value > limit if at_least else value < limit
     needed = None
     if ruling == "pass":
         reason = f"The {subject} keeps to the limit of {figure(name, limit, digits)}."
     elif ruling == "fail":
         reason = f"Even the {subject} is {past}. {remedy}"
-    elif (
-        rows_if_sound or estimate.rows < margins.FEWEST_ROWS or (value > limit if at_least else value < limit)
-    ):
+    elif rows_if_sound or estimate.rows < margins.FEWEST_ROWS or is_inside:
         reason, needed = f"The {subject} is {past}.", rows_if_sound or estimate.rows_to_settle(limit)
     else:
         reason = f"The {subject} is {past}, and more rows like these would not pass. {remedy}"
@@ -236,9 +235,8 @@ def promise_checks(days: margins.Days, spec: Calibration, target: float, policy:
         rows, hits = days.sums[name].sums.sum(axis=0).tolist()
         if hits < limit * rows and (found := days.rate(name, hits, rows, spec.reference)):
             worth = max(round(rows / found.effect), 1)
-            chance = betabinom.cdf(
-                round(found.value * worth), worth, target * (size + 1), (1 - target) * (size + 1)
-            )
+            shape = target * (size + 1), (1 - target) * (size + 1)
+            chance = betabinom.cdf(round(found.value * worth), worth, *shape)
             chances.append((chance * len(owed), name, found))
     if chances and (worst := min(chances))[0] < _FALSE_REFUSAL:
         _, name, found = worst
@@ -251,9 +249,8 @@ def promise_checks(days: margins.Days, spec: Calibration, target: float, policy:
             "groups", "fail", message.strip(), found.value, limit=limit, bound="at least", rows=found.rows
         )
     elif owed:
-        yield Check(
-            "groups", "pass", f"The promise is not shown to be broken in {counted(len(owed), 'group')}."
-        )
+        message = f"The promise is not shown to be broken in {counted(len(owed), 'group')}."
+        yield Check("groups", "pass", message)
 
 
 def _tallies(summary: Summary) -> dict[str, Tally]:

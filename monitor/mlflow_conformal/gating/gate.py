@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from mlflow_conformal.columns.labels import check_own_column, weight_column
@@ -12,7 +13,7 @@ from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.flavor.answer_log import TIMESTAMP
 from mlflow_conformal.gating.checks import for_candidate, read_policy
 from mlflow_conformal.gating.decision import Decision, Examination
-from mlflow_conformal.gating.history import examine_history
+from mlflow_conformal.gating.history import examine_history, not_conformal
 from mlflow_conformal.gating.moves import Examine, decide, is_plain
 from mlflow_conformal.gating.rows import examine_rows, find_served_log, kept_log
 from mlflow_conformal.measure.chunks import Progress, open_data, select_rows
@@ -28,8 +29,6 @@ from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import ModelRef, registered_name, resolve
 from mlflow_conformal.store.version_tags import published_thresholds
 from mlflow_conformal.validation import given_keywords, parse_keywords
-
-__all__ = ["Decision", "gate"]
 
 
 def gate(
@@ -136,11 +135,8 @@ def gate(
         raise InputError(f"stream picks a history to use in place of data, got both ({stream!r}). Give one.")
     if data is not None and evidence.ledger:
         raise InputError("ledger gives the rows in place of data, got both. Give one.")
-    if (
-        data is None
-        and not evidence.ledger
-        and (evidence.rows.labels is not None or evidence != EvidenceOptions())
-    ):
+    has_rows = data is not None or evidence.ledger
+    if not has_rows and (evidence.rows.labels is not None or evidence != EvidenceOptions()):
         raise InputError("target and the options for reading need data, got none. Give the labelled rows.")
     rules = read_policy(options.policy, given_keywords(Policy, keywords))
     with store_errors() as unwritten, showing_on_failure(None if dry_run else registered_name(model_uri)):
@@ -150,7 +146,7 @@ def gate(
         if evidence.ledger:
             data, evidence = kept_log(candidate, spec, options.stream, evidence)
         if data is None:
-            examine = _on_history(candidate, spec, options.stream, rules)
+            examine: Examine = partial(examine_history, candidate, spec, options.stream, rules)
         else:
             examine = _on_rows(candidate, data, evidence, rules, progress)
         decision = decide(candidate, alias, examine, rules, override, dry_run=options.dry_run)
@@ -170,13 +166,6 @@ def _calibration(candidate: ModelRef) -> Calibration:
     return spec
 
 
-def _not_comparable(incumbent: ModelRef) -> str:
-    return (
-        f"The incumbent {incumbent.uri} is not a conformal model. Wrap it with `mlflow-conformal calibrate`, "
-        "and gate that version first."
-    )
-
-
 def _as_calibrated(columns: Sequence[str], spec: Calibration) -> tuple[str, ...]:
     known = (*spec.inputs, *spec.reference.summary.by_segment)
     return tuple(dict.fromkeys(as_known(name, known) for name in columns))
@@ -186,9 +175,8 @@ def _on_rows(
     candidate: ModelRef, data: object, options: EvidenceOptions, policy: Policy, progress: Progress | None
 ) -> Examine:
     named = resolve(options.served_by) if options.served_by else None
-    if own := served_rows(
-        data, named or candidate, options.reading, options.rows.since, or_earlier=not named
-    ):
+    server = named or candidate
+    if own := served_rows(data, server, options.reading, options.rows.since, or_earlier=not named):
         options = replace(options, served_by=own[0].uri, time=options.time or TIMESTAMP)
     source, model = own[1] if own else open_data(data, options.reading), load_model(candidate.uri)
     if (target := options.target or model.target) is None:
@@ -224,18 +212,5 @@ def _loaded(incumbent: ModelRef) -> tuple[ConformalModel | str, Threshold]:
     try:
         return load_model(incumbent.uri), in_force(published_thresholds(incumbent), datetime.now(UTC))
     except InputError as error:
-        why = (
-            _not_comparable(incumbent) if is_plain(incumbent) else f"The incumbent cannot be loaded: {error}"
-        )
+        why = not_conformal(incumbent) if is_plain(incumbent) else f"The incumbent cannot be loaded: {error}"
         return why, CALIBRATED
-
-
-def _on_history(candidate: ModelRef, spec: Calibration, stream: str | None, policy: Policy) -> Examine:
-    def examine(incumbent: ModelRef | None) -> Examination:
-        rival: tuple[ModelRef, Calibration] | str | None = None
-        if incumbent:
-            theirs = load_spec(incumbent.uri)
-            rival = (incumbent, theirs) if theirs else _not_comparable(incumbent)
-        return examine_history((candidate, spec), rival, stream=stream, policy=policy)
-
-    return examine

@@ -5,12 +5,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import takewhile
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.flavor import load_spec
 from mlflow_conformal.gating import rules
 from mlflow_conformal.gating.checks import Check, figures_of
 from mlflow_conformal.gating.decision import Examination
@@ -29,7 +30,7 @@ from mlflow_conformal.text import counted, describe_duration
 
 
 @dataclass(frozen=True)
-class MonitoringEvidence:
+class Evidence:
     """A stream's latest settled ``windows``, summed by the day that they start on (None without times).
 
     Enough of its labels are from ``until`` or later.
@@ -38,30 +39,27 @@ class MonitoringEvidence:
     """
 
     by_day: Mapping[int | None, Summary]
-    windows: int
-    until: datetime | None
-    run_id: str
-    reused: int
-    excluded: int
+    windows: int = 0
+    until: datetime | None = None
+    source: str = "monitoring history"
+    reused: int = 0
+    excluded: int = 0
 
     @cached_property
     def summary(self) -> Summary:
         return sum(self.by_day.values(), Summary())
 
 
-def monitoring_evidence(
-    ref: ModelRef, spec: Calibration, *, stream: str | None, windows: int, min_rows: int
-) -> MonitoringEvidence | None:
-    """Return a stream's evidence, as old as its newest ``min_rows`` labels; None if it has no history."""
+def _evidence(ref: ModelRef, spec: Calibration, stream: str | None, policy: Policy) -> Evidence:
+    """Return a stream's evidence, as old as its newest ``min_rows`` labels; empty if it has no history."""
     found = generations(ref, stream or names.DEFAULT_STREAM)
     if not found or (commits := CommitLog(found[-1])).head is None:
-        return None
+        return Evidence({})
     if commits.state and (alpha := commits.state.definition.alpha) != spec.alpha:
         raise InputError(f"The stream {stream!r} is at alpha={alpha:g}, not {ref.title}'s own. Name another.")
-    records = latest_records(commits, windows + commits.counts.pending)
-    settled = [each.window for each in records if each.window.settled and not each.excluded_from_alarms][
-        -windows:
-    ]
+    records = latest_records(commits, policy.windows + commits.counts.pending)
+    judged = [each.window for each in records if each.window.settled and not each.excluded_from_alarms]
+    settled = judged[-policy.windows :]
     # Rows from before the calibration rows are likely to be training rows, which leave no trace.
     # An excluded or pending window may hold calibration rows too.
     steps = (each.window.step for each in reversed(records))
@@ -69,7 +67,7 @@ def monitoring_evidence(
     fresh = [each for each in reversed(settled) if each.step in unseen]
     until, labels = None, 0.0
     for window in fresh:
-        if labels < min_rows and window.counted:
+        if labels < policy.min_rows and window.counted:
             until, labels = window.at, labels + window.counted
     if until and (state := commits.state):
         # Labels that take a month are new when they are due. A replay of old rows must not make them so.
@@ -80,9 +78,8 @@ def monitoring_evidence(
         day = window.start.toordinal() if window.start else None
         by_day[day] = by_day.get(day, Summary()) + commits.summary(window.step).summary
     excluded = sum(each.window.state == "excluded" for each in records)
-    return MonitoringEvidence(
-        by_day, len(fresh), until, found[-1].run_id, len(settled) - len(fresh), excluded
-    )
+    source = f"monitoring run {found[-1].run_id}"
+    return Evidence(by_day, len(fresh), until, source, len(settled) - len(fresh), excluded)
 
 
 def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:
@@ -92,30 +89,26 @@ def firing_alerts(ref: ModelRef) -> tuple[Alert, ...]:
 
 
 def examine_history(
-    candidate: tuple[ModelRef, Calibration],
-    incumbent: tuple[ModelRef, Calibration] | str | None,
-    *,
-    stream: str | None,
-    policy: Policy,
+    candidate: ModelRef, spec: Calibration, stream: str | None, policy: Policy, incumbent: ModelRef | None
 ) -> Examination:
-    """Check a candidate on its latest settled windows. ``incumbent`` may say why it cannot be loaded."""
-    evidence_of = partial(
-        monitoring_evidence, stream=stream, windows=policy.windows, min_rows=policy.min_rows
+    """Check a candidate on its latest settled windows."""
+    ours, reference = _evidence(candidate, spec, stream, policy), spec.reference
+    checks = [_history_check("history", "candidate", ours, policy)]
+    days = sum((Days.of_one(day, figures_of(each, reference)) for day, each in ours.by_day.items()), Days())
+    checks += rules.absolute_checks(ours.summary, days, spec, policy)
+    if incumbent and (rival := load_spec(incumbent.uri)):
+        theirs = _evidence(incumbent, rival, stream, policy)
+        checks += _against(ours, reference, theirs, rival.reference, policy)
+    elif incumbent:
+        checks.append(rules.cannot_compare(not_conformal(incumbent)))
+    return Examination(tuple(checks), ours.source, _digest(ours.summary), Report(ours.summary, reference))
+
+
+def not_conformal(incumbent: ModelRef) -> str:
+    return (
+        f"The incumbent {incumbent.uri} is not a conformal model. Wrap it with `mlflow-conformal calibrate`, "
+        "and gate that version first."
     )
-    evidence, reference = evidence_of(*candidate), candidate[1].reference
-    summary = evidence.summary if evidence else Summary()
-    checks = [_history_check("history", "candidate", evidence, policy)]
-    by_day = evidence.by_day if evidence else {}
-    days = sum((Days.of_one(day, figures_of(each, reference)) for day, each in by_day.items()), Days())
-    checks += rules.absolute_checks(summary, days, candidate[1], policy)
-    if isinstance(incumbent, str):
-        checks.append(rules.cannot_compare(incumbent))
-    elif incumbent is not None:
-        checks += _against(
-            summary, by_day, reference, evidence_of(*incumbent), incumbent[1].reference, policy
-        )
-    source = f"monitoring run {evidence.run_id}" if evidence else "monitoring history"
-    return Examination(tuple(checks), source, _digest(summary), Report(summary, reference))
 
 
 def _digest(summary: Summary) -> str:
@@ -127,45 +120,39 @@ def _digest(summary: Summary) -> str:
 
 
 def _against(
-    summary: Summary,
-    by_day: Mapping[int | None, Summary],
-    reference: Reference,
-    evidence: MonitoringEvidence | None,
-    incumbent: Reference,
-    policy: Policy,
+    ours: Evidence, reference: Reference, theirs: Evidence, incumbent: Reference, policy: Policy
 ) -> list[Check]:
     if reason := rules.mismatch(reference, incumbent):
         return [rules.cannot_compare(reason)]
     if reference.alpha != incumbent.alpha:
         reason = f"The histories are at alpha={reference.alpha:g} and {incumbent.alpha:g}. Gate on rows."
         return [*rules.target_checks(reference, incumbent, policy), rules.cannot_compare(reason)]
-    history = _history_check("incumbent_history", "incumbent", evidence, policy)
-    if evidence is None or history.decision != "pass":
+    history = _history_check("incumbent_history", "incumbent", theirs, policy)
+    if history.decision != "pass":
         return [history]
-    theirs = evidence.by_day
-    if not (shared := [compare_summaries(by_day[day], theirs[day], day) for day in by_day if day in theirs]):
+    if not (shared := [day for day in ours.by_day if day in theirs.by_day]):
         message = "The two histories share no day. Monitor both versions on the same days, or gate on rows."
         return [Check(history.name, "insufficient", message)]
-    both = sum(shared, Comparison())
+    both = sum((compare_summaries(ours.by_day[day], theirs.by_day[day], day) for day in shared), Comparison())
     improvement = rules.improvement_check(both, reference, incumbent, policy)
-    return [history, improvement, *rules.relative_checks(both, summary, reference, policy, on_rows=False)]
+    relative = rules.relative_checks(both, ours.summary, reference, policy, on_rows=False)
+    return [history, improvement, *relative]
 
 
-def _history_check(name: str, who: str, evidence: MonitoringEvidence | None, policy: Policy) -> Check:
-    reused = evidence.reused if evidence else 0
+def _history_check(name: str, who: str, evidence: Evidence, policy: Policy) -> Check:
+    reused = evidence.reused
     apart = f", apart from {counted(reused, 'window')} up to its calibration rows" if reused else ""
-    if evidence is None or evidence.until is None:
+    if evidence.until is None:
         message = f"The {who} has no settled labels{apart}. Monitor it, or gate on rows."
         return Check(name, "insufficient", message)
     allowed = parse_duration(policy.max_age, "max_age")
     age = datetime.now(UTC) - evidence.until
     windows = counted(evidence.windows, "window")
     windows += f"{apart}," if apart else ""
-    found = f"The newest labels in the {who}'s {windows} date from {evidence.until:%Y-%m-%d}"
+    message = f"The newest labels in the {who}'s {windows} date from {evidence.until:%Y-%m-%d}"
     if age > allowed:
-        message = f"{found}, over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age."
-    else:
-        message = f"{found}."
+        message += f", over {describe_duration(allowed)} ago. Monitor newer rows, or raise max_age"
+    message += "."
     if evidence.excluded:
         message += f" {counted(evidence.excluded, 'window')} on excluded days did not count."
     return Check(

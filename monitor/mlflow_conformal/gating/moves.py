@@ -39,15 +39,11 @@ _ATTEMPTS = 8
 _WRAPPED = "The candidate wraps the incumbent, which has no intervals, so only the absolute checks apply."
 
 
-def enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
-    """Return the decision as recorded; None if the alias has changed since ``state``, which voids it."""
-    if (recorded := _enact(decision, candidate, state, request)) is not None:
-        show_model(state.name, afresh=True)
-    return recorded
-
-
 def _enact(decision: Decision, candidate: ModelRef, state: AliasState, request: str) -> Decision | None:
-    """The alias is set last, so that an error at any step leaves it alone and a rerun can finish the job."""
+    """Return the decision as recorded; None if the alias has changed since ``state``, which voids it.
+
+    The alias is set last, so that an error at any step leaves it alone and a rerun can finish the job.
+    """
     catalog = open_catalog(state.name)
     in_place = state.last is not None and state.last.version == state.holder == candidate.version
     if decision.exit_code == 0 and (own := own_move(state, request)):
@@ -99,11 +95,8 @@ def _record(
 ) -> decisions.DecisionRecord:
     outcome = "override" if decision.override else decision.decision
     rulings = [(check.name, check.decision) for check in decision.checks]
-    document = {
-        key: each
-        for key, each in decision.to_dict().items()
-        if key not in ("run_id", "url", "repeated", "dry_run")
-    }
+    of_this_call = ("run_id", "url", "repeated", "dry_run")
+    document = {key: each for key, each in decision.to_dict().items() if key not in of_this_call}
     facts = ("model", "incumbent", "alias", "decision", "promoted", "override", "data_hash")
     return decisions.DecisionRecord(
         key=decisions.fingerprint(request, len(state.moves), decision.incumbent, rulings),
@@ -149,23 +142,17 @@ def decide(
         request = decisions.fingerprint(
             candidate.identity, alias, stored_policy(policy), examination.data_hash, override
         )
-        if (
-            policy.accept_improvement
-            and (own := own_move(state, request))
-            and own.holder
-            and not state.pending
-        ):
+        own = own_move(state, request)
+        if policy.accept_improvement and own and own.holder and not state.pending:
             # A retry is an improvement on the version that it replaced, not on whatever holds the alias now.
             examination = examine(incumbent := find_version(state.name, own.holder))
-        checks = with_rows_needed(
-            (
-                *with_improvement(examination.checks, examination.report.reference, policy),
-                alerts_check(firing_alerts(candidate)),
-            )
-        )
-        rate = examination.report.reference.promise.rate
+        reference = examination.report.reference
+        found = with_improvement(examination.checks, reference, policy)
+        checks = with_rows_needed([*found, alerts_check(firing_alerts(candidate))])
+        rate = reference.promise.rate
         checks = tuple(replace(each, name=names.of_rate(each.name, rate)) for each in checks)
         ruling = overall(checks)
+        standing = [_WRAPPED] if wrapped else _standing(state, candidate, incumbent, policy)
         decision = Decision(
             model=candidate.uri,
             alias=alias,
@@ -180,16 +167,14 @@ def decide(
             decided_at=decisions.current_time(),
             decided_by=decisions.current_user(),
             override=override.strip() if override and ruling != "pass" else None,
-            notes=(
-                *([_WRAPPED] if wrapped else _standing(state, candidate, incumbent, policy)),
-                *examination.notes,
-            ),
+            notes=(*standing, *examination.notes),
             dry_run=dry_run,
         )
         if dry_run:
             return decision
         disown_copy(candidate)
-        if (recorded := enact(decision, candidate, state, request)) is not None:
+        if (recorded := _enact(decision, candidate, state, request)) is not None:
+            show_model(state.name, afresh=True)
             return recorded
     raise JobError(
         f"Other jobs moved {candidate.name}@{alias} {_ATTEMPTS} times during this gate. Run it again."
@@ -202,9 +187,7 @@ def _incumbent(state: AliasState, candidate: ModelRef) -> ModelRef | None:
     if state.last and state.holder == candidate.version:
         # A candidate that was put there by hand still has to beat the gate's last choice.
         versions.append(state.last.version)
-    found = (
-        find_version(state.name, each) for each in versions if each not in (None, candidate.version) and each
-    )
+    found = (find_version(state.name, each) for each in versions if each and each != candidate.version)
     return next(filter(None, found), None)
 
 
@@ -287,11 +270,8 @@ def _destination(state: AliasState, wanted: str | None) -> tuple[ModelRef, tuple
     """Return the version to restore, and the holders before it."""
     earlier = state.earlier
     for place, version in reversed(list(enumerate(earlier))):
-        if (
-            version != state.holder
-            and wanted in (None, version)
-            and (ref := find_version(state.name, version))
-        ):
+        is_wanted = version != state.holder and wanted in (None, version)
+        if is_wanted and (ref := find_version(state.name, version)):
             return ref, earlier[:place]
     where = f"{state.name}@{state.alias}"
     remedy = "To choose a version, or to undo a rollback, gate it, with an override if need be."

@@ -85,10 +85,8 @@ def examine_rows(
         checks += rules.target_checks(spec.reference, rival.spec.reference, policy)
         both, covers, promise = trial.comparison, trial.theirs.coverage or 0.0, spec.promise
         # Two models that act on different rows cannot be paired row by row.
-        served_rates = (
-            both if promise.is_quantile else compare_summaries(trial.summary, Summary(trial.theirs))
-        )
-        checks.append(rules.improvement_check(served_rates, spec.reference, rival.spec.reference, policy))
+        rates = both if promise.is_quantile else compare_summaries(trial.summary, Summary(trial.theirs))
+        checks.append(rules.improvement_check(rates, spec.reference, rival.spec.reference, policy))
         ours = trial.days.rate("coverage", *trial.summary.total.evidence, spec.reference)
         if ours and (fair := rules.fair_coverage(ours, covers, spec.reference)) != covers:
             both = run(replace(measure, shift=trial.shortfalls.shift_for(fair, promise))).comparison
@@ -101,26 +99,21 @@ def examine_rows(
     checks.append(_leakage(trial, spec, on_log=log is not None))
     # A log may round its figures, so that its rows repeat where those of a calibration on features do not.
     if (log is not None) == spec.is_from_log:
-        checks += rules.repeats_check(
-            copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes)
-        )
+        copies = copies_per_row(trial.sketch.counts, trial.sketch.rows, spec.calibration_hashes)
+        checks += rules.repeats_check(copies)
     report = Report(trial.summary, spec.reference)
-    return Examination(
-        tuple(checks),
-        source.name,
-        trial.sketch.digest + (f"{trial.weighted % 2**64:016x}" if weight else ""),
-        report,
-        (
-            *source.notes,
-            *rows.notes,
-            *(log.notes if log else ()),
-            *_as_served(served if rival else CALIBRATED),
-            *levelled,
-            *rules.independence_notes(trial.days, spec.reference),
-            *_other_positive(candidate, rival),
-            *_data_notes(report),
-        ),
+    notes = (
+        *source.notes,
+        *rows.notes,
+        *(log.notes if log else ()),
+        *_as_served(served if rival else CALIBRATED),
+        *levelled,
+        *rules.independence_notes(trial.days, spec.reference),
+        *_other_positive(candidate, rival),
+        *_data_notes(report),
     )
+    data_hash = trial.sketch.digest + (f"{trial.weighted % 2**64:016x}" if weight else "")
+    return Examination(tuple(checks), source.name, data_hash, report, notes)
 
 
 def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
@@ -148,10 +141,8 @@ def _other_positive(candidate: ConformalModel, incumbent: ConformalModel | None)
     if incumbent is None or candidate.task != "binary":
         return []
     ours, theirs = (each.spec.reference.classes[1] for each in (candidate, incumbent))
-    changed = (
-        f"The candidate's probability is of {ours!r}, and the incumbent's of {theirs!r}. Tell its users."
-    )
-    return [] if fold(ours) == fold(theirs) else [changed]
+    note = f"The candidate's probability is of {ours!r}, and the incumbent's of {theirs!r}. Tell its users."
+    return [] if fold(ours) == fold(theirs) else [note]
 
 
 def _obstacle(
@@ -159,14 +150,11 @@ def _obstacle(
 ) -> str | None:
     if reason := rules.mismatch(candidate.spec.reference, incumbent.spec.reference):
         return reason
-    if (
-        incumbent.target
-        and candidate.target
-        and fold(incumbent.target) not in map(fold, (candidate.target, target))
-    ):
+    ours, theirs = candidate.target, incumbent.target
+    if ours and theirs and fold(theirs) not in (fold(ours), fold(target)):
         return (
-            f"The incumbent predicts {incumbent.target!r} and the candidate {candidate.target!r}. If "
-            f"they are the same, name the label column {incumbent.target!r} and pass it as target."
+            f"The incumbent predicts {theirs!r} and the candidate {ours!r}. If they are the same, name the "
+            f"label column {theirs!r} and pass it as target."
         )
     inputs = FromSharedLog(log, incumbent.spec).inputs if log else incumbent.spec.inputs
     if absent := [name for name in inputs if source.find(name) is None]:
@@ -176,13 +164,11 @@ def _obstacle(
 
 def _data_notes(report: Report) -> list[str]:
     total = report.summary.labels
-    unlabelled = total.rows - total.labelled
-    blank = [f"{counted(unlabelled, 'row has', 'rows have')} no label."] if unlabelled else []
+    lacking = {"label": total.rows - total.labelled}
     for column, tallies in report.summary.by_segment.items():
-        if rows := total.rows - sum(tally.rows for tally in tallies.values()):
-            blank.append(
-                f"{counted(rows, 'row has', 'rows have')} no value of {column!r}, and so no segment."
-            )
+        placed = sum(tally.rows for tally in tallies.values())
+        lacking[f"value of {column!r}, and so no segment"] = total.rows - placed
+    blank = [f"{counted(rows, 'row has', 'rows have')} no {what}." for what, rows in lacking.items() if rows]
     return [*blank, *report.notes]
 
 

@@ -35,7 +35,7 @@ from mlflow_conformal.stats.outcomes import Task
 from mlflow_conformal.text import counted, number, percent
 
 _RECALIBRATE = "Calibrate it on recent rows, and gate the new version on others."
-_BY_GROUP = "To cover each group, calibrate it with --method mondrian{by}."
+_BY_GROUP = "To cover each group, calibrate it with --method mondrian"
 _ROWS_BEYOND_LUCK = 100
 _TOO_MANY_MORE = 5
 _SIZES: dict[Task, dict[str, str]] = {
@@ -68,10 +68,8 @@ def absolute_checks(summary: Summary, days: Days, spec: Calibration, policy: Pol
         yield _informative(summary, days, reference, policy)
     if policy.min_coverage is not None:
         yield _coverage("min_coverage", overall, reference, policy.min_coverage, "min_coverage")
-    for name, what, most in (
-        ("width", reference.promise.cost, policy.max_width),
-        ("brier", "Brier score", policy.max_brier),
-    ):
+    limits = [("width", reference.promise.cost, policy.max_width), ("brier", "Brier score", policy.max_brier)]
+    for name, what, most in limits:
         if most is not None:
             values = getattr(summary, name)
             yield _mean_within(f"max_{name}", f"The {what}", days.mean(name, values, reference), values, most)
@@ -86,13 +84,8 @@ def too_few(name: str, rows: int, what: str) -> Check:
     """Return the check of a mean that has no interval."""
     if rows >= FEWEST_ROWS:
         return Check(name, "fail", f"{what} is too large to compute. Check the model's output.", rows=rows)
-    return Check(
-        name,
-        "insufficient",
-        f"{what} rests on only {counted(rows, 'row')}.",
-        rows=rows,
-        rows_needed=FEWEST_ROWS,
-    )
+    message = f"{what} rests on only {counted(rows, 'row')}."
+    return Check(name, "insufficient", message, rows=rows, rows_needed=FEWEST_ROWS)
 
 
 def leakage_check(overlap: Overlap, kind: str) -> Check:
@@ -138,11 +131,11 @@ def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[
         return
     share, skewed = total.labelled_weight / total.weight, scarce_classes(before, summary, by=0.1)
     if share < least:
-        found = f"Only {total.labelled:,} of {total.rows:,} rows have a label, and they may be the easy ones."
-        remedy = (
-            "Wait for more labels, or end the rows earlier with --until. If they are a random sample, lower"
+        message = (
+            f"Only {total.labelled:,} of {total.rows:,} rows have a label, and they may be the easy ones. "
+            "Wait for more labels, or end the rows earlier with --until. If they are a random sample, lower "
+            "--min-label-share."
         )
-        message = f"{found} {remedy} --min-label-share."
         yield Check("labels", "insufficient", message, share, limit=least, bound="at least")
     elif lacking := sorted(scarce_classes(before, summary) | (unlabelled_classes(before, summary) & skewed)):
         message = (
@@ -200,27 +193,20 @@ def _enough_rows(check: Check, policy: Policy) -> Check:
 def _group_checks(summary: Summary, days: Days, reference: Reference, policy: Policy) -> Iterator[Check]:
     assert policy.segment_margin is not None
     groups: dict[str, tuple[Tally, str]] = {}
-    if policy.by_class:
-        groups |= {
-            group_name({"class": name}): (summary.by_class.get(name, Tally()), "")
-            for name in reference.classes
-        }
+    for name in reference.classes if policy.by_class else ():
+        groups[group_name({"class": name})] = summary.by_class.get(name, Tally()), ""
     for column in policy.segment:
         seen = summary.by_segment.get(column, {})
         # A value that calibration saw and these rows lack is untested, which is not a pass.
         values = sorted({*seen, *reference.summary.by_segment.get(column, {})})
-        groups |= {
-            group_name({column: value}): (seen.get(value, Tally()), f" --by {shlex.quote(column)}")
-            for value in values
-        }
+        for value in values:
+            groups[group_name({column: value})] = seen.get(value, Tally()), f" --by {shlex.quote(column)}"
         if not values:
             yield Check(f"coverage[{column}]", "insufficient", f"No row has a value of {column!r}.", rows=0)
     limit = round(reference.target - policy.segment_margin, 12)
     for name, (tally, by) in groups.items():
         estimate = days.rate(name, *tally.evidence, reference)
-        remedy = (
-            _BY_GROUP.format(by=by) if reference.promise.is_quantile else "It needs a model for each group."
-        )
+        remedy = f"{_BY_GROUP}{by}." if reference.promise.is_quantile else "It needs a model for each group."
         check = _coverage(name, estimate, reference, limit, "segment_margin", remedy)
         if check.rows_needed and tally.labelled:
             check = replace(check, rows_needed=round_up(check.rows_needed * summary.total.size / tally.size))
@@ -242,9 +228,8 @@ def _informative(summary: Summary, days: Days, reference: Reference, policy: Pol
     estimate = days.rate(name, *total.evidence_of_share(full), None)
     assert estimate is not None and policy.max_full_share is not None
     finding = f"The candidate's set holds every class, and so says nothing, on {estimate.value:.1%} of rows."
-    remedy = (
-        f"It needs a better model, or a larger alpha. {to_accept('max_full_share', estimate.high, below=1)}"
-    )
+    accept = to_accept("max_full_share", estimate.high, below=1)
+    remedy = f"It needs a better model, or a larger alpha. {accept}"
     return rule_on(name, estimate, "at most", policy.max_full_share, finding, remedy)
 
 
@@ -343,13 +328,8 @@ def with_improvement(checks: Sequence[Check], reference: Reference, policy: Poli
     coverage, improvement = named["coverage"], named.pop(IMPROVEMENT, None)
     if improvement is None or coverage.decision == "pass":
         return list(named.values())
-    if not policy.accept_improvement:
-        if improvement.decision == "pass":
-            hint = (
-                "It is surely better than the incumbent, so --accept-improvement would let this check pass."
-            )
-            named["coverage"] = replace(coverage, message=f"{coverage.message} {hint}")
-    elif improvement.decision == "pass":
+    is_shown = improvement.decision == "pass"
+    if is_shown and policy.accept_improvement:
         why = (
             f"The candidate {reference.promise.verb()} {coverage.value:.1%}, and its 95% interval reaches "
             f"below the limit of {coverage.limit:.1%}, but --accept-improvement lets that pass."
@@ -358,7 +338,10 @@ def with_improvement(checks: Sequence[Check], reference: Reference, policy: Poli
             "coverage", "pass", why, coverage.value, coverage.low, coverage.high, rows=coverage.rows
         )
         named |= {"coverage": waived, IMPROVEMENT: improvement}
-    else:
+    elif is_shown:
+        hint = "It is surely better than the incumbent, so --accept-improvement would let this check pass."
+        named["coverage"] = replace(coverage, message=f"{coverage.message} {hint}")
+    elif policy.accept_improvement:
         named["coverage"] = replace(coverage, message=f"{coverage.message} {improvement.message}")
     return list(named.values())
 
@@ -379,10 +362,8 @@ def _no_worse(
     wants_more = name == "act_share" and not reference.promise.is_quantile
     accept = to_accept(setting, (-excess.low if wants_more else excess.high) / scale) if scale else ""
     # Equal models differ by rounding, which a margin of zero must not count against the candidate.
-    allowed, remedy = (
-        max(getattr(policy, setting) * scale, 1e-9 * theirs.mean),
-        f"It needs a better model. {accept}",
-    )
+    allowed = max(getattr(policy, setting) * scale, 1e-9 * theirs.mean)
+    remedy = f"It needs a better model. {accept}"
     if wants_more:
         return rule_on(name, excess, "at least", -allowed, finding, remedy)
     return rule_on(name, excess, "at most", allowed, finding, remedy)

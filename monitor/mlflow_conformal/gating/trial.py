@@ -183,9 +183,8 @@ class TrialMeter:
             theirs = score(said if self.shift is None else shifted(said, self.shift), y)
         except InputError as error:
             return replace(trial, fault=str(error))
-        short = (
-            shortfalls(said, replace(theirs, weights=rows.weights)) if self.shift is None else Shortfalls()
-        )
+        weighed = replace(theirs, weights=rows.weights)
+        short = shortfalls(said, weighed) if self.shift is None else Shortfalls()
         tally = tally_rows(theirs.counted, theirs.covered, rows.weights)
         return replace(trial, comparison=compare_rows(ours, theirs, days), shortfalls=short, theirs=tally)
 

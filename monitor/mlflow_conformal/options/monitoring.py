@@ -187,19 +187,12 @@ class MonitorOptions:
     @property
     def of_replaced_version(self) -> "MonitorOptions":
         """The options with which a job settles the windows of an earlier holder of its alias."""
-
-        return replace(
-            self,
-            windows=replace(
-                self.windows, since="open" if self.windows.calendar else None, restate=False, max_silence=None
-            ),
-            correction=replace(self.correction, reset_threshold=False),
+        windows = replace(self.windows, since="open" if self.windows.calendar else None, max_silence=None)
+        labels = self.labels
+        if self.ledger.ledger:
             # A ledger already holds this job's labels.
-            labels=replace(self.labels, labels=None, labels_table=None, labels_query=None, label_time=None)
-            if self.ledger.ledger
-            else self.labels,
-            channels=ChannelOptions(),
-        )
+            labels = replace(labels, labels=None, labels_table=None, labels_query=None, label_time=None)
+        return replace(self, windows=windows, labels=labels, channels=ChannelOptions()).without_resets
 
     @property
     def digest(self) -> str:

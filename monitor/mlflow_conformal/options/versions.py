@@ -10,11 +10,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions, RowOptions, ServedOptions, option, weight_option
 
 _BY_REMEDY = "It must name a column of X, so add the groups to X first."
-
-
 Score = Literal["lac", "aps", "raps", "absolute", "normalized", "cqr"]
-
-
 RuleName = Literal["relative_bounds", "absolute_width", "relative_width"]
 
 

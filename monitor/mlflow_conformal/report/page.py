@@ -6,6 +6,8 @@ from datetime import datetime, timedelta
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from markupsafe import Markup, escape
+
 from mlflow_conformal import names, text
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.report import pictures, style, trends
@@ -21,9 +23,8 @@ if TYPE_CHECKING:
 
 _CHART_WIDTH = 680
 _PHONE_WIDTH = 360
-# A figure with its interval, and a date.
+# A figure with its interval, and a date. A browser would break them at their hyphens and spaces.
 _UNBROKEN = re.compile(r"\d[\d.]*%? \([\d.]+-[\d.]+\)|\b(?:\d\d? to )?\d\d? [A-Z][a-z]{2,8} \d{4}\b")
-# A browser would break a flag or a date at its hyphens.
 # These keep the page under 1 MB, whatever the model.
 _TABLES = 20
 _TABLE_ROWS = 400
@@ -69,9 +70,8 @@ def _template() -> "Template":
         optimized=False,
     )
     spellings = (text.percent, text.exact_percent, text.counted, text.points, text.number)
-    environment.filters |= {
-        each.__name__: each for each in (*spellings, text.compact, text.abridge, text.clip)
-    }
+    cuts = (text.compact, text.abridge, text.clip)
+    environment.filters |= {each.__name__: each for each in (*spellings, *cuts)}
     environment.filters |= {"whole": "{:,.0f}".format, "along": _along, "unbroken": _unbroken}
     environment.filters["between"] = partial(text.between, dash="\N{EN DASH}")
     environment.globals |= {"names": names, "style": style, "few_rows": FEW_ROWS}
@@ -83,16 +83,12 @@ def _along(share: float, floor: float) -> str:
     return f"{max(share - floor, 0) / (1 - floor):.1%}"
 
 
-def _svg(chart: Chart | None, plot_height: int, width: int) -> str | None:
-    from markupsafe import Markup
-
-    return None if chart is None else Markup(chart_svg(chart, width, plot_height))
+def _svg(chart: Chart, plot_height: int, width: int) -> str:
+    return Markup(chart_svg(chart, width, plot_height))
 
 
 def _at_two_widths(chart: Chart | None, plot_height: int) -> str | None:
     """Return a chart for a desk and one for a phone, since text that is scaled down cannot be read."""
-    from markupsafe import Markup
-
     if chart is None:
         return None
     return Markup('<div class="desk">{}</div><div class="phone">{}</div>').format(
@@ -101,19 +97,14 @@ def _at_two_widths(chart: Chart | None, plot_height: int) -> str | None:
 
 
 def _unbroken(sentence: str) -> str:
-    from markupsafe import Markup, escape
-
     return Markup(_UNBROKEN.sub(r'<span class="whole">\g<0></span>', str(escape(sentence))))
 
 
 def _trends(view: SeriesView) -> dict[str, Any]:
     measured = [window for window in view.windows if names.WIDTH in window.figures]
-    fixed = view.reference.task == "regression" and view.reference.constant_width
-    facts = {
-        "latest_width": measured[-1] if measured else None,
-        "width_is_fixed": fixed
-        and all(abs(each.metrics.get(names.WIDTH_RATIO, 1) - 1) < 1e-4 for each in measured),
-    }
+    is_fixed = view.reference.task == "regression" and view.reference.constant_width
+    is_steady = all(abs(each.metrics.get(names.WIDTH_RATIO, 1) - 1) < 1e-4 for each in measured)
+    facts = {"latest_width": measured[-1] if measured else None, "width_is_fixed": is_fixed and is_steady}
     if not view.windows:
         return facts | dict.fromkeys(("coverage_chart", "width_chart", "score_chart", "parts_chart"))
     timeline = Timeline.of(view)
@@ -149,7 +140,7 @@ def _reliability(view: SeriesView, tables: list[Breakdown]) -> dict[str, Any]:
     }
 
 
-def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, str | None]]:
+def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, str]]:
     worst_first = [group.name for table in tables if table.kind == "class" for group in table.groups]
     labels = list(dict.fromkeys([*worst_first, *report.reference.classes]))[:_CLASS_CURVES]
     charts = [pictures.reliability_chart(report, label) for label in labels]
@@ -162,10 +153,8 @@ def _class_curves(report: Report, tables: list[Breakdown]) -> list[tuple[str, st
 def _scores(view: SeriesView) -> list[tuple[str, Moments, BrierSplit | None]]:
     """Return the recent Brier or interval score, and that at calibration; nothing without the first."""
     scores: list[tuple[str, Moments, BrierSplit | None]] = []
-    for when, summary in (
-        (view.verdict.period or "", view.recent),
-        ("At calibration", view.reference.summary),
-    ):
+    periods = [(view.verdict.period or "", view.recent), ("At calibration", view.reference.summary)]
+    for when, summary in periods:
         if summary.brier.count:
             scores.append((when, summary.brier, split_brier(summary)))
         elif summary.interval_score.count and not summary.counts.get("unbounded"):

@@ -76,9 +76,8 @@ def verdict_meaning(verdict: Verdict, task: Task) -> str:
 def why_no_curve(report: Report) -> str:
     if not report.summary.labels.labelled:
         return "No labelled rows yet, so reliability is unknown."
-    lacking = (
-        "calibration scores" if report.reference.task == "regression" else "probabilities of known classes"
-    )
+    is_regressor = report.reference.task == "regression"
+    lacking = "calibration scores" if is_regressor else "probabilities of known classes"
     return f"Reliability is unknown: it needs {lacking}."
 
 
@@ -123,12 +122,10 @@ def _coordinates(curve: Curve) -> tuple[Floats, Floats]:
 
 def reliability_svg(report: Report, title: str) -> str:
     """Return one window's curve as a file of its own, with counts, intervals and the verdict in words."""
-    chart = reliability_chart(report)
+    chart, finding = reliability_chart(report), why_no_curve(report)
     if chart.footer:
         verdict = report.verdict
         finding = f"{verdict.capitalize()}. {verdict_meaning(verdict, report.reference.task)}"
-    else:
-        finding = why_no_curve(report)
     return chart_svg(chart, 480, 330, heading=(abridge(title, 60), finding))
 
 
@@ -230,6 +227,5 @@ def versions_chart(trends: Mapping[str, Trend], target: float, zone: str) -> Cha
         gaps = np.flatnonzero(steps > 1.9 * np.median(steps)) + 1 if len(steps) else np.zeros(0, int)
         layers.append(Line(np.insert(at, gaps, np.nan), np.insert(covered, gaps, np.nan), colour))
         layers.append(Marks(at, covered, colour, f"v{version}", shape, 3.0 if len(times) < 80 else 1.8))
-    return Chart(
-        "Coverage of each version", x, Axis(low, high, round_ticks(low, high, 5, exact_percent)), layers
-    )
+    y = Axis(low, high, round_ticks(low, high, 5, exact_percent))
+    return Chart("Coverage of each version", x, y, layers)

@@ -29,7 +29,7 @@ from mlflow_conformal.report.chart import (
 from mlflow_conformal.report.view import FEW_ROWS, SeriesView, window_name
 from mlflow_conformal.series.state import Window
 from mlflow_conformal.series.status import Mark, window_mark
-from mlflow_conformal.stats.outcomes import Bools, Floats
+from mlflow_conformal.stats.outcomes import Floats
 from mlflow_conformal.text import MONTHS, abridge, counted, exact_percent, number, percent
 
 UNCORRECTED = "Without correction"
@@ -99,9 +99,7 @@ class Timeline:
 
     def values(self, metric: str) -> Floats:
         """Return a metric for each window, NaN where it has none."""
-        return np.array(
-            [window.figures.get(metric, np.nan) for window in self.view.windows], dtype=np.float64
-        )
+        return np.array([each.figures.get(metric, np.nan) for each in self.view.windows], np.float64)
 
     def joined(self, values: Floats) -> tuple[Floats, Floats]:
         """Return the points of a line through the windows, broken where windows are missing."""
@@ -157,9 +155,7 @@ def brier_parts_chart(timeline: Timeline) -> Chart | None:
         return None
     layers: list[Layer] = []
     for values, (_, label, colour, dash, shape) in zip(parts, _PARTS, strict=True):
-        line = Line(*timeline.joined(values), colour, label, min(1.6, mark_radius(len(values)) * 0.7), dash)
-        alone = _alone(line.y)
-        layers += [line, Marks(line.x[alone], line.y[alone], colour, shape=shape, radius=2.4)]
+        layers += beside(timeline, values, colour, label, dash, shape)
     y = _value_axis(0, float(np.nanmax(parts)))
     return Chart("The parts of each window's Brier score", timeline.axis, y, layers)
 
@@ -192,25 +188,22 @@ def _metric_chart(
     return Chart(description, x, y, layers)
 
 
-def beside(timeline: Timeline, values: Floats, colour: str, label: str) -> list[Layer]:
+def beside(
+    timeline: Timeline, y: Floats, colour: str, label: str, dash: Span | None = None, shape: Marker = "dot"
+) -> list[Layer]:
     """Return a second line for a chart; nothing if it has no value."""
-    if np.isnan(values).all():
+    if np.isnan(y).all():
         return []
-    line = Line(*timeline.joined(values), colour, label, min(1.6, mark_radius(len(values)) * 0.7))
-    alone = _alone(line.y)
-    return [line, Marks(line.x[alone], line.y[alone], colour, radius=2.4)]
+    line = Line(*timeline.joined(y), colour, label, min(1.6, mark_radius(len(y)) * 0.7), dash)
+    # A point with no neighbour for the line to reach needs a mark.
+    known = np.pad(~np.isnan(line.y), 1)
+    alone = known[1:-1] & ~known[:-2] & ~known[2:]
+    return [line, Marks(line.x[alone], line.y[alone], colour, shape=shape, radius=2.4)]
 
 
 def _judged_values(timeline: Timeline, metric: str) -> Floats:
     judged = [window.state not in ("pending", "insufficient", "excluded") for window in timeline.view.windows]
     return np.where(judged, timeline.values(metric), np.nan)
-
-
-def _alone(values: Floats) -> Bools:
-    """Return which points have no neighbour for a line to reach."""
-    known = np.pad(~np.isnan(values), 1)
-    alone: Bools = known[1:-1] & ~known[:-2] & ~known[2:]
-    return alone
 
 
 def alert_layers(spans: list[Span], y: Axis) -> list[Layer]:
@@ -286,13 +279,8 @@ def coverage_chart(timeline: Timeline) -> Chart:
     limit = timeline.values(names.BUDGET_LIMIT)
     # In a series' first days the limit is far down, and would flatten the scale.
     near = limit[limit > target - 4 * (target - view.band[0])].tolist()
-    levels = [
-        *view.band,
-        target,
-        *near,
-        *(each for values, *_ in others for each in values[~np.isnan(values)]),
-    ]
-    y = _axis(levels, coverage[scaled], low[scaled], high[scaled])
+    drawn = [each for values, *_ in others for each in values[~np.isnan(values)]]
+    y = _axis([*view.band, target, *near, *drawn], coverage[scaled], low[scaled], high[scaled])
     floor = y.low
     plotted = (coverage >= y.low) & (coverage <= y.high)
     whiskers = plotted & ~np.isnan(low + high)
@@ -305,15 +293,14 @@ def coverage_chart(timeline: Timeline) -> Chart:
         y = Axis(y.low - 1.5 * depth, y.high, [*y.ticks, (y.low - depth, NO_FIGURE)])
     radius = mark_radius(len(centres))
     thin = min(1.4, radius / 2)
+    pending = np.where(provisional & plotted, coverage, np.nan)
     layers += [
         Areas([x.span], view.band, style.BAND, "Healthy band"),
         # Many intervals side by side would close up into a wall in front of the band.
         Line(*bars, style.WHISKER, width=min(thin, round(100 / len(centres), 2))),
         level(x, target, style.INK, f"Target {exact_percent(target)}"),
         *(layer for line in others for layer in beside(timeline, *line)),
-        Line(
-            *timeline.joined(np.where(provisional & plotted, coverage, np.nan)), style.GREY, "", thin, (2, 2)
-        ),
+        Line(*timeline.joined(pending), style.GREY, "", thin, (2, 2)),
         Line(*timeline.joined(np.where(judged, coverage, np.nan)), style.BLUE, width=thin),
     ]
     for mark, (label, shape, colour) in _MARKS.items():
@@ -365,11 +352,8 @@ def _other_lines(timeline: Timeline) -> list[tuple[Floats, str, str]]:
 
 def _shading(timeline: Timeline, y: Axis) -> list[Layer]:
     view = timeline.view
-    unserved = [
-        end
-        for end, window in zip(timeline.ends.tolist(), view.windows, strict=True)
-        if view.served_from and window.end and window.end <= view.served_from
-    ]
+    is_early = [bool(view.served_from and each.end and each.end <= view.served_from) for each in view.windows]
+    unserved = timeline.ends[is_early].tolist()
     spans = timeline.alert_spans(*UNDER)
     if group := view.alerted_group:
         spans += timeline.alert_spans(*UNDER, segment=group)

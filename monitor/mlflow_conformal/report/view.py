@@ -87,9 +87,8 @@ class SeriesView:
     @property
     def cost(self) -> str:
         promise = self.reference.promise
-        return (
-            "mean set size" if self.reference.task == "multiclass" and not promise.decides else promise.cost
-        )
+        has_sets = self.reference.task == "multiclass" and not promise.decides
+        return "mean set size" if has_sets else promise.cost
 
     @property
     def other_alarm(self) -> FiringAlarm | None:
@@ -168,31 +167,21 @@ def breakdowns(view: SeriesView) -> list[Breakdown]:
             then = earlier.get(name, Tally())
             firing = kind != "size" and (column, name) in alerted
             named = kind != "size" and (column, name) == worst
-            interval = (
-                view.interval(partial(_tally, column, kind, name))
-                if kind != "size" and tally.labelled
-                else view.shared_interval(*tally.evidence)
-            )
-            groups.append(
-                Group(name, tally, interval, then, target if owed else then.coverage, firing, named)
-            )
+            if kind != "size" and tally.labelled:
+                interval = view.interval(partial(_tally, column, kind, name))
+            else:
+                interval = view.shared_interval(*tally.evidence)
+            expected = target if owed else then.coverage
+            groups.append(Group(name, tally, interval, then, expected, firing, named))
+        groups.sort(key=lambda group: _rank(group, target))
         blank = now.total.labelled - sum(each.labelled for each in tallies.values())
-        return Breakdown(
-            column,
-            kind,
-            sorted(groups, key=lambda group: _rank(group, target)),
-            owed,
-            max(blank, 0) * (kind == "segment"),
-        )
+        return Breakdown(column, kind, groups, owed, max(blank, 0) * (kind == "segment"))
 
     classes = now.by_class if reference.promise.positive is None else {}
     tables = [table(view.target_name, "class", classes, before.by_class, reference.owed_by_class)]
-    tables += [
-        table(
-            column, "segment", tallies, before.by_segment.get(column, {}), column == reference.owed_by_column
-        )
-        for column, tallies in now.by_segment.items()
-    ]
+    for column, tallies in now.by_segment.items():
+        earlier = before.by_segment.get(column, {})
+        tables.append(table(column, "segment", tallies, earlier, column == reference.owed_by_column))
     tables = sorted((each for each in tables if each.groups), key=lambda each: _rank(each.groups[0], target))
     if reference.promise.decides:
         return tables
@@ -217,9 +206,8 @@ def _same_widths(quarters: Mapping[str, Tally], now: Histogram, before: Histogra
     """Return the calibration rows' tally for each range of widths that ``quarters`` cuts ``now`` into."""
     if not len(before):
         return {}
-    ends = np.searchsorted(
-        np.cumsum(now.sums[:, 0]), np.cumsum([each.weight for each in quarters.values()]) * (1 - 1e-12)
-    )
+    weights = np.cumsum([each.weight for each in quarters.values()])
+    ends = np.searchsorted(np.cumsum(now.sums[:, 0]), weights * (1 - 1e-12))
     tallies = {}
     for name, first, last in zip(quarters, [0, *(ends[:-1] + 1)], ends, strict=True):
         inside = (before.keys >= now.keys[first]) & (before.keys <= now.keys[last])

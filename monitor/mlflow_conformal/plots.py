@@ -76,9 +76,8 @@ def feature_importance(conformal: ConformalModel) -> "Figure":
     shares = importances / importances.sum() if importances.any() else importances
     order = np.argsort(-shares, kind="stable")
     notes = [f"{share:.1%}" for share in shares[order]]
-    return _bars(
-        "Feature importance", "Share of the total", [features[i] for i in order], shares[order], notes
-    )
+    labels = [features[at] for at in order]
+    return _bars("Feature importance", "Share of the total", labels, shares[order], notes)
 
 
 def _importances(base: Any) -> Floats | None:
@@ -331,14 +330,11 @@ def pictures(conformal: ConformalModel, report: Report, said: Predictions, y: An
         figures["trade"] = _trade(conformal, said, y)
     if said.scorer.promise == COVERAGE and conformal.task != "multiclass":
         served = said.forecast()
-        centre = (
-            {"prediction": served.point}
-            if served.probabilities is None
-            else {"probability": served.probabilities[:, 1]}
-        )
-        predictions = pd.DataFrame(
-            centre | {"lower": served.lower, "upper": served.upper, "width": served.width}
-        )
+        predictions = pd.DataFrame({"lower": served.lower, "upper": served.upper, "width": served.width})
+        if served.probabilities is None:
+            predictions["prediction"] = served.point
+        else:
+            predictions["probability"] = served.probabilities[:, 1]
         figures["sorted_predictions"] = sorted_predictions(predictions, y)
         figures["width_against_probability"] = width_against_probability(predictions)
         if conformal.task == "binary":

@@ -6,6 +6,7 @@ import pytest
 from scipy.special import softmax
 
 from mlflow_conformal import InputError, calibrate, evaluate
+from mlflow_conformal.model.calibrate import Roles
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.log_refresh import calibrate_on_log
 from mlflow_conformal.model.predictions import score
@@ -106,7 +107,7 @@ def test_a_refresh_from_a_clipped_log_finds_the_threshold_of_the_features(name):
 
     def refresh(columns):
         source = served_columns(model.spec, columns, {})
-        return calibrate_on_log(model, source, log, y, options, time=None, segment=())
+        return calibrate_on_log(model, source, log, y, options, Roles())
 
     with pytest.raises(InputError, match="needs the model's features"):
         refresh(["prediction", "lower", "upper"] if name == "cqr" else ["lower", "upper"])

@@ -8,6 +8,7 @@ import pytest
 from sklearn.linear_model import QuantileRegressor
 
 import mlflow_conformal as mc
+from mlflow_conformal.model.calibrate import Roles
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.log_refresh import FromSharedLog, calibrate_on_log
 from mlflow_conformal.model.served import served_columns
@@ -35,7 +36,7 @@ def log_of(model, rows, drop=()):
 
 def refreshed(model, rows, drop=(), **changes):
     options = parse_keywords(CalibrationOptions, {**model.spec.options, **changes})
-    return calibrate_on_log(model, *log_of(model, rows, drop), rows.y, options, time=None, segment=["region"])
+    return calibrate_on_log(model, *log_of(model, rows, drop), rows.y, options, Roles(segment=["region"]))
 
 
 SAME_AS_FEATURES = [

@@ -7,6 +7,7 @@ from sklearn.metrics import brier_score_loss, mean_pinball_loss, precision_score
 
 import mlflow_conformal as mc
 from mlflow_conformal import InputError, plots
+from mlflow_conformal.model.calibrate import Roles
 from mlflow_conformal.model.conformal import FromModel
 from mlflow_conformal.model.log_refresh import calibrate_on_log
 from mlflow_conformal.model.predictions import score
@@ -122,7 +123,7 @@ def test_a_refresh_from_the_log_finds_the_threshold_of_one_from_the_features(tas
     said = model.predict(rows)
     options = CalibrationOptions(model.alpha, settings["promise"], positive=model.spec.options["positive"])
     log = served_columns(model.spec, list(said), {})
-    refreshed = calibrate_on_log(model, log, said, rows.y, options, time=None, segment=())
+    refreshed = calibrate_on_log(model, log, said, rows.y, options, Roles())
     total = mc.evaluate(refreshed, rows, rows.y).summary.total
     assert total.coverage == pytest.approx(refreshed.spec.reference.summary.total.coverage, abs=0.002)
     assert 0 <= total.coverage - (1 - model.alpha) < (0.002 if model.spec.promise.is_quantile else 0.05)

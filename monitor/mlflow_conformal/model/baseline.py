@@ -137,9 +137,10 @@ def fitted_parts(
     ``segments`` and ``days`` run over all the rows of X. ``by_inputs`` adds the coverage of each shareable
     value of the inputs.
     """
-    scorer, thresholds, scored = fit(rows, options, str(options.score), promise)
+    scorer, thresholds, scored = fit(rows, options, promise)
     outcomes = _own_outcomes(scored, scorer, thresholds, options, classes)
-    reference = _reference(outcomes, scored, thresholds, segments, by_inputs)
+    named = {name: each.take(scored.positions) for name, each in segments.items()}
+    reference = _reference(outcomes, thresholds, _input_segments(scored, options.by, by_inputs) | named)
     return {
         "scorer": scorer,
         "thresholds": thresholds,
@@ -168,17 +169,10 @@ def _own_outcomes(
     return replace(score_truth(said, rows.truth), weights=rows.weights)
 
 
-def _reference(
-    outcomes: Outcomes,
-    rows: CalibrationRows,
-    thresholds: Thresholds,
-    segments: Mapping[str, Groups],
-    by_inputs: bool,
-) -> Reference:
+def _reference(outcomes: Outcomes, thresholds: Thresholds, segments: Mapping[str, Groups]) -> Reference:
     mondrian = thresholds if isinstance(thresholds, Mondrian) else None
     by = mondrian.columns if mondrian else {}
-    named = {name: each.take(rows.positions) for name, each in segments.items()}
-    summary = summarise(outcomes, {**_input_segments(rows, by, by_inputs), **named})
+    summary = summarise(outcomes, segments)
     return Reference(
         task=outcomes.forecast.task,
         alpha=outcomes.forecast.alpha,
@@ -222,7 +216,7 @@ def _tie_share(thresholds: Thresholds, alpha: float, total: Tally) -> float:
     return sum(tied_beyond_rank(pool, alpha) for pool in pools) / sum(map(len, pools))
 
 
-def _input_segments(rows: CalibrationRows, by: Mapping[str, object], by_inputs: bool) -> dict[str, Groups]:
+def _input_segments(rows: CalibrationRows, by: tuple[str, ...], by_inputs: bool) -> dict[str, Groups]:
     """Return the inputs that could be asked for as segments later: those with a few discrete values."""
     segments = {}
     for column in rows.schema.columns:
@@ -247,9 +241,8 @@ def _recalibration_report(
     rows: CalibrationRows, scorer: Scorer, after: Outcomes, options: CalibrationOptions
 ) -> RecalibrationReport:
     raw = replace(scorer, recalibrator=None)
-    before = _own_outcomes(
-        rows, raw, Split(*in_order(rows.scores(raw), rows.weights)), options, after.classes
-    )
+    pooled = Split(*in_order(rows.scores(raw), rows.weights))
+    before = _own_outcomes(rows, raw, pooled, options, after.classes)
     assert after.forecast.probabilities is not None
     flipped = np.count_nonzero(rows.output.argmax(axis=1) != after.forecast.probabilities.argmax(axis=1))
     method = "none" if scorer.recalibrator is None else scorer.recalibrator.method

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,18 @@ _MANY_LABELS = 20
 _LEAST_ROWS = 30
 _SECONDS_PER_DAY = 86_400
 _OF_ONE_CLASS = ("recall", "precision")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What the columns and the model's outputs stand for, as the public ``calibrate`` takes them."""
+
+    target: str | None = None
+    time: Any = None
+    segment: Any = None
+    weight: Any = None
+    classes: Sequence[Any] | None = None
+    outputs: str | None = None
 
 
 def fresh_rows(spec: Calibration, X: pd.DataFrame, y: pd.Series) -> tuple[Bools, list[str]]:
@@ -81,13 +93,7 @@ def calibrate(
     X: Any,
     y: Any,
     options: CalibrationOptions,
-    *,
-    classes: Sequence[Any] | None = None,
-    outputs: str | None = None,
-    target: str | None = None,
-    time: Any = None,
-    segment: Any = None,
-    sample_weight: Any = None,
+    roles: Roles,
     quantile_models: Sequence[Any] | None = None,
     folds: Folds | None = None,
 ) -> ConformalModel:
@@ -95,6 +101,7 @@ def calibrate(
 
     With ``folds``, the model was fitted on these very rows.
     """
+    classes, outputs, target, time = roles.classes, roles.outputs, roles.target, roles.time
     schema, positive, source = None, options.positive, None
     said_quantiles = options.score == "cqr" and quantile_models is None
     if isinstance(model, ConformalModel):
@@ -115,14 +122,14 @@ def calibrate(
     require_rows(len(frame), options.alpha)
     time_column = str(find_column(frame, time).name) if isinstance(time, str) else None
     never = [name for name in (time_column, target) if name is not None]
-    maybe = [str(name) for name in (*options.by, labels.name, *segment_names(segment)) if name is not None]
-    weights = sample_weights(frame, sample_weight)
-    never += [str(find_column(frame, sample_weight).name)] if isinstance(sample_weight, str) else []
-    maybe += filter(None, [_name_of(sample_weight)])
+    maybe = [str(name) for name in (*options.by, labels.name) if name is not None]
+    weights = sample_weights(frame, roles.weight)
+    never += [str(find_column(frame, roles.weight).name)] if isinstance(roles.weight, str) else []
+    maybe += filter(None, [*segment_names(roles.segment), _name_of(roles.weight)])
     from_array = is_unnamed(frame) and not isinstance(X, pd.DataFrame)
     if schema is None:
         schema = infer_schema(frame, known, form=form, from_array=from_array, never=never, maybe=maybe)
-        model, classes = _for_labels(model, schema, frame, labels, options.score, classes, logits)
+        model, classes = _for_labels(model, schema, frame, labels, options.score, roles)
     columns = _column_classes(model, classes, logits)
     task: Task = "regression" if not columns else "binary" if len(columns) == 2 else "multiclass"
     check_task(options, task)
@@ -134,7 +141,7 @@ def calibrate(
 
     base = BaseModel(model, pair, inputs, len(columns), place, logits)
     base = replace(base, schema=(inputs := with_needed_levels(base, frame, options)))
-    groups, days = read_segments(frame, segment, inputs, {}), day_numbers(frame, time)
+    groups, days = read_segments(frame, roles.segment, inputs, {}), day_numbers(frame, time)
     rows, left_out = _labelled_rows(base, frame, labels, vocabulary, source)
     rows = rows.weighted(weights)
     if folds is None:
@@ -210,30 +217,20 @@ def check_task(options: CalibrationOptions, task: Task) -> None:
 def check_range(rows: CalibrationRows, labels: pd.Series, options: CalibrationOptions) -> None:
     for name, limit, beyond in (("floor", options.floor, np.less), ("ceiling", options.ceiling, np.greater)):
         if limit is not None:
-            remedy = f"Correct the label, or move the {name}."
-            refuse_rows(
-                beyond(rows.truth, limit),
-                labels.iloc[rows.positions],
-                f"values within the {name} of {limit:g}",
-                remedy,
-            )
+            rule, remedy = f"values within the {name} of {limit:g}", f"Correct the label, or move the {name}."
+            refuse_rows(beyond(rows.truth, limit), labels.iloc[rows.positions], rule, remedy)
 
 
 def _for_labels(
-    model: Any,
-    schema: Schema,
-    frame: pd.DataFrame,
-    labels: pd.Series,
-    score: Score | None,
-    classes: Sequence[Any] | None,
-    logits: bool,
+    model: Any, schema: Schema, frame: pd.DataFrame, labels: pd.Series, score: Score | None, roles: Roles
 ) -> tuple[Any, Sequence[Any] | None]:
     """Return the model and its classes, where only the labels can tell that it is a classifier."""
+    classes = roles.classes
     if classes is None and score not in (None, *CLASS_SCORES):
         return model, None
     if hasattr(model, "for_labels"):
         first = schema.features(schema.restore(frame.iloc[:ROWS_TO_CHECK], schema.names)[0])
-        return model.for_labels(first, labels, classes, logits), classes
+        return model.for_labels(first, labels, classes, roles.outputs == "logits"), classes
     if classes is None and libraries.gives_a_probability(model):
         return model, (0, 1) if read_truth(labels, len(labels), Vocabulary((0, 1)))[1] is None else None
     return model, classes
@@ -295,10 +292,8 @@ def _positive_column(classes: tuple[Label, ...], positive: object, promise: str)
     for spell in (str, canonical):
         if spell(positive) in (names := [spell(each) for each in classes]):
             return names.index(spell(positive))
-    if (
-        not any(isinstance(each, str) for each in classes)
-        and (place := Vocabulary(classes).find(positive)) >= 0
-    ):
+    has_text = any(isinstance(each, str) for each in classes)
+    if not has_text and (place := Vocabulary(classes).find(positive)) >= 0:
         return place
     hint = spellings.suggestion(str(positive), map(str, classes))
     raise InputError(f"positive must be one of the classes {list(classes)}, got {positive!r}. {hint}")

@@ -30,6 +30,7 @@ from mlflow_conformal.stats.conformal.scores import Band
 from mlflow_conformal.stats.metrics.summary import Reference, Summary
 from mlflow_conformal.stats.outcomes import Bools, Floats, Groups, Hashes, PredictionSets, Promise, Task
 
+# A logged model carries every module that is imported above, and only jobs need these.
 if TYPE_CHECKING:
     from mlflow_conformal.options.versions import RuleOptions
     from mlflow_conformal.stats.conformal.adaptive import Adapter
@@ -112,9 +113,6 @@ def reliable(
     chosen.check_task("binary" if centre == "probability" else "regression")
     _, trusted = chosen.judge(*(as_numbers(predictions[name]) for name in (centre, "lower", "upper")))
     return pd.Series(trusted, index=predictions.index, name="reliable")
-
-
-# A logged model carries every module that is imported above, and only jobs need these.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -240,11 +238,8 @@ class Calibration:
             has_one = self.task == "binary" or promise.positive is not None
             return "prediction", *(("probability",) if has_one else each_class), "act"
         bounds, sets = ("lower", "upper", "width"), ("set", "set_size")
-        pair = (
-            ("probability_lower", "probability_upper")
-            if self.options["recalibration"] == "venn_abers"
-            else ()
-        )
+        is_venn_abers = self.options["recalibration"] == "venn_abers"
+        pair = ("probability_lower", "probability_upper") if is_venn_abers else ()
         by_task = {
             "binary": ("probability", *bounds, *sets, *pair),
             "multiclass": (*each_class, *sets),
@@ -310,12 +305,10 @@ class Calibration:
 
     def threshold(self, alpha: float | None = None) -> float:
         """Return the conformal quantile of the scores; under ``mondrian``, that which small groups share."""
-        method, alpha = self.thresholds, self.checked_alpha(alpha)
-        return (
-            method.threshold(alpha)
-            if isinstance(method, Split | Mondrian)
-            else sorted_quantile(self.scores, alpha)
-        )
+        alpha = self.checked_alpha(alpha)
+        if isinstance(self.thresholds, Split | Mondrian):
+            return self.thresholds.threshold(alpha)
+        return sorted_quantile(self.scores, alpha)
 
     def comparable(self, X: Any) -> pd.DataFrame:
         """Return the inputs as float64 (times in seconds) or as categories of text, keeping unseen values."""

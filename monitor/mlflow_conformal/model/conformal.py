@@ -143,15 +143,10 @@ class ConformalModel(Displayed):
         """Return the predictions, and what the base model itself said."""
         spec, alpha = self.spec, self.spec.checked_alpha(alpha)
         inputs = (answer := self._wrapped.answer(X)).inputs
-        predictions = Predictions(
-            len(inputs),
-            spec.vocabulary,
-            spec.scorer,
-            spec.rule,
-            spec.scorer.estimate(answer.output, spec.schema, inputs),
-            spec.thresholds.cutoffs(spec.schema, inputs, alpha),
-            flags={"unseen_category": answer.unseen},
-        )
+        estimate = spec.scorer.estimate(answer.output, spec.schema, inputs)
+        cutoffs = spec.thresholds.cutoffs(spec.schema, inputs, alpha)
+        predictions = Predictions(len(inputs), spec.vocabulary, spec.scorer, spec.rule, estimate, cutoffs)
+        predictions = replace(predictions, flags={"unseen_category": answer.unseen})
         return predictions.at(threshold.values) if threshold else predictions, answer
 
     @cached_property
@@ -190,10 +185,8 @@ class ConformalModel(Displayed):
             columns["probability_lower"], columns["probability_upper"] = venn_abers_pair(
                 fitted.tables[0], answer.output[:, 1]
             )
-        return {
-            **columns,
-            "probability": probabilities[:, 1 if promise.positive is None else promise.positive],
-        }
+        columns["probability"] = probabilities[:, 1 if promise.positive is None else promise.positive]
+        return columns
 
 
 def _threshold_columns(
@@ -205,11 +198,9 @@ def _threshold_columns(
         return {}
     probabilities = None if cutoffs.by_class is None else forecast.probabilities
     top = np.full(rows, -1) if probabilities is None else probabilities.argmax(axis=1)
-    since = (
-        threshold.since.astimezone(UTC).replace(tzinfo=None)
-        if threshold and threshold != CALIBRATED
-        else None
-    )
+    since = None
+    if threshold and threshold != CALIBRATED:
+        since = threshold.since.astimezone(UTC).replace(tzinfo=None)
     return {
         "threshold": cutoffs.values[cutoffs.places(top)],
         "threshold_since": np.full(rows, since, "datetime64[us]"),
@@ -324,8 +315,7 @@ def read_segments(
         for name, values in columns.items()
     }
     for name, each in groups.items():
-        present = len(pd.unique(each.codes[each.codes >= 0]))
-        _check_size(name, present)
+        _check_size(name, len(pd.unique(each.codes[each.codes >= 0])))
     return groups
 
 

@@ -26,7 +26,7 @@ from mlflow_conformal.stats.conformal.quantile import (
 )
 from mlflow_conformal.stats.conformal.recalibration import choose_recalibration, fit_recalibrator
 from mlflow_conformal.stats.conformal.scores import choose_penalty, fit_difficulty, steps_to_reach
-from mlflow_conformal.stats.outcomes import Floats, Ints, Promise
+from mlflow_conformal.stats.outcomes import Floats, Ints, Promise, taken
 
 _LEAST_ROWS_TO_FIT = 10
 
@@ -50,9 +50,7 @@ class CalibrationRows:
         return replace(rows, weights=unless_equal(weights[rows.positions]))
 
     def take(self, rows: Ints) -> "CalibrationRows":
-        arrays = {name: getattr(self, name)[rows] for name in ("positions", "output", "truth")}
-        weights = None if self.weights is None else self.weights[rows]
-        return replace(self, **arrays, inputs=self.inputs.iloc[rows], weights=weights)
+        return replace(self, **taken(self, rows), inputs=self.inputs.iloc[rows])
 
     def estimate(self, scorer: Scorer) -> RowEstimates:
         return scorer.estimate(self.output, self.schema, self.inputs)
@@ -62,14 +60,14 @@ class CalibrationRows:
 
 
 def fit(
-    rows: CalibrationRows, options: CalibrationOptions, score: str, promise: Promise
+    rows: CalibrationRows, options: CalibrationOptions, promise: Promise
 ) -> tuple[Scorer, thresholds.Thresholds, CalibrationRows]:
     """Return the scorer, the thresholds, and the rows that these were set on."""
     if rows.weights is not None and options.method not in ("split", "mondrian"):
         raise InputError(
             f"Weights need method 'split' or 'mondrian', got {options.method!r}. Use one of those."
         )
-    rng = np.random.default_rng(options.seed)
+    score, rng = str(options.score), np.random.default_rng(options.seed)
     fits_scorer = options.recalibration is not None or score in ("normalized", "raps")
     scored, *others = _share_out(rows, 1 + fits_scorer + (options.method == "localized"), options.alpha, rng)
     scorer = _fit_scorer(others.pop(), options, score) if fits_scorer else Scorer(score)
@@ -215,9 +213,8 @@ class Folds:
                     "all the rows. Merge the rare classes, or give rows from more times."
                 )
             model, pair = self.fit(rows.positions[~held])
-            output[held] = (
-                replace(base, model=model, pair=pair).answer(frame.iloc[rows.positions[held]]).output
-            )
+            refitted = replace(base, model=model, pair=pair)
+            output[held] = refitted.answer(frame.iloc[rows.positions[held]]).output
         return replace(rows, output=output)
 
     def _assign(self, rows: CalibrationRows, times: Floats | None, by_class: bool, seed: int) -> Ints:

@@ -19,7 +19,7 @@ from mlflow_conformal.model.thresholds import Localized
 from mlflow_conformal.stats.conformal.quantile import check_alpha, require_rows
 from mlflow_conformal.stats.metrics.summary import Reference, Summary
 from mlflow_conformal.stats.metrics.tally import Histogram, Moments, width_keys
-from mlflow_conformal.stats.outcomes import COVERAGE, Floats, Promise, Task
+from mlflow_conformal.stats.outcomes import COVERAGE, Floats, Task
 
 _FORMS = {"features": "the model's features", "outputs": "raw outputs", "served": "served answers"}
 # Outputs of ours that follow from the others, or are not assessed.
@@ -90,15 +90,10 @@ def _suffixes(headers: Sequence[str], prefix: str) -> list[str]:
 
 
 def locate_columns(
-    task: Task,
-    classes: Vocabulary,
-    available: Sequence[str],
-    mapping: Mapping[str, str],
-    *,
-    by: Sequence[str],
-    promise: Promise = COVERAGE,
+    classes: Vocabulary, available: Sequence[str], mapping: Mapping[str, str], spec: Calibration | None = None
 ) -> dict[str, str]:
     """Return the log's column for each of our output names that it has and that can be assessed."""
+    task, by = task_of(classes), spec.by if spec else ()
     probabilities = [f"probability_{name}" for name in classes.names]
     members = [f"set_{name}" for name in classes.names]
     families = {
@@ -106,8 +101,8 @@ def locate_columns(
         "binary": [["probability"], ["lower", "upper"], ["set"], members],
         "multiclass": [probabilities, ["set"], members],
     }[task]
-    if promise != COVERAGE:
-        families = [families[0], [promise.side or "act"]]
+    if spec and spec.promise != COVERAGE:
+        families = [families[0], [spec.promise.side or "act"]]
     packed = [VECTOR, TOP, TOP_CLASSES] if classes.values else []
     known = [*(name for family in families for name in family), *packed]
     for name, column in mapping.items():
@@ -117,11 +112,8 @@ def locate_columns(
 
     folded = set(map(spellings.fold, available))
     wanted = {name: mapping.get(name, name) for name in (*known, *probabilities)}
-    if (
-        task == "binary"
-        and "probability" not in mapping
-        and (probabilities[1] in mapping or "probability" not in folded)
-    ):
+    is_unmapped = task == "binary" and "probability" not in mapping
+    if is_unmapped and (probabilities[1] in mapping or "probability" not in folded):
         wanted["probability"] = wanted[probabilities[1]]
     columns: dict[str, str] = {}
     for family in families:
@@ -196,9 +188,8 @@ def threshold_column(spec: Calibration, available: Sequence[str], mapping: Mappi
         spec.score != "absolute" or isinstance(spec.thresholds, Localized) or "threshold" in mapping
     )
     # A feature or the target may go by that name too.
-    taken = "threshold" not in mapping and "threshold" in map(
-        spellings.fold, (*spec.inputs, spec.target or "")
-    )
+    own_names = map(spellings.fold, (*spec.inputs, spec.target or ""))
+    taken = "threshold" not in mapping and "threshold" in own_names
     return find_optional("threshold", available, mapping) if needed and not taken else None
 
 

@@ -17,7 +17,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import calibrate
 from mlflow_conformal.model.baseline import fitted_parts
 from mlflow_conformal.model.calibration import Calibration, output_hashes
-from mlflow_conformal.model.conformal import ConformalModel, read_segments
+from mlflow_conformal.model.conformal import ConformalModel, read_segments, segment_names
 from mlflow_conformal.model.fitting import CalibrationRows
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.raw_outputs import FromOutputs
@@ -84,10 +84,7 @@ def calibrate_on_log(
     frame: pd.DataFrame,
     labels: pd.Series,
     options: CalibrationOptions,
-    *,
-    time: str | None,
-    segment: Sequence[str],
-    weight: str | None = None,
+    roles: calibrate.Roles,
 ) -> ConformalModel:
     """Give a model new thresholds from its own log. What was fitted on its features stays as it is."""
     spec, score = model.spec, options.score or model.spec.options["score"]
@@ -101,6 +98,7 @@ def calibrate_on_log(
 
     schema, by = spec.schema.with_groups(frame, options.by)
     truth, positions = calibrate.known_labels(labels, spec.vocabulary)
+    segment = segment_names(roles.segment)
     held = tuple(each for each in schema.columns if each.name in (*by, *segment) and each.name in frame)
     present, labelled = Schema(held, len(held), False), frame.iloc[positions]
     output = _estimate(log, labelled, options.method, scorer)
@@ -108,18 +106,14 @@ def calibrate_on_log(
         point = (output.low + output.high) / 2 if output.point is None else output.point
         output = np.column_stack(np.broadcast_arrays(point, output.low, output.high, output.scale))
     inputs = present.restore(labelled)[0] if held else labelled[[]]
-    rows = _LoggedRows(present, positions, inputs, output, truth[positions]).weighted(
-        sample_weights(frame, weight)
-    )
+    rows: CalibrationRows = _LoggedRows(present, positions, inputs, output, truth[positions])
+    rows = rows.weighted(sample_weights(frame, roles.weight))
     calibrate.check_range(rows, labels, options)
     # The logged estimates have been through the kept parts already, so those are not fitted or applied.
     options = replace(options, by=by, score=score)
-    recalibration, plain = (
-        None if kept else options.recalibration,
-        "absolute" if score == "normalized" else score,
-    )
-    groups, days = read_segments(frame, list(segment), schema, {}), calibrate.day_numbers(frame, time)
-    fitting = replace(options, recalibration=recalibration, score=plain)
+    plain = "absolute" if score == "normalized" else score
+    fitting = replace(options, recalibration=None if kept else options.recalibration, score=plain)
+    groups, days = read_segments(frame, segment, schema, {}), calibrate.day_numbers(frame, roles.time)
     parts = fitted_parts(rows, fitting, promise, spec.vocabulary.names, groups, days)
     hashes = output_hashes(rows.estimate(fitted := parts.pop("scorer")), rows.truth, None)
     refreshed = replace(
@@ -131,7 +125,7 @@ def calibrate_on_log(
         output_hashes=hashes,
         options={**spec.options, **calibrate.stored_options(options), "target": labels.name},
         sample=_kept_sample(spec, schema, options.reference_rows),
-        time_column=time,
+        time_column=roles.time,
         **parts,
     )
     return ConformalModel(refreshed, model.base, model.quantile_models if score == "cqr" else None)

@@ -23,7 +23,6 @@ from mlflow_conformal.model.log_layout import (
     foreign_classes,
     locate_columns,
     refuse_unused,
-    task_of,
 )
 from mlflow_conformal.model.predictions import Predictions
 from mlflow_conformal.model.served import FromLog, served_columns
@@ -106,7 +105,7 @@ def find_outputs(
     elif any(as_probability(name) != name for name in mapping):
         raise InputError(f"Logits must be declared as such, got the mapping {dict(mapping)}. {LOGITS_HINT}")
     vocabulary = foreign_classes(classes, available, mapping)
-    found = locate_columns(task_of(vocabulary), vocabulary, available, mapping, by=())
+    found = locate_columns(vocabulary, available, mapping)
     if VECTOR in found:
         refuse_unused(mapping, [VECTOR])
         if TOP_CLASSES in found:
@@ -120,11 +119,9 @@ def find_outputs(
             "Calibration needs the probability of every class, got only those of the top classes. Give them "
             "all; or register the top classes as sets, with --column set=COL, --alpha and --n-calibration."
         )
-    wanted = (
-        [name for name in found if name.startswith("probability")]
-        if vocabulary.values
-        else ["lower", "prediction", "upper"]
-    )
+    wanted = ["lower", "prediction", "upper"]
+    if vocabulary.values:
+        wanted = [name for name in found if name.startswith("probability")]
     if not (columns := tuple(found[name] for name in wanted if name in found)):
         raise InputError(
             "Without a model, the table must have the column probability, probabilities, probability_<class> "
@@ -132,10 +129,8 @@ def find_outputs(
             "as in --column probability=score. Sets alone give no scores: to register them as they are, give "
             "--alpha and --n-calibration."
         )
-    refuse_unused(
-        mapping,
-        [name for name in mapping if mapping[name] in columns or name.startswith("probability_")] or wanted,
-    )
+    used = [name for name in mapping if mapping[name] in columns or name.startswith("probability_")]
+    refuse_unused(mapping, used or wanted)
     return Outputs(columns, vocabulary.values or None)
 
 
@@ -207,7 +202,7 @@ def sets_log(
 ) -> FromLog:
     """Return how to read a log's sets, and nothing else of it."""
     vocabulary = foreign_classes(classes, available, mapping)
-    found = locate_columns(task_of(vocabulary), vocabulary, available, mapping, by=())
+    found = locate_columns(vocabulary, available, mapping)
     if not (columns := {ours: theirs for ours, theirs in found.items() if _holds_sets(ours)}):
         raise InputError(
             "n_calibration is for another library's sets, so the table must have the column set, or "
@@ -215,14 +210,8 @@ def sets_log(
             "leave out --n-calibration."
         )
     refuse_unused(mapping, columns)
-    return served_columns(
-        None,
-        list(columns.values()),
-        columns,
-        alpha=alpha,
-        n_calibration=n_calibration,
-        classes=vocabulary.values,
-    )
+    held, classes = list(columns.values()), vocabulary.values
+    return served_columns(None, held, columns, alpha=alpha, n_calibration=n_calibration, classes=classes)
 
 
 def _holds_sets(name: str) -> bool:

@@ -211,9 +211,8 @@ class FromLog:
         if spec and spec.score == "cqr" and spec.threshold() != 0:
             # Our own crossed bounds were served as their middle. Clipped ones meet without crossing.
             edges = [each for each in (spec.scorer.floor, spec.scorer.ceiling) if each is not None]
-            logged = logged.flagged(
-                {"crossed": (lower > upper) | ((lower == upper) & ~np.isin(lower, edges))}
-            )
+            crossed = (lower > upper) | ((lower == upper) & ~np.isin(lower, edges))
+            logged = logged.flagged({"crossed": crossed})
         known = replace(known, logged=logged)
         if spec is None or not isinstance(known.cutoffs, Cutoffs):
             return known
@@ -243,9 +242,8 @@ class FromLog:
         known = replace(known, estimate=probabilities, logged=None if sets is None else logged)
         if sets is None or probabilities is None or not isinstance(known.cutoffs, Cutoffs):
             return known
-        return replace(
-            known, flags={"unlike_version": _unlike(known, known.cutoffs, sets, rounding(probabilities))}
-        )
+        unlike = _unlike(known, known.cutoffs, sets, rounding(probabilities))
+        return replace(known, flags={"unlike_version": unlike})
 
     def _logged_sets(self, frame: pd.DataFrame) -> Bools | None:
         if "set" in self.columns:
@@ -370,9 +368,7 @@ def served_columns(
         vocabulary, reference = spec.vocabulary, spec.reference
         log_layout.check_agreement(spec, alpha, n_calibration, classes)
     by = spec.by if spec else ()
-    columns = log_layout.locate_columns(
-        reference.task, vocabulary, available, mapping, by=by, promise=reference.promise
-    )
+    columns = log_layout.locate_columns(vocabulary, available, mapping, spec)
     groups = {name: found for name in by if (found := log_layout.find_optional(name, available, mapping))}
     rebuilds = (
         spec is not None
@@ -381,25 +377,18 @@ def served_columns(
         and (spec.task != "regression" or spec.score == "absolute")
     )
     log_layout.check_enough(reference, columns, available, rebuilds=rebuilds)
-    if (
-        reference.task == "binary"
-        and "lower" not in columns
-        and not (rebuilds and log_layout.has_probabilities(columns))
-    ):
+    has_probabilities = log_layout.has_probabilities(columns)
+    if reference.task == "binary" and "lower" not in columns and not (rebuilds and has_probabilities):
         reference = replace(reference, summary=log_layout.with_set_size_as_width(reference.summary))
-    threshold = (
-        log_layout.threshold_column(spec, available, mapping)
-        if spec and {"lower", "upper"} & set(columns)
-        else None
-    )
+    has_bounds = "lower" in columns or "upper" in columns
+    threshold = log_layout.threshold_column(spec, available, mapping) if spec and has_bounds else None
     log = FromLog(spec, reference, vocabulary, columns, groups, threshold)
     used = [*columns, *groups, *(["threshold"] if threshold else [])]
-    if vocabulary.values and (log_layout.has_probabilities(columns) or "act" in columns):
+    if vocabulary.values and (has_probabilities or "act" in columns):
         negative, positive = (f"probability_{name}" for name in vocabulary.names[:2])
         other = mapping.get(negative) if "probability" in columns else None
-        log = replace(
-            log, predicted=log_layout.find_optional("prediction", available, mapping), negative=other
-        )
+        predicted = log_layout.find_optional("prediction", available, mapping)
+        log = replace(log, predicted=predicted, negative=other)
         used += ["prediction", negative]
         used += [positive] if mapping.get("probability") in (None, mapping.get(positive)) else []
     log_layout.refuse_unused(mapping, used)

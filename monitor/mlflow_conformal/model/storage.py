@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from mlflow_conformal import limits
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.model import model_schema
 from mlflow_conformal.model.calibration import Calibration
-from mlflow_conformal.model.model_schema import CALIBRATION
 from mlflow_conformal.model.scoring import Scorer
 from mlflow_conformal.model.tabular.input_schema import Schema
 from mlflow_conformal.model.thresholds import Controlled, Localized, Mondrian, Split, Thresholds, Weighted
@@ -33,6 +33,8 @@ ARRAYS_FILE = "arrays.npz"
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Stored: TypeAlias = Mapping[str, Any]
 
+# The fields that are stored as they are. The others hold arrays.
+_PLAIN = model_schema.Calibration.stored_keys().keys() - {"scorer", "thresholds", "sample", "arrays_sha256"}
 _OPTIONAL_HASHES = ("rounded_hashes", "output_hashes", "fitted_hashes")
 _FAULTS = (
     LookupError,
@@ -52,24 +54,16 @@ def save_spec(spec: Calibration, folder: str | os.PathLike[str]) -> None:
     if spec.thresholds.weights is not None:
         arrays["weights"] = spec.thresholds.weights
     document = {
-        "options": spec.options,
-        "classes": spec.classes,
-        "positive_column": spec.positive_column,
-        "time_column": spec.time_column,
-        "segments": spec.segments,
-        "notes": spec.notes,
-        "class_weight": spec.class_weight,
-        "schema": spec.schema,
+        **{name: getattr(spec, name) for name in _PLAIN},
         "scorer": _store_scorer(spec.scorer, arrays),
         "thresholds": _store_thresholds(spec.thresholds, arrays),
         "sample": None if spec.sample is None else _store_sample(spec.schema, spec.sample, arrays),
-        "recalibration": spec.recalibration,
-        "reference": spec.reference,
     }
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)  # type: ignore[arg-type]
+    document["arrays_sha256"] = hashlib.sha256(packed.getvalue()).hexdigest()
     try:
-        text = CALIBRATION.write({**document, "arrays_sha256": hashlib.sha256(packed.getvalue()).hexdigest()})
+        text = model_schema.CALIBRATION.write(document)
     except ValueError as error:
         raise InputError(
             "A stored model must hold finite numbers. Check its labels and category levels."
@@ -80,7 +74,7 @@ def save_spec(spec: Calibration, folder: str | os.PathLike[str]) -> None:
 
 
 def load_spec(folder: str | os.PathLike[str]) -> Calibration:
-    document = CALIBRATION.read(
+    document = model_schema.CALIBRATION.read(
         _read(Path(folder, SPEC_FILE), limits.STORED_JSON_BYTES), f"The model's {SPEC_FILE}"
     )
     packed = _read(Path(folder, ARRAYS_FILE), limits.STORED_ARRAY_BYTES)
@@ -109,25 +103,15 @@ def _unpack(packed: bytes) -> Arrays:
 
 def _spec(stored: Stored, arrays: Arrays) -> Calibration:
     schema, options = stored["schema"], stored["options"]
+    plain = {name: stored[name] for name in _PLAIN}
+    plain |= {name: arrays.get(name) for name in _OPTIONAL_HASHES}
     limited = {name: options[name] for name in ("floor", "ceiling")}
     return Calibration(
-        schema=schema,
-        classes=stored["classes"],
-        positive_column=stored["positive_column"],
+        **plain,
         scorer=replace(_scorer(stored["scorer"], arrays), **limited, promise=stored["reference"].promise),
         thresholds=_thresholds(options["method"], stored["thresholds"], arrays),
-        reference=stored["reference"],
         calibration_hashes=arrays["calibration_hashes"],
-        rounded_hashes=arrays.get("rounded_hashes"),
-        output_hashes=arrays.get("output_hashes"),
-        fitted_hashes=arrays.get("fitted_hashes"),
-        class_weight=stored["class_weight"],
-        options=options,
         sample=None if stored["sample"] is None else _sample(schema, stored["sample"], arrays),
-        recalibration=stored["recalibration"],
-        time_column=stored["time_column"],
-        segments=stored["segments"],
-        notes=stored["notes"],
     )
 
 
@@ -181,11 +165,8 @@ def _store_thresholds(thresholds: Thresholds, arrays: Arrays) -> Stored:
         arrays |= {"kernel_features": thresholds.kernel.features, "kernel_scores": thresholds.scores}
         return {"bandwidth": thresholds.kernel.bandwidth, "axes": thresholds.axes}
     if isinstance(thresholds, Localized):
-        return {
-            **_store_thresholds(thresholds.local, arrays),
-            "alpha": thresholds.alpha,
-            "shifts": thresholds.shifts,
-        }
+        local = _store_thresholds(thresholds.local, arrays)
+        return {**local, "alpha": thresholds.alpha, "shifts": thresholds.shifts}
     if isinstance(thresholds, Controlled):
         arrays["ladder"] = thresholds.ladder
     return {}

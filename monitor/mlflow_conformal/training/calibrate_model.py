@@ -99,11 +99,8 @@ def calibrate(
         X = base.unpack(X)
         model = named_by_labels(base, X, y, positive)
     model = _opened(model)
-    if (
-        sample_weight is None
-        and isinstance(model, ConformalModel)
-        and model.spec.reference.summary.is_weighted
-    ):
+    was_weighted = isinstance(model, ConformalModel) and model.spec.reference.summary.is_weighted
+    if was_weighted and sample_weight is None:
         warnings.warn(
             "The model was calibrated with weights, and each of these rows counts once. If they are "
             "sampled, pass sample_weight.",
@@ -114,20 +111,8 @@ def calibrate(
         if cv is not None:
             folds, labelled = _folds(cv, model, quantile_models, X, y, (time, sample_weight))
             model, quantile_models = folds.fit(labelled)
-        return objects.calibrate(
-            model,
-            X,
-            y,
-            options,
-            classes=classes,
-            outputs=outputs,
-            target=target,
-            time=time,
-            segment=segment,
-            sample_weight=sample_weight,
-            quantile_models=quantile_models,
-            folds=folds,
-        )
+        roles = objects.Roles(target, time, segment, sample_weight, classes, outputs)
+        return objects.calibrate(model, X, y, options, roles, quantile_models, folds)
 
 
 def _folds(cv: int, model: Any, pair: Any, X: Any, y: Any, others: Sequence[Any]) -> tuple[Folds, Ints]:

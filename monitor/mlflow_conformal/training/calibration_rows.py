@@ -25,12 +25,10 @@ from mlflow_conformal.sources import Source, open_source
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.registry import resolve
 from mlflow_conformal.text import counted
-from mlflow_conformal.training.training_rows import as_spelled, column_of, label_kind
+from mlflow_conformal.training.training_rows import as_spelled, column_of, label_kind, never_features
 from mlflow_conformal.validation import given_keywords, parse_keywords
 
 _KINDS: dict[str, Kind] = {"string": "text", "boolean": "boolean", "datetime": "time"}
-
-
 _KINDS |= dict.fromkeys(("double", "float", "long", "integer"), "number")
 
 
@@ -76,14 +74,7 @@ def read_rows(
     groups = [*columns.segment, *by]
     features: Mapping[str, Kind]
     if logged.conformal is None:
-        others = [
-            source.find(target),
-            time,
-            columns.weight,
-            *map(source.find, rows.options.id),
-            *columns.drop,
-        ]
-        features = _feature_kinds(logged, source, others)
+        features = _feature_kinds(logged, source, never_features(rows, columns, target))
     elif log is None:
         features = logged.conformal.spec.inputs
     else:
@@ -109,7 +100,8 @@ def read_rows(
     table = without_weightless(rows.read({**features, **extra, target: kind}, target), columns.weight)
     labels = table.pop(target)
     if logged.conformal is None:
-        table[list(features)] = _as_trained(table[list(features)], logged)
+        for name in features:
+            table[name] = _as_trained(table[name], _type_name(logged, name))
     if isinstance(logged.base, Outputs) and logged.conformal is None:
         table = logged.base.unpack(table)
     return table, labels
@@ -127,7 +119,7 @@ def feature_names(logged: Logged) -> list[str]:
     return list(fitted_inputs(logged.base).names or logged.column_types)
 
 
-def _feature_kinds(logged: Logged, source: Source, others: Sequence[str | None]) -> dict[str, Kind]:
+def _feature_kinds(logged: Logged, source: Source, others: set[str | None]) -> dict[str, Kind]:
     """Return the model's features: the named ones, else all columns but ``others``."""
     if isinstance(logged.base, Outputs) and logged.base.packed:
         return {logged.base.packed: "text"}
@@ -151,12 +143,8 @@ def _type_name(logged: Logged, *names: str) -> str:
     return next((logged.column_types[name] for name in names if name in logged.column_types), "any")
 
 
-def _as_trained(table: pd.DataFrame, logged: Logged) -> pd.DataFrame:
-    """Return features in plain NumPy types, which every library takes, or in those of the signature."""
-    return pd.DataFrame({name: _plain(table[name], _type_name(logged, name)) for name in table})
-
-
-def _plain(column: pd.Series, type_name: str) -> pd.Series:
+def _as_trained(column: pd.Series, type_name: str) -> pd.Series:
+    """Return a feature in a plain NumPy type, which every library takes, or in that of the signature."""
     if isinstance(column.dtype, pd.BooleanDtype):
         return column.astype("float64" if column.hasnans else "bool")
     if isinstance(column.dtype, pd.DatetimeTZDtype):
@@ -209,8 +197,7 @@ def predict_rows(
     for each in source.notes:
         note(each)
     if unseen:
-        rows = counted(unseen, "row has", "rows have")
-        note(f"{rows} a category unseen at calibration.")
+        note(f"{counted(unseen, 'row has', 'rows have')} a category unseen at calibration.")
 
 
 def _rule(stored: Mapping[str, Any], given: Mapping[str, Any]) -> Rule | None:

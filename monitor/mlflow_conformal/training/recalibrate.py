@@ -19,7 +19,7 @@ from mlflow_conformal.flavor.saving import check_registered_name
 from mlflow_conformal.ledger.kept_rows import read_log
 from mlflow_conformal.measure.chunks import Progress, select_rows
 from mlflow_conformal.measure.prediction_sources import find_log, served_rows
-from mlflow_conformal.model.calibrate import calibrate, fresh_rows, kept_positive
+from mlflow_conformal.model.calibrate import Roles, calibrate, fresh_rows, kept_positive
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel
 from mlflow_conformal.model.log_refresh import Log, calibrate_on_log
@@ -124,33 +124,27 @@ def recalibrate(
     """
     keywords, say = dict(locals()), progress or (lambda text: None)
     options = parse_keywords(RecalibrateOptions, keywords)
-    reading = options.reading
+    given = given_keywords(CalibrationOptions, keywords)
     if (data is None) == (options.ledger is None):
         raise InputError("calibrate takes its rows from DATA or from --ledger. Give exactly one of them.")
-    if options.ledger:
-        with store_errors():
-            data, options = _from_ledger(model_uri, options)
     with store_errors():
         ref = None if model_uri is None else resolve(model_uri)
+        if options.ledger:
+            data, options = _from_ledger(model_uri, ref, options)
         source, options = _open_rows(data, ref, options)
         name = _registered_name(options.name, ref)
         if options.n_calibration is not None:
             if ref is not None:
                 raise InputError("n_calibration is for another library's sets. Leave out it, or the model.")
-            return registering.register_sets(
-                source, name, options, given_keywords(CalibrationOptions, keywords)
-            )
+            return registering.register_sets(source, name, options, given)
         if ref is None:
-            logged = Logged(
-                find_outputs(
-                    source.columns, options.log.column, options.classes, logits=bool(options.outputs)
-                )
-            )
+            logits = bool(options.outputs)
+            logged = Logged(find_outputs(source.columns, options.log.column, options.classes, logits=logits))
         else:
             say(f"Loading {ref.title}")
             logged = open_logged(ref.uri)
     spec = logged.conformal.spec if logged.conformal else None
-    settings = _settings(spec, given_keywords(CalibrationOptions, keywords))
+    settings = _settings(spec, given)
     if (target := options.target or (spec.target if spec else None)) is None:
         raise InputError("The model does not know its label column. Name it with target (--target).")
     columns, notes = grouping_columns(source, spec, options.columns)
@@ -162,14 +156,11 @@ def recalibrate(
             f"{ref.uri} is not a conformal model, so it needs its features. To calibrate on its outputs "
             "alone, leave the model out and give --name."
         )
-    if (
-        log
-        and not isinstance(log, FromOutputs)
-        and (given := "classes" if options.classes else options.outputs and "outputs")
-    ):
-        raise InputError(f"{given} needs the model's features, and these rows are a log. Leave it out.")
+    if log and not isinstance(log, FromOutputs) and (options.classes or options.outputs):
+        unused = "classes" if options.classes else "outputs"
+        raise InputError(f"{unused} needs the model's features, and these rows are a log. Leave it out.")
     classes = options.classes or (spec.options["classes"] if spec else None)
-    rows = select_rows(source, reading, options.rows, columns.time)
+    rows = select_rows(source, options.reading, options.rows, columns.time)
     say(f"Reading {source.name}")
     has_classes = bool(classes or options.outputs)
     X, y = read_rows(rows, logged, log, columns, target=target, by=settings.by, has_classes=has_classes)
@@ -180,7 +171,8 @@ def recalibrate(
         fresh, left_out = fresh_rows(spec, X, y)
         X, y, notes = X[fresh], y[fresh], notes + left_out
     say(f"Calibrating on {len(X):,} rows")
-    conformal = _calibrate(logged, log, X, y.rename(target), settings, columns, classes, options.outputs)
+    roles = Roles(target, columns.time, columns.segment, columns.weight, classes, options.outputs)
+    conformal = _calibrate(logged, log, X, y.rename(target), settings, roles)
     if blank := len(X) - len(conformal.spec.calibration_hashes):
         notes.append(f"{blank:,} of {len(X):,} rows have no label and are left out.")
     with store_errors():
@@ -205,17 +197,18 @@ def refreshed(
 ) -> ConformalModel:
     """Return a conformal model with new scores and the same settings, and register nothing."""
     assert logged.conformal is not None
-    spec = logged.conformal.spec
     if isinstance(log, FromOutputs):
         X, log = log.features(X), None
-    return _calibrate(logged, log, X, y, _settings(spec, {}), columns, spec.options["classes"], None)
+    roles = Roles(str(y.name), columns.time, columns.segment, columns.weight)
+    return _calibrate(logged, log, X, y, _settings(logged.conformal.spec, {}), roles)
 
 
-def _from_ledger(model_uri: str | None, options: RecalibrateOptions) -> tuple[pa.Table, RecalibrateOptions]:
+def _from_ledger(
+    uri: str | None, ref: ModelRef | None, options: RecalibrateOptions
+) -> tuple[pa.Table, RecalibrateOptions]:
     """Return a version's kept rows as a log, and the options that name its columns."""
-    ref = None if model_uri is None else resolve(model_uri)
     if ref is None or (spec := load_spec(ref.uri)) is None:
-        raise InputError(f"ledger refreshes a conformal model, got {model_uri or 'none'}. Give DATA instead.")
+        raise InputError(f"ledger refreshes a conformal model, got {uri or 'none'}. Give DATA instead.")
     named = {"target": options.target, "time": options.columns.time, "weight": options.columns.weight}
     log = read_log(str(options.ledger), ref, spec, names.DEFAULT_STREAM, options.rows, **named)
     columns = replace(options.columns, time=log.time, weight=log.weight)
@@ -245,14 +238,7 @@ def _settings(spec: Calibration | None, given: dict[str, Any]) -> CalibrationOpt
 
 
 def _calibrate(
-    logged: Logged,
-    log: Log | None,
-    X: pd.DataFrame,
-    y: pd.Series,
-    settings: CalibrationOptions,
-    columns: ColumnOptions,
-    classes: Sequence[Any] | None,
-    outputs: str | None,
+    logged: Logged, log: Log | None, X: pd.DataFrame, y: pd.Series, settings: CalibrationOptions, roles: Roles
 ) -> ConformalModel:
     model: Any = logged.conformal or logged.base
     if isinstance(model, Outputs):
@@ -260,19 +246,5 @@ def _calibrate(
     with without_autologging(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(calibration rows have no label|the model was fitted on)")
         if log:
-            return calibrate_on_log(
-                model, log, X, y, settings, time=columns.time, segment=columns.segment, weight=columns.weight
-            )
-        time, segment = columns.time, list(columns.segment) or None
-        return calibrate(
-            model,
-            X,
-            y,
-            settings,
-            classes=classes,
-            outputs=outputs,
-            target=str(y.name),
-            time=time,
-            segment=segment,
-            sample_weight=columns.weight,
-        )
+            return calibrate_on_log(model, log, X, y, settings, roles)
+        return calibrate(model, X, y, settings, roles)

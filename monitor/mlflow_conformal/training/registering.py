@@ -19,7 +19,6 @@ from mlflow_conformal.flavor.loading import Logged, StagedSets
 from mlflow_conformal.flavor.saving import staged
 from mlflow_conformal.measure.chunks import select_rows
 from mlflow_conformal.model.baseline import with_days
-from mlflow_conformal.model.calibrate import day_numbers
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel, FromModel
 from mlflow_conformal.model.log_refresh import FromSharedLog, Log
@@ -238,14 +237,11 @@ def _measure(source: Source, options: RecalibrateOptions, alpha: float | None) -
     table = rows.read({**kinds, target: "text"}, target)
     layout = RowLayout(kinds, target, columns.time, columns.segment)
     sets = layout.rows(log, table, log.predict(table))
-    sets = sets.take(labelled := np.flatnonzero(~np.isnan(sets.truth)))
+    sets = sets.take(np.flatnonzero(~np.isnan(sets.truth)))
     require_rows(len(sets), alpha)
     summary = summarise(outcomes := sets.outcomes(), sets.segments)
     check_labels_match(summary, log.reference)
-    days = day_numbers(table, columns.time)
-    reference = with_days(
-        replace(log.reference, summary=summary), outcomes, None if days is None else days[labelled]
-    )
+    reference = with_days(replace(log.reference, summary=summary), outcomes, sets.days)
     return ForeignSets(reference, log.classes.values, dict(log.columns), target)
 
 
@@ -273,12 +269,12 @@ def source_notes(
         f"{'on' if promise.decides else 'of'} these rows, "
         f"against its target of {exact_percent(1 - earlier.alpha)}."
     )
+    if log is None:
+        return [before]
     as_log = (
         f"The rows are taken as a log of what {ref.title} served, so leave out any that another version "
         "served. Whatever was fitted on features stays as it was, as do the rows kept for drift."
     )
-    if log is None:
-        return [before]
     time = conformal.spec.time_column
     return [before, as_log, *(_before_its_time(ref, X[time]) if time in X else ())]
 

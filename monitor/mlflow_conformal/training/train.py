@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,13 @@ from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.flavor.base_models import FeatureCoding, TreeClassifier, TreeRegressor
 from mlflow_conformal.flavor.saving import check_registered_name, staged
 from mlflow_conformal.measure.chunks import Progress, select_rows
-from mlflow_conformal.model.calibrate import calibrate
+from mlflow_conformal.model.calibrate import Roles, calibrate
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import ConformalModel, FromModel, evaluate
 from mlflow_conformal.model.fitting import Folds
 from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.options.rows import by_name
-from mlflow_conformal.options.versions import CalibrationOptions, ColumnOptions, TrainOptions
+from mlflow_conformal.options.versions import TrainOptions
 from mlflow_conformal.report import style
 from mlflow_conformal.sources import open_source
 from mlflow_conformal.stats.conformal.quantile import rows_needed
@@ -46,11 +46,13 @@ from mlflow_conformal.training.training_rows import (
 
 TREES = 200
 PARAMETERS = {"max_depth": 5, "learning_rate": 0.05, "subsample": 0.8, "colsample_bytree": 0.8}
-_FIT_SHARE, _CALIBRATION_SHARE = 0.7, 0.15
+_CUTS = (0.7, 0.85)
 _ROWS_TO_ADAPT = 50
 
+Parts: TypeAlias = tuple[Ints, Ints, Ints]
 
-def split_rows(strata: Ints, seed: int) -> tuple[Ints, Ints, Ints]:
+
+def split_rows(strata: Ints, seed: int) -> Parts:
     """Return the positions of the fit, calibration and test rows: 70/15/15 of each stratum, at random.
 
     A stratum's first row is always among the fit rows.
@@ -61,20 +63,18 @@ def split_rows(strata: Ints, seed: int) -> tuple[Ints, Ints, Ints]:
     shuffled = np.random.default_rng(seed).permutation(len(strata))
     rank = pd.Series(shuffled).groupby(strata[shuffled]).cumcount().to_numpy()
     order = shuffled[np.argsort(rank / np.bincount(strata)[strata[shuffled]], kind="stable")]
-    cuts = [round(len(order) * share) for share in (_FIT_SHARE, _FIT_SHARE + _CALIBRATION_SHARE)]
+    cuts = [round(len(order) * share) for share in _CUTS]
     fit, calibration, test = (np.sort(part) for part in np.split(order, cuts))
     return fit, calibration, test
 
 
-def split_by_time(times: Ints) -> tuple[Ints, Ints, Ints]:
+def split_by_time(times: Ints) -> Parts:
     """Return the same parts, from the earliest rows to the latest. Rows of one time stay together.
 
     >>> [part.tolist() for part in split_by_time(np.array([9, 8, 7, 7, 1, 2, 3, 4, 5, 6]))]
     [[4, 5, 6, 7, 8, 9], [2, 3], [0, 1]]
     """
-    edges = np.sort(times)[
-        [int(len(times) * share) for share in (_FIT_SHARE, _FIT_SHARE + _CALIBRATION_SHARE)]
-    ]
+    edges = np.sort(times)[[int(len(times) * share) for share in _CUTS]]
     parts = np.searchsorted(edges, times, side="right")
     fit, calibration, test = (np.flatnonzero(parts == each) for each in range(3))
     return fit, calibration, test
@@ -139,17 +139,19 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
     chosen = select_rows(source, options.reading, options.rows, columns.time)
     target = column_of(chosen.labels, options.target, "target")
     by = tuple(column_of(source, name, "by") for name in options.calibration.by)
+    settings = replace(options.calibration, by=by)
+    options = replace(options, target=target, columns=columns, calibration=settings)
     progress(f"Reading {source.name}")
-    only = _features_of(options.features_of) if options.features_of else None
-    rows = read_training_rows(chosen, columns, target=target, task=options.task, by=by, only=only)
-    if rows.task == "regression" and options.class_weight:
+    only = _features_of(options.features_of) if options.features_of else {}
+    rows = read_training_rows(chosen, options, only)
+    regression = rows.task == "regression"
+    if regression and options.class_weight:
         raise InputError(
             f"class_weight needs classes, but {target!r} is a quantity. Leave it out, or set --task."
         )
-    settings = replace(options.calibration, by=by)
     split = options.split or ("time" if columns.time else "random")
-    (fit, held, test), notes = _split(rows, columns.time if split == "time" else None, settings, options.cv)
-    if rows.task == "regression" and settings.score is None and settings.method in ("split", "mondrian"):
+    (fit, held, test), notes = _split(rows, columns.time if split == "time" else None, options)
+    if regression and settings.score is None and settings.method in ("split", "mondrian"):
         adapts = len(held) >= max(_ROWS_TO_ADAPT, 2 * rows_needed(settings.alpha))
         settings = replace(settings, score="normalized" if adapts else "absolute")
         if not adapts:
@@ -157,7 +159,6 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
                 f"{len(held):,} calibration rows are too few to learn a width that adapts, so the score is "
                 f"absolute."
             )
-    regression = rows.task == "regression"
     notes += giveaway_notes(rows.table[rows.features].iloc[fit], rows.truth[fit], regression=regression)
 
     params: dict[str, Any] = {"class_weight": options.class_weight, "split": split, "trees": TREES}
@@ -176,18 +177,12 @@ def train(data: Any, options: TrainOptions, progress: Progress = lambda text: No
         test = _unused(conformal.spec, rows, apart=not options.cv)
     else:
         progress(f"Fitting XGBoost on {len(fit):,} rows, and calibrating on {len(held):,}")
-        conformal = _fit(rows, fit, held, settings, columns, options)
+        conformal = _fit(rows, fit, held, replace(options, calibration=settings))
     progress(f"Measuring on {len(test):,} rows, and logging")
     X, y = rows.table.iloc[test], rows.labels.iloc[test]
-    report = evaluate(conformal, X, y, segment=list(columns.segment) or None, sample_weight=columns.weight)
-    notes = [
-        *source.notes,
-        *rows.notes,
-        *notes,
-        *conformal.spec.notes,
-        *shortfall_notes(report),
-        *report.notes,
-    ]
+    report = evaluate(conformal, X, y, segment=columns.segment, sample_weight=columns.weight)
+    notes = [*source.notes, *rows.notes, *notes, *conformal.spec.notes]
+    notes += [*shortfall_notes(report), *report.notes]
     draw, params["rows_fit"] = partial(_pictures, conformal, report, rows, test), len(fit)
     name, spec, staging = options.name, conformal.spec, staged(conformal)
     return register(
@@ -203,10 +198,9 @@ def _features_of(uri: str) -> dict[str, Kind]:
     return dict(list(spec.inputs.items())[: spec.schema.n_features])
 
 
-def _split(
-    rows: TrainingRows, time: str | None, settings: CalibrationOptions, cv: int | None
-) -> tuple[tuple[Ints, Ints, Ints], list[str]]:
+def _split(rows: TrainingRows, time: str | None, options: TrainOptions) -> tuple[Parts, list[str]]:
     """Return the positions of the fit, calibration and test rows, by ``time`` or at random; and notes."""
+    settings, cv = options.calibration, options.cv
     notes: list[str] = []
     if time is None:
         strata = np.zeros(len(rows.labels), np.int64) if rows.task == "regression" else rows.truth
@@ -224,9 +218,7 @@ def _split(
     return parts, notes
 
 
-def _split_by_time(
-    rows: TrainingRows, time: str, cv: int | None
-) -> tuple[tuple[Ints, Ints, Ints], list[str]]:
+def _split_by_time(rows: TrainingRows, time: str, cv: int | None) -> tuple[Parts, list[str]]:
     times = rows.table[time]
     refuse_rows(
         times.isna().to_numpy(), times, "a time in every row", "Fill it in, or drop such rows with --since."
@@ -247,12 +239,11 @@ def _split_by_time(
     return parts, [f"The rows before {fitted} calibrate, and the rest test."]
 
 
-def _boosted(
-    rows: TrainingRows, settings: CalibrationOptions, weight: str | None, balanced: bool, fit: Ints
-) -> tuple[Any, Any]:
+def _boosted(rows: TrainingRows, options: TrainOptions, fit: Ints) -> tuple[Any, Any]:
     """Return the base model of the rows at some positions, and under ``cqr`` its quantile models."""
+    settings, balanced = options.calibration, bool(options.class_weight)
     X, y, seed = rows.table[rows.features].iloc[fit], rows.truth[fit], settings.seed
-    if (weights := unless_equal(sample_weights(rows.table.iloc[fit], weight))) is not None:
+    if (weights := unless_equal(sample_weights(rows.table.iloc[fit], options.columns.weight))) is not None:
         # XGBoost's regularisation is set for weights near 1.
         weights = weights / weights.mean()
     if rows.task != "regression":
@@ -264,28 +255,12 @@ def _boosted(
     return base, pair or None
 
 
-def _fit(
-    rows: TrainingRows,
-    fit: Ints,
-    held: Ints,
-    settings: CalibrationOptions,
-    columns: ColumnOptions,
-    options: TrainOptions,
-) -> ConformalModel:
-    boosted = partial(_boosted, rows, settings, columns.weight, bool(options.class_weight))
-    base, pair = boosted(fit)
-    conformal = calibrate(
-        base,
-        rows.table.iloc[held],
-        rows.labels.iloc[held],
-        settings,
-        target=str(rows.labels.name),
-        time=columns.time,
-        segment=list(columns.segment) or None,
-        sample_weight=columns.weight,
-        quantile_models=pair,
-        folds=Folds(options.cv, lambda part: boosted(held[part])) if options.cv else None,
-    )
+def _fit(rows: TrainingRows, fit: Ints, held: Ints, options: TrainOptions) -> ConformalModel:
+    base, pair = _boosted(rows, options, fit)
+    X, y, columns = rows.table.iloc[held], rows.labels.iloc[held], options.columns
+    roles = Roles(str(y.name), columns.time, columns.segment, columns.weight)
+    folds = Folds(options.cv, lambda part: _boosted(rows, options, held[part])) if options.cv else None
+    conformal = calibrate(base, X, y, options.calibration, roles, pair, folds)
     fitted = np.sort(conformal.spec.fitting_hashes(rows.table.iloc[fit], rows.labels.iloc[fit]))
     spec = replace(conformal.spec, fitted_hashes=fitted, class_weight=options.class_weight)
     return replace(conformal, spec=spec)
@@ -311,7 +286,6 @@ def _pictures(conformal: ConformalModel, report: Report, rows: TrainingRows, tes
     figures = {"feature_importance": plots.feature_importance(conformal)}
     if rows.task != "regression":
         figures["class_balance"] = plots.class_balance(rows.labels)
-    pictures = plots.pictures(
-        conformal, report, FromModel(conformal).predict(rows.table.iloc[test]), rows.labels.iloc[test]
-    )
+    said = FromModel(conformal).predict(rows.table.iloc[test])
+    pictures = plots.pictures(conformal, report, said, rows.labels.iloc[test])
     return pictures | {title: style.png(figure) for title, figure in figures.items()}

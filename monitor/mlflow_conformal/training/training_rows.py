@@ -20,7 +20,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.measure.chunks import LabelledRows
 from mlflow_conformal.model.baseline import ROWS_TO_JUDGE, is_id, is_personal
 from mlflow_conformal.model.tabular.column import Kind
-from mlflow_conformal.options.versions import ColumnOptions
+from mlflow_conformal.options.versions import ColumnOptions, TrainOptions
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.outcomes import Floats, Task
 
@@ -43,11 +43,9 @@ class TrainingRows:
     @cached_property
     def truth(self) -> Any:
         """The quantities, or each class's place in sorted order."""
-        return (
-            self.labels.to_numpy(float)
-            if self.task == "regression"
-            else pd.factorize(self.labels, sort=True)[0]
-        )
+        if self.task == "regression":
+            return self.labels.to_numpy(float)
+        return pd.factorize(self.labels, sort=True)[0]
 
 
 def column_of(source: Source, name: str, setting: str) -> str:
@@ -72,27 +70,22 @@ def as_spelled(source: Source, columns: ColumnOptions, *, was_weighted: bool = F
     )
 
 
-def read_training_rows(
-    rows: LabelledRows,
-    columns: ColumnOptions,
-    *,
-    target: str,
-    task: Task | None,
-    by: tuple[str, ...],
-    only: Mapping[str, Kind] | None = None,
-) -> TrainingRows:
+def never_features(rows: LabelledRows, columns: ColumnOptions, target: str) -> set[str | None]:
+    return {*map(rows.source.find, (target, *rows.options.id)), columns.time, columns.weight, *columns.drop}
+
+
+def read_training_rows(rows: LabelledRows, options: TrainOptions, only: Mapping[str, Kind]) -> TrainingRows:
     """Read a source whose columns are named as it spells them. Groups are read even if dropped.
 
-    ``only`` names the columns that may be features, with their kinds.
+    ``only``, unless empty, names the columns that may be features, with their kinds.
     """
-    source, time, groups = rows.source, columns.time, [*columns.segment, *by]
+    source, columns, target = rows.source, options.columns, options.target
+    time, groups = columns.time, [*columns.segment, *options.calibration.by]
     if target in (time, *groups):
         raise InputError(f"The target {target!r} cannot also be the time, a segment or the by column.")
     check_own_column(columns.weight, (target, time, *groups))
-    others = {source.find(target), time, columns.weight, *map(source.find, rows.options.id), *columns.drop}
-    known = {
-        column_of(source, name, "each of the model's features"): kind for name, kind in (only or {}).items()
-    }
+    others = never_features(rows, columns, target)
+    known = {column_of(source, name, "each of the model's features"): kind for name, kind in only.items()}
     candidates = [name for name in known or source.columns if name not in others]
     kinds: dict[str, Kind] = dict.fromkeys(groups, "text")
     kinds |= known or source.infer_kinds(candidates)
@@ -108,19 +101,15 @@ def read_training_rows(
         kinds[time] = "time"
     if columns.weight:
         kinds[columns.weight] = "number"
-    table = rows.read({**kinds, target: label_kind(rows.labels, target, task)}, target)
+    table = rows.read({**kinds, target: label_kind(rows.labels, target, options.task)}, target)
     table = without_weightless(table, columns.weight)
-    task, labels = parse_target(table.pop(target), task)
+    task, labels = parse_target(table.pop(target), options.task)
     labelled = labels.notna()
     if not labelled.all():
         notes.append(f"{int((~labelled).sum()):,} of {len(labels):,} rows have no label and are left out.")
-    table = pd.DataFrame(
-        {
-            name: _as_category(table[name][labelled]) if kinds[name] == "text" else table[name][labelled]
-            for name in kinds
-        },
-        index=labels.index[labelled],
-    )
+    kept = {name: table[name][labelled] for name in kinds}
+    kept |= {name: _as_category(kept[name]) for name in kinds if kinds[name] == "text"}
+    table = pd.DataFrame(kept, index=labels.index[labelled])
     features, left_out = _screen(table, candidates)
     if not features:
         raise InputError(
@@ -158,13 +147,9 @@ def _screen(table: pd.DataFrame, candidates: Sequence[str]) -> tuple[list[str], 
         else:
             features.append(name)
             if text:
-                limits.enforce(
-                    len(column.cat.categories),
-                    limits.CATEGORY_LEVELS,
-                    f"values in {name!r}",
-                    "Leave it out with --drop.",
-                )
-                notes += _respelling_notes(name, column.cat.categories)
+                levels, remedy = column.cat.categories, "Leave it out with --drop."
+                limits.enforce(len(levels), limits.CATEGORY_LEVELS, f"values in {name!r}", remedy)
+                notes += _respelling_notes(name, levels)
             elif is_id(column):
                 notes.append(
                     f"Column {name!r} looks like an id, which says nothing of new rows. Leave it out with "

@@ -123,27 +123,6 @@ def _as_array(cell: Any) -> NDArray[Any]:
     return array
 
 
-def stack(values: pd.Series, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    """Return cells that are arrays, lists or JSON text as one array of (rows, *shape)."""
-    stacked = np.empty((len(values), *shape), dtype)
-    for row, cell in enumerate(values):
-        try:
-            array = _as_array(cell)
-            fits = array.dtype.kind in "biuf" and array.shape in (shape, (math.prod(shape),))
-        except (*_UNREADABLE, RecursionError):
-            fits = False
-        if fits:
-            with np.errstate(all="ignore"):
-                stacked[row] = array = array.reshape(shape)
-        if not fits or (stacked.dtype.kind != "f" and (stacked[row] != array).any()):
-            rule, remedy = (
-                f"{dtype} arrays of the shape {shape}",
-                "In a text file, write each as a JSON list.",
-            )
-            refuse_rows(np.arange(len(values)) == row, values, rule, remedy)
-    return stacked
-
-
 def digests(stacked: NDArray[Any]) -> Floats:
     """Return a whole number for each row, which depends on all of its values."""
     words = (hashlib.blake2b((row + 0.0).astype("<f8").tobytes(), digest_size=6).digest() for row in stacked)
@@ -208,7 +187,22 @@ class Column:
         return self._restore_numbers(values), None
 
     def tensors(self, values: pd.Series) -> NDArray[Any]:
-        return stack(values, self.shape, self.dtype)
+        """Return cells that are arrays, lists or JSON text as one array of (rows, *shape)."""
+        stacked = np.empty((len(values), *self.shape), self.dtype)
+        for row, cell in enumerate(values):
+            try:
+                array = _as_array(cell)
+                fits = array.dtype.kind in "biuf" and array.shape in (self.shape, (math.prod(self.shape),))
+            except (*_UNREADABLE, RecursionError):
+                fits = False
+            if fits:
+                with np.errstate(all="ignore"):
+                    stacked[row] = array = array.reshape(self.shape)
+            if not fits or (stacked.dtype.kind != "f" and (stacked[row] != array).any()):
+                rule = f"{self.dtype} arrays of the shape {self.shape}"
+                remedy = "In a text file, write each as a JSON list."
+                refuse_rows(np.arange(len(values)) == row, values, rule, remedy)
+        return stacked
 
     def _restore_text(self, values: pd.Series) -> pd.Series:
         if self.cells is not None:
@@ -250,10 +244,8 @@ class Column:
         has_lost = self.dtype.lower() in _LONG and is_long(numbers)
         if has_lost and (exact := exact_integers(plain(from_series(values, "integer")), numbers)) is not None:
             whole = pd.Series(exact.to_pylist(), values.index, dtype=object)
-            fits = (
-                np.iinfo(storage).min <= whole.dropna().min()
-                and whole.dropna().max() <= np.iinfo(storage).max
-            )
+            held, present = np.iinfo(storage), whole.dropna()
+            fits = held.min <= present.min() and present.max() <= held.max
             if fits and (storage is not wanted or not exact.null_count):
                 return whole.astype(wanted)
             return whole.where(whole.notna(), np.nan)

@@ -131,7 +131,7 @@ def values(model: Any, features: Any, index: pd.Index) -> Floats:
         raise InputError(
             "A model with predict_proba must name its classes. Give it classes_, or pass classes."
         )
-    output = _output(model, "predict", features, len(index), copy=True)
+    output = _output(model, "predict", features, len(index)).copy()
     if not (finite := np.isfinite(output)).all():
         row = int(finite.all(axis=1).argmin())
         raise InputError(
@@ -164,7 +164,7 @@ def _call(model: Any, method: str, features: Any) -> Any:
         raise InputError(f"The base model refused these rows: {reason}{_blank_hint(features)}") from error
 
 
-def _output(model: Any, method: str, features: Any, n_rows: int, *, copy: bool = False) -> Floats:
+def _output(model: Any, method: str, features: Any, n_rows: int) -> Floats:
     said = _call(model, method, features)
     try:
         output: Floats = np.asarray(said, dtype=np.float64)
@@ -175,8 +175,7 @@ def _output(model: Any, method: str, features: Any, n_rows: int, *, copy: bool =
         ) from error
     if output.ndim not in (1, 2) or len(output) != n_rows:
         raise InputError(f"The model must answer each of {n_rows:,} rows, got the shape {output.shape}.")
-    is_converted = isinstance(said, np.ndarray) and said.dtype != output.dtype
-    return (output.copy() if copy and not is_converted else output).reshape(len(output), -1)
+    return output.reshape(len(output), -1)
 
 
 def _blank_hint(features: Any) -> str:
@@ -229,16 +228,20 @@ class Outputs:
             return ("probability",) if count == 1 else class_columns("probability", self.classes_)
         return (("prediction",), ("lower", "upper"), ("lower", "prediction", "upper"))[count - 1]
 
-    def decision_function(self, X: Any) -> Floats:
+    def decision_function(self, X: pd.DataFrame) -> Floats:
         """Return the outputs as they are, for a table of logits."""
-        return self._values(X)
+        values: Floats = X.to_numpy(np.float64, na_value=np.nan)
+        for at, name in enumerate(X):
+            bad = ~np.isfinite(values[:, at])
+            refuse_rows(bad, X[name], "a finite number in every row", "Leave out rows that have no output.")
+        return values
 
     def predict(self, X: Any) -> Floats:
-        values = self._values(X)
+        values = self.decision_function(X)
         return np.insert(values, 1, values.mean(axis=1), axis=1) if values.shape[1] == 2 else values
 
     def predict_proba(self, X: Any) -> Floats:
-        values = self._values(X)
+        values = self.decision_function(X)
         values = both_classes(values[:, 0]) if values.shape[1] == 1 else values
         values = checked_probabilities(values, X.index, "The table", rounding(values))
         shares: Floats = values / values.sum(axis=1, keepdims=True)
@@ -256,13 +259,6 @@ class Outputs:
             values = values[:, 1:]
         unpacked = pd.DataFrame(values, X.index, list(self.feature_names_in_))
         return pd.concat([unpacked, X.drop(columns=[cells.name, *unpacked], errors="ignore")], axis=1)
-
-    def _values(self, X: pd.DataFrame) -> Floats:
-        values: Floats = X.to_numpy(np.float64, na_value=np.nan)
-        for at, name in enumerate(X):
-            bad = ~np.isfinite(values[:, at])
-            refuse_rows(bad, X[name], "a finite number in every row", "Leave out rows that have no output.")
-        return values
 
 
 def class_columns(kind: str, classes: tuple[Label, ...]) -> tuple[str, ...]:

@@ -222,10 +222,7 @@ def embed(schema: Schema, axes: Axes, inputs: pd.DataFrame) -> Floats:
         values = inputs[column.name]
         source = column.numbers(values) if column.levels is None else column.vocabulary.match(values)[0]
         for row, axis in numbered:
-            filled = (
-                np.where(np.isfinite(source), source, axis.fill)
-                if axis.level is None
-                else source == axis.level
-            )
+            is_number = axis.level is None
+            filled = np.where(np.isfinite(source), source, axis.fill) if is_number else source == axis.level
             points[row] = (filled - axis.centre) / axis.scale
     return points.clip(-_FARTHEST, _FARTHEST, out=points).T

@@ -40,9 +40,8 @@ def is_catboost(model: Any) -> bool:
 
 def last_step(model: Any) -> Any:
     """Return the part of a pipeline or a search that gives its answers."""
-    inner = (
-        steps[-1][1] if (steps := getattr(model, "steps", None)) else getattr(model, "best_estimator_", None)
-    )
+    steps = getattr(model, "steps", None)
+    inner = steps[-1][1] if steps else getattr(model, "best_estimator_", None)
     is_stock = type(model).__module__.startswith("sklearn.")
     return last_step(inner) if inner is not None and is_stock else model
 
@@ -79,9 +78,8 @@ def check_fitted(model: Any) -> None:
         raise InputError(f"model must be fitted, got an unfitted {kind}. Fit it on other rows.")
     if not (hasattr(model, "predict") or hasattr(model, "predict_proba")):
         raise InputError(f"model must have predict, or predict_proba and classes_, got a {kind}.")
-    if type(model).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm") and hasattr(
-        model, "fit"
-    ):
+    library = type(model).__module__.partition(".")[0]
+    if library in ("sklearn", "xgboost", "lightgbm") and hasattr(model, "fit"):
         from sklearn.exceptions import NotFittedError
         from sklearn.utils.validation import check_is_fitted
 
@@ -164,14 +162,12 @@ def fitted_inputs(model: Any) -> FittedInputs:
         return _of_xgboost(booster)
     if (booster := lightgbm_booster(model)) is not None:
         return _of_lightgbm(booster)
-    if is_catboost(model):
-        return _of_catboost(model)
     first = _first_step(model)
     if hasattr(first, "build_analyzer"):
         return FittedInputs(count=1, form="series")
     if type(first).__name__ == "DictVectorizer":
         return FittedInputs(form="records")
-    if first is not model and is_catboost(first):
+    if is_catboost(first):
         return _of_catboost(first)
     names = tuple(map(str, getattr(model, "feature_names_in_", ())))
     # The trees that ``train`` fits keep the levels of their categories.
@@ -214,9 +210,8 @@ def _of_xgboost(booster: Any) -> FittedInputs:
     recorded = {}
     if positions and hasattr(booster, "get_categories"):
         exported = booster.get_categories(export_to_arrow=True)
-        recorded = (
-            dict(enumerate(levels for _, levels in exported.to_arrow())) if not exported.empty() else {}
-        )
+        if not exported.empty():
+            recorded = dict(enumerate(levels for _, levels in exported.to_arrow()))
     coded = {at: _xgboost_levels(recorded.get(at)) for at in positions}
     return FittedInputs(tuple(booster.feature_names or ()), booster.num_features(), coded, reads_codes=True)
 

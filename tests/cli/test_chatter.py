@@ -15,11 +15,11 @@ pytestmark = pytest.mark.slow
 
 DRIVER = """
 import json, logging, sys, warnings
-from mlflow_conformal.cli import output
+from mlflow_conformal.cli import console
 from mlflow_conformal.cli.app import main
 
 # A slow machine would print our own lines on progress.
-output._SECONDS_BETWEEN_PIPED_UPDATES = float("inf")
+console._SECONDS_BETWEEN_PIPED_UPDATES = float("inf")
 for arguments in json.loads(sys.argv[1]):
     sys.argv[1:] = arguments
     try:

@@ -25,7 +25,7 @@ def test_the_exit_code_and_the_text_say_whether_an_alert_fires(capsys):
     rows(2, first=20, noise=2).to_csv("bad.csv")
     code, out, _ = command(capsys, "monitor", uri, "good.csv", "--time", "ts")
     assert (code, out.splitlines()[0]) == (0, "models:/m/1: 20 windows, 20 new. Status: ok.")
-    assert "m v1 is healthy. Coverage is " in out
+    assert "m v1 is healthy up to the end of 22 March 2025. Coverage is " in out
     assert "\x1b" not in out
 
     code, out, _ = command(capsys, "monitor", uri, "bad.csv", "--time", "ts")

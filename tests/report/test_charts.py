@@ -297,6 +297,6 @@ def test_without_a_font_a_picture_says_what_its_boxes_are(fonts):
 
 
 def test_importing_the_pages_loads_neither_matplotlib_nor_jinja():
-    modules = ", ".join(f"mlflow_conformal.report.{each}" for each in ("page", "png", "curves"))
+    modules = ", ".join(f"mlflow_conformal.report.{each}" for each in ("page", "pictures"))
     code = f"import sys, {modules}; assert not {{'matplotlib', 'jinja2'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

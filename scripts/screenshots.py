@@ -18,7 +18,7 @@ from matplotlib.ticker import PercentFormatter
 
 import mlflow_conformal as mc
 from mlflow_conformal import names
-from mlflow_conformal.flights import CORRECTED
+from mlflow_conformal.flights import CORRECTED, STATIC
 from mlflow_conformal.report import style
 from tests.support.browser import browsing, chromium, follow, report_frame, visit
 from tests.support.components import free_port
@@ -26,7 +26,7 @@ from tests.support.stores import wait_until_healthy
 
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 COMMAND = Path(sys.executable).with_name("mlflow-conformal")
-VERSION_PAGE = "#/models/demo-air-time/versions/1?workflowType=machine_learning"
+VERSION_PAGE = f"#/models/{STATIC}/versions/1?workflowType=machine_learning"
 
 
 @contextlib.contextmanager
@@ -38,6 +38,8 @@ def demo_ui() -> Iterator[str]:
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([COMMAND, "demo"], cwd=folder, env=environment, check=True)
+        # The demo ends with a repair. Undoing it shows the first version's report with its alert firing.
+        subprocess.run([COMMAND, "rollback", STATIC, "--to", "1"], cwd=folder, env=environment, check=True)
         with subprocess.Popen([COMMAND, "ui", "--port", str(port)], cwd=folder, env=environment) as ui:
             try:
                 yield wait_until_healthy(f"http://127.0.0.1:{port}", ui)

@@ -65,8 +65,8 @@ def python_names():
     yield from signature("ConformalModel.predict", mc.ConformalModel.predict)
     yield from signature("Report.reliability", mc.Report.reliability)
     for name, kind in RESULTS.items():
-        yield from (f"{name}.{each.name}" for each in dataclasses.fields(kind))
-        yield from (f"{name}.{each}" for each in vars(kind) if not each.startswith("_"))
+        members = {*dir(kind), *(each.name for each in dataclasses.fields(kind))}
+        yield from (f"{name}.{each}" for each in members if not each.startswith("_"))
     model = conformal()
     for value, documented in (
         (model, MODEL_ATTRIBUTES),
@@ -181,12 +181,12 @@ def test_monitor_has_one_set_of_defaults_in_python_flags_and_yaml():
     assert parse_keywords(MonitorOptions, keywords) == MonitorOptions()
     flags = {each.name: each.default for each in COMMANDS["monitor"].params}
     assert parse_keywords(MonitorOptions, flags) == MonitorOptions()
-    assert set(keywords) - {"on_alert", "progress"} == set(flags) - {"json"}
+    assert set(keywords) - {"on_alert", "progress"} == set(flags) - {"json", "timeout"}
 
 
 @pytest.mark.parametrize(
     ("name", "function"), [("gate", "gate"), ("calibrate", "recalibrate"), ("rollback", "rollback")]
 )
 def test_a_commands_flags_are_its_functions_keywords(name, function):
-    options = {each.name for each in COMMANDS[name].params} - {"json", "markdown"}
+    options = {each.name for each in COMMANDS[name].params} - {"json", "markdown", "timeout"}
     assert options == set(inspect.signature(getattr(mc, function)).parameters) - {"progress"}

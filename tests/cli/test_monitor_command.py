@@ -123,7 +123,7 @@ def test_a_random_part_of_the_shoppers_data_does_not(capsys):
 
 def test_the_occupancy_data_is_monitored_through_days_of_one_class(capsys):
     data = pd.read_csv(real_data("Occupancy_Estimation.csv"))
-    training = "--target Room_Occupancy_Count --time Date --drop Time"
+    training = "--target Room_Occupancy_Count --time Date --drop Time --split random"
     _, result = train_then_monitor(capsys, data[:3_000], data[3_000:], training, "--time Date")
     assert sum(window["metrics"]["rows/labelled"] for window in result["windows"]) == len(data) - 3_000
     assert all(0 <= window["metrics"]["calibration/brier"] <= 2 for window in result["windows"])

@@ -94,7 +94,10 @@ def test_an_input_example_is_stored_as_mlflow_stores_it(example, tmp_path):
     model = mc.calibrate(base, rows, HELD.minutes)
     mc.save_model(model, tmp_path / "ours", input_example=example)
     mlflow.pyfunc.save_model(
-        tmp_path / "theirs", python_model=lambda model_input: 0, input_example=example, pip_requirements=[]
+        tmp_path / "theirs",
+        python_model=lambda model_input: model_input,
+        input_example=example,
+        pip_requirements=[],
     )
     ours, theirs = (mlflow.models.Model.load(tmp_path / each) for each in ("ours", "theirs"))
     assert ours.saved_input_example_info == theirs.saved_input_example_info

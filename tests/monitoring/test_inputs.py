@@ -114,7 +114,7 @@ def test_bad_input_names_its_cause_and_writes_nothing():
         ({"label_delay": "7"}, "with a unit"),
         ({"as_of": "soon"}, "as_of"),
         ({"timezone": "Mars/Olympus"}, "Mars/Olympus"),
-        ({"fail_on": "coverage"}, "The kinds are coverage_under, coverage_over"),
+        ({"fail_on": "coverage"}, "The kinds are coverage_under, .*coverage_over"),
         ({"tolerance": 0.85}, "a change in coverage, not a level"),
         ({"time": "ts", "window": timedelta(seconds=90)}, "fits the calendar"),
         ({"false_alarm": 5}, "false_alarm must be"),

@@ -116,8 +116,19 @@ def _print_result(result: "TrainResult", part: str, as_json: bool) -> None:
     shown = [key for key in _FIGURES if key in metrics and (key, task) != (names.WIDTH, "multiclass")]
     figures = "".join(f"{_FIGURES[key]} {metrics[key]:.4g}. " for key in shown)
     console.say(f"\n{figures}Calibration: {report.verdict}.\n")
+    if result.recalibration:
+        _print_recalibration(result.recalibration)
     console.print_notes(result.notes)
     console.say(f"Run: {result.url or result.run_id}")
+
+
+def _print_recalibration(stages: tuple[dict[str, Any], ...]) -> None:
+    rows = []
+    for each in stages:
+        figures = [f"{each[key]:.4f}" for key in ("brier", "ece", "accuracy")]
+        rows.append([each["stage"], each["method"], *figures, each["flipped"]])
+    console.print_table(["Recalibration", "Method", "Brier", "ECE", "Accuracy", "Flipped"], rows)
+    console.say("")
 
 
 @console.with_flags(versions.GateOptions, versions.Policy, versions.EvidenceOptions, unfilled=versions.Policy)

@@ -127,4 +127,5 @@ def test_the_occupancy_data_is_monitored_through_days_of_one_class(capsys):
     _, result = train_then_monitor(capsys, data[:3_000], data[3_000:], training, "--time Date")
     assert sum(window["metrics"]["rows/labelled"] for window in result["windows"]) == len(data) - 3_000
     assert all(0 <= window["metrics"]["calibration/brier"] <= 2 for window in result["windows"])
-    assert any(alert["kind"] == "coverage_under" for alert in result["alerts"])
+    # Two of its six days fall far short, and the other four cover nearly every row.
+    assert result["status"] == "below_target"

@@ -20,6 +20,10 @@ def state(monitor):
     return monitor.streams["default"].state
 
 
+def on_top(state):
+    return [each.line("UTC") for each in state.current_exclusions]
+
+
 @pytest.mark.parametrize(
     "options",
     [{"window": "1d"}, {"adapt": True}, {"segment": "region"}],
@@ -61,14 +65,14 @@ def test_a_later_job_needs_no_flag_and_keeps_who_gave_it(monkeypatch):
     for again in (HOLIDAY, ["none", HOLIDAY]):
         monitor(ALL, time="ts", as_of=day(12), exclude=again)
         assert state(monitor) == before
-    (sentence,) = before.sentences(())
+    (sentence,) = on_top(before)
     assert sentence.endswith("ada excluded 8 March 2025 to 10 March 2025. Reason: Carnival.")
 
 
 def test_days_that_are_long_past_leave_the_top_of_the_pages_for_the_notes():
     monitor = Monitor()
     monitor(rows(14), time="ts", exclude=["2025-03-04=Old", "2025-03-15=Recent", "2025-12-25=Coming"])
-    top, notes = state(monitor).sentences(()), list(other_exclusions(state(monitor)))
+    top, notes = on_top(state(monitor)), list(other_exclusions(state(monitor)))
     assert [each.split()[-1] for each in (*top, *notes)] == ["Recent.", "Coming.", "Old."]
     assert len(notes) == 1
 

@@ -178,7 +178,9 @@ class WindowSummary:
             return self.summary
         served, frozen = self.summary, self.scores.frozen
         unchanged = {name: getattr(served, name) for name in ("brier", "log_loss", "confidence", "per_class")}
-        return replace(frozen, counts={**served.counts, **frozen.counts}, **unchanged)
+        counts = {**served.counts, **frozen.counts}
+        weighted = {**served.weighted_counts, **frozen.weighted_counts}
+        return replace(frozen, counts=counts, weighted_counts=weighted, **unchanged)
 
     @property
     def served_otherwise(self) -> bool:

@@ -22,7 +22,7 @@ help:
 	@echo "make demo     watch a model drift, correct it and replace it, in mlruns/"
 	@echo "make ui       open mlruns/ in the MLflow UI"
 	@echo "make quick    run the tests that need no store, and a few that do"
-	@echo "make test     run those, and all on SQLite, with a kill sweep, a server and a browser"
+	@echo "make test     run those, and those on SQLite, with a kill sweep, a server and a browser"
 	@echo "make test-all also run test-heavy: other databases, Spark, deep models, simulations, all kills"
 	@echo "make bench    run the benchmarks"
 	@echo "make mutations, make compatibility   the further checks of CI"

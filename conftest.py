@@ -44,8 +44,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path not in slow_files, item.path not in store_files))
     for item in items:
         folder, slow = item.path.parent.name, item.get_closest_marker("slow")
-        has_store = _STORES.intersection(item.fixturenames)
-        if folder == "guarantees" or _needs(item) & _HEAVY or (slow and not has_store):
+        has_store, sample = _STORES.intersection(item.fixturenames), item.get_closest_marker("sample")
+        if folder == "guarantees" or _needs(item) & _HEAVY or (slow and not sample):
             item.add_marker("heavy")
         if not (slow or folder == "guarantees" or has_store):
             item.add_marker("quick")

@@ -78,6 +78,7 @@ def spelled(figure):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sample
 def test_the_first_screen_gives_one_verdict_with_the_figures_of_the_json(page, store, capsys, tmp_path, case):
     word, make, flags = CASES[case]
     make().to_parquet("rows.parquet")

@@ -110,6 +110,7 @@ def test_of_the_versions_that_an_alias_has_left_only_the_last_awaits_a_job():
     assert [each.version for each in overview.unmonitored] == ["3"]
 
 
+@pytest.mark.slow
 def test_fifty_monitors_take_at_most_three_calls_each(monkeypatch):
     monkeypatch.setattr(recording, "show_model", lambda *_, **__: True)
     for number in range(50):

@@ -36,6 +36,7 @@ def test_every_command_takes_it_and_refuses_none_at_all(capsys, store):
     assert code == 2 and "timeout must be a second or more" in errors
 
 
+@pytest.mark.slow
 def test_a_server_that_drips_bytes():
     with receiving(otherwise=TRICKLE) as server, using_store(server.url.replace("//", "//me:hunter2@")):
         assert f"the MLflow store at {server.url}" in stalled("status")
@@ -73,6 +74,7 @@ def test_data_that_never_comes(data, store, s3, monkeypatch):
         assert data.format(server.url) in stalled("monitor", watched().uri, data.format(server.url))
 
 
+@pytest.mark.slow
 def test_under_run_only_the_monitor_that_stalls_fails(store, capsys):
     days(2, bad=()).to_csv("rows.csv")
     with receiving(otherwise=TRICKLE) as server:

@@ -61,6 +61,7 @@ def test_a_small_window_is_too_small_and_not_drifted(rows, reference_rows):
 
 
 @pytest.mark.parametrize(("rows", "reference_rows"), [(100, 2000), (300, 300), (2000, 2000)])
+@pytest.mark.slow
 def test_undrifted_samples_are_seldom_flagged(evidently, rows, reference_rows):
     draws = ((draw([seed, 1], rows), draw([seed, 2], reference_rows)) for seed in range(40))
     assert sum(bool(drifted(measure_drift(*each))) for each in draws) <= 2

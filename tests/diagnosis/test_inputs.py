@@ -132,6 +132,7 @@ def test_an_empty_reference_or_an_always_empty_column_shows_nothing():
 
 @pytest.mark.parametrize("name", NOT_INPUTS)
 @pytest.mark.parametrize("named", [True, False])
+@pytest.mark.slow
 def test_seasons_nights_and_months_of_real_data_are_not_faults(name, named):
     frame = real_inputs(name)
     frame = frame if named else frame.set_axis(range(frame.shape[1]), axis=1)

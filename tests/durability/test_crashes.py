@@ -60,6 +60,7 @@ def assert_same(life, expected, moment):
     assert life.changes == expected.changes[: len(life.changes)], moment
 
 
+@pytest.mark.sample
 def test_a_kill_before_each_write_is_repaired_by_the_rerun(any_store, live):
     expected = live([NEW, CONTINUED])
     first, second = expected.writes
@@ -78,7 +79,6 @@ def test_a_kill_before_each_write_is_repaired_by_the_rerun(any_store, live):
         assert_same(live(jobs, [(write,), (write,)]), expected, f"write {write} of {expected.writes}")
 
 
-@pytest.mark.heavy
 def test_kills_at_twenty_random_moments_are_repaired_by_the_rerun(any_store, live):
     expected, chance = live([NEW, CONTINUED]), random.Random(3)
     for _ in range(10):
@@ -86,7 +86,6 @@ def test_kills_at_twenty_random_moments_are_repaired_by_the_rerun(any_store, liv
         assert_same(live([NEW, CONTINUED], kills), expected, kills)
 
 
-@pytest.mark.heavy
 def test_a_killed_restatement_is_finished_by_its_rerun(sqlite, live):
     expected = live([NEW, RESTATED])
     old, new = expected.histories[1]["runs"]
@@ -101,7 +100,6 @@ def test_a_killed_restatement_is_finished_by_its_rerun(sqlite, live):
         assert_same(live([NEW, RESTATED], [None, (write,)]), expected, f"write {write} of {writes}")
 
 
-@pytest.mark.heavy
 def test_a_corrected_threshold_is_published_once_through_a_kill_at_each_late_write(sqlite, live):
     jobs = [(3, {"adapt": True}), (5, {"adapt": True})]
     expected = live(jobs)

@@ -74,7 +74,6 @@ def ledger(request):
     return f"s3://dummy:dummy@ledger/kept?region=us-east-1&endpoint_override={client.meta.endpoint_url}"
 
 
-@pytest.mark.heavy
 def test_each_version_ends_with_the_metrics_of_one_job_over_the_finished_table(sqlite, worker, ledger):
     # Each delay is a write to each day, and the S3 server is slow to answer.
     table, labels = stream(90, trickling=1 if ledger == "kept" else 10)
@@ -97,7 +96,6 @@ def test_each_version_ends_with_the_metrics_of_one_job_over_the_finished_table(s
         assert_as_one_job(f"models:/{model.name}/{version}", rows)
 
 
-@pytest.mark.heavy
 def test_a_kill_before_each_write_to_the_ledger_loses_nothing(sqlite, worker):
     table, labels = stream(2)
     labels = labels[~labels["y"].eq(99)]

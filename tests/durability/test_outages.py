@@ -48,6 +48,7 @@ def test_a_store_that_is_down_ends_the_job_in_one_line(complaint, uri):
 
 
 @pytest.mark.parametrize("uri", STORES)
+@pytest.mark.slow
 def test_a_store_that_says_nothing_ends_the_job_in_one_line(complaint, monkeypatch, uri):
     monkeypatch.setattr(connection, "_CONTACT_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:

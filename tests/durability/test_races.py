@@ -53,6 +53,7 @@ def test_racing_jobs_publish_the_thresholds_of_one(sqlite, worker):
         assert points(raced.series.run_id) == points(alone.series.run_id)
 
 
+@pytest.mark.slow
 def test_a_job_overtaken_by_one_with_newer_rows_adds_nothing(sqlite, receiver):
     alone, writes = watched(), []
     # So that its writes do not include the making of the records' experiment.

@@ -73,6 +73,7 @@ def test_only_these_functions_need_code_that_is_left_behind():
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_copy_alone_serves_every_kind_of_model(tmp_path):
     signature = mlflow.models.infer_signature(X[["x"]])
     mlflow.pyfunc.save_model(

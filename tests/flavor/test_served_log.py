@@ -58,7 +58,7 @@ def is_running(group):
     return re.search(rf"^ *{group} +[^Z ]", listed.stdout, re.MULTILINE)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_two_workers_log_each_answered_row_once(tmp_path, ending):
     held, port, period = table(300, seed=1), free_port(), 60 if ending == signal.SIGTERM else 1
     conformal = mc.calibrate(LinearRegression().fit(held[["x"]], held.minutes), held[["x"]], held.minutes)
@@ -95,6 +95,7 @@ def test_two_workers_log_each_answered_row_once(tmp_path, ending):
         assert len(lost) < len(answered)
 
 
+@pytest.mark.sample
 def test_the_guide_leads_from_a_registered_model_to_an_alert(store, capsys):
     shutil.copy(ROOT / "monitor" / "mlflow_conformal" / "data" / "flights.parquet", ".")
     port, printed = free_port(), ""

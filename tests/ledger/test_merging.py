@@ -115,6 +115,7 @@ def test_a_job_that_is_killed_while_it_merges_loses_nothing(crowded, method, num
     ("method", "number"), [("opened", 0), ("opened", 3), ("opened", 8), ("put", 0), ("put", 1), ("delete", 2)]
 )
 @pytest.mark.parametrize("brings", [False, True])
+@pytest.mark.slow
 def test_another_job_may_merge_the_same_files_at_any_moment(crowded, method, number, brings):
     with before(method, number, lambda: Kept().daily(2)) as happened:
         result = crowded.daily(2, *([DATA, DATA] if brings else []))

@@ -197,6 +197,7 @@ class Killed(BaseException):
 @pytest.mark.parametrize(
     "step", ["monitoring.repair.decide", "gating.moves.finish_move", "monitoring.job.deliver_all"]
 )
+@pytest.mark.slow
 def test_the_next_job_finishes_a_killed_ones_repair_with_the_same_version(step, monkeypatch):
     def kill(*arguments, **keywords):
         # A process that is killed runs no ``finally``.
@@ -214,6 +215,7 @@ def test_the_next_job_finishes_a_killed_ones_repair_with_the_same_version(step, 
 
 
 @pytest.mark.parametrize("step", ["read_alias", "register_calibration", "decide"])
+@pytest.mark.slow
 def test_a_job_that_another_overtakes_makes_no_second_version_or_notice(step):
     def overtaken(*arguments, **keywords):
         monkeypatch.undo()

@@ -71,6 +71,7 @@ def test_a_version_without_a_model():
     [{"window": 500}, {"window": "6h", "timezone": "Asia/Tokyo"}, {"weight": "w"}, {"restate": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_windows_weights_and_a_restatement(keywords):
     serve()
     mends(job(shifted().assign(w=lambda each: 1 + each.id % 3), **keywords))
@@ -97,7 +98,7 @@ def racing_job(barrier, store, until):
         return job(shifted(16), until, on_alert=notices.append).exit_code, [x.alert.state for x in notices]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_processes_that_race_make_one_version_and_one_notice():
     serve()
     context, store = multiprocessing.get_context("spawn"), mlflow.get_tracking_uri()
@@ -108,7 +109,7 @@ def test_processes_that_race_make_one_version_and_one_notice():
     assert (codes, sorted(heard), registry()) == ((0, 0), [[], ["resolved"]], (2, 2))
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_a_real_server_is_asked_whether_the_account_may_move_the_alias(empty_database, tmp_path):
     (folder := tmp_path / "server").mkdir()
     with guarded_server(empty_database, folder) as admin:

@@ -112,6 +112,7 @@ def test_windows_without_a_calendar_are_corrected_too(options):
 @pytest.mark.parametrize(
     "setup", [each for each in SETUPS if each[1] != "kernel" and each[3] in (None, "auto", "platt")], ids=str
 )
+@pytest.mark.slow
 def test_each_task_score_and_method_returns_to_its_target(setup):
     base, X, y = example(setup[0], 10_200)
     model = mc.calibrate(base, X[:1200], y[:1200], **keywords(*setup))

@@ -234,6 +234,7 @@ EARLIER_GAPS = {
 
 
 @pytest.mark.parametrize("name", STREAMS)
+@pytest.mark.slow
 def test_real_streams_are_covered_without_a_bias(store, name):
     calibration, days = STREAMS[name]()
     for late, earlier in zip((0, 1, 7), EARLIER_GAPS[name], strict=True):

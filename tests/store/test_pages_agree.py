@@ -96,7 +96,7 @@ def steps(model, choose):
     ]
 
 
-@pytest.mark.parametrize("seed", [1, 2, *(pytest.param(each, marks=pytest.mark.heavy) for each in (3, 4))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (2, 3, 4))])
 def test_after_each_of_random_commands_the_pages_equal_fresh_ones_and_agree_with_status(seed):
     model, choose = lineage(len(VERSIONS)), random.Random(seed).choice
     model.gate(1)

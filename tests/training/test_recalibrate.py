@@ -68,6 +68,16 @@ def test_a_model_of_arrays_is_told_which_columns_it_gets(held):
     assert mc.load_model(result.model).predict(HELD).prediction.tolist() == pytest.approx(expected)
 
 
+def test_a_refresh_keeps_the_types_of_a_signature_that_was_given(store):
+    X = HELD[["x"]]
+    model = mc.calibrate(LinearRegression().fit(FIT[["x"]], FIT.minutes), X, HELD.minutes)
+    typed = mlflow.models.infer_signature(X)
+    mc.log_model(model, signature=typed, **REGISTERED)
+    refreshed = mlflow.pyfunc.load_model(mc.recalibrate("models:/m/1", RECENT, target="minutes").model)
+    assert refreshed.metadata.get_input_schema() == typed.inputs
+    assert len(refreshed.predict(X, params={"alpha": 0.2})) == len(X)
+
+
 def test_calibrating_adds_nothing_to_an_autologged_run(store):
     base = boosted("minutes")
     mlflow.sklearn.autolog(silent=True)

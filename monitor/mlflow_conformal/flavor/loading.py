@@ -182,6 +182,7 @@ class Logged:
     code_paths: Sequence[Path] = ()
     requirements: Sequence[str] = ()
     pickled: bool = False
+    inputs: Sequence[Any] = ()
 
 
 def open_logged(uri: str) -> Logged:
@@ -191,7 +192,8 @@ def open_logged(uri: str) -> Logged:
     if (flavor := our_flavor(described, uri)) is not None:
         conformal = read_folder(uri, folder)[0]
         pickled = any(part["format"] == "pickle" for part in flavor["parts"].values())
-        return Logged(conformal.base, conformal, {}, _own_code(folder), requirements, pickled)
+        inputs = list(described.get_input_schema() or ())
+        return Logged(conformal.base, conformal, {}, _own_code(folder), requirements, pickled, inputs)
     native = next((name for name in _NATIVE_FLAVORS if name in described.flavors), None)
     if native is None and "python_function" not in described.flavors:
         raise InputError(

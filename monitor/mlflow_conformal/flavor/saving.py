@@ -91,17 +91,19 @@ def staged(
     pip_requirements: Requirements = None,
     extra_pip_requirements: Requirements = None,
     inherited_requirements: Sequence[str] = (),
+    inherited_inputs: Sequence[Any] = (),
 ) -> Iterator[Staged]:
     """Write a model's files to a scratch folder. Whatever can be refused is refused here.
 
     ``inherited_requirements`` are those of the source model; installed versions override them.
+    ``inherited_inputs`` are the columns of its signature, whose types its callers rely on.
     """
     if not isinstance(conformal, ConformalModel):
         raise InputError(
             f"The model must be a ConformalModel, got {type(conformal).__name__}. Pass it to calibrate first."
         )
     ids = conformal.id if id is None else _checked_id(id, conformal.spec)
-    signature = signature or _signature(conformal.spec, ids)
+    signature = signature or _signature(conformal.spec, ids, inherited_inputs)
     if signature.inputs and (absent := [name for name in ids if name not in signature.inputs.input_names()]):
         raise InputError(
             f"id must be among a signature's named inputs, got {absent}. Calibrate on a table with named "
@@ -157,7 +159,7 @@ def _checked_id(given: object, spec: Calibration) -> tuple[str, ...]:
     return tuple(dict.fromkeys(listed))
 
 
-def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
+def _signature(spec: Calibration, ids: Sequence[str], inherited: Sequence[Any]) -> Any:
     """Return a signature that names the inputs and leaves their types to the model.
 
     MLflow's own types refuse categories, blanks among integers, and integers for floats.
@@ -170,6 +172,8 @@ def _signature(spec: Calibration, ids: Sequence[str]) -> Any:
     # MLflow drops what is not declared. But spark_udf wants its columns named once any is optional.
     optional = [name for name in _logged_inputs(spec, ids) if ids and named and name not in spec.inputs]
     inputs += [ColSpec(AnyType(), name, required=False) for name in optional]
+    kept = {column.name: column for column in inherited if isinstance(column, ColSpec) and column.name}
+    inputs = [kept.get(column.name, column) for column in inputs]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(spec).items()]
     params = [
         ParamSpec("alpha", DataType.double, float(spec.alpha)),

@@ -189,6 +189,7 @@ def register_calibration(
         allow_pickle=allow_pickle or logged.pickled,
         code_paths=logged.code_paths,
         inherited_requirements=logged.requirements if logged.conformal or allow_pickle else (),
+        inherited_inputs=logged.inputs,
     )
     source, params = FromSharedLog(log, spec) if log else FromModel(conformal), {"source": origin}
     draw = partial(pictures, conformal, report, source.predict(X), y)

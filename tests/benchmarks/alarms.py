@@ -86,6 +86,11 @@ def coverage(streams):
         )
 
 
+def sizes(streams):
+    for n, rows in product((300, 2000), (30, 500, 20_000)):
+        share(f"{n} calibration rows, {rows} a day", partial(sim.ever_alarms, n=n, rows=rows), streams)
+
+
 def delays(streams):
     for world, fall in product(FIVE, (0.05, 0.1)):
         calm, both = (
@@ -145,7 +150,7 @@ def cost(_):
 
 
 OTHER_SIZES = (World(rows=30), World(rows=20_000), World(0.06, 0.5, alpha=0.05), World(0.06, 0.5, alpha=0.2))
-PARTS = (coverage, delays, other_alerts, segments, classifiers, widths, sensitivities, real, cost)
+PARTS = (coverage, sizes, delays, other_alerts, segments, classifiers, widths, sensitivities, real, cost)
 SECTIONS = {each.__name__: each for each in PARTS}
 
 if __name__ == "__main__":

@@ -35,11 +35,11 @@ def split(rows: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def trained(name: str, rows: pd.DataFrame, progress: Progress) -> str:
     """Return the URI of a version that is trained on these rows. A second call finds the first one's."""
-    features, settings = _ROUTE, {"target": "air_time"}
+    features = _ROUTE
+    settings: dict[str, object] = {"target": "air_time"}
     if name == CLASSIFIER:
-        features, settings = (
-            [*_ROUTE, "dep_delay"],
-            {"target": "late", "method": "localized", "split": "random"},
-        )
+        features = [*_ROUTE, "dep_delay"]
+        # With folds every row calibrates, so passing the gate does not hang on the luck of one split.
+        settings = {"target": "late", "method": "localized", "split": "random", "cv": 5}
     options = parse_options(TrainOptions, {"name": name, "time": TIME, **settings})
     return train(rows[[TIME, *features, options.target]], options, progress).model

@@ -1,6 +1,7 @@
 """Real MLflow stores. Each fixture points both this process and its children at the store."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -39,6 +40,10 @@ def empty_database(tmp_path_factory):
     """A migrated SQLite file to copy, since migrating takes seconds."""
     import mlflow
     import sqlalchemy
+    from mlflow.store.db import utils
+
+    # Each new store would load every migration script, only to learn which is the last.
+    utils._get_latest_schema_revision = functools.cache(utils._get_latest_schema_revision)
 
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "do_connect")
     def without_waiting_for_the_disk(dialect, record, arguments, keywords):

@@ -47,11 +47,10 @@ def pytest_collection_modifyitems(items):
         has_store, sample = _STORES.intersection(item.fixturenames), item.get_closest_marker("sample")
         if folder == "guarantees" or _needs(item) & _HEAVY or (slow and not sample):
             item.add_marker("heavy")
+            # Tracing doubles a test's time, and these reach few lines that the others do not.
+            item.add_marker("no_cover")
         if not (slow or folder == "guarantees" or has_store):
             item.add_marker("quick")
-        # Tracing doubles a test's time, and simulations, kills and races reach the same lines over and over.
-        if folder == "guarantees" or (slow and folder in ("durability", "gating")):
-            item.add_marker("no_cover")
 
 
 def pytest_collection_finish():

@@ -20,12 +20,11 @@ def could_be_as_rare_as(rate, alerted):
     return alerted.sum() <= binom.ppf(0.95, len(alerted), rate)
 
 
-# A month of 30 rows a day, at a threshold from 300 rows, does fall past the budget's limit more often.
-@pytest.mark.parametrize(
-    ("n", "rows", "rate"),
-    [(2000, 20_000, 0.02), (2000, 500, 0.02), (2000, 30, 0.02), (300, 500, 0.02), (300, 30, 0.1)],
-)
-def test_healthy_years_of_independent_rows_rarely_alert(n, rows, rate):
+@pytest.mark.parametrize("rows", [30, 500, 20_000])
+@pytest.mark.parametrize("n", [300, 2000])
+def test_healthy_years_of_independent_rows_rarely_alert(n, rows):
+    # A month of 30 rows a day, at a threshold from 300 rows, does fall past the budget's limit more often.
+    rate = 0.1 if (n, rows) == (300, 30) else 0.02
     assert could_be_as_rare_as(rate, repeat(partial(sim.ever_alarms, n=n, rows=rows), 50))
 
 

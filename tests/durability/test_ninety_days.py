@@ -50,12 +50,16 @@ def stream(count, trickling=1):
     return table, pd.concat([right, right.assign(y=99.0, comes=table["day"] + delay // 2)[::10]])
 
 
-def assert_as_one_job(uri, table):
+def figures(uri):
+    return points(generations(resolve(uri), names.DEFAULT_STREAM)[-1].run_id)
+
+
+def assert_as_one_job(uri, table, but=frozenset()):
     whole = mc.monitor(uri, table, target="y", time="at", stream="whole")
-    ours, theirs = points(generations(resolve(uri), names.DEFAULT_STREAM)[-1].run_id), points(whole.run_id)
+    ours, theirs = figures(uri), points(whole.run_id)
     assert len(ours[names.COVERAGE]) == table["day"].nunique()
-    assert ours.keys() == theirs.keys()
-    for name in theirs:
+    assert ours.keys() - but == theirs.keys() - but
+    for name in theirs.keys() - but:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-12, atol=1e-9, err_msg=name)
 
 
@@ -118,10 +122,18 @@ def test_a_kill_before_each_write_to_the_ledger_loses_nothing(sqlite, worker):
             assert_as_one_job(both[0].uri, table)
 
 
-def test_jobs_that_race_keep_each_others_rows_and_labels(sqlite, worker):
+@pytest.mark.parametrize("in_turn", [False, True])
+def test_jobs_that_race_keep_each_others_rows_and_labels(sqlite, worker, in_turn):
     uri, (table, labels) = watched().uri, stream(2)
     labels, rows = labels[~labels["y"].eq(99)], table.drop(columns="y")
     racing = [Daily(uri, "kept", 0, rows[part::3], labels[(part + 1) % 3 :: 3]) for part in range(3)]
-    assert worker(together, racing) == [0, 0, 0]
+    for jobs in [[each] for each in racing] if in_turn else [racing]:
+        assert worker(together, jobs) == [0] * len(jobs)
     Daily(uri, "kept", 40, None, labels[:1]).run()
-    assert_as_one_job(uri, table)
+    # The winner closes the first day with the rows kept by then. The others are late, and revise it.
+    ours = figures(uri)
+    closed_with = ours[names.ROWS][0][2]
+    assert closed_with in ([20] if in_turn else [20, 40, 60])
+    assert sum(value for *_, value in ours.get(names.ROWS_LATE, [])) == ROWS - closed_with
+    assert {step: value for step, _, value in ours[names.ROWS]} == {0: ROWS, 1: ROWS}
+    assert_as_one_job(uri, table, but={names.ROWS, names.ROWS_LATE})

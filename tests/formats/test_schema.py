@@ -125,12 +125,12 @@ def test_a_key_keeps_its_meaning_under_its_working_name():
     }
 
 
-def test_a_state_may_give_its_absence_by_its_end():
+def test_a_state_may_give_when_others_served_by_its_end():
     stored = sample("commit")
     stored["state"]["served_from"] = end = "2025-03-05T00:00:00+00:00"
     del stored["state"]["absences"]
     state = schema.COMMIT.read(json.dumps(stored), "A commit").contents.state
-    assert state.absences == ((BEGINNING, datetime.fromisoformat(end)),)
+    assert state.others_served == ((BEGINNING, datetime.fromisoformat(end)),)
 
 
 @pytest.mark.parametrize(("version", "name"), SAMPLES)

@@ -121,7 +121,7 @@ def test_a_settled_day_is_read_again_when_it_gains_labels_or_their_own_time_come
         _, kept, policy = monitor.prepare(rows(0).drop(columns="y"), as_of=day(today), **given, **KEPT)
         return [
             each.whole.labelled
-            for each in kept.measure(plan_read(monitor.streams["default"], policy)).arrivals.values()
+            for each in kept.measure(plan_read(monitor.streams["default"], policy)).windows.values()
         ]
 
     monitor(table.drop(columns="y"), labels=labels[20:], label_time="at", as_of=day(5), **KEPT)

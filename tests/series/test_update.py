@@ -26,16 +26,16 @@ def test_an_update_leaves_the_past_alone_and_comes_out_the_same_again():
 
 
 @pytest.mark.parametrize(
-    ("handovers", "absences"),
+    ("handovers", "others_served"),
     [
         (Handovers(), ()),
         (Handovers(takeovers=(Takeover(day(3.5), None, day(3)),)), ((BEGINNING, day(4)),)),
         (Handovers(takeovers=(Takeover(day(3.5), day(1.2), day(3)),)), ((day(1.2), day(4)),)),
         # A move that is yet to come, and one long after the rows that were monitored.
         (Handovers(takeovers=(Takeover(day(40), None, day(39)), Takeover(day(20), None, day(3)))), ()),
-        (Handovers(last_rows=(day(1.5),), absences=((day(2), day(5)),)), ((BEGINNING, day(5)),)),
+        (Handovers(last_rows=(day(1.5),), others_served=((day(2), day(5)),)), ((BEGINNING, day(5)),)),
     ],
 )
-def test_a_logs_rows_from_before_a_move_are_left_out_to_the_windows_end(handovers, absences):
+def test_a_logs_rows_from_before_a_move_are_left_out_to_the_windows_end(handovers, others_served):
     policy = Monitor().prepare(rows(1), time="ts", as_of=day(30))[2]
-    assert plan_read(MemoryStore(), policy, handovers=handovers).absences == absences
+    assert plan_read(MemoryStore(), policy, handovers=handovers).others_served == others_served

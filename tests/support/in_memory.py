@@ -42,7 +42,7 @@ class Stream(MemoryStore):
 
 class _WithoutRegistry(preparing.Job):
     def plan(self, past):
-        return plan_read(past, self.policy, self.rows.since)
+        return plan_read(past, self.policy, self.input.since)
 
 
 class Monitor:
@@ -62,7 +62,7 @@ class Monitor:
 
     def prepare(self, data, **keywords):
         job = self.job(data, **keywords)
-        return job.options, job.rows, job.policy
+        return job.options, job.input, job.policy
 
     def __call__(self, data, **keywords):
         job = self.job(data, **keywords)

@@ -168,7 +168,7 @@ class LedgerInput(JobInput):
             # The same rows will come again under a better key, and must not count twice.
             ledger.delete(ledger.own(ledger.listing().files))
             raise
-        counts = self._file_labels(reducer.plan, listing, kept.measured.arrivals)
+        counts = self._file_labels(reducer.plan, listing, kept.measured.windows)
         if counts["shared"]:
             raise SharedKeyError(
                 f"A label must belong to one row, but the {key} of {counted(counts['shared'], 'label')} is "
@@ -219,7 +219,7 @@ class LedgerInput(JobInput):
 
     def _read_windows(self, reducer: WindowReducer, brought: Measurements) -> Measurements:
         plan, listing = reducer.plan, self.ledger.listing()
-        slots = set(reducer.only or ()) or self._touched(listing, plan, brought.arrivals)
+        slots = set(reducer.only or ()) or self._touched(listing, plan, brought.windows)
         days = sorted(self._days_of(slots, listing.rows))
         held = self._counted(listing, plan, days)
         listing = self._merged(listing, days)
@@ -233,12 +233,12 @@ class LedgerInput(JobInput):
         found, awaited = (read.measured, +read.counts) if read else (reducer.nothing, Counter())
         unfinished = {*awaited, *(day for day in listing.rows if day >= self._today)}
         held = {day + _SO_FAR if day in unfinished else day: each for day, each in held.items()}
-        if self.labels and brought.arrivals and not found.summary.labels.labelled and not self._spark:
+        if self.labels and brought.windows and not found.summary.labels.labelled and not self._spark:
             first = next(self.source.chunks(self.key.columns))
             refuse_other_spellings(self.labels, key_index(self.key, first))
-        brought = brought.of_slots(found.arrivals)
+        brought = brought.of_slots(found.windows)
         return replace(
-            brought, plan=plan, arrivals=found.arrivals, thresholds=found.thresholds, ledger_days=held
+            brought, plan=plan, windows=found.windows, thresholds=found.thresholds, ledger_days=held
         )
 
     def _counted(self, listing: Listing, plan: ReadPlan, read: Sequence[str]) -> dict[str, LedgerDay]:

@@ -105,7 +105,7 @@ class JobInput:
 
     def _refuse_future(self, measured: measurements.Measurements) -> None:
         left_out = measured.left_out
-        has_others = measured.arrivals or measured.plan.read_from or left_out.other_version
+        has_others = measured.windows or measured.plan.read_from or left_out.other_version
         if left_out.in_future and not has_others:
             raise InputError(
                 f"A job needs rows from before {when(self.reducer.as_of, self.reducer.zone)}, got only "
@@ -149,12 +149,12 @@ class JobInput:
         self.reducer = reducer
         measured = replace(self._reduce(reducer), cutting=cutting)
         left_out = measured.left_out
-        if measured.arrivals and reducer.calendar:
+        if measured.windows and reducer.calendar:
             measured = measured.without_strays(reducer.calendar)
-            measurements.check_span(min(measured.arrivals), max(measured.arrivals), reducer.calendar)
-        elif left_out.unpredictable and not measured.arrivals:
+            measurements.check_span(min(measured.windows), max(measured.windows), reducer.calendar)
+        elif left_out.unpredictable and not measured.windows:
             raise InputError(left_out.cause)
-        elif left_out.weightless and not measured.arrivals:
+        elif left_out.weightless and not measured.windows:
             raise InputError(ALL_ZERO)
         elif left_out.without_time and not (cutting or since or left_out.in_future or left_out.other_version):
             raise InputError(f"No row has a time in {str(time).strip()!r}. Name another column with --time.")

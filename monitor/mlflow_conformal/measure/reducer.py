@@ -20,7 +20,7 @@ from mlflow_conformal.model.thresholds import in_force
 from mlflow_conformal.series.measurements import LeftOut, Measurements
 from mlflow_conformal.series.read_plan import ReadPlan
 from mlflow_conformal.series.window_policy import Calendar
-from mlflow_conformal.series.window_summary import UNMOVED, Arrival, Fingerprint, Scores, WindowSummary
+from mlflow_conformal.series.window_summary import UNMOVED, Fingerprint, InputWindow, Scores, WindowSummary
 from mlflow_conformal.stats.conformal.scores import Band
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.outcomes import Bools, Hashes, Ints, Outcomes
@@ -172,7 +172,7 @@ class WindowReducer:
     ) -> Measurements:
         """Return the rows' windows, with samples if they come with a ``chunk`` that has their features.
 
-        Without ``summaries``, the arrivals are empty. A job with a ledger summarises what that holds.
+        Without ``summaries``, the windows are empty. A job with a ledger summarises what that holds.
         """
         spec, parts = self.source.calibration, dict(by_number(self.slots_of(rows.clock, rows.numbers)))
         thresholds = {slot: self._thresholds(slot) for slot in parts} if self.corrects else {}
@@ -180,14 +180,14 @@ class WindowReducer:
             chunk[list(spec.inputs)] if chunk is not None and spec and self.source.has_features else None
         )
         newest = list(parts)[-self.sampled :]
-        arrivals = dict.fromkeys(parts, Arrival())
+        windows = dict.fromkeys(parts, InputWindow())
         samples: dict[int, Sample] = {}
         checks: dict[int, Sample] = {}
         for slot, part in parts.items():
             window = rows.take(part)
             outcomes = served(window, thresholds.get(slot))
             if summaries:
-                arrivals[slot] = self._arrival(slot, window, outcomes, thresholds.get(slot))
+                windows[slot] = self._input_window(slot, window, outcomes, thresholds.get(slot))
             if self.held and self.corrects:
                 self.held.hold(slot, window)
             is_checked = self.corrects or not summaries
@@ -198,7 +198,7 @@ class WindowReducer:
                 samples |= {slot: sample} if slot in newest else {}
                 checks |= {slot: replace(sample, size=_ROWS_TO_CHECK_INPUTS).bounded()} if is_checked else {}
         return replace(
-            self.nothing, arrivals=arrivals, samples=samples, input_checks=checks, thresholds=thresholds
+            self.nothing, windows=windows, samples=samples, input_checks=checks, thresholds=thresholds
         )
 
     def measure_held(self, held: HeldRows, samples: Mapping[int, Sample]) -> Measurements:
@@ -236,9 +236,9 @@ class WindowReducer:
             return np.zeros(len(numbers), np.int64) if self.slots is None else self.slots[numbers]
         return self.calendar.numbers(pd.Series(clock.view("datetime64[us]")).dt.tz_localize(UTC))
 
-    def _arrival(
+    def _input_window(
         self, slot: int, rows: Rows, outcomes: Outcomes, thresholds: tuple[float, ...] | None
-    ) -> Arrival:
+    ) -> InputWindow:
         """``outcomes`` are those ``served`` at the ``thresholds``, which are None without correction."""
         seen = self.plan.seen_until.get(slot)
         later = np.zeros(1, bool) if rows.clock is None or seen is None else rows.clock > as_tick(seen)
@@ -247,7 +247,7 @@ class WindowReducer:
             if marked.any():
                 part = (rows, outcomes) if marked.all() else (rows.take(marked), outcomes.take(marked))
                 sides[side] = _window_summary(*part, thresholds, self.source.calibration)
-        return Arrival(**sides)
+        return InputWindow(**sides)
 
     def _slots_in(self, chunk: pd.DataFrame) -> Ints:
         return self.slots_of(self.layout.clock(chunk), chunk.index.to_numpy())
@@ -259,7 +259,7 @@ class WindowReducer:
             return others
         others = np.zeros(len(chunk), bool)
         if clock is not None:
-            for start, end in self.plan.absences:
+            for start, end in self.plan.others_served:
                 others |= (as_tick(start) <= clock) & (clock < as_tick(end))
         return others
 

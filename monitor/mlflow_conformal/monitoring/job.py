@@ -41,8 +41,8 @@ __all__ = ["MonitorResult", "monitor"]
 
 
 def dry_run(job: Job) -> MonitorResult:
-    with _harmless(job.rows) as rows:
-        job, store = replace(job, rows=rows), MemoryStore()
+    with _harmless(job.input) as rows:
+        job, store = replace(job, input=rows), MemoryStore()
         result = run_in_memory(job, store)
         if job.options.repair:
             result = replace(result, repair=repair(job, store))
@@ -113,7 +113,7 @@ def run_monitor(
         note_deliveries(commits)
         # A job that has just repaired a version has given it its labels already.
         settled = tuple(_settle_replaced_versions(job, data)) if job.ref.uri == result.model else ()
-        job.rows.finish()
+        job.input.finish()
     silences = controls.silences(silence_clock(job.policy.as_of))
     return replace(
         result,
@@ -127,9 +127,9 @@ def run_monitor(
 
 def _follow_alias(job: Job, data: object, every: timedelta | None) -> tuple[Job, CommitLog, MonitorResult]:
     """Begin the series of the version that took the alias during a job, which has the last word."""
-    job.rows.finish()
+    job.input.finish()
     read_everything_again()
-    job = prepare(job.uri, data, job.options.without_resets, job.rows.progress)
+    job = prepare(job.uri, data, job.options.without_resets, job.input.progress)
     commits, observed = record(job)
     publish(job, commits, observed, next_heartbeat(job, commits.series, every))
     return job, commits, job_result(job, commits, observed)
@@ -148,7 +148,7 @@ def _settle_replaced_versions(job: Job, data: object) -> Iterator[str]:
         past = next(iter(undamaged([series])), None)
         if past and _is_awaited(past, job) and (names_versions or past.counts.pending):
             try:
-                theirs = prepare(series.model, data, options, job.rows.progress)
+                theirs = prepare(series.model, data, options, job.input.progress)
                 theirs = replace(theirs, policy=replace(theirs.policy, only_settles=not names_versions))
                 commits, observed = record(theirs)
                 publish(theirs, commits, observed, None)

@@ -133,7 +133,7 @@ def _left_out(measured: Measurements, update: Update, policy: WindowPolicy) -> I
         )
     if measured.plan.read_from:
         yield f"Rows before {when(measured.plan.read_from, zone)} were not read. --since all would read them."
-    if not (measured.arrivals or measured.ledger_days):
+    if not (measured.windows or measured.ledger_days):
         yield "The input has no rows to judge."
 
 
@@ -188,9 +188,7 @@ def _correction(
     settled = [each for each in update.records.values() if each.window.settled]
     if settled and (broken := held_by(max(settled, key=lambda each: each.window.step), update.records)):
         yield f"The threshold is held while these inputs look broken: {listed(broken)}. Mend them."
-    otherwise = {
-        update.steps[slot] for slot, each in measured.arrivals.items() if each.whole.served_otherwise
-    }
+    otherwise = {update.steps[slot] for slot, each in measured.windows.items() if each.whole.served_otherwise}
     if otherwise:
         yield (
             f"In {counted(len(otherwise), 'window')} the log was not served with the corrected threshold, "
@@ -219,13 +217,13 @@ def _is_anothers_log(measured: Measurements, update: Update, spec: Calibration |
 
 
 def _repeats(measured: Measurements, calibration: Calibration) -> Iterator[str]:
-    if measured.arrivals:
-        seen = measured.arrivals[max(measured.arrivals)].whole.fingerprint
+    if measured.windows:
+        seen = measured.windows[max(measured.windows)].whole.fingerprint
         counts = np.unique(seen.rows ^ seen.labels, return_counts=True)[1]
         copies = copies_per_row(counts, seen.count, calibration.calibration_hashes)
         if seen.labels.all() and copies >= COPIES_THAT_MATTER:
             yield f"Rows repeat about {copies:.1f} times, and each copy counts as evidence. Drop the copies."
-        if reused := sum(each.whole.reuses(calibration.rare_rows) for each in measured.arrivals.values()):
+        if reused := sum(each.whole.reuses(calibration.rare_rows) for each in measured.windows.values()):
             yield (
                 f"{counted(reused, 'window holds', 'windows hold')} rows that the model was calibrated on, "
                 "which flatter it. Monitor later rows, with --since TIME."

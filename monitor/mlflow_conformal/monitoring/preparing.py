@@ -104,7 +104,7 @@ class Job:
     uri: str
     ref: ModelRef
     options: MonitorOptions
-    rows: JobInput
+    input: JobInput
     policy: WindowPolicy
     drift: DriftCheck | None
 
@@ -119,11 +119,11 @@ class Job:
 
     def plan(self, past: SeriesStore) -> ReadPlan:
         """Say which rows are needed, given a series' past and the times at which other versions served."""
-        handovers = self.alias.handovers(is_new=past.state is None) if self.rows.may_mix_versions else None
-        plan = plan_read(past, self.policy, self.rows.since, handovers)
+        handovers = self.alias.handovers(is_new=past.state is None) if self.input.may_mix_versions else None
+        plan = plan_read(past, self.policy, self.input.since, handovers)
         if start := self.ref.judged_from:
             # The rows that a repair rested on would flatter its version, and those before them are stale.
-            return replace(plan, absences=merged([*plan.absences, (BEGINNING, start)]))
+            return replace(plan, others_served=merged([*plan.others_served, (BEGINNING, start)]))
         return plan
 
 

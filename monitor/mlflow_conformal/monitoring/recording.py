@@ -59,7 +59,7 @@ class Observed:
 
 def observe(job: Job, past: SeriesStore, plan: ReadPlan, superseded: SeriesStore | None = None) -> Observed:
     """Summarise, advance and diagnose. ``superseded`` is the series that a new one restates."""
-    rows, policy = job.rows, job.policy
+    rows, policy = job.input, job.policy
     measured = rows.measure(plan)
     placed = place(past, measured, policy, superseded)
     broken = faulty_inputs(past, measured, placed, policy)
@@ -77,7 +77,7 @@ def observe(job: Job, past: SeriesStore, plan: ReadPlan, superseded: SeriesStore
 
 def record(job: Job) -> tuple[CommitLog, Observed]:
     """Commit a job's windows. One that loses a race starts over from what the winner committed."""
-    alias, rows = job.alias, job.rows
+    alias, rows = job.alias, job.input
     # By this a retry knows a restatement that an earlier try began.
     restate = job.options.digest if job.options.windows.restate else None
     for attempt in range(_ATTEMPTS):
@@ -145,7 +145,7 @@ def _restated(update: Update, commits: CommitLog, superseded: CommitLog | None) 
 
 
 def _required(measured: Measurements) -> Measurements:
-    if not measured.arrivals:
+    if not measured.windows:
         raise InputError("restate needs the rows to rebuild the series from, got none. Check the input.")
     return measured
 
@@ -183,7 +183,7 @@ def publish(job: Job, commits: CommitLog, observed: Observed, heartbeat: Heartbe
     ref, policy, series = job.ref, job.policy, commits.series
     life = {names.TAG_PULSE: schema.HEARTBEAT.write(heartbeat)} if heartbeat else {}
     notes = (*observed.notes, *other_exclusions(observed.update.state))
-    job.rows.progress("Publishing")
+    job.input.progress("Publishing")
     runs.sweep(series)
     last = read_last_job(runs.require_run_tags(series))
     redraw = bool(observed.update.late) or not (last and last.verdict and last.as_of)

@@ -93,8 +93,8 @@ def rows_since_change(job: Job, past: SeriesStore, alarm: AlertRecord, spec: Cal
             f"There are too few rows yet: {counted(labels, spec.promise.row)} since {when(since, zone)}, "
             f"and a repair needs {needed:,}."
         )
-    rows = _kept(job, spec, since, until) if isinstance(job.rows, LedgerInput) else job.rows
-    reducer = replace(rows.reducer, plan=ReadPlan(past.state.absences), slots=None)
+    rows = _kept(job, spec, since, until) if isinstance(job.input, LedgerInput) else job.input
+    reducer = replace(rows.reducer, plan=ReadPlan(past.state.others_served), slots=None)
     layout, share = reducer.layout, _MOST_ROWS / sum(each.metrics[names.ROWS] for each in windows)
     assert layout.time and layout.target
     pick = partial(_pick, reducer, spans, share)
@@ -159,10 +159,10 @@ def _recent(windows: list[Window]) -> list[Window]:
 
 def _kept(job: Job, spec: Calibration, since: datetime, until: datetime) -> JobInput:
     """Return the ledger's labelled rows of a period as a job's input."""
-    assert isinstance(job.rows, LedgerInput)
-    layout, period = job.rows.reducer.layout, RowOptions(since=since, until=until)
+    assert isinstance(job.input, LedgerInput)
+    layout, period = job.input.reducer.layout, RowOptions(since=since, until=until)
     named = {"target": None, "time": None, "weight": layout.weight or names.UNWEIGHTED}
-    kept = read_log(job.rows.ledger, job.ref, spec, job.policy.stream, period, **named)
+    kept = read_log(job.input.ledger, job.ref, spec, job.policy.stream, period, **named)
     source = open_data(kept.table, ReadOptions())
     log, segments = FromRows.found(spec, source.columns), tuple(filter(source.find, layout.segments))
     assert log is not None
@@ -170,8 +170,8 @@ def _kept(job: Job, spec: Calibration, since: datetime, until: datetime) -> JobI
     columns[kept.target] = "number" if spec.task == "regression" else "text"
     columns |= {layout.weight: "number"} if layout.weight else {}
     layout = RowLayout(columns, kept.target, kept.time, segments, layout.weight)  # type: ignore[arg-type]
-    reducer = replace(job.rows.reducer, source=log, layout=layout)
-    return JobInput(source, None, reducer, None, since, job.rows.progress)
+    reducer = replace(job.input.reducer, source=log, layout=layout)
+    return JobInput(source, None, reducer, None, since, job.input.progress)
 
 
 def _pick(
@@ -235,7 +235,7 @@ def _repair(job: Job, past: SeriesStore, before_moving: Callable[[Alert], object
     earlier = [version_ref(each) for each in tagged_versions(ref.name, names.TAG_REPAIRS, alarm.alert.id)]
     _require_untouched(state, ref, earlier)
     rows = rows_since_change(job, past, alarm, spec)
-    job.rows.progress("Trying a repair")
+    job.input.progress("Trying a repair")
     trial = Trial(job, past.state, alarm.alert, rows, open_logged(ref.uri), _policy(state))
     made, tried = _resumed(trial, earlier) or (None, trial.of(trial.candidate()))
     if before_moving is None:

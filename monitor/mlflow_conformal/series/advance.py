@@ -44,11 +44,11 @@ def advance(
     earlier = superseded.state if superseded and superseded.state else state
     exclusions = remembered(earlier.exclusions, policy.exclusions, forget=policy.forgets_exclusions)
     policy = replace(policy, exclusions=exclusions)
-    arrivals = {**placed.kept} | {
-        step: measured.arrivals[slot].with_unpredictable(measured.left_out.unpredictable[slot])
+    inputs = {**placed.kept} | {
+        step: measured.windows[slot].with_unpredictable(measured.left_out.unpredictable[slot])
         for slot, step in placed.steps.items()
     }
-    known = dict(sorted((open_records(past, policy) | past.records(arrivals)).items()))
+    known = dict(sorted((open_records(past, policy) | past.records(inputs)).items()))
     recent = state.recent_coverage or _from_stored_windows(past, state, policy)
     windows = Settling(
         past,
@@ -61,13 +61,13 @@ def advance(
         state.correction or (Correction() if policy.adapt else None),
         outdated=None if state.recent_coverage else recent.newest,
     )
-    windows.take_in(arrivals, broken)
+    windows.take_in(inputs, broken)
     records = windows.records
     known = past.records(records.keys() - known.keys() - windows.changed.keys()) | known
 
     state = replace(
         _with_activity(state, measured, known, windows),
-        absences=measured.plan.absences,
+        others_served=measured.plan.others_served,
         ledger_days=measured.ledger_days or {},
         label_delay_seconds=delay.total_seconds() if (delay := policy.label_delay) else 0.0,
         exclusions=exclusions,

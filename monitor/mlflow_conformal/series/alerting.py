@@ -202,7 +202,7 @@ def follow_unusable_rows(
         return alerts
     for slot in (each for each in slots if not is_excluded(each)):
         unusable += left_out.unpredictable[slot]
-        rows += left_out.unpredictable[slot] + (measured.arrivals[slot].whole.rows if slot in records else 0)
+        rows += left_out.unpredictable[slot] + (measured.windows[slot].whole.rows if slot in records else 0)
         if rows >= _ROWS_TO_JUDGE_A_SHARE:
             break
     if left_out.stray > MOST_UNUSABLE * (everything := measured.summary.total.rows + left_out.stray):

@@ -21,7 +21,7 @@ from mlflow_conformal.series.measurements import Measurements, Placement
 from mlflow_conformal.series.settling import holds
 from mlflow_conformal.series.state import AlertRecord, Findings, Point, SeriesStore, SummaryOf, Update
 from mlflow_conformal.series.status import Period, alarming, recent_steps
-from mlflow_conformal.series.verdict import explained
+from mlflow_conformal.series.verdict import with_explanations
 from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.series.window_summary import WindowSummary
 from mlflow_conformal.stats.metrics.summary import Summary, summarise
@@ -46,7 +46,7 @@ def faulty_inputs(
         if slot in samples
         if not (
             (record := known.get(step))
-            and (record.window.settled or holds(record, measured.arrivals[slot].whole))
+            and (record.window.settled or holds(record, measured.windows[slot].whole))
         )
     }
 
@@ -89,7 +89,7 @@ def diagnose(
         advice = pipeline_advice(findings.broken) or _advice(update, summary_of, samples, policy, source)
         findings = replace(findings, advice=advice)
     state = replace(update.state, findings=findings)
-    alerts = explained(state, update.records, summary_of, policy)
+    alerts = with_explanations(state, update.records, summary_of, policy)
     return replace(update, state=replace(state, alert_records=alerts))
 
 

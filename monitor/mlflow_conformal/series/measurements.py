@@ -21,7 +21,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.read_plan import LOOK_BACK, ReadPlan, open_records
 from mlflow_conformal.series.state import LedgerDay, SeriesStore, State, WindowRecord
 from mlflow_conformal.series.window_policy import Calendar, WindowPolicy
-from mlflow_conformal.series.window_summary import Arrival, WindowSummary, compare, share_absent
+from mlflow_conformal.series.window_summary import InputWindow, WindowSummary, compare, share_absent
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import add_by_name
 from mlflow_conformal.stats.outcomes import Hashes
@@ -158,7 +158,7 @@ class Measurements:
     """
 
     plan: ReadPlan = field(default_factory=ReadPlan)
-    arrivals: Mapping[int, Arrival] = field(default_factory=dict)
+    windows: Mapping[int, InputWindow] = field(default_factory=dict)
     samples: Mapping[int, Sample] = field(default_factory=dict)
     sampled: int = 0
     left_out: LeftOut = field(default_factory=LeftOut)
@@ -168,13 +168,13 @@ class Measurements:
     ledger_days: Mapping[str, LedgerDay] | None = None
 
     def __add__(self, other: "Measurements") -> "Measurements":
-        arrivals = add_by_name(self.arrivals, other.arrivals)
+        windows = add_by_name(self.windows, other.windows)
         samples = add_by_name(self.samples, other.samples)
-        limits.enforce(len(arrivals), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
+        limits.enforce(len(windows), limits.WINDOWS_PER_JOB, "windows in a job", "Use a larger --window.")
         newest = {slot: samples[slot] for slot in sorted(samples)[-self.sampled :]}
         return replace(
             self,
-            arrivals=arrivals,
+            windows=windows,
             samples=newest,
             left_out=self.left_out + other.left_out,
             thresholds={**self.thresholds, **other.thresholds},
@@ -183,11 +183,11 @@ class Measurements:
 
     @cached_property
     def summary(self) -> Summary:
-        return sum((each.whole.summary for _, each in sorted(self.arrivals.items())), Summary())
+        return sum((each.whole.summary for _, each in sorted(self.windows.items())), Summary())
 
     @property
     def digest(self) -> str:
-        seen = (each.whole.fingerprint for each in self.arrivals.values())
+        seen = (each.whole.fingerprint for each in self.windows.values())
         return sum(seen, WindowSummary().fingerprint).digest
 
     @property
@@ -198,22 +198,22 @@ class Measurements:
     def is_evidence(self) -> bool:
         """Whether it has rows, and they are most of the input. A time range keeps all rows without a time."""
         mostly_timed = self.left_out.without_time + self.left_out.stray <= self.summary.total.rows
-        return bool(self.arrivals or self.ledger_days) and (bool(self.plan.read_from) or mostly_timed)
+        return bool(self.windows or self.ledger_days) and (bool(self.plan.read_from) or mostly_timed)
 
     def without_strays(self, calendar: Calendar) -> "Measurements":
         """Leave out the windows that a long gap parts from the bulk of the rows, such as one in 1970."""
-        slots, gap = sorted(self.arrivals), min(_STRAY_GAP // calendar.length, limits.WINDOWS_PER_JOB)
+        slots, gap = sorted(self.windows), min(_STRAY_GAP // calendar.length, limits.WINDOWS_PER_JOB)
         starts = [0, *(at for at in range(1, len(slots)) if slots[at] - slots[at - 1] > gap), len(slots)]
         runs = [slots[start:stop] for start, stop in pairwise(starts)]
         if len(runs) == 1:
             return self
-        bulk = max(reversed(runs), key=lambda run: sum(self.arrivals[slot].whole.rows for slot in run))
-        strays = [self.arrivals[slot].whole for slot in slots if not bulk[0] <= slot <= bulk[-1]]
+        bulk = max(reversed(runs), key=lambda run: sum(self.windows[slot].whole.rows for slot in run))
+        strays = [self.windows[slot].whole for slot in slots if not bulk[0] <= slot <= bulk[-1]]
         left_out = LeftOut(stray=sum(each.rows for each in strays), stray_time=strays[0].first)
         return replace(self.of_slots(set(bulk)), left_out=self.left_out + left_out)
 
     def of_slots(self, slots: Collection[int]) -> "Measurements":
-        parts = ("arrivals", "samples", "thresholds", "input_checks")
+        parts = ("windows", "samples", "thresholds", "input_checks")
         kept: dict[str, Any] = {
             name: {slot: each for slot, each in getattr(self, name).items() if slot in slots}
             for name in parts
@@ -224,7 +224,7 @@ class Measurements:
         """Return these with the windows that were measured ``again`` at other thresholds."""
         return replace(
             self,
-            arrivals={**self.arrivals, **again.arrivals},
+            windows={**self.windows, **again.windows},
             samples={slot: again.samples.get(slot, each) for slot, each in self.samples.items()},
             thresholds={**self.thresholds, **again.thresholds},
         )
@@ -252,7 +252,7 @@ class Placement:
     keys: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     restated: Mapping[int, WindowRecord] = field(default_factory=dict)
-    kept: Mapping[int, Arrival] = field(default_factory=dict)
+    kept: Mapping[int, InputWindow] = field(default_factory=dict)
     behind: Collection[int] = ()
 
 
@@ -260,15 +260,15 @@ def _restated(superseded: SeriesStore, origin: int, measured: Measurements) -> P
     """Place an input among the windows of the series that it restates."""
     stored = superseded.records(latest=superseded.counts.windows)
     records = {origin + step: each for step, each in stored.items()}
-    slots = sorted({*records, *measured.arrivals})
+    slots = sorted({*records, *measured.windows})
     steps = {slot: slot - slots[0] for slot in slots}
-    absent = (slot for slot in records if slot not in measured.arrivals)
-    kept = {steps[slot]: Arrival(superseded.summary(slot - origin)) for slot in absent}
+    absent = (slot for slot in records if slot not in measured.windows)
+    kept = {steps[slot]: InputWindow(superseded.summary(slot - origin)) for slot in absent}
     if measured.plan.read_from is None:
-        for slot in sorted(records.keys() & measured.arrivals.keys()):
-            _require_whole(superseded.summary(slot - origin), measured.arrivals[slot].whole, records[slot])
+        for slot in sorted(records.keys() & measured.windows.keys()):
+            _require_whole(superseded.summary(slot - origin), measured.windows[slot].whole, records[slot])
     restated = {steps[slot]: each for slot, each in records.items()}
-    own = {slot: steps[slot] for slot in sorted(measured.arrivals)}
+    own = {slot: steps[slot] for slot in sorted(measured.windows)}
     return Placement(own, (), slots[0], restated=restated, kept=kept)
 
 
@@ -295,8 +295,8 @@ def place(
     state = store.state or State(policy.definition, policy.as_of, policy.as_of)
     if measured.cutting:
         return _by_content(store, state, measured, measured.cutting)
-    origin = min(measured.arrivals, default=None) if state.origin is None else state.origin
-    steps = {slot: slot - (origin or 0) for slot in sorted(measured.arrivals)}
+    origin = min(measured.windows, default=None) if state.origin is None else state.origin
+    steps = {slot: slot - (origin or 0) for slot in sorted(measured.windows)}
     known = open_records(store, policy)
     judged = [step for step, record in known.items() if record.window.state in ("ok", "under", "over")]
     newest = judged[-1] if judged else -math.inf
@@ -316,10 +316,10 @@ def _by_content(store: SeriesStore, state: State, measured: Measurements, cuttin
         inputs = (*inputs, cutting.digest)[-_INPUTS_KEPT:]
     places = {key: step for step, key in enumerate(state.keys)}
     steps, copies = {}, set()
-    for slot, arrival in sorted(measured.arrivals.items()):
+    for slot, given in sorted(measured.windows.items()):
         key = cutting.keys[slot]
         if cutting.whole and slot == len(cutting.keys) - 1:
-            key, is_copy = _whole_key(store, key, arrival.whole, state.keys)
+            key, is_copy = _whole_key(store, key, given.whole, state.keys)
             copies |= {len(places)} if is_copy else set()
         steps[slot] = places.setdefault(key, len(places))
     return Placement(steps, copies, keys=tuple(places), inputs=inputs)

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from mlflow_conformal.model.thresholds import Schedule
 from mlflow_conformal.series.correction import served_schedule
-from mlflow_conformal.series.state import BEGINNING, Absence, LedgerDay, SeriesStore, State, WindowRecord
+from mlflow_conformal.series.state import BEGINNING, LedgerDay, SeriesStore, State, TimeSpan, WindowRecord
 from mlflow_conformal.series.window_policy import Calendar, WindowPolicy
 
 # Rows that end longer before a move are a replay, on which that move has no bearing.
@@ -37,17 +37,17 @@ class Takeover:
 class Handovers:
     """What an alias's history shows. ``last_rows`` are the newest rows in the series of earlier holders.
 
-    ``absences`` are those that this version's other series know of.
+    ``others_served`` is when other versions served, as far as this version's other series know.
     """
 
     takeovers: tuple[Takeover, ...] = ()
     last_rows: tuple[datetime, ...] = ()
-    absences: tuple[Absence, ...] = ()
+    others_served: tuple[TimeSpan, ...] = ()
 
 
-def find_absences(state: State, handovers: Handovers, policy: WindowPolicy) -> tuple[Absence, ...]:
-    """Return all the absences that are known by now, in order and without overlaps."""
-    found = [*state.absences, *handovers.absences]
+def when_others_served(state: State, handovers: Handovers, policy: WindowPolicy) -> tuple[TimeSpan, ...]:
+    """Return the spans in which other versions are known to have served, in order and without overlaps."""
+    found = [*state.others_served, *handovers.others_served]
     lag = max(_LONGEST_LAG, policy.idle_limit)
     for takeover in handovers.takeovers:
         began, newest = takeover.began, takeover.newest_row
@@ -64,9 +64,9 @@ def _next_edge(time: datetime, policy: WindowPolicy) -> datetime:
     return calendar.start(calendar.number(time) + 1) if calendar else time + _TICK
 
 
-def merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
-    spans: list[Absence] = []
-    for start, end in sorted(each for each in absences if each[0] < each[1]):
+def merged(given: Iterable[TimeSpan]) -> tuple[TimeSpan, ...]:
+    spans: list[TimeSpan] = []
+    for start, end in sorted(each for each in given if each[0] < each[1]):
         if spans and start <= spans[-1][1]:
             spans[-1] = spans[-1][0], max(end, spans[-1][1])
         else:
@@ -76,14 +76,14 @@ def merged(absences: Iterable[Absence]) -> tuple[Absence, ...]:
 
 @dataclass(frozen=True)
 class ReadPlan:
-    """Rows outside ``read_from`` to ``until`` are passed over. Those in ``absences`` are another version's.
+    """Rows outside ``read_from`` to ``until`` are passed over, as are those from when ``others_served``.
 
     On a calendar, ``seen_until`` has the time of the last row that earlier jobs saw in each recent or
     pending window, by its number. Otherwise ``keys`` are those of the recorded windows, to be found again.
     Under correction, ``served`` holds the thresholds as far as they are known before the job.
     """
 
-    absences: tuple[Absence, ...] = ()
+    others_served: tuple[TimeSpan, ...] = ()
     read_from: datetime | None = None
     seen_until: Mapping[int, datetime] = field(default_factory=dict)
     keys: tuple[str, ...] = ()
@@ -98,12 +98,12 @@ def plan_read(
     """Plan a job on a series. ``handovers`` are given for a log, whose rows may be another version's."""
     state, calendar = store.state or State(policy.definition, policy.as_of, policy.as_of), policy.calendar
     state.definition.require_same(policy.definition, policy.stream)
-    absences = find_absences(state, handovers, policy) if handovers else state.absences
+    others_served = when_others_served(state, handovers, policy) if handovers else state.others_served
     records, correction = open_records(store, policy), state.correction
     is_corrected = policy.adapt or correction or any(each.thresholds for each in records.values())
     served = served_schedule(correction, records) if is_corrected else None
     if calendar is None:
-        return ReadPlan(absences, keys=state.keys, served=served)
+        return ReadPlan(others_served, keys=state.keys, served=served)
     origin = state.origin or 0
     seen_until = {
         origin + step: record.last_row
@@ -121,7 +121,7 @@ def plan_read(
             first = min(first, origin + state.first_unlabelled)
         read_from = calendar.start(first)
     until = state.newest_row if policy.only_settles else None
-    return ReadPlan(absences, read_from, seen_until, (), served, until, state.ledger_days)
+    return ReadPlan(others_served, read_from, seen_until, (), served, until, state.ledger_days)
 
 
 def open_records(store: SeriesStore, policy: WindowPolicy) -> dict[int, WindowRecord]:

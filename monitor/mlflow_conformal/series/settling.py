@@ -23,7 +23,7 @@ from mlflow_conformal.series.state import (
 )
 from mlflow_conformal.series.status import dates
 from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy, in_zone
-from mlflow_conformal.series.window_summary import Arrival, Difference, WindowSummary, compare, extend
+from mlflow_conformal.series.window_summary import Difference, InputWindow, WindowSummary, compare, extend
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, RecentCoverage
 from mlflow_conformal.stats.metrics import evaluation
@@ -58,7 +58,7 @@ def observed(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) ->
     return replace(record, window=window, digest=rows.fingerprint.digest, rows=rows.rows, last_row=rows.last)
 
 
-def judged(record: WindowRecord, watch: CoverageWatch, policy: WindowPolicy) -> WindowRecord:
+def with_state(record: WindowRecord, watch: CoverageWatch, policy: WindowPolicy) -> WindowRecord:
     """Return a settled record, given the alarm on coverage after it."""
     metrics, budget = record.window.metrics, watch.budget
     unusable = metrics.get(names.ROWS_UNPREDICTABLE, 0)
@@ -98,19 +98,21 @@ class Settling:
     late: dict[int, Difference] = field(default_factory=dict)
     _backfill_alarms: AlarmState = field(default_factory=AlarmState)
 
-    def take_in(self, arrivals: Mapping[int, Arrival], broken: Mapping[int, tuple[BrokenInput, ...]]) -> None:
+    def take_in(
+        self, inputs: Mapping[int, InputWindow], broken: Mapping[int, tuple[BrokenInput, ...]]
+    ) -> None:
         """Take in each step's rows. ``broken`` has the faulty inputs of the steps that were checked."""
         policy, newest = self.policy, max(self.records, default=0)
         for step, known in self.records.items():
             if not known.window.settled:
                 self.records[step] = self._with_mark(known)
         waiting = (step for step, record in self.records.items() if policy.changes_unseen(record))
-        for step in sorted({*arrivals, *waiting}):
-            before, arrival = self.records.get(step), arrivals.get(step)
+        for step in sorted({*inputs, *waiting}):
+            before, given = self.records.get(step), inputs.get(step)
             if before and before.window.settled:
-                self._revise(before, arrivals[step], is_final=step < newest - policy.revisable_steps)
+                self._revise(before, inputs[step], is_final=step < newest - policy.revisable_steps)
                 continue
-            rows = self._extended(before, arrival) if before else arrivals[step].whole
+            rows = self._extended(before, given) if before else inputs[step].whole
             record = before or self._with_mark(self._new_record(step, rows))
             if not (self.correction or record.thresholds):
                 rows = replace(rows, scores=None)
@@ -119,7 +121,7 @@ class Settling:
                 record = self._logged_anew(before, record) if before else record
             if not record.closed and policy.has_closed(record.window):
                 record = self._close(record, rows)
-            in_input = bool(arrival) and step not in self.placed.kept
+            in_input = bool(given) and step not in self.placed.kept
             if record.closed and policy.settles(record.window, rows.rows, rows.labelled, in_input=in_input):
                 # An odd day may well lack a class.
                 if not record.window.excluded and policy.awaits_a_class(record.window, rows.summary):
@@ -140,38 +142,38 @@ class Settling:
             return record
         return replace(record, window=replace(window, excluded=excluded), excluded_from_alarms=excluded)
 
-    def _extended(self, record: WindowRecord, arrival: Arrival | None) -> WindowSummary:
-        if arrival and holds(record, arrival.whole):
-            return arrival.whole
+    def _extended(self, record: WindowRecord, given: InputWindow | None) -> WindowSummary:
+        if given and holds(record, given.whole):
+            return given.whole
         stored = self.past.summary(record.window.step)
-        if arrival is None:
+        if given is None:
             return stored
-        if self.policy.waits_out_delay and arrival.whole.rows >= stored.rows:
-            return arrival.whole if arrival.whole.labelled >= stored.labelled else stored
-        if rows := extend(stored, arrival):
+        if self.policy.waits_out_delay and given.whole.rows >= stored.rows:
+            return given.whole if given.whole.labelled >= stored.labelled else stored
+        if rows := extend(stored, given):
             return rows
         raise InputError(
             f"An input must hold all that earlier jobs saw of a window, or none of it. For "
             f"{dates([record.window], self.policy)} they saw {stored.rows:,} rows with {stored.labelled:,} "
-            f"labels, and this one has {arrival.whole.rows:,} with {arrival.whole.labelled:,}, of which some "
+            f"labels, and this one has {given.whole.rows:,} with {given.whole.labelled:,}, of which some "
             "are new. Give all of that window's rows and labels, or keep them with --ledger, so that each "
             "need come only once. If this input is the whole truth, add --restate."
         )
 
-    def _revise(self, before: WindowRecord, arrival: Arrival, *, is_final: bool) -> None:
+    def _revise(self, before: WindowRecord, given: InputWindow, *, is_final: bool) -> None:
         """Take late rows and labels into a window that has settled, or only count them if it is final."""
         step, state = before.window.step, self.past.state
-        if holds(before, arrival.whole) or arrival.whole.agrees_with(stored := self.past.summary(step)):
+        if holds(before, given.whole) or given.whole.agrees_with(stored := self.past.summary(step)):
             return
         # A job that replays an earlier time would undo the corrections since.
         if is_final or (
-            state and self.policy.as_of < state.changed_at and arrival.whole.labelled <= stored.labelled
+            state and self.policy.as_of < state.changed_at and given.whole.labelled <= stored.labelled
         ):
-            difference = compare(stored.fingerprint, arrival.whole.fingerprint)
+            difference = compare(stored.fingerprint, given.whole.fingerprint)
             if is_final and (difference.new or difference.relabelled or difference.unchecked):
                 self.late[step] = difference
             return
-        if holds(before, rows := self._extended(before, arrival)):
+        if holds(before, rows := self._extended(before, given)):
             return
         record = observed(before, rows, self.policy)
         self.records[step], self.changed[step] = self._logged_anew(before, record), rows
@@ -212,7 +214,7 @@ class Settling:
         for step, watch in watches.items():
             if step >= first:
                 before = self.records[step]
-                self.records[step] = self._logged_anew(before, judged(before, watch, self.policy))
+                self.records[step] = self._logged_anew(before, with_state(before, watch, self.policy))
         if watches:
             alarm_state = replace(self.alarm_state, coverage=watches[max(watches)])
             self._follow(alarm_state, self.records[max(watches)], self.policy.as_of)
@@ -271,15 +273,15 @@ class Settling:
             record = replace(record, window=replace(window, state="excluded"))
         elif record.excluded_from_alarms:
             self._backfill_alarms = self._watched(self._backfill_alarms, window, rows)
-            record = judged(record, self._backfill_alarms.coverage, policy)
+            record = with_state(record, self._backfill_alarms.coverage, policy)
         else:
-            record = self._judged(record, rows)
+            record = self._through_alarms(record, rows)
         figures = {name: value for name, value in record.window.metrics.items() if name not in record.logged}
         self.points.append(Point(window.step, window.at, figures))
         self.settled.append(window.step)
         return replace(record, logged=())
 
-    def _judged(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
+    def _through_alarms(self, record: WindowRecord, rows: WindowSummary) -> WindowRecord:
         window, policy = record.window, self.policy
         is_newest = self.recent.newest is None or window.step > self.recent.newest
         if is_newest:
@@ -297,7 +299,7 @@ class Settling:
             self.correction = correction.settled(self.correction, record, rows.scores, days, policy)
         self._follow(after, record, window.at + (policy.label_delay or timedelta()))
         # One that is not the newest gets its budget when the alarm judges again.
-        return judged(record, after.coverage if is_newest else CoverageWatch(), policy)
+        return with_state(record, after.coverage if is_newest else CoverageWatch(), policy)
 
     def _watched(self, alarms: AlarmState, window: Window, rows: WindowSummary) -> AlarmState:
         policy = self.policy

@@ -27,7 +27,7 @@ BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
 _EXCLUSIONS_ON_TOP = 2
 _LATELY = timedelta(days=7)
 
-Absence: TypeAlias = tuple[datetime, datetime]
+TimeSpan: TypeAlias = tuple[datetime, datetime]
 WindowState: TypeAlias = Literal["ok", "under", "over", "pending", "insufficient", "excluded"]
 Status: TypeAlias = Literal["ok", "below_target", "alert", "pending", "insufficient"]
 
@@ -217,7 +217,7 @@ class State:
     ``keys``. ``newest_row`` is the latest row's time, or without times, when it was first seen.
     ``changed_at`` is the ``as_of`` of the last job that changed a window, ``rows_came_at`` of the last that
     brought a newer row, and ``labels_came_at`` of the last that brought labels enough for a window. A log's
-    rows in the spans ``[start, end)`` of ``absences`` were served by another version. ``inputs`` are digests
+    rows in the spans ``[start, end)`` of ``others_served`` are another version's. ``inputs`` are digests
     of the latest inputs that were cut by count. ``first_unlabelled`` is the first step that has settled
     without all its labels, and can still be revised.
     """
@@ -235,7 +235,7 @@ class State:
     alarm_state: AlarmState = field(default_factory=AlarmState)
     alert_records: tuple[AlertRecord, ...] = ()
     findings: Findings = field(default_factory=Findings)
-    absences: tuple[Absence, ...] = ()
+    others_served: tuple[TimeSpan, ...] = ()
     rows_came_at: datetime | None = None
     labels_came_at: datetime | None = None
     recent_coverage: RecentCoverage | None = None

@@ -100,7 +100,9 @@ def series_verdict(state: State, store: SeriesStore, policy: WindowPolicy) -> Ve
     )
 
 
-def explained(state: State, records: Records, summary_of: SummaryOf, policy: WindowPolicy) -> AlertRecords:
+def with_explanations(
+    state: State, records: Records, summary_of: SummaryOf, policy: WindowPolicy
+) -> AlertRecords:
     """Return the alerts, with the period's figures and the advice in those that alarms raised."""
     if not (firing := status.alarming(state.alert_records)):
         return state.alert_records

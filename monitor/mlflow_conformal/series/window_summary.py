@@ -226,32 +226,32 @@ class WindowSummary:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class InputWindow:
     """One window's rows in an input, parted at the last time that earlier jobs saw in that window."""
 
     earlier: WindowSummary = field(default_factory=WindowSummary)
     later: WindowSummary = field(default_factory=WindowSummary)
 
-    def __add__(self, other: "Arrival") -> "Arrival":
-        return Arrival(self.earlier + other.earlier, self.later + other.later)
+    def __add__(self, other: "InputWindow") -> "InputWindow":
+        return InputWindow(self.earlier + other.earlier, self.later + other.later)
 
     @cached_property
     def whole(self) -> WindowSummary:
         return self.earlier + self.later
 
-    def with_unpredictable(self, rows: int) -> "Arrival":
+    def with_unpredictable(self, rows: int) -> "InputWindow":
         part = "later" if self.later.rows else "earlier"
         counted = getattr(self, part).summary + Summary(counts={"unpredictable": rows})
         return replace(self, **{part: replace(getattr(self, part), summary=counted)}) if rows else self
 
 
-def extend(stored: WindowSummary, arrival: Arrival) -> WindowSummary | None:
+def extend(stored: WindowSummary, given: InputWindow) -> WindowSummary | None:
     """Return a window with an input in it, each row and label once; None if no summary could hold both.
 
     Only summaries are kept, so of the rows up to the last one seen, the input must hold all that was seen,
     nothing that was not, or nothing that was.
     """
-    earlier, later = arrival.earlier, arrival.later
+    earlier, later = given.earlier, given.later
     if not earlier.rows or earlier.agrees_with(stored):
         return stored + later
     difference = compare(stored.fingerprint, earlier.fingerprint)

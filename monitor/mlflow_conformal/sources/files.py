@@ -23,7 +23,7 @@ from mlflow_conformal.columns.values import Header, Notation, convert
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources import locations, parts
-from mlflow_conformal.sources.spreadsheets import DelimitedFile, Sheet, is_workbook
+from mlflow_conformal.sources.csv_and_excel import DelimitedFile, Sheet, is_workbook
 from mlflow_conformal.sources.streams import ZIP, TextFile
 from mlflow_conformal.spellings import loose
 

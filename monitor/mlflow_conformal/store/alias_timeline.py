@@ -214,7 +214,7 @@ class AliasHistory:
         return Handovers(
             takeovers=tuple(self._takeovers()),
             last_rows=_newest_rows(self._earlier("yes")),
-            absences=tuple(span for state in _states(alike) for span in state.absences),
+            others_served=tuple(span for state in _states(alike) for span in state.others_served),
         )
 
     def _tag(self, uri: str, stream: str | None = None) -> str:

@@ -45,6 +45,7 @@ class State(Stored, of=entries.Contents, inlined=(state.State, controls.Outbox),
     watch = field("alarm_state")
     spells = field("alert_records")
     told = field("delivered")
+    absences = field("others_served")
 
     @classmethod
     def load(cls, attributes: dict[str, Any]) -> entries.Contents:

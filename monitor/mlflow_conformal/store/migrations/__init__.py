@@ -28,7 +28,7 @@ _UNMARKED_NOTE = re.compile(
 
 def upgrade_commit(commit: dict[str, Any]) -> None:
     state = commit["state"]
-    # A state could give its one absence by its end alone.
+    # A state could give the one span in which others served by its end alone.
     if end := state.pop("served_from", None):
         state["absences"] = [[BEGINNING.isoformat(), end], *state.get("absences", ())]
     # When rows and labels last came was not kept, and it was no later than these times.

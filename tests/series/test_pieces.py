@@ -105,3 +105,64 @@ def test_any_split_into_jobs_gives_what_one_job_gives_or_is_refused(seed):
         assert "--ledger" in refusal and len(mended) > 1
         return
     assert one_job(data, weight=weight)[1] == history(monitor)
+
+
+def hourly(first_id, *, noise, blank):
+    data = rows(2, each=480, noise=noise, seed=first_id)
+    return data.assign(
+        id=data["id"] + first_id, ts=data["ts"].dt.floor("h"), y=data["y"].mask(data.index % 480 < blank)
+    )
+
+
+@pytest.mark.parametrize(("blanks", "id"), [((4, 2), "id"), ((0, 0), ()), ((480, 480), ())])
+def test_exports_as_long_as_each_other_on_one_grid_of_hours_add_up(blanks, id):
+    exports, monitor = (
+        [hourly(0, noise=3, blank=blanks[0]), hourly(10**6, noise=1, blank=blanks[1])],
+        Monitor(),
+    )
+    for each in exports:
+        monitor(each, time="ts", id=id)
+    assert one_job(pd.concat(exports, ignore_index=True))[1] == history(monitor)
+
+
+@pytest.mark.parametrize(("first_id", "id"), [(10**6, ()), (0, "id")])
+def test_such_exports_are_refused_where_they_could_be_the_same_rows(first_id, id):
+    (monitor := Monitor())(hourly(0, noise=3, blank=4), time="ts", id=id)
+    with pytest.raises(mc.InputError, match=r"--id.*--ledger"):
+        monitor(hourly(7, noise=1, blank=2).assign(id=first_id + np.arange(960)), time="ts", id=id)
+
+
+@pytest.mark.parametrize("sizes", [(1000, 3000), (3000, 1000)])
+def test_ids_tell_apart_the_exports_of_a_log_whose_rows_are_all_alike(sizes):
+    def export(count):
+        return pd.DataFrame({"ts": day(0), "id": count * 10 + np.arange(count), "x": 0.0, "z": 0.0, "y": 0.0})
+
+    monitor = Monitor()
+    for each in (*sizes, sizes[0]):
+        result = monitor(export(each), time="ts", id="id")
+    assert result.windows[0].metrics["rows/total"] == 4000
+
+
+@pytest.mark.parametrize(
+    "exported",
+    [
+        lambda data: data.assign(ts=data["ts"].dt.floor("s")),
+        lambda data: data.round({"x": 4}).assign(y=data["y"] + 9 * (data.index == 0)),
+        lambda data: data.assign(x=data["x"] + 0.1, id=data["id"].astype(str)),
+    ],
+    ids=["to the second", "rounded, with a correction", "features worked out anew"],
+)
+def test_the_same_ids_in_other_values_count_once(exported):
+    data, monitor = rows(1).assign(ts=lambda each: each["ts"] + pd.Timedelta("250ms")), Monitor()
+    for each in (data, exported(data)):
+        result = monitor(each, time="ts", id="id")
+    assert (
+        result.windows[0].metrics["coverage/empirical"]
+        == one_job(exported(data))[1][0][1]["coverage/empirical"]
+    )
+    assert result.windows[0].metrics["rows/total"] == 200
+
+
+def test_the_stored_hashes_of_ids_do_not_depend_on_the_version_of_pandas():
+    (monitor := Monitor())(rows(1, each=3), time="ts", id="id")
+    assert monitor.streams["default"].summary(0).ids.digest[:16] == "cf04a67776e6216f"

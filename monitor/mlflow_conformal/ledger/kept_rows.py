@@ -35,13 +35,12 @@ from mlflow_conformal.model.rows import (
 from mlflow_conformal.names import UNWEIGHTED
 from mlflow_conformal.options.rows import RowOptions
 from mlflow_conformal.series.measurements import Measurements
+from mlflow_conformal.series.window_summary import QUARTER_HOUR
 from mlflow_conformal.spellings import loose
 from mlflow_conformal.stats.outcomes import Bools, Hashes, Ints
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.stored import Document, Stored
 
-# Dates and hours fall on these in every time zone.
-_QUARTER_HOUR = 900 * 10**6
 # Two exports of one row differ by rounding, which is less than this share of a column's spread.
 _ROUNDING = 0.02
 _SOURCE_FILE = "source.json"
@@ -110,7 +109,7 @@ class Keeper:
             # Under a time of its own it is the same row, given again. Under a date or a batch's time, it
             # may well be another.
             is_batch = len(table) > 1 and not np.ptp(rows.clock)
-            if changed.any() and (is_batch or not (rows.clock[changed] % _QUARTER_HOUR).any()):
+            if changed.any() and (is_batch or not (rows.clock[changed] % QUARTER_HOUR).any()):
                 raise shared_by_rows(self.key, rows.clock[changed][0])
             table = table.filter(places < 0)
         if len(table):

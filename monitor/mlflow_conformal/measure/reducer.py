@@ -46,6 +46,8 @@ def _window_summary(
     if rows.weights is not None:
         # A corrected weight is noticed as a corrected label is.
         labels = hash_columns([labels, rows.weights], len(rows)) * outcomes.labelled
+    # Some exports drop the fraction of a second.
+    seconds = None if rows.clock is None else rows.clock // 10**6
     return WindowSummary(
         _summary(rows, outcomes),
         Fingerprint.of(with_times(rows.hashes, rows.clock), labels),
@@ -53,6 +55,7 @@ def _window_summary(
         None if rows.clock is None else as_time(rows.clock.max()),
         int(reused),
         _scores(rows, thresholds, spec) if spec and thresholds is not None else None,
+        None if rows.ids is None else Fingerprint.of(with_times(rows.ids, seconds), labels),
     )
 
 

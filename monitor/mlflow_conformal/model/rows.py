@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.labels import as_groups, read_truth, read_weights
+from mlflow_conformal.columns.labels import Key, as_groups, read_truth, read_weights
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import read_segments
@@ -51,6 +51,7 @@ class Rows:
 
     ``hashes`` are of what the predictions were made from. ``truth`` and ``unknown`` are as in ``Outcomes``.
     ``clock`` holds times in microseconds since 1970, and ``numbers`` the rows' numbers in their source.
+    ``ids`` are hashes of their keys.
     """
 
     predictions: Predictions
@@ -61,6 +62,7 @@ class Rows:
     segments: Mapping[str, Groups] = field(default_factory=dict)
     clock: Ints | None = None
     weights: Floats | None = None
+    ids: Hashes | None = None
 
     def __len__(self) -> int:
         return len(self.hashes)
@@ -125,6 +127,7 @@ class RowLayout:
     segments: tuple[str, ...] = ()
     weight: str | None = None
     version: str | None = None
+    key: Key | None = None
 
     def clock(self, chunk: pd.DataFrame) -> Ints | None:
         return as_clock(chunk[self.time]) if self.time else None
@@ -140,6 +143,7 @@ class RowLayout:
             _segments(chunk, self.segments, source.calibration),
             self.clock(chunk),
             read_weights(chunk[self.weight]) if self.weight else None,
+            pd.util.hash_array(np.array(self.key.ids(chunk)), categorize=False) if self.key else None,
         )
 
 

@@ -287,12 +287,14 @@ def _row_layout(rows: Source, source: PredictionSource, options: MonitorOptions)
         target = f"{target} "
     time = windows.time and add_column(columns, as_known(windows.time, source.inputs), "time")
     version = windows.version_column and add_column(columns, windows.version_column, "text")
-    key = Key.of(labels.id if apart or keeps else (), windows.time).added_to(columns)
+    key = Key.of(labels.id, windows.time).added_to(columns)
     if weight := weight_column(windows.weight, calibrated_with=reference.summary.is_weighted):
         check_own_column(weight, (*columns, target))
         columns[weight] = "number"
+    target = target if is_beside or apart or keeps else None
+    # A ledger tells rows apart by itself.
     return RowLayout(
-        columns, target if is_beside or apart or keeps else None, time, segments, weight, version
+        columns, target, time, segments, weight, version, None if keeps or not labels.id else key
     ), key
 
 

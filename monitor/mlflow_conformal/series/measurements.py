@@ -21,7 +21,13 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.read_plan import LOOK_BACK, ReadPlan, open_records
 from mlflow_conformal.series.state import LedgerDay, SeriesStore, State, WindowRecord
 from mlflow_conformal.series.window_policy import Calendar, WindowPolicy
-from mlflow_conformal.series.window_summary import InputWindow, WindowSummary, compare, share_absent
+from mlflow_conformal.series.window_summary import (
+    CORRECTED_SHARE,
+    InputWindow,
+    WindowSummary,
+    compare,
+    share_absent,
+)
 from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.metrics.tally import add_by_name
 from mlflow_conformal.stats.outcomes import Hashes
@@ -32,8 +38,6 @@ _ENDING_ROWS = 64
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _STRAY_GAP = timedelta(days=3_653)
 _INPUTS_KEPT = 64
-# An input that differs from a recorded one in a smaller share of its rows is that one, corrected.
-_CORRECTED_SHARE = 0.05
 _MOST_LOST = 1 / 3
 
 
@@ -344,4 +348,4 @@ def _whole_key(store: SeriesStore, ending: str, rows: WindowSummary, keys: Seque
         if record.digest == digest or labelled < record.rows:
             return record.key, False
     difference = compare(store.summary(alike[-1]).fingerprint, rows.fingerprint)
-    return fresh, fresh not in keys and difference.new + difference.relabelled < _CORRECTED_SHARE * rows.rows
+    return fresh, fresh not in keys and difference.new + difference.relabelled < CORRECTED_SHARE * rows.rows

@@ -156,8 +156,8 @@ class Settling:
             f"An input must hold all that earlier jobs saw of a window, or none of it. For "
             f"{dates([record.window], self.policy)} they saw {stored.rows:,} rows with {stored.labelled:,} "
             f"labels, and this one has {given.whole.rows:,} with {given.whole.labelled:,}, of which some "
-            "are new. Give all of that window's rows and labels, or keep them with --ledger, so that each "
-            "need come only once. If this input is the whole truth, add --restate."
+            "may be new. Give all of that window's rows and labels, with their --id, or keep them with "
+            "--ledger, so that each need come only once. If this input is the whole truth, add --restate."
         )
 
     def _revise(self, before: WindowRecord, given: InputWindow, *, is_final: bool) -> None:

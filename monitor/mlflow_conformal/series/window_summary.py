@@ -14,6 +14,10 @@ from mlflow_conformal.stats.outcomes import Hashes
 
 KEPT = 4_096
 _WORD = 2**64
+# An input that differs from a recorded one in a smaller share of its rows is that one, corrected.
+CORRECTED_SHARE = 0.05
+# In microseconds. Dates and hours fall on these in every time zone.
+QUARTER_HOUR = 900 * 10**6
 # Counts the labels within bounds that a version goes on to move.
 UNMOVED = "covered_unmoved"
 
@@ -153,7 +157,8 @@ class Scores:
 class WindowSummary:
     """What some rows showed, which rows they were, and the times of the first and the last.
 
-    ``calibration_rows`` counts those that equal one of the model's calibration rows.
+    ``calibration_rows`` counts those that equal one of the model's calibration rows. The ``fingerprint``
+    knows rows by their values, and ``ids`` knows them by their keys, where a job was given those.
     """
 
     summary: Summary = field(default_factory=Summary)
@@ -162,6 +167,7 @@ class WindowSummary:
     last: datetime | None = None
     calibration_rows: int = 0
     scores: Scores | None = None
+    ids: Fingerprint | None = None
 
     @property
     def rows(self) -> int:
@@ -170,6 +176,12 @@ class WindowSummary:
     @property
     def labelled(self) -> int:
         return self.summary.labels.labelled
+
+    @property
+    def has_own_times(self) -> bool:
+        """Whether no other export would begin and end at the same times, as on a grid of dates or hours."""
+        times = {round(each.timestamp() * 10**6) for each in (self.first, self.last) if each}
+        return len(times) != 1 and (not times or any(each % QUARTER_HOUR for each in times))
 
     @property
     def frozen(self) -> Summary:
@@ -222,6 +234,7 @@ class WindowSummary:
             max(times, default=None),
             self.calibration_rows + other.calibration_rows,
             self.scores and other.scores and self.scores + other.scores,
+            self.ids and other.ids and self.ids + other.ids,
         )
 
 
@@ -254,23 +267,42 @@ def extend(stored: WindowSummary, given: InputWindow) -> WindowSummary | None:
     earlier, later = given.earlier, given.later
     if not earlier.rows or earlier.agrees_with(stored):
         return stored + later
-    difference = compare(stored.fingerprint, earlier.fingerprint)
-    lacks_labels = difference.unlabelled or earlier.labelled < stored.labelled
-    if difference.absent and _rewritten(stored, earlier):
-        return (stored if lacks_labels else earlier) + later
-    if not (difference.absent or lacks_labels):
+    if (difference := _difference(stored, earlier)) is None:
+        return None
+    if not (difference.absent or difference.unlabelled or earlier.labelled < stored.labelled):
         return earlier + later
     if difference.new >= earlier.rows:
         return stored + earlier + later
     return None if difference.new or difference.relabelled else stored + later
 
 
-def _rewritten(stored: WindowSummary, again: WindowSummary) -> bool:
-    """Whether these are the same rows in other values, as after a change of precision or of file format."""
-    if (stored.rows, stored.first, stored.last) != (again.rows, again.first, again.last):
-        return False
-    if not stored.labelled:
-        return stored.first is None or stored.first != stored.last
+def _difference(stored: WindowSummary, again: WindowSummary) -> Difference | None:
+    """Say which rows are new, or None where nothing tells other rows from the same ones in other values.
+
+    Values change with a file's precision, and a log's few answers repeat, so ids decide where there are any.
+    """
+    by_value, seen = compare(stored.fingerprint, again.fingerprint), stored.fingerprint.rows
+    if (
+        stored.ids
+        and again.ids
+        and (min(by_value.new, by_value.absent) or len(np.unique(seen)) < len(seen) / 2)
+    ):
+        by_id = compare(stored.ids, again.ids)
+        # Ids may be no more than each export's line numbers.
+        is_unlike = by_value.new >= again.rows and by_id.relabelled > CORRECTED_SHARE * again.labelled
+        return None if is_unlike else by_id
+    if not by_value.absent or (stored.rows, stored.first, stored.last) != (
+        again.rows,
+        again.first,
+        again.last,
+    ):
+        return by_value
     before, now = stored.summary, again.summary
-    same_mean = math.isclose(before.truth.mean, now.truth.mean, rel_tol=1e-6)
-    return (before.by_class == now.by_class and same_mean) or stored.labelled != again.labelled
+    if stored.labelled and stored.labelled == again.labelled:
+        is_same = before.by_class == now.by_class and math.isclose(
+            before.truth.mean, now.truth.mean, rel_tol=1e-6
+        )
+        return Difference() if is_same else by_value
+    if by_value.new < again.rows or stored.has_own_times:
+        return Difference()
+    return None if stored.labelled or again.labelled else by_value

@@ -97,6 +97,7 @@ class Fingerprint(Stored):
 
 class WindowSummary(Stored, of=window_summary.WindowSummary, dropped=("first", "last")):
     fingerprint: Fingerprint
+    ids: Fingerprint | None = field(version=3)
     times: tuple[datetime | None, datetime | None]
 
     @classmethod

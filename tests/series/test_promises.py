@@ -1,5 +1,7 @@
 """Decisions and one-sided bounds through the monitor and the gate."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,7 +12,7 @@ from mlflow_conformal import InputError
 from tests.support import candidates
 from tests.support.candidates import ONE, draw, examine
 from tests.support.in_memory import Monitor
-from tests.support.monitored import conformal, day, rows
+from tests.support.monitored import conformal, day, firing, rows, states
 
 
 def payments(days, *, first=0, each=3600, false=0.0, seed=0):
@@ -123,3 +125,44 @@ def test_an_incumbent_with_another_promise_cannot_be_compared():
 def test_correction_of_precision_is_refused():
     with pytest.raises(InputError, match="precision is none"):
         Monitor(blocker())(payments(1), time="ts", adapt=True)
+
+
+def acted_on(data, model):
+    return model.predict(data[["probability"]])["act"].astype(bool)
+
+
+@pytest.mark.parametrize("delay", [None, "1d"])
+def test_a_window_waits_for_the_labels_of_its_wrong_actions(delay):
+    model, data = blocker(alpha=0.1), payments(4, false=0.3)
+    job = partial(Monitor(model), time="ts", as_of=day(6), label_delay=delay)
+    early = job(data.assign(y=data.y.mask(acted_on(data, model) & (data.y == 0))))
+    assert (early.status, states(early)) == ("pending", ["pending"] * 4)
+    assert "precision_under" in firing(job(data))
+
+
+def test_the_verdict_gives_the_share_of_actions_without_a_label():
+    model, data = blocker(), payments(4)
+    acts = acted_on(data, model)
+    data["y"] = data.y.mask(acts & (data.index % 3 == 0))
+    result = Monitor(model)(data, time="ts", as_of=day(5), label_delay="1d")
+    assert f"the {data.y[acts].isna().mean():.1%} of those actions that have no label" in result.message
+
+
+@pytest.mark.parametrize("delay", [None, "1d"])
+def test_labels_are_overdue_when_those_of_the_actions_stop(delay):
+    model, data = blocker(), payments(16)
+    data["y"] = data.y.mask(acted_on(data, model) & (data.ts >= day(2)))
+    job = partial(Monitor(model), time="ts", label_delay=delay)
+    for today in (2, 8, 16):
+        result = job(data[data.ts < day(today)], as_of=day(today))
+    assert firing(result) == ["labels_overdue"] and result.alerts[0].since == day(2).isoformat()
+    assert "0% of the 2" in result.message and "actions from" in result.message
+
+
+@pytest.mark.parametrize("delay", [None, "1d"])
+def test_the_labels_of_the_actions_alone_are_enough(delay):
+    model, data = blocker(), payments(20)
+    job = partial(Monitor(model), time="ts", as_of=day(21), label_delay=delay)
+    result = job(data.assign(y=data.y.where(acted_on(data, model))))
+    assert (result.status, result.alerts) == ("ok", ())
+    assert result.message == job(data, stream="all").message.replace(" (all)", "")

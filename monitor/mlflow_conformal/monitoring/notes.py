@@ -149,8 +149,8 @@ def _waiting(rows: JobInput, total: Tally, update: Update, policy: WindowPolicy)
     elif pending and policy.label_delay is None:
         yield (
             f"{counted(len(pending), 'window is', 'windows are')} waiting for labels. A window settles when "
-            f"{NEARLY_ALL:.0%} of its rows have one and no class is missing. To settle it after a fixed time "
-            "instead, set --label-delay."
+            f"{NEARLY_ALL:.0%} of its {policy.awaited_row}s have one and no class is missing. To settle it "
+            "after a fixed time instead, set --label-delay."
         )
     elif skewed := [step for step in pending if step in update.skewed]:
         yield (

@@ -23,7 +23,7 @@ from mlflow_conformal.series.state import (
     latest_records,
 )
 from mlflow_conformal.series.status import judge_status, recent_steps
-from mlflow_conformal.series.window_policy import WindowPolicy, label_share
+from mlflow_conformal.series.window_policy import WindowPolicy
 from mlflow_conformal.stats.alarms.coverage import RecentCoverage
 
 
@@ -163,7 +163,7 @@ def _with_activity(state: State, measured: Measurements, known: Records, windows
     if newest != state.newest_row:
         state = replace(state, newest_row=newest, rows_came_at=now)
     if any(
-        new.labelled > (old.labelled if old else 0) and label_share(new) >= policy.min_label_share
+        new.labelled > (old.labelled if old else 0) and policy.has_labels(new)
         for old, new in changed.values()
     ):
         state = replace(state, labels_came_at=now)

@@ -15,7 +15,7 @@ from mlflow_conformal.series.controls import Outbox, excluded_time
 from mlflow_conformal.series.measurements import Measurements
 from mlflow_conformal.series.read_plan import LATEST
 from mlflow_conformal.series.state import AlertChange, AlertRecord, State, Update, WindowRecord, changes
-from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy, in_zone, label_share
+from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy, in_zone
 from mlflow_conformal.stats.alarms.coverage import FiringAlarm
 
 _RESOLVED_KEPT = 100
@@ -163,22 +163,22 @@ def follow_missing_labels(
             return lift(alerts, "labels_overdue", policy) if came and came > held.raised_at else alerts
         else:
             return alerts
-    judged = [each for each in due if not each.excluded_from_alarms]
+    judged = [each for each in due if each.awaited.rows and not each.excluded_from_alarms]
     if not (latest := _enough_rows(judged, policy.min_labels)):
         return alerts
-    if sum(each.labelled for each in latest) >= policy.min_label_share * sum(each.rows for each in latest):
-        is_unknown = due[0].window.excluded and label_share(due[0]) < policy.min_label_share
+    if policy.has_labels(*latest):
+        is_unknown = due[0].window.excluded and not policy.has_labels(due[0])
         return alerts if is_unknown else lift(alerts, "labels_overdue", policy)
-    earlier = takewhile(lambda each: label_share(each) < policy.min_label_share, judged[len(latest) :])
+    earlier = takewhile(lambda each: not policy.has_labels(each), judged[len(latest) :])
     first = [*latest, *earlier][-1].window
-    message = messages.overdue_message(min(latest, key=label_share), policy)
+    message = messages.overdue_message(min(latest, key=lambda each: each.awaited.label_share), policy)
     since = (first.start or first.at).isoformat()
     return raise_once(alerts, "labels_overdue", "warning", since, message, policy)
 
 
 def _enough_rows(records: Sequence[WindowRecord], wanted: int) -> Sequence[WindowRecord]:
     """Return the first few records, so that one unlabelled row in a quiet hour raises nothing."""
-    totals = accumulate(record.rows for record in records)
+    totals = accumulate(record.awaited.rows for record in records)
     return records[: 1 + sum(rows < wanted for rows in totals)]
 
 
@@ -237,7 +237,7 @@ def _missing(last: State, records: Sequence[WindowRecord], policy: WindowPolicy)
     for place, record in enumerate(records, 1):
         came, is_last = min(record.window.at, policy.as_of), place == len(records)
         state = replace(state, newest_row=record.last_row or came, rows_came_at=came)
-        if label_share(record) >= policy.min_label_share:
+        if policy.has_labels(record):
             state = replace(state, labels_came_at=came)
         # To the present job old rows are a replay, and their end is not that of a feed.
         known = last if is_last else state

@@ -8,11 +8,11 @@ from mlflow_conformal.alerts import UNDER, Alert
 from mlflow_conformal.series.measurements import LeftOut
 from mlflow_conformal.series.state import Window, WindowRecord
 from mlflow_conformal.series.status import Figure, dates
-from mlflow_conformal.series.window_policy import WindowPolicy, in_zone, label_share
+from mlflow_conformal.series.window_policy import WindowPolicy, in_zone
 from mlflow_conformal.stats.alarms.alarm_state import Sensitivity
 from mlflow_conformal.stats.alarms.budget import Budget
 from mlflow_conformal.stats.alarms.coverage import FiringAlarm
-from mlflow_conformal.stats.metrics.tally import Tally
+from mlflow_conformal.stats.metrics.summary import Summary
 from mlflow_conformal.stats.outcomes import COVERAGE
 from mlflow_conformal.text import (
     abridge,
@@ -126,17 +126,18 @@ def worst_sentence(worst: Figure, policy: WindowPolicy) -> str:
 
 def waiting_sentence(later: Sequence[WindowRecord]) -> str:
     """Say what has come since the windows that a verdict rests on."""
-    rows, waiting = sum(each.rows for each in later), sum(each.rows - each.labelled for each in later)
+    rows = sum(each.rows for each in later)
+    waiting = sum(each.awaited.rows - each.awaited.labelled for each in later)
     labels = f", and {counted(waiting, 'waits', 'wait')} for labels" if waiting else ""
     return f"{counted(rows, 'later row is', 'later rows are')} not judged yet{labels}." if rows else ""
 
 
-def unlabelled_sentence(total: Tally, policy: WindowPolicy) -> str:
+def unlabelled_sentence(summary: Summary, policy: WindowPolicy) -> str:
     """Rows without a label may be the very misses, so a share that could hide a shortfall is stated."""
-    share = 1 - total.labelled_weight / total.weight if total.rows else 0.0
+    share = 1 - summary.awaited(policy.reference.promise).label_share
     if share <= policy.alarms.coverage_tolerance(policy.reference.alpha):
         return ""
-    return f"That leaves out the {percent(share)} of those rows that have no label."
+    return f"That leaves out the {percent(share)} of those {policy.awaited_row}s that have no label."
 
 
 def coverage_sentence(figure: Figure, dates: str, policy: WindowPolicy, *, provisional: bool) -> str:
@@ -198,9 +199,9 @@ def stale_message(since: str, limit: timedelta, policy: WindowPolicy) -> str:
 def overdue_message(record: WindowRecord, policy: WindowPolicy) -> str:
     waited = describe_duration(policy.longest_pause if policy.label_delay is None else policy.label_delay)
     return (
-        f"{policy.title}: {label_share(record):.0%} of the {counted(record.rows, 'row')} from "
-        f"{dates([record.window], policy)} have a label, {waited} later. Check the source of "
-        "labels, and that the input still holds those rows."
+        f"{policy.title}: {record.awaited.label_share:.0%} of the "
+        f"{counted(record.awaited.rows, policy.awaited_row)} from {dates([record.window], policy)} have a "
+        f"label, {waited} later. Check the source of labels, and that the input still holds those rows."
         + " If labels take this long, set --label-delay."
         * (policy.label_delay is None)
     )

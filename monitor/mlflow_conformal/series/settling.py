@@ -22,11 +22,13 @@ from mlflow_conformal.series.state import (
     changes,
 )
 from mlflow_conformal.series.status import dates
-from mlflow_conformal.series.window_policy import MOST_UNUSABLE, WindowPolicy, in_zone
+from mlflow_conformal.series.window_policy import MOST_UNUSABLE, NEARLY_ALL, WindowPolicy, in_zone
 from mlflow_conformal.series.window_summary import Difference, InputWindow, WindowSummary, compare, extend
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, RecentCoverage
 from mlflow_conformal.stats.metrics import evaluation
+from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import Moments
 
 # These do not follow from a window's summary.
 _KEPT = (*names.DRIFT_PREFIXES, names.BUDGET_COVERAGE, names.BUDGET_LIMIT)
@@ -54,8 +56,9 @@ def observed(record: WindowRecord, rows: WindowSummary, policy: WindowPolicy) ->
     if record.closed and (late := before.get(names.ROWS_LATE, 0) + rows.rows - before[names.ROWS]) > 0:
         metrics[names.ROWS_LATE] = late
     verdict = evaluation.Report(rows.summary, reference).verdict if rows.labelled else None
-    window = replace(record.window, metrics=metrics, verdict=verdict)
-    return replace(record, window=window, digest=rows.fingerprint.digest, rows=rows.rows, last_row=rows.last)
+    actions = None if reference.promise.is_quantile else rows.summary.awaited(reference.promise).rows
+    record = replace(record, window=replace(record.window, metrics=metrics, verdict=verdict), actions=actions)
+    return replace(record, digest=rows.fingerprint.digest, rows=rows.rows, last_row=rows.last)
 
 
 def with_state(record: WindowRecord, watch: CoverageWatch, policy: WindowPolicy) -> WindowRecord:
@@ -122,7 +125,7 @@ class Settling:
             if not record.closed and policy.has_closed(record.window):
                 record = self._close(record, rows)
             in_input = bool(given) and step not in self.placed.kept
-            if record.closed and policy.settles(record.window, rows.rows, rows.labelled, in_input=in_input):
+            if record.closed and policy.settles(record, in_input=in_input):
                 # An odd day may well lack a class.
                 if not record.window.excluded and policy.awaits_a_class(record.window, rows.summary):
                     self.skewed.append(step)
@@ -272,7 +275,7 @@ class Settling:
         if window.excluded:
             record = replace(record, window=replace(window, state="excluded"))
         elif record.excluded_from_alarms:
-            self._backfill_alarms = self._watched(self._backfill_alarms, window, rows)
+            self._backfill_alarms = self._watched(self._backfill_alarms, window, rows.summary)
             record = with_state(record, self._backfill_alarms.coverage, policy)
         else:
             record = self._through_alarms(record, rows)
@@ -286,7 +289,7 @@ class Settling:
         is_newest = self.recent.newest is None or window.step > self.recent.newest
         if is_newest:
             self._judge_again()
-        before, after = self.alarm_state, self._watched(self.alarm_state, window, rows)
+        before, after = self.alarm_state, self._watched(self.alarm_state, window, rows.summary)
         if not is_newest:
             # The alarm on coverage takes windows in the order of time, whenever they settle.
             after = before if window.step in self.placed.behind else replace(after, coverage=before.coverage)
@@ -301,11 +304,14 @@ class Settling:
         # One that is not the newest gets its budget when the alarm judges again.
         return with_state(record, after.coverage if is_newest else CoverageWatch(), policy)
 
-    def _watched(self, alarms: AlarmState, window: Window, rows: WindowSummary) -> AlarmState:
+    def _watched(self, alarms: AlarmState, window: Window, summary: Summary) -> AlarmState:
         policy = self.policy
+        if summary.labels.label_share < NEARLY_ALL * summary.awaited(policy.reference.promise).label_share:
+            # The labels of actions alone are no fair test of the probabilities.
+            summary = replace(summary, brier=Moments())
         return watch_labels(
             alarms,
-            rows.summary,
+            summary,
             policy.reference,
             policy.alarms,
             step=window.step,

@@ -21,6 +21,7 @@ from mlflow_conformal.stats.alarms.budget import AlarmSettings
 from mlflow_conformal.stats.alarms.coverage import ModelDrift, RecentCoverage, Shortfall, shortfall
 from mlflow_conformal.stats.conformal.adaptive import AdaptiveState
 from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.text import Plain
 
 BEGINNING = datetime(1, 1, 1, tzinfo=UTC)
@@ -116,7 +117,7 @@ class WindowRecord:
     present: like an excluded window it is logged, but ``excluded_from_alarms``. Under correction,
     ``thresholds`` are those in force at its start (none for calibration's), and ``broken`` are inputs that
     keep it from moving them. It is ``replayed`` if it had ended before they were worked out. ``revisions``
-    counts how often logged figures were logged anew.
+    counts how often logged figures were logged anew. ``actions`` are the rows acted on, if only they count.
     """
 
     key: str
@@ -131,10 +132,18 @@ class WindowRecord:
     replayed: bool = False
     broken: tuple[BrokenInput, ...] = ()
     revisions: int = 0
+    actions: int | None = None
 
     @property
     def labelled(self) -> int:
         return int(self.window.metrics[names.ROWS_LABELLED])
+
+    @property
+    def awaited(self) -> Tally:
+        """The rows whose labels the promise needs, and how many of them have one."""
+        if self.actions is None:
+            return Tally(self.rows, self.labelled)
+        return Tally(self.actions, self.window.counted)
 
 
 # Both are by step.

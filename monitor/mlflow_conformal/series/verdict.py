@@ -213,7 +213,7 @@ def _measured(figures: Verdict, period: status.Period, policy: WindowPolicy) -> 
         return ""
     return _joined(
         messages.coverage_sentence(figures.coverage, figures.period, policy, provisional=figures.provisional),
-        "" if figures.provisional else messages.unlabelled_sentence(period.served.labels, policy),
+        "" if figures.provisional else messages.unlabelled_sentence(period.served, policy),
         messages.correction_sentence(figures.uncorrected, figures.width_ratio, policy),
     )
 

@@ -24,6 +24,7 @@ from mlflow_conformal.stats.metrics.summary import (
     MIN_LABEL_SHARE,
     Reference,
     Summary,
+    right_and_wrong,
     scarce_classes,
     unlabelled_classes,
 )
@@ -179,6 +180,10 @@ class WindowPolicy:
         return self.definition.timezone
 
     @property
+    def awaited_row(self) -> str:
+        return "row" if self.reference.promise.is_quantile else "action"
+
+    @property
     def step_days(self) -> float:
         """The usual days from one step to the next. Off the calendar, a window counts as a day."""
         return self.calendar.length / timedelta(days=1) if self.calendar else 1.0
@@ -224,38 +229,44 @@ class WindowPolicy:
         """Whether the time allowed for a window's labels has run out."""
         return self.label_delay is not None and self.as_of - window.at >= self.label_delay
 
-    def settles(self, window: Window, rows: int, labelled: int, *, in_input: bool) -> bool:
+    def settles(self, record: WindowRecord, *, in_input: bool) -> bool:
         """Whether a closed window has all the labels worth waiting for.
 
         Labels are joined to the input's rows. For a window outside the input they may exist unseen, so
         the delay alone does not settle it.
         """
-        nearly_all = labelled >= NEARLY_ALL * rows
+        nearly_all = record.awaited.label_share >= NEARLY_ALL
         if self.label_delay is None:
             return nearly_all
-        if self.is_due(window):
+        if self.is_due(record.window):
             return in_input or nearly_all
-        return labelled == rows and not self.waits_out_delay
+        return record.labelled == record.rows and not self.waits_out_delay
+
+    def has_labels(self, *records: WindowRecord) -> bool:
+        """Whether some windows together have labels enough not to be overdue."""
+        return sum((each.awaited for each in records), Tally()).label_share >= self.min_label_share
 
     def changes_unseen(self, record: WindowRecord) -> bool:
         """Whether time alone closes or settles a window."""
         window = record.window
         if window.settled or not record.closed:
             return not window.settled and self.has_closed(window)
-        return self.settles(window, record.rows, record.labelled, in_input=False)
+        return self.settles(record, in_input=False)
 
     def awaits_a_class(self, window: Window, summary: Summary) -> bool:
         """Whether a window that could settle seems to lack the labels of one class, and so would mislead."""
-        before, total = self.reference.summary, summary.labels
+        before, promise = self.reference.summary, self.reference.promise
+        if self.label_delay is not None and not self.is_due(window):
+            # Where rows appear only once they are labelled, a window is complete at every stage.
+            return bool(scarce_classes(before, summary, 0.05 if names.ROWS_LATE in window.metrics else 0.5))
+        if not promise.is_quantile:
+            before, summary = (right_and_wrong(each.awaited(promise)) for each in (before, summary))
         if self.label_delay is None:
             # A class of under a tenth of the rows can be wholly absent from nine labels in ten.
             return bool(unlabelled_classes(before, summary))
-        if not self.is_due(window):
-            # Where rows appear only once they are labelled, a window is complete at every stage.
-            return bool(scarce_classes(before, summary, 0.05 if names.ROWS_LATE in window.metrics else 0.5))
         # Labels that were sampled at random keep their mix. An outage of one class's does not.
         lacking = unlabelled_classes(before, summary) & scarce_classes(before, summary, 0.5)
-        if total.labelled < self.min_label_share * total.rows:
+        if summary.labels.labelled < self.min_label_share * summary.labels.rows:
             return bool(lacking)
         return any(not summary.by_class.get(name, Tally()).rows for name in lacking)
 
@@ -300,7 +311,3 @@ class WindowPolicy:
         """Return how long jobs have found no new row. Labels go on arriving after a feed has died."""
         came = state.rows_came_at if state.came_on_several_days else None
         return self.as_of - (came or state.changed_at)
-
-
-def label_share(record: WindowRecord) -> float:
-    return record.labelled / record.rows

@@ -46,9 +46,9 @@ class Summary:
     class of a binary model, else the top label) and ``per_class`` (multiclass; class c's keys start at
     ``c * PROBABILITY_KEYS``) have count, summed probability, events and summed ``p(1 - p)``. ``levels``
     counts regression rows by the percentile of their score. ``counts`` holds the forecast's flags,
-    ``unbounded``, ``unknown_label`` and ``correct``. Rows whose label the model never knew are misses,
-    and take no part in the scores of probabilities. Where rows have weights, ``weighted_counts`` holds the
-    weight behind each flag and ``correct``.
+    ``unbounded``, ``unknown_label`` and ``correct``. Rows whose label the model never knew are never
+    covered, and take no part in the scores of probabilities. Where rows have weights, ``weighted_counts``
+    holds the weight behind each flag and ``correct``.
 
     Tallies take as labelled only the rows that the promise counts. Those ``by_set_size`` take every label.
     """
@@ -81,6 +81,11 @@ class Summary:
         """The tally of all the rows that have a label, whether or not the promise counts them."""
         total, by_size = self.total, sum(self.by_set_size.values(), Tally())
         return by_size if by_size.labelled > total.labelled else total
+
+    def awaited(self, promise: Promise) -> Tally:
+        """Return the tally of the rows whose labels a promise needs: all, or else those acted on."""
+        actions = (tally for size, tally in self.by_set_size.items() if size != "0")
+        return self.labels if promise.is_quantile else sum(actions, Tally())
 
     @property
     def accuracy(self) -> float:
@@ -245,6 +250,13 @@ def _log_loss(true_probability: Floats, weights: Floats | None) -> Moments:
 
 def _reliability(keys: Ints, probability: Floats, event: Bools, weights: Floats | None) -> Histogram:
     return Histogram.of(keys, probability, event, probability * (1 - probability), weights=weights)
+
+
+def right_and_wrong(actions: Tally) -> Summary:
+    """Return some actions as rows of two classes, either of whose labels may be the slower."""
+    counts = {"right": actions.covered, "wrong": actions.labelled - actions.covered}
+    classes = {name: Tally(rows, rows) for name, rows in counts.items() if rows}
+    return Summary(replace(actions, weights=None), by_class=classes)
 
 
 def scarce_classes(before: Summary, now: Summary, by: float = 0.5) -> set[str]:

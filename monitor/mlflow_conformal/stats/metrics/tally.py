@@ -141,6 +141,10 @@ class Tally:
         return self.weighed.sums[1]
 
     @property
+    def label_share(self) -> float:
+        return self.labelled_weight / self.weight if self.rows else 1.0
+
+    @property
     def size(self) -> float:
         """The effective size of the labelled rows: ``sum(w)^2 / sum(w^2)``."""
         if self.weights is None or not self.labelled:

@@ -166,3 +166,14 @@ def test_the_labels_of_the_actions_alone_are_enough(delay):
     result = job(data.assign(y=data.y.where(acted_on(data, model))))
     assert (result.status, result.alerts) == ("ok", ())
     assert result.message == job(data, stream="all").message.replace(" (all)", "")
+
+
+@pytest.mark.parametrize(
+    ("promise", "effect"),
+    [("coverage", "a miss."), ("recall", "no part in recall."), ("precision", "a miss if acted on.")],
+)
+def test_the_note_on_unknown_labels_says_how_the_promise_counts_them(promise, effect):
+    data = rows(1, task="binary")
+    data["y"] = data.y.astype(object).mask(data.index < 9, "chargeback")
+    notes = Monitor(conformal("binary", promise=promise))(data).notes
+    assert f"9 rows have a label that the model never knew ('chargeback'), so {effect}" in notes

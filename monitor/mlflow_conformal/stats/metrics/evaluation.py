@@ -26,6 +26,10 @@ _COUNTED_WHEN_PRESENT = {
     "crossed": names.ROWS_CROSSED,
     "unbounded": names.ROWS_UNBOUNDED,
 }
+_UNKNOWN_LABEL = {
+    "recall": "so no part in recall",
+    **dict.fromkeys(("precision", "accuracy"), "so a miss if acted on"),
+}
 _COUNT_NOTES = {
     "unseen_category": "a category unseen at calibration, or rare there.",
     "pooled": "the pooled threshold, for a group that was too small or unseen at calibration.",
@@ -110,7 +114,8 @@ class Report(Displayed):
         """What a reader should know before trusting the figures."""
         counts = self.summary.counts
         shown = ", ".join(map(repr, self.summary.unknown_labels))
-        texts = {**_COUNT_NOTES, "unknown_label": f"a label that the model never knew ({shown}), so a miss."}
+        effect = _UNKNOWN_LABEL.get(self.reference.promise.name, "so a miss")
+        texts = {**_COUNT_NOTES, "unknown_label": f"a label that the model never knew ({shown}), {effect}."}
         notes = [
             f"{counted(counts[flag], 'row has', 'rows have')} {text}"
             for flag, text in texts.items()

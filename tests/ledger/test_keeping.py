@@ -129,3 +129,22 @@ def test_a_settled_day_is_read_again_when_it_gains_labels_or_their_own_time_come
     job(monitor, day(9), rows(0))
     assert labelled(10) == []
     assert labelled(10, labels=labels[:20], label_time="at") == [200]
+
+
+@pytest.mark.parametrize("rows_come_first", [True, False])
+def test_a_label_without_a_time_corrects_one_that_had_a_time_and_no_retry_undoes_that(rows_come_first):
+    monitor, table = Monitor(), rows(1)
+    timed, features = table[["id", "y"]].assign(at=day(1)), table.drop(columns="y")
+
+    def given(labels, data=features, **options):
+        return monitor(data, labels=labels, as_of=day(5), **options, **KEPT)
+
+    def is_corrected(result):
+        return result.windows[0].metrics["coverage/empirical"] == 0
+
+    given(timed, features if rows_come_first else features[:0], label_time="at")
+    assert is_corrected(given(corrected := timed.assign(y=timed["y"] + 9)))
+    assert is_corrected(given(timed, label_time="at"))
+    assert is_corrected(retried := given(timed)) and "200 labels are ignored" in " ".join(retried.notes)
+    assert not is_corrected(given(timed.assign(at=day(2)), label_time="at"))
+    assert not is_corrected(given(corrected))

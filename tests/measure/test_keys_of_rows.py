@@ -206,3 +206,13 @@ def test_a_second_export_of_a_day_cannot_restate_it(store):
     with pytest.raises(InputError, match=r"lacks 50% of the 900 .* keep them with --ledger"):
         mc.monitor(uri, table[1::2], time="ts", restate=True)
     assert mc.monitor(uri, table, time="ts", restate=True).windows[0].metrics["rows/total"] == 900
+
+
+def test_labels_dated_before_their_rows_are_refused_and_later_ones_are_not(options):
+    table, ordered = panel(2), {"id": "store", "label_time": "given", **options}
+    second, labels = table[60:], table[["store", "ts", "y"]].assign(given=table["ts"])
+    with pytest.raises(InputError, match=f"before their rows.*'ts'.*{MORE_COLUMNS}"):
+        joined(second, labels[:60], **ordered)
+    # The column may hold the day on which a label came, without its hour, and may have a stray value.
+    second, came = second.assign(ts=day(1.9)), [day(-9), pd.NaT, *[day(1), day(3)] * 29]
+    assert joined(second, labels[60:].assign(ts=came), **ordered) == truly(second)

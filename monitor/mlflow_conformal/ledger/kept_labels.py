@@ -180,7 +180,8 @@ def file_under(
         winners = np.append(counting(both, rows, label_join.END_OF_TIME), -1)[owners.clip(-1)]
         meaning, time = label_join.meanings(both["label"]).to_numpy(), both["time"].array
         new = slice(len(known), None)
-        lost = (winners >= 0) & (meaning[winners] != meaning[new]) & (time[winners] == time[new])
+        is_unordered = (time[winners] == time[new]) | (time[new] == label_join.NO_TIME)
+        lost = (winners >= 0) & (meaning[winners] != meaning[new]) & is_unordered
         outdated = int((lost & (both["given"].array[winners] < labels["given"].array)).sum())
         labels = labels[~both.duplicated(_SAME_LABEL).to_numpy()[new]]
     if len(labels):

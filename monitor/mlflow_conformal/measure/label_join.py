@@ -4,7 +4,7 @@ The join on one machine, the join on Spark and the ledger all leave that choice 
 """
 
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from mlflow_conformal.errors import InputError
 from mlflow_conformal.sources import Source
 from mlflow_conformal.stats.outcomes import Ints
 
-# A label with no time is taken to be the oldest.
+# A label with no time is taken to be the oldest of those that come with it.
 NO_TIME = pd.Timestamp("1678-01-01", tz=UTC)
 END_OF_TIME = datetime.max.replace(tzinfo=UTC)
 # "NA" may be a class, but beside another label for the same key and time it stands for none.
@@ -72,8 +72,8 @@ def choose(keys: NDArray[Any], labels: pd.DataFrame, as_of: datetime) -> tuple[I
     """Return the place of the label that counts for each key, and the places of labels that tie for that.
 
     The latest ``time`` counts, and then the latest ``given``, if the labels have that column. A label that
-    is repeated counts from when it was first given, so a retry undoes no correction. A blank or a
-    placeholder replaces no label.
+    is repeated counts from when it was first given, so a retry undoes no correction. A new label
+    without a time is as late as those given before it. A blank or a placeholder replaces no label.
     """
     places = np.flatnonzero((labels["label"].notna() & (labels["time"] <= as_of)).to_numpy())
     # Ranking is slow, and only the few keys with several labels need it.
@@ -92,7 +92,9 @@ def choose(keys: NDArray[Any], labels: pd.DataFrame, as_of: datetime) -> tuple[I
             "is_name": ~meaning.isin(_PLACEHOLDERS),
             "given": rivals["given"].array if "given" in rivals else 0,
         }
-    )
+    ).sort_values(["given", "time"])
+    is_new = (ranked["time"] == NO_TIME) & ~ranked.duplicated(["key", "meaning"])
+    ranked["time"] = ranked["time"].mask(is_new, ranked.groupby("key")["time"].cummax())
     ranked = ranked.sort_values(order).drop_duplicates(["key", "time", "meaning"])
     is_best = ~ranked.duplicated("key", keep="last")
     tied = ranked[ranked.duplicated(["key", *order], keep=False) & ranked["is_name"]]
@@ -182,22 +184,27 @@ def refuse_other_spellings(where: LabelSource, wanted: pd.Index) -> None:
 
 
 def refuse_series(where: LabelSource, rows: pd.DataFrame, time: str) -> None:
-    """Refuse labels that belong to each id's rows of other times, which would pass for corrections.
+    """Refuse labels that belong to each id's rows of other times.
 
-    That shows where the labels have the ``time`` of some ``rows`` beside their ids, and mostly others too.
+    That shows where the labels have a ``time`` a day or more before that of some ``rows``, or mostly both
+    the rows' own and others. A later one alone may be when the label came, and a date may lack its hour.
     """
     key, whole = where.rules.key, replace(where.rules.key, time=time)
-    ids, own = key_index(key, rows).dropna().unique(), key_index(whole, rows).dropna().unique()
-    has_own, has_other = np.zeros((2, len(ids)), bool)
+    first = rows[time].groupby(key_index(key, rows)).min()
+    has_own, has_other, has_earlier = np.zeros((3, len(first)), bool)
     for chunk in where.source.chunks(whole.columns):
-        places, is_own = ids.get_indexer(key_index(key, chunk)), own.get_indexer(key_index(whole, chunk)) >= 0
-        has_own[places[is_own]] = True
-        has_other[places[~is_own & (places >= 0)]] = True
-    if 2 * (has_own & has_other).sum() > len(ids):
+        places = first.index.get_indexer(key_index(key, chunk))
+        lag = chunk[time].array - first.array.take(places, allow_fill=True)
+        has_own[places[lag == timedelta()]] = True
+        has_other[places[abs(lag) > timedelta()]] = True
+        has_earlier[places[lag <= -timedelta(days=1)]] = True
+    is_series = 2 * (has_own & has_other).sum() > len(first)
+    if is_series or 4 * has_earlier.sum() > (has_own | has_other).sum():
+        found = "most ids are of several values of" if is_series else "many ids are before their rows by"
         raise SharedKeyError(
-            f"An id must belong to one row, but the labels of most ids are of several values of "
-            f"{time.strip()!r}, which is the rows' time. {MORE_COLUMNS} If they do correct each other, give "
-            "the labels' column another name."
+            f"An id must belong to one row, but the labels of {found} {time.strip()!r}, which is "
+            f"the rows' time. {MORE_COLUMNS} If they do belong to these rows, give the labels' column "
+            "another name."
         )
 
 

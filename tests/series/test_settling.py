@@ -201,3 +201,44 @@ def test_a_folder_that_has_no_labels_yet_is_waited_for_within_a_delay(tmp_path):
         job()
     assert job(label_delay="3d", as_of=day(2)).status == "pending"
     assert firing(job(label_delay="3d", as_of=day(6))) == ["labels_overdue"]
+
+
+@pytest.mark.parametrize("delay", [None, "2d"])
+def test_a_folder_takes_in_the_labels_that_come_after_a_window_has_settled(tmp_path, delay):
+    data = rows(9)
+    slow = (data["id"] % 12 == 0) & (data["ts"] < day(3))
+    data.loc[slow, "y"] += 9
+    data.drop(columns="y").to_parquet(tmp_path / "a.parquet")
+    job = partial(Monitor(), tmp_path, time="ts", id="id", label_delay=delay)
+    job(labels=data.loc[~slow, ["id", "y"]], as_of=day(11))
+    late, whole = (job(labels=data[["id", "y"]], as_of=day(12), stream=name) for name in ("default", "one"))
+    assert [each.metrics for each in late.windows] == [each.metrics for each in whole.windows]
+    assert len(job(labels=data[["id", "y"]], as_of=day(12)).windows) == 2
+
+
+def with_a_small_segment(days, **settings):
+    data = rows(days, each=1500, **settings)
+    return data.assign(region=data["region"].mask((data["region"] == "EU") & (data["id"] % 7 > 0), "US"))
+
+
+@pytest.mark.parametrize("options", [{}, {"label_delay": "1d"}, {"weight": "w"}])
+@pytest.mark.parametrize("fall", [0, 5])
+def test_a_segment_whose_labels_are_slow_is_judged_when_they_come(options, fall):
+    data = with_a_small_segment(12).assign(w=lambda each: 1 + each["id"] % 2)
+    data.loc[(data["region"] == "EU") & (data["id"] % 5 == 0), "y"] += fall
+    job = partial(Monitor(), time="ts", segment="region", **options)
+    for today in range(3, 16, 3):
+        seen = data[data["ts"] < day(today)]
+        slow = (seen["region"] == "EU") & (seen["ts"] >= day(today - 3))
+        result = job(seen.assign(y=seen["y"].mask(slow)), as_of=day(today))
+    assert [each.segment for each in result.alerts] == [("region", "EU")] * bool(fall)
+
+
+def test_a_segment_without_labels_is_named_and_holds_back_no_alert():
+    def job(data):
+        unlabelled = data.assign(y=data["y"].mask(data["region"] == "EU"))
+        return Monitor()(unlabelled, time="ts", segment="region", as_of=day(3))
+
+    healthy = job(with_a_small_segment(3))
+    assert not healthy.alerts and "Few or no labelled rows are from region=EU." in healthy.message
+    assert firing(job(with_a_small_segment(3, noise=2))) == ["coverage_under"]

@@ -19,6 +19,7 @@ from mlflow_conformal.text import (
     counted,
     describe_duration,
     exact_percent,
+    listed,
     percent,
     when,
     with_interval,
@@ -138,6 +139,18 @@ def unlabelled_sentence(summary: Summary, policy: WindowPolicy) -> str:
     if share <= policy.alarms.coverage_tolerance(policy.reference.alpha):
         return ""
     return f"That leaves out the {percent(share)} of those {policy.awaited_row}s that have no label."
+
+
+def unheard_sentence(summary: Summary, policy: WindowPolicy) -> str:
+    """Name the segments that a figure hardly speaks for. A decision counts only some of the labelled rows."""
+    least = 0 if policy.reference.promise.decides else summary.total.label_share / 2
+    unheard = [
+        _group((column, value))
+        for column, tallies in summary.by_segment.items()
+        for value, tally in sorted(tallies.items())
+        if tally.rows >= policy.min_labels and tally.label_share <= least
+    ]
+    return f"Few or no {policy.reference.promise.row}s are from {listed(unheard)}." if unheard else ""
 
 
 def coverage_sentence(figure: Figure, dates: str, policy: WindowPolicy, *, provisional: bool) -> str:

@@ -117,7 +117,7 @@ def plan_read(
         pending = store.counts.first_pending
         first_open = calendar.number(pending) if pending else origin + max(records) + 1
         first = first_open - LOOK_BACK
-        if state.first_unlabelled is not None and policy.label_delay is None:
+        if state.first_unlabelled is not None:
             first = min(first, origin + state.first_unlabelled)
         read_from = calendar.start(first)
     until = state.newest_row if policy.only_settles else None

@@ -27,7 +27,7 @@ from mlflow_conformal.series.window_summary import Difference, InputWindow, Wind
 from mlflow_conformal.stats.alarms.alarm_state import AlarmState, firing_alarms, watch_labels, watch_width
 from mlflow_conformal.stats.alarms.coverage import CoverageWatch, RecentCoverage
 from mlflow_conformal.stats.metrics import evaluation
-from mlflow_conformal.stats.metrics.summary import Summary
+from mlflow_conformal.stats.metrics.summary import Summary, late_groups
 from mlflow_conformal.stats.metrics.tally import Moments
 
 # These do not follow from a window's summary.
@@ -183,6 +183,7 @@ class Settling:
         self.revised.append(step)
         if not record.excluded_from_alarms:
             self._count_late(step, stored, rows)
+            self._watch_late_groups(record, late_groups(stored.summary, rows.summary))
 
     def _logged_anew(self, before: WindowRecord, record: WindowRecord) -> WindowRecord:
         """MLflow cannot replace a point, so a changed figure is logged again, a millisecond later."""
@@ -205,6 +206,13 @@ class Settling:
         change = step, new.labelled - old.labelled, new.covered - old.covered
         self.recent = self.policy.coverage_judge.corrected(self.recent, change)
         self.outdated = step if self.outdated is None else min(self.outdated, step)
+
+    def _watch_late_groups(self, record: WindowRecord, late: Summary) -> None:
+        """Show the alarms on segments and classes each group that has only now got most of its labels."""
+        after, pool = self._watched(self.alarm_state, record.window, late), self.alarm_state.label_pool
+        pool = replace(pool, segments=after.label_pool.segments) if pool and after.label_pool else pool
+        alarm_state = replace(self.alarm_state, segments=after.segments, label_pool=pool)
+        self._follow(alarm_state, record, self.policy.as_of)
 
     def _judge_again(self) -> None:
         """Give the alarm on coverage, and the windows since a change, what one job would have given them."""

@@ -214,6 +214,7 @@ def _measured(figures: Verdict, period: status.Period, policy: WindowPolicy) -> 
     return _joined(
         messages.coverage_sentence(figures.coverage, figures.period, policy, provisional=figures.provisional),
         "" if figures.provisional else messages.unlabelled_sentence(period.served, policy),
+        messages.unheard_sentence(period.served, policy),
         messages.correction_sentence(figures.uncorrected, figures.width_ratio, policy),
     )
 

@@ -252,6 +252,18 @@ def _reliability(keys: Ints, probability: Floats, event: Bools, weights: Floats 
     return Histogram.of(keys, probability, event, probability * (1 - probability), weights=weights)
 
 
+def late_groups(before: Summary, now: Summary) -> Summary:
+    """Return ``now`` with only the segments and classes whose labels have more than doubled."""
+
+    def late(old: Mapping[str, Tally], new: Mapping[str, Tally]) -> dict[str, Tally]:
+        return {
+            name: each for name, each in new.items() if each.labelled > 2 * old.get(name, Tally()).labelled
+        }
+
+    segments = {name: late(before.by_segment.get(name, {}), each) for name, each in now.by_segment.items()}
+    return replace(now, by_segment=segments, by_class=late(before.by_class, now.by_class))
+
+
 def right_and_wrong(actions: Tally) -> Summary:
     """Return some actions as rows of two classes, either of whose labels may be the slower."""
     counts = {"right": actions.covered, "wrong": actions.labelled - actions.covered}

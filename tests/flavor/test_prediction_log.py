@@ -304,3 +304,24 @@ def test_a_damaged_file_is_refused_by_name(store, clock, tmp_path):
     file.with_name("0-cut.parquet").write_bytes(file.read_bytes()[:500])
     with pytest.raises(mc.InputError, match=r"damaged.*0-cut\.parquet"):
         monitor(uri, tmp_path / "log")
+
+
+def test_a_few_retries_with_another_answer_are_left_out_but_an_id_that_repeats_is_refused(store, clock):
+    uri = register(calibrated(), id="request_id")
+    serve(uri, FRESH)
+    clock.time += timedelta(seconds=1)
+    serve(uri, FRESH[:5].assign(x=FRESH.x + 3))
+    first = mc.evaluate(calibrated(), X, FRESH.minutes).metrics["coverage/empirical"]
+    figures = monitor(uri).windows[0].metrics
+    assert (figures["rows/total"], figures["coverage/empirical"]) == (len(FRESH), first)
+    serve(uri, FRESH.assign(x=FRESH.x + 3))
+    with pytest.raises(mc.InputError, match="An id must belong to one row"):
+        monitor(uri)
+
+
+def test_a_retry_after_midnight_counts_once_whichever_day_a_job_reads_from(store, clock):
+    uri = register(calibrated(), id="request_id")
+    serve(uri, FRESH[:700])
+    clock.time += timedelta(days=1)
+    serve(uri, FRESH[600:])
+    assert monitor(uri, since="2025-06-02").windows[0].metrics["rows/total"] == 800

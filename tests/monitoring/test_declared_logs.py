@@ -119,3 +119,21 @@ def test_a_log_may_name_its_columns_by_tuples_and_its_prediction_as_the_truth():
     apart = {"labels": data[["id", "y"]], "id": "id", "column": {"prediction": "y"}}
     assert mc.gate(uri, log, served_by=uri, dry_run=True, **apart).metrics[names.COVERAGE] == expected
     assert mc.load_model(mc.recalibrate(uri, log, **apart).model).target == "y"
+
+
+def test_bounds_under_other_names_are_not_passed_over_for_those_of_the_version():
+    uri, data = register(), rows(3)
+    log = conformal().predict(data, alpha=0.5).join(data["y"])
+    log = log.rename(columns={"lower": "Lower_Bound", "upper": "Upper_Bound"})
+    with pytest.raises(mc.InputError, match="--column lower=Lower_Bound --column upper=Upper_Bound"):
+        mc.monitor(uri, log)
+    mapped = mc.monitor(uri, log, column={"lower": "Lower_Bound", "upper": "Upper_Bound"})
+    worked_out = mc.monitor(uri, log, column={"prediction": "prediction"}, stream="own")
+    assert (coverage(mapped), coverage(worked_out)) == pytest.approx((0.5, 0.9), abs=0.07)
+
+
+def test_the_other_classes_probability_is_not_read_as_the_positive_ones():
+    data = rows(1, task="binary")
+    log = data[["y"]].assign(probability_False=1 - conformal("binary").predict(data)["probability"])
+    with pytest.raises(mc.InputError, match="must be that of 'True', got the column 'probability_False'"):
+        mc.monitor(register(conformal("binary")), log, column={"probability": "probability_False"})

@@ -99,3 +99,19 @@ def test_a_column_says_which_version_served_each_row(spelling):
     for version, status in ((1, "alert"), (2, "ok")):
         result = mc.monitor(f"models:/m/{version}", log, time="ts", version_column="by")
         assert (result.status, result.rows["other_version"]) == (status, 400)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_version_owes_no_rows_for_the_time_in_which_another_held_its_alias(by_hand):
+    promote()
+    log = served(3, TODAY - 9, noise=1)
+    assert monitor(log, as_of=day(TODAY - 6), max_silence="2d").status == "ok"
+    promote()
+    if by_hand:
+        mlflow.MlflowClient().set_registered_model_alias("m", "champion", "1")
+    else:
+        mc.rollback("m")
+    assert monitor(log, max_silence="2d").alerts == ()
+    assert [each.kind for each in monitor(log, max_silence="2d", as_of=day(TODAY + 4)).alerts] == [
+        "stale_data"
+    ]

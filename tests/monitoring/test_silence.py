@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import mlflow
@@ -11,6 +12,7 @@ import mlflow_conformal as mc
 from mlflow_conformal.monitoring import job
 from mlflow_conformal.monitoring.status import status
 from mlflow_conformal.pages import showing
+from mlflow_conformal.series.controls import is_muted
 from mlflow_conformal.store import series_runs
 from mlflow_conformal.store.connection import store_errors
 from tests.support.fleet import shifted_clock
@@ -156,3 +158,12 @@ def test_bad_input_is_refused_and_records_nothing(capsys):
     assert (code, json.loads(out)["silences"][0]["reason"]) == (0, "🎄" * 300)
     code, _, error = command(capsys, "silence", "churn", "--end", "--kind", "stale_data")
     assert (code, "Leave out --kind" in error) == (2, True)
+
+
+@pytest.mark.parametrize(("silenced", "muted"), [("coverage_under", True), ("precision_under", False)])
+def test_a_silence_of_coverage_under_holds_back_any_broken_promise(silenced, muted):
+    register()
+    mc.silence("m", until="2h", kind=silenced, reason="Holiday")
+    with store_errors():
+        silences = series_runs.read_controls("m").silences(datetime.now(UTC))
+    assert is_muted(SimpleNamespace(kind="recall_under", state="firing"), silences) == muted

@@ -86,3 +86,12 @@ def test_a_healthy_headline_says_until_when_and_what_it_does_not_know():
     assert "the 8.0% of those rows that have no label" in result.message
     assert "1,300 later rows are not judged yet, and 1,300 wait for labels." in result.message
     assert "label" not in Monitor()(until(7), time="ts").message.replace("labelled rows", "")
+
+
+def test_a_version_that_never_gets_a_row_raises_a_warning_until_it_does():
+    monitor, options = Monitor(), {"time": "ts"}
+    assert [firing(monitor(DATA[:0], as_of=day(today), **options)) for today in (1, 10)] == [[], []]
+    assert "that this version is served" in monitor(DATA[:0], as_of=day(12), **options).message
+    monitor(DATA[:0], as_of=day(13), **options)
+    monitor(until(14), as_of=day(14), **options)
+    assert heard(monitor) == [("stale_data", "warning", "firing"), ("stale_data", "warning", "resolved")]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import compress
 from typing import TypeAlias
@@ -34,6 +34,7 @@ from mlflow_conformal.model.log_layout import (
     Reading,
     check_agreement,
     has_probabilities,
+    refuse_other_bounds,
     version_column,
 )
 from mlflow_conformal.model.log_refresh import Log, at_another_level
@@ -44,7 +45,7 @@ from mlflow_conformal.model.served import FromLog, served_columns
 from mlflow_conformal.model.tabular.estimators import Outputs
 from mlflow_conformal.options.monitoring import MonitorOptions
 from mlflow_conformal.options.rows import LogOptions, ReadOptions, ServedOptions
-from mlflow_conformal.series.window_policy import parse_window
+from mlflow_conformal.series.window_policy import MOST_UNUSABLE, parse_window
 from mlflow_conformal.sources import Source
 from mlflow_conformal.sources.locations import Location, open_root, public_name
 from mlflow_conformal.sources.parts import RawRows, Since
@@ -57,7 +58,7 @@ _NO_STORAGE = "Could not find a registered artifact repository"
 _CHUNK_BYTES = 32 * 2**20
 _FILES_AT_ONCE = 8
 _DROPPED = "answered but dropped from the log, as a server could not write in time. Check its errors."
-_RETRIES = "left out as a retry, with the id and the estimate of an earlier one."
+_RETRIES = "left out as a retry, with the id of an earlier one."
 
 
 class _FromServedRows(FromRows):
@@ -159,6 +160,8 @@ def find_log(
         return None
     if not named:
         _refuse_if_meant_as_features(spec, source, others)
+    if not options.column and set(log.columns) == {"prediction"}:
+        refuse_other_bounds([name for name in source.columns if name not in map(source.find, spec.inputs)])
     return with_versions_checked(log, source, (*others, *spec.inputs))
 
 
@@ -307,9 +310,10 @@ class ServedRows:
         stored = {name: self._stored.get(self.header.find(name)) for name in columns}
         key = [*self._id, OWN + ROW_HASH] if self._id else []
         wanted = list(dict.fromkeys([*filter(None, stored.values()), ALPHA, *key]))
-        days = self.days(since[1] if since and self.header.find(since[0]) == TIMESTAMP else None)
-        left_out, today = Counter[str](), np.empty(0, np.uint64)
-        for day in days:
+        start = since[1] if since and self.header.find(since[0]) == TIMESTAMP else None
+        left_out, today = Counter[str](), np.empty((0, 2), np.uint64)
+        # A request may be retried after midnight.
+        for day in self.days(start and start - timedelta(days=bool(key))):
             yesterday, today = today, today[:0]
             names = (each.base_name for each in self._list(self._days[day]))
             left_out[_DROPPED] += sum(int(x.split("-")[1]) for x in names if x.startswith(f"{DROPPED}-"))
@@ -357,8 +361,12 @@ class ServedRows:
 
 
 def _retries(keys: pa.Table, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return a hash of each row, and mark those with an id that repeat one. A join would refuse them."""
-    frame = keys.to_pandas()
-    hashes = pd.util.hash_pandas_object(frame, index=False)
-    is_retry = (hashes.duplicated() | hashes.isin(earlier)) & frame.notna().all(axis=1)
-    return hashes.to_numpy(), is_retry.to_numpy()
+    """Return hashes of each row's id and estimate, and mark the rows that repeat an id. A join refuses those.
+
+    A few retries get another estimate, if only in its last digit. If many do, the id names no one request.
+    """
+    ids = keys.drop_columns(OWN + ROW_HASH).to_pandas()
+    hashes = np.column_stack([pd.util.hash_pandas_object(ids, index=False), keys[OWN + ROW_HASH].to_numpy()])
+    seen, has_id = pd.DataFrame(np.concatenate([earlier, hashes])), ids.notna().all(axis=1).to_numpy()
+    same_id, same_row = (seen.duplicated(by).to_numpy()[len(earlier) :] & has_id for by in ([0], [0, 1]))
+    return hashes, same_id if (same_id & ~same_row).sum() <= max(MOST_UNUSABLE * len(ids), 1) else same_row

@@ -115,6 +115,11 @@ def locate_columns(
     is_unmapped = task == "binary" and "probability" not in mapping
     if is_unmapped and (probabilities[1] in mapping or "probability" not in folded):
         wanted["probability"] = wanted[probabilities[1]]
+    if task == "binary" and spellings.fold(wanted["probability"]) == spellings.fold(probabilities[0]):
+        raise InputError(
+            f"probability must be that of {classes.names[1]!r}, got the column {wanted['probability']!r}. "
+            f"Log that one, or calibrate with --positive {classes.names[0]}."
+        )
     columns: dict[str, str] = {}
     for family in families:
         present = any(name in mapping or spellings.fold(wanted[name]) in folded for name in family)
@@ -150,6 +155,16 @@ def refuse_unused(mapping: Mapping[str, str], used: Collection[str]) -> None:
             f"Each mapped column must be one that is read, got {unused[0]}={mapping[unused[0]]}. These are "
             f"read instead: {', '.join(list(used)[:8])}. Leave out one mapping or the other."
         )
+
+
+def refuse_other_bounds(available: Sequence[str]) -> None:
+    """Bounds that are worked out from the prediction could be healthy while those served are not."""
+    for lower in (name for name in available if "lower" in name.lower()):
+        if upper := find_optional(lower.lower().replace("lower", "upper"), available, {}):
+            raise InputError(
+                f"A log's bounds must be named, got {lower!r} and {upper!r}. Give --column lower={lower} "
+                f"--column upper={upper}, or if they are not its bounds, --column prediction=prediction."
+            )
 
 
 def has_probabilities(columns: Mapping[str, str]) -> bool:

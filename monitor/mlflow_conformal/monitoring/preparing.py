@@ -137,7 +137,8 @@ def prepare(uri: str, data: object, options: MonitorOptions, say: Progress) -> J
 
 def job_on(uri: str, ref: ModelRef, rows: JobInput, options: MonitorOptions) -> Job:
     source, diagnosis = rows.reducer.source, options.diagnosis
-    policy = replace(window_policy(ref, rows.reducer, options), reading=rows.reading)
+    regained = AliasHistory(uri, ref, options.windows.stream).regained(rows.reducer.as_of)
+    policy = replace(window_policy(ref, rows.reducer, options), reading=rows.reading, regained=regained)
     if policy.adapt and source.calibration:
         require_room(len(source.calibration.score_groups) - 1)
     drift = (

@@ -123,6 +123,7 @@ def trimmed(alerts: AlertRecords, outbox: Outbox) -> AlertRecords:
 
 
 def _has_lasted(since: datetime, limit: timedelta, policy: WindowPolicy) -> bool:
+    since = max(since, policy.regained or since)
     return policy.as_of - since - excluded_time(policy.excluded_spans, since, policy.as_of) > limit
 
 
@@ -137,7 +138,11 @@ def follow_missing_rows(alerts: AlertRecords, state: State, policy: WindowPolicy
     if not state.came_on_several_days:
         # One batch of rows, and then their labels, is no feed that has stopped.
         came = max(came, state.labels_came_at or came)
-    if limit is None and policy.is_running(state) and _has_lasted(came, policy.longest_pause, policy):
+    is_owed = policy.is_running(state)
+    if state.origin is None and not (state.keys or state.held_back):
+        # No job has found a row of this version's, as when servers were not reloaded after a promotion.
+        is_owed, came, since = True, state.started_at, in_zone(state.started_at, policy.timezone).isoformat()
+    if limit is None and is_owed and _has_lasted(came, policy.longest_pause, policy):
         message = messages.stale_message(since, policy.longest_pause, policy)
         return raise_once(alerts, "stale_data", "warning", since, message, policy)
     if (held := firing_of(alerts, "stale_data")) and newest <= datetime.fromisoformat(held.alert.since):

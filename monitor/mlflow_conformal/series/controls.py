@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from zoneinfo import ZoneInfo
 
 from mlflow_conformal import limits
-from mlflow_conformal.alerts import SEVERITIES, Alert, AlertKind, Severity
+from mlflow_conformal.alerts import SEVERITIES, UNDER, Alert, AlertKind, Severity
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.text import MONTHS, Plain, one_line, when
 
@@ -88,7 +88,8 @@ class Controls:
 
 def is_muted(alert: Alert, silences: Iterable[Control]) -> bool:
     """An alert's end is never muted, or an incident from before the silence would stay open."""
-    return alert.state == "firing" and any(each.kind in (None, alert.kind) for each in silences)
+    kinds = None, alert.kind, "coverage_under" if alert.kind in UNDER else None
+    return alert.state == "firing" and any(each.kind in kinds for each in silences)
 
 
 @dataclass(frozen=True)

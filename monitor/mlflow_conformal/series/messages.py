@@ -205,7 +205,7 @@ def unrecovered(
 def stale_message(since: str, limit: timedelta, policy: WindowPolicy) -> str:
     return (
         f"{policy.title}: no rows since {when(since, policy.timezone)}, which is more than "
-        f"{describe_duration(limit)}. Check the job that writes them."
+        f"{describe_duration(limit)}. Check the job that writes them, and that this version is served."
     )
 
 

@@ -150,6 +150,7 @@ class WindowPolicy:
     A job that ``only_settles`` takes no rows after the series' newest, since its version has been replaced.
     One that ``waits_out_delay`` settles nothing early, since a ledger takes rows and labels in any order.
     A job's ``exclusions`` join the series' own, or replace them if it ``forgets_exclusions``.
+    A version that has ``regained`` its alias owes no rows or labels for the time before.
     """
 
     series: str
@@ -174,6 +175,7 @@ class WindowPolicy:
     exclusions: tuple[Exclusion, ...] = ()
     forgets_exclusions: bool = False
     reading: Reading | None = None
+    regained: datetime | None = None
 
     @property
     def timezone(self) -> str:

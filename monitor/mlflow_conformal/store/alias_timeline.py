@@ -217,6 +217,11 @@ class AliasHistory:
             others_served=tuple(span for state in _states(alike) for span in state.others_served),
         )
 
+    def regained(self, as_of: datetime) -> datetime | None:
+        """Return when this version got the alias back, if it had lost it and that was by ``as_of``."""
+        own = [each for each in self._terms() if each.version == self.ref.version]
+        return back if own[1:] and (back := own[-1].began_by or as_of) <= as_of else None
+
     def _tag(self, uri: str, stream: str | None = None) -> str:
         return follows_tag(uri, self.ref.key, stream or self.stream)
 
@@ -230,20 +235,22 @@ class AliasHistory:
             each for each in current if (run := index.get(each.run_id)) and run.data.tags.get(tag) in states
         ]
 
-    def _takeovers(self) -> Iterator[Takeover]:
-        """Yield each time that the gate gave this version the alias, in place of another."""
+    def _terms(self) -> Sequence[Term]:
         name, alias = self.ref.name, alias_in(self.uri)
         if not (alias and (catalog := find_catalog(name))):
-            return
-        terms = AliasTimeline.of(registered_model(name), known_params(catalog)).terms.get(alias, ())
+            return ()
+        return AliasTimeline.of(registered_model(name), known_params(catalog)).terms.get(alias, ())
+
+    def _takeovers(self) -> Iterator[Takeover]:
+        """Yield each time that the gate gave this version the alias, in place of another."""
         ended, has_held = None, False
-        for before, term in pairwise(terms):
+        for before, term in pairwise(self._terms()):
             took_over = before.version and term.version == self.ref.version
             if before.version == self.ref.version:
                 ended, has_held = term.decided, True
             # If it was taken away by hand, when its last term ended is not known.
             elif took_over and term.decided and (ended or not has_held):
-                monitored = (find_version(name, str(before.version)), self.ref if ended else None)
+                monitored = (find_version(self.ref.name, str(before.version)), self.ref if ended else None)
                 series = (each for ref in monitored if ref for each in runs.version_series(ref))
                 yield Takeover(term.decided, ended, max(_newest_rows(series), default=None))
 

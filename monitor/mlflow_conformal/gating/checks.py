@@ -21,7 +21,8 @@ from mlflow_conformal.text import Plain, counted, number
 from mlflow_conformal.validation import parse_options, settings_in
 
 IMPROVEMENT = "improvement"
-_DIFFERENCES = ("width", "set_size", "act_share", "brier", "interval_score", IMPROVEMENT)
+# The checks whose figures are the candidate's less the incumbent's.
+DIFFERENCES = ("width", "set_size", "act_share", "brier", "interval_score", IMPROVEMENT)
 _SHARES = (
     *("coverage", "recall", "precision", "accuracy", "min_coverage", "act_share", IMPROVEMENT),
     *("groups", "informative", "labels", "leakage", "target"),
@@ -76,7 +77,7 @@ def rule_on(
     ruling = estimate.at_least(limit) if at_least else estimate.at_most(limit)
     side, end = ("low", estimate.low) if at_least == (ruling != "fail") else ("high", estimate.high)
     digits = next((n for n in range(4) if figure(name, end, n) != figure(name, limit, n)), 0)
-    whose = "the difference's" if is_difference(name) else "its"
+    whose = "the difference's" if name in DIFFERENCES else "its"
     subject = f"{side} end of {whose} 95% interval, {figure(name, end, digits)},"
     past = f"{'below' if at_least else 'above'} the limit of {figure(name, limit, digits)}"
     is_inside = value > limit if at_least else value < limit
@@ -116,11 +117,6 @@ def _request(check: Check) -> str:
     return f" About {check.rows_needed:,} labelled rows are needed." if check.rows_needed else ""
 
 
-def is_difference(name: str) -> bool:
-    """Whether a check's figures are the candidate's less the incumbent's."""
-    return name in _DIFFERENCES
-
-
 def figure(name: str, value: float, more_digits: int = 0) -> str:
     """Return one of a check's figures in its own unit.
 
@@ -128,11 +124,11 @@ def figure(name: str, value: float, more_digits: int = 0) -> str:
     ('88.1%', '+2', '0')
     """
     if name.partition("[")[0] in _SHARES:
-        return f"{value:{'+' * is_difference(name)}.{1 + more_digits}%}"
+        return f"{value:{'+' * (name in DIFFERENCES)}.{1 + more_digits}%}"
     # Equal models differ by rounding, which is no figure.
     value = round(value, 14) + 0.0
     text = f"{value:.{3 + more_digits}g}" if more_digits else number(value)
-    return f"+{text}" if is_difference(name) and value > 0 else text
+    return f"+{text}" if name in DIFFERENCES and value > 0 else text
 
 
 def to_accept(setting: str, value: float, *, below: float = math.inf, down: bool = False) -> str:
@@ -214,10 +210,11 @@ def figures_by_row(
 def figures_of(summary: Summary, reference: Reference) -> dict[str, Moments]:
     """Return the same figures of a summary."""
     full = summary.by_set_size.get(str(len(reference.classes)), Tally())
+    columns = {"class": summary.by_class, **summary.by_segment}.items()
     return {
         **margins.summary_figures(summary),
         "informative": Moments(summary.total.rows, full.weight / (summary.total.weight or 1)),
-        **{name: tally.moments for name, tally in _tallies(summary).items()},
+        **{group_name({by: name}): tally.moments for by, each in columns for name, tally in each.items()},
     }
 
 
@@ -251,11 +248,6 @@ def promise_checks(days: margins.Days, spec: Calibration, target: float, policy:
     elif owed:
         message = f"The promise is not shown to be broken in {counted(len(owed), 'group')}."
         yield Check("groups", "pass", message)
-
-
-def _tallies(summary: Summary) -> dict[str, Tally]:
-    columns = {"class": summary.by_class, **summary.by_segment}
-    return {group_name({by: name}): tally for by, each in columns.items() for name, tally in each.items()}
 
 
 def _mondrian_groups(spec: Calibration) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from mlflow_conformal.gating.checks import IMPROVEMENT, Check, blocks, figure, is_difference
+from mlflow_conformal.gating.checks import DIFFERENCES, IMPROVEMENT, Check, blocks, figure
 from mlflow_conformal.report.style import escape
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Ruling
@@ -162,7 +162,7 @@ def _gravest_first(checks: tuple[Check, ...]) -> list[Check]:
 def _row(check: Check) -> tuple[str, ...]:
     name, value, interval, limit = check.name, "", "", ""
     if check.value is not None:
-        unit = " vs incumbent" if is_difference(name) else " days" if name.endswith("history") else ""
+        unit = " vs incumbent" if name in DIFFERENCES else " days" if name.endswith("history") else ""
         value = figure(name, check.value) + unit
     if check.low is not None and check.high is not None:
         interval = f"{figure(name, check.low)} to {figure(name, check.high)}"

@@ -142,7 +142,9 @@ def gate(
     with store_errors() as unwritten, showing_on_failure(None if dry_run else registered_name(model_uri)):
         candidate = resolve(model_uri)
         spec = _calibration(candidate)
-        rules = replace(for_candidate(rules, spec.reference), segment=_as_calibrated(rules.segment, spec))
+        known = (*spec.inputs, *spec.reference.summary.by_segment)
+        segments = tuple(dict.fromkeys(as_known(name, known) for name in rules.segment))
+        rules = replace(for_candidate(rules, spec.reference), segment=segments)
         if evidence.ledger:
             data, evidence = kept_log(candidate, spec, options.stream, evidence)
         if data is None:
@@ -164,11 +166,6 @@ def _calibration(candidate: ModelRef) -> Calibration:
             f"{candidate.uri} DATA --target COL."
         )
     return spec
-
-
-def _as_calibrated(columns: Sequence[str], spec: Calibration) -> tuple[str, ...]:
-    known = (*spec.inputs, *spec.reference.summary.by_segment)
-    return tuple(dict.fromkeys(as_known(name, known) for name in columns))
 
 
 def _on_rows(

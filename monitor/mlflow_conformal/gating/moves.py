@@ -50,19 +50,19 @@ def _enact(decision: Decision, candidate: ModelRef, state: AliasState, request: 
         recorded = _first_attempt(own.run_id, replace(decision, promoted=True))
         if own is not state.last:
             note = "A later gate has moved the alias on, which a retry does not undo. Use rollback for that."
-            superseded = replace(recorded, promoted=False, notes=(*recorded.notes, note))
-            return _published(catalog, superseded, candidate)
-    elif decision.exit_code == 0 and not in_place:
+            recorded = replace(recorded, promoted=False, notes=(*recorded.notes, note))
+        moves = own is state.last
+    elif moves := decision.exit_code == 0 and not in_place:
         if (claimed := _claim(catalog, decision, candidate, state, request)) is None:
             return None
         recorded = claimed
     else:
         run_id, is_new = decisions.record_once(catalog, _record(decision, candidate, state, request))
         recorded = replace(decision, run_id=run_id) if is_new else _first_attempt(run_id, decision)
-        return _published(catalog, recorded, candidate)
-    recorded = _published(catalog, recorded, candidate)
-    finish_move(state)
-    return recorded
+    url = decisions.publish_record(catalog, str(recorded.run_id), [candidate])
+    if moves:
+        finish_move(state)
+    return replace(recorded, url=url)
 
 
 def own_move(state: AliasState, request: str) -> Move | None:
@@ -84,10 +84,6 @@ def _claim(
         return replace(decision, run_id=run_id)
     discard_run(run_id)
     return None
-
-
-def _published(catalog: Catalog, decision: Decision, candidate: ModelRef) -> Decision:
-    return replace(decision, url=decisions.publish_record(catalog, str(decision.run_id), [candidate]))
 
 
 def _record(

@@ -7,17 +7,17 @@ from sklearn.linear_model import LinearRegression
 
 import mlflow_conformal as mc
 from tests.support import monitored
-from tests.support.candidates import draw
+from tests.support.candidates import conformal, draw
 from tests.support.registries import gate_database, register, registry  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("registry")
 
 
-def shadow(uri, *, rows=4000, days_ago=3, noise=1.0, **keywords):
+def shadow(uri, *, rows=4000, days_ago=3, noise=1.0, task="regression", **keywords):
     """Monitor two days of labelled rows."""
     start = pd.Timestamp.now("UTC").floor("D") - pd.Timedelta(days=days_ago)
     times = pd.date_range(start, start + pd.Timedelta(hours=47), rows)
-    served = draw("regression", rows, 100, noise=noise).assign(ts=times)
+    served = draw(task, rows, 100, noise=noise).assign(ts=times)
     return mc.monitor(uri, served, time="ts", window="1d", **keywords)
 
 
@@ -32,10 +32,48 @@ def test_histories_stand_in_for_rows():
         shadow(model.uri(version), stream="shadow")
     assert not_passed(model.gate(3, None, stream="shadow")) == {"incumbent_history": "insufficient"}
     shadow(model.uri(1), stream="shadow")
-    assert not_passed(model.gate(2, None, stream="shadow")) == {"interval_score": "fail"}
+    worse = not_passed(model.gate(2, None, stream="shadow"))
+    assert set(worse) == {"width", "interval_score"} and worse["interval_score"] == "fail"
     decision = model.gate(3, None, stream="shadow")
     assert decision.promoted and decision.metrics["rows/labelled"] == 4000 and model.holder == "3"
     assert model.gate(3, None, stream="shadow").repeated
+
+
+def on_histories(task, incumbent, candidate):
+    """Return what a candidate does not pass, after both have run in the shadow."""
+    model = register()
+    for each in (incumbent, candidate):
+        with mlflow.start_run():
+            info = mc.log_model(each, name="model", registered_model_name=model.name, pip_requirements=[])
+        shadow(model.uri(info.registered_model_version), rows=30_000, task=task)
+    model.move_by_hand(1)
+    return not_passed(model.gate(2, None, dry_run=True))
+
+
+@pytest.mark.parametrize(
+    ("task", "promise", "short", "loose", "costs"),
+    [
+        ("binary", "recall", 0.85, 1.7, ["act_share"]),
+        ("binary", "precision", 0.6, 1.4, ["act_share"]),
+        ("multiclass", "coverage", 0.8, 2, ["width"]),
+        ("regression", "coverage", 0.5, 1.6, ["width"]),
+        ("regression", "upper", 0.3, 2, ["interval_score"]),
+    ],
+)
+def test_a_short_incumbents_history_cannot_excuse_a_costly_candidate(task, promise, short, loose, costs):
+    models = (conformal(task, 1, noise=noise, promise=promise) for noise in (short, loose))
+    assert on_histories(task, *models) == dict.fromkeys(costs, "insufficient")
+
+
+def test_a_candidate_that_costs_less_than_a_short_incumbent_passes_on_history():
+    short = conformal("binary", 1, features=("a",), noise=0.4, promise="recall")
+    assert on_histories("binary", short, conformal("binary", 2, promise="recall")) == {}
+
+
+def test_a_classifiers_history_shows_larger_sets():
+    sound = conformal("binary", 1, noise=1.1)
+    assert on_histories("binary", sound, conformal("binary", 1, noise=2.5))["set_size"] == "fail"
+    assert on_histories("binary", sound, conformal("binary", 2)) == {}
 
 
 def test_a_retry_after_a_rename_gives_the_new_name():

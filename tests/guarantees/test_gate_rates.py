@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from scipy.stats import binom, norm
 
-from mlflow_conformal import calibrate
+from mlflow_conformal import InputError, calibrate
 from tests.stats.test_swings import daily_counts
 from tests.support.candidates import BOTH, ONE, conformal, draw, examine, fit
 
@@ -73,6 +73,21 @@ def equal_sharp_classifier(task, seed):
     return examine(rows, *models)
 
 
+def refreshed_decisions(promise, seed, noise=1.25):
+    """The rows have grown noisier, so the incumbent's rate is about its target or just short of it."""
+    incumbent = conformal("binary", seed, rows=4000, promise=promise)
+    try:
+        candidate = conformal("binary", seed + 8, rows=4000, noise=noise, promise=promise)
+    except InputError:
+        return ("no candidate",)
+    return examine(draw("binary", 4000, seed + 1, noise=1.25), candidate, incumbent)
+
+
+def timid_decisions(promise, seed):
+    """The candidate was calibrated in a far worse week, and acts on a fraction of the rows."""
+    return refreshed_decisions(promise, seed, noise=2)
+
+
 def passes(trial, task):
     count = sum(trial(task, 1000 + 11 * number)[0] == "pass" for number in range(TRIALS))
     print(f"\n{trial.__name__}, {task}: {count} of {TRIALS} passed")
@@ -96,6 +111,12 @@ def test_a_sound_candidate_passes(trial, task, least):
 @pytest.mark.parametrize("trial", [five_points_short, worse_successor])
 def test_an_unsound_candidate_does_not(trial, task):
     assert passes(trial, task) <= TRIALS // 100
+
+
+@pytest.mark.parametrize("promise", ["precision", "accuracy"])
+def test_a_sound_recalibration_of_decisions_passes_and_a_timid_one_does_not(promise):
+    assert passes(refreshed_decisions, promise) >= binom.ppf(0.05, TRIALS, 0.7)
+    assert passes(timid_decisions, promise) <= TRIALS // 100
 
 
 def dated(rate, shock, days, seed):

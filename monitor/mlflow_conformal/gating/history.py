@@ -23,6 +23,7 @@ from mlflow_conformal.spellings import parse_duration
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Comparison, Days, compare_summaries
 from mlflow_conformal.stats.metrics.summary import Reference, Summary
+from mlflow_conformal.stats.metrics.tally import Moments
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.store.series_runs import generations, whole_series
@@ -133,10 +134,19 @@ def _against(
     if not (shared := [day for day in ours.by_day if day in theirs.by_day]):
         message = "The two histories share no day. Monitor both versions on the same days, or gate on rows."
         return [Check(history.name, "insufficient", message)]
-    both = sum((compare_summaries(ours.by_day[day], theirs.by_day[day], day) for day in shared), Comparison())
+    both = sum((_compare(ours.by_day[day], theirs.by_day[day], day) for day in shared), Comparison())
     improvement = rules.improvement_check(both, reference, incumbent, policy)
     relative = rules.relative_checks(both, ours.summary, reference, policy, on_rows=False)
     return [history, improvement, *relative]
+
+
+def _compare(ours: Summary, theirs: Summary, day: int | None) -> Comparison:
+    """Compare one day's figures, and the size of the sets, which a binary model's width does not give."""
+    sets = (each.by_set_size.items() for each in (ours, theirs))
+    a, b = (Summary(width=sum((rows.all_at(int(size)) for size, rows in each), Moments())) for each in sets)
+    size = compare_summaries(a, b)["width"]
+    sizes = Comparison({"set_size": size}, Days.of_one(day, {"set_size": size.difference}))
+    return compare_summaries(ours, theirs, day) + sizes
 
 
 def _history_check(name: str, who: str, evidence: Evidence, policy: Policy) -> Check:

@@ -1,6 +1,6 @@
 """The gate's checks and notes on labelled rows, which hold features or what was served."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -76,7 +76,7 @@ def examine_rows(
         raise InputError(ALL_ZERO)
     check_labels_match(trial.summary, spec.reference)
     checks = [*rules.absolute_checks(trial.summary, trial.days, spec, policy)]
-    levelled = []
+    on_incumbent = [*_rival_notes(candidate, rival, served)] if rival else []
     if trial.fault:
         obstacle = f"The incumbent cannot be measured on these rows: {trial.fault}"
     if obstacle:
@@ -89,12 +89,13 @@ def examine_rows(
         checks.append(rules.improvement_check(rates, spec.reference, rival.spec.reference, policy))
         ours = trial.days.rate("coverage", *trial.summary.total.evidence, spec.reference)
         if ours and (fair := rules.fair_coverage(ours, covers, spec.reference)) != covers:
-            both = run(replace(measure, shift=trial.shortfalls.shift_for(fair, promise))).comparison
+            moved = run(replace(measure, shift=trial.shortfalls.shift_for(fair, spec.reference)))
+            both, fair = moved.comparison, moved.theirs.coverage or fair
             cost, reach = (promise.cost, "give") if promise.decides else ("width", "cover")
-            levelled = [
+            on_incumbent.append(
                 f"The incumbent {promise.verb()} {covers:.1%} {'on' if promise.decides else 'of'} these "
                 f"rows, so its {cost} is taken at the threshold that would {reach} {fair:.1%}."
-            ]
+            )
         checks += rules.relative_checks(both, trial.summary, spec.reference, policy, on_rows=True)
     checks.append(_leakage(trial, spec, on_log=log is not None))
     # A log may round its figures, so that its rows repeat where those of a calibration on features do not.
@@ -106,10 +107,8 @@ def examine_rows(
         *source.notes,
         *rows.notes,
         *(log.notes if log else ()),
-        *_as_served(served if rival else CALIBRATED),
-        *levelled,
+        *on_incumbent,
         *rules.independence_notes(trial.days, spec.reference),
-        *_other_positive(candidate, rival),
         *_data_notes(report),
     )
     data_hash = trial.sketch.digest + (f"{trial.weighted % 2**64:016x}" if weight else "")
@@ -131,18 +130,15 @@ def _leakage(trial: Trial, spec: Calibration, *, on_log: bool) -> Check:
     return rules.leakage_check(rounded if rounded.leaked else exact, "calibration")
 
 
-def _as_served(served: Threshold) -> list[str]:
-    since = f"{served.since:%Y-%m-%d %H:%M} UTC"
-    note = f"The incumbent is measured as it is served, with the corrected threshold in force since {since}."
-    return [note] if served.values else []
-
-
-def _other_positive(candidate: ConformalModel, incumbent: ConformalModel | None) -> list[str]:
-    if incumbent is None or candidate.task != "binary":
-        return []
-    ours, theirs = (each.spec.reference.classes[1] for each in (candidate, incumbent))
-    note = f"The candidate's probability is of {ours!r}, and the incumbent's of {theirs!r}. Tell its users."
-    return [] if fold(ours) == fold(theirs) else [note]
+def _rival_notes(candidate: ConformalModel, rival: ConformalModel, served: Threshold) -> Iterator[str]:
+    if served.values:
+        since = f"in force since {served.since:%Y-%m-%d %H:%M} UTC"
+        yield f"The incumbent is measured as it is served, with the corrected threshold {since}."
+    if candidate.task == "binary":
+        ours, theirs = (each.spec.reference.classes[1] for each in (candidate, rival))
+        if fold(ours) != fold(theirs):
+            found = f"The candidate's probability is of {ours!r}, and the incumbent's of {theirs!r}."
+            yield f"{found} Tell its users."
 
 
 def _obstacle(

@@ -30,7 +30,7 @@ from mlflow_conformal.stats.metrics.margins import (
 )
 from mlflow_conformal.stats.metrics.overlap import COPIES_THAT_MATTER, Overlap
 from mlflow_conformal.stats.metrics.summary import Reference, Summary, scarce_classes, unlabelled_classes
-from mlflow_conformal.stats.metrics.tally import Moments, Tally
+from mlflow_conformal.stats.metrics.tally import Tally
 from mlflow_conformal.stats.outcomes import Task
 from mlflow_conformal.text import counted, number, percent
 
@@ -43,14 +43,13 @@ _SIZES: dict[Task, dict[str, str]] = {
     "multiclass": {"width": "The mean set size"},
     "regression": {"width": "The mean width"},
 }
-_SCORED: dict[Task, dict[str, str]] = {"regression": {"interval_score": "The interval score"}}
 # As a share of the coverage margin. Of two nested intervals the wider always gains, if only by luck.
 _LEAST_GAIN = 1 / 3
 # A margin is a share of the incumbent's figure, or of these where that is smaller: near zero, the luck
 # of calibration alone doubles a binary model's width, and a few rows double a Brier score.
 _LEAST_BINARY_WIDTH = 0.5
 _LEAST_SHARE_OF_BASE_BRIER = 0.1
-_WITHOUT = "Or gate on the absolute checks alone, with compare=False (--no-compare)."
+_NEEDS_ROWS = "The incumbent is short of its target, and a history cannot show its cost there. Gate on rows."
 
 
 def absolute_checks(summary: Summary, days: Days, spec: Calibration, policy: Policy) -> Iterator[Check]:
@@ -64,15 +63,19 @@ def absolute_checks(summary: Summary, days: Days, spec: Calibration, policy: Pol
     # An improvement is known to miss its target, so its groups are held to what it covers in all.
     owed = min(target, overall.value) if overall and policy.accept_improvement else target
     yield from promise_checks(days, spec, owed, policy)
-    if not reference.promise.decides:
+    if reference.promise.is_quantile:
         yield _informative(summary, days, reference, policy)
     if policy.min_coverage is not None:
         yield _coverage("min_coverage", overall, reference, policy.min_coverage, "min_coverage")
-    limits = [("width", reference.promise.cost, policy.max_width), ("brier", "Brier score", policy.max_brier)]
-    for name, what, most in limits:
-        if most is not None:
-            values = getattr(summary, name)
-            yield _mean_within(f"max_{name}", f"The {what}", days.mean(name, values, reference), values, most)
+    for figured, what in (("width", reference.promise.cost), ("brier", "Brier score")):
+        name, values = f"max_{figured}", getattr(summary, figured)
+        if (most := getattr(policy, name)) is None:
+            continue
+        if mean := days.mean(figured, values, reference):
+            finding, accept = f"The {what} is {number(mean.value)}.", to_accept(name, mean.high)
+            yield rule_on(name, mean, "at most", most, finding, f"It needs a better model. {accept}")
+        else:
+            yield replace(too_few(name, values.count, f"The {what}"), limit=most, bound="at most")
 
 
 def coverage_limit(reference: Reference, policy: Policy) -> float:
@@ -126,13 +129,17 @@ def independence_notes(days: Days, reference: Reference) -> list[str]:
 
 def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[Check]:
     """Rows whose labels come first, or whose class is common, are often the easy ones."""
-    total, before, least = summary.labels, reference.summary, policy.min_label_share
-    if not total.labelled:
+    before, least, promise = reference.summary, policy.min_label_share, reference.promise
+    if not summary.labels.labelled:
         return
-    share, skewed = total.labelled_weight / total.weight, scarce_classes(before, summary, by=0.1)
+    # A decision's misses all lie on one side of its threshold, so that side needs its labels too.
+    size, side = ("0", "rows not acted on") if promise.is_quantile else ("1", "rows acted on")
+    parts = {"rows": summary.labels, side: summary.by_set_size.get(size) if promise.decides else None}
+    shares = [(each.labelled_weight / each.weight, rows, each) for rows, each in parts.items() if each]
+    (share, rows, total), skewed = min(shares), scarce_classes(before, summary, by=0.1)
     if share < least:
         message = (
-            f"Only {total.labelled:,} of {total.rows:,} rows have a label, and they may be the easy ones. "
+            f"Only {total.labelled:,} of {total.rows:,} {rows} have a label, and they may be the easy ones. "
             "Wait for more labels, or end the rows earlier with --until. If they are a random sample, lower "
             "--min-label-share."
         )
@@ -214,34 +221,37 @@ def _group_checks(summary: Summary, days: Days, reference: Reference, policy: Po
 
 
 def _informative(summary: Summary, days: Days, reference: Reference, policy: Policy) -> Check:
+    """Refuse a promise that is kept by answers which cannot miss."""
     name, rows = "informative", summary.total.rows
-    if not rows:
-        return too_few(name, 0, "Width")
-    if reference.task == "regression":
+    if reference.task == "regression" and rows:
         unbounded = summary.counts.get("unbounded", 0)
         message = "Every interval is finite."
         if unbounded:
             message = f"{unbounded:,} of {rows:,} intervals are infinite. Calibrate on more rows."
         ruled = Check(name, "fail" if unbounded else "pass", message, unbounded / rows, rows=rows)
         return replace(ruled, limit=0.0, bound="at most")
-    full, total = summary.by_set_size.get(str(len(reference.classes)), Tally()), summary.total
-    estimate = days.rate(name, *total.evidence_of_share(full), None)
-    assert estimate is not None and policy.max_full_share is not None
-    finding = f"The candidate's set holds every class, and so says nothing, on {estimate.value:.1%} of rows."
+    if reference.promise.decides:
+        # Where most rows are positive a good model acts on most, so only the others tell.
+        acted, labels = summary.by_set_size.get("1", Tally()), summary.labels
+        needless = acted.labelled_weight * (1 - (acted.coverage or 0.0))
+        others, unit = labels.labelled_weight - summary.total.labelled_weight, labels.moments.unit
+        estimate = days.rate("width", min(needless, others) / unit, others / unit, None)
+        finding = "The candidate acts on {:.1%} of the rows that are not positive."
+    else:
+        full = summary.by_set_size.get(str(len(reference.classes)), Tally())
+        estimate = days.rate(name, *summary.total.evidence_of_share(full), None)
+        finding = "The candidate's set holds every class, and so says nothing, on {:.1%} of rows."
+    if estimate is None:
+        return too_few(name, 0, "The share of answers that say nothing")
+    assert policy.max_full_share is not None
     accept = to_accept("max_full_share", estimate.high, below=1)
     remedy = f"It needs a better model, or a larger alpha. {accept}"
-    return rule_on(name, estimate, "at most", policy.max_full_share, finding, remedy)
-
-
-def _mean_within(name: str, what: str, estimate: Estimate | None, values: Moments, limit: float) -> Check:
-    if estimate is None:
-        return replace(too_few(name, values.count, what), limit=limit, bound="at most")
-    finding, remedy = f"{what} is {number(estimate.value)}.", to_accept(name, estimate.high)
-    return rule_on(name, estimate, "at most", limit, finding, f"It needs a better model. {remedy}")
+    return rule_on(name, estimate, "at most", policy.max_full_share, finding.format(estimate.value), remedy)
 
 
 def cannot_compare(reason: str) -> Check:
-    return Check("incumbent", "fail", f"{reason} {_WITHOUT}")
+    message = f"{reason} Or gate on the absolute checks alone, with compare=False (--no-compare)."
+    return Check("incumbent", "fail", message)
 
 
 def mismatch(candidate: Reference, incumbent: Reference) -> str | None:
@@ -275,22 +285,25 @@ def target_checks(candidate: Reference, incumbent: Reference, policy: Policy) ->
 def relative_checks(
     comparison: Comparison, summary: Summary, reference: Reference, policy: Policy, *, on_rows: bool
 ) -> Iterator[Check]:
-    """Yield the checks of width and Brier score. On histories, a proper score takes the place of width."""
-    promise, scored = reference.promise, _SCORED.get(reference.task, {})
-    sizes = _SIZES[reference.task] if on_rows else scored
+    """Yield the checks of cost and of a proper score. A history has the incumbent only as it was served."""
+    promise, covers = reference.promise, comparison["coverage"].incumbent.mean
+    sizes = {"act_share": f"The {promise.cost}"} if promise.decides else _SIZES[reference.task]
     least = _LEAST_BINARY_WIDTH if reference.task == "binary" and not promise.decides else 0.0
-    if promise.side:
-        # A prediction that leans towards its bound is near it, and no better for that.
-        sizes = scored
-    elif promise.decides:
-        # A history cannot say what an incumbent that is short would have had to give up.
-        is_sound = on_rows or comparison["coverage"].incumbent.mean >= reference.target
-        sizes = {"act_share": f"The {promise.cost}"} if is_sound else {}
-    for name, what in sizes.items():
-        yield _no_worse(name, what, comparison, reference, "width_margin", policy, least)
+    # A prediction that leans towards its bound is near it, and no better for that.
+    for name, what in () if promise.side else sizes.items():
+        check = _no_worse(name, what, comparison, reference, "width_margin", policy, least)
+        # An incumbent that is short is cheap for that reason alone, so only a pass is sure.
+        is_sure = on_rows or covers >= reference.target or check.decision == "pass"
+        yield check if is_sure else Check(name, "insufficient", _NEEDS_ROWS, check.value)
     if reference.task != "regression":
         least = _LEAST_SHARE_OF_BASE_BRIER * _base_rate_brier(summary, reference)
         yield _no_worse("brier", "The Brier score", comparison, reference, "brier_margin", policy, least)
+    elif promise.side and not on_rows and covers < coverage_limit(reference, policy):
+        # Its misses spoil its score, which a bound that is far too loose would then beat.
+        yield Check("interval_score", "insufficient", _NEEDS_ROWS)
+    elif promise.side or not on_rows:
+        what = "The interval score"
+        yield _no_worse("interval_score", what, comparison, reference, "width_margin", policy, 0.0)
 
 
 def fair_coverage(ours: Estimate, theirs: float, reference: Reference) -> float:
@@ -301,8 +314,8 @@ def fair_coverage(ours: Estimate, theirs: float, reference: Reference) -> float:
     """
     target = reference.target
     if not reference.promise.is_quantile:
-        # Such a threshold lies above its target, so the candidate gets the benefit of the doubt.
-        return theirs if theirs >= target else max(target, ours.high)
+        # A sound threshold lies above its target, but seldom by more than half of alpha.
+        return theirs if theirs >= target else max(target, min(ours.high, 1 - reference.alpha / 2))
     return max(target, min(ours.value, max(theirs, target + ours.value - ours.low)))
 
 

@@ -23,9 +23,9 @@ from mlflow_conformal.model.tabular.column import Kind
 from mlflow_conformal.model.thresholds import Cutoffs
 from mlflow_conformal.stats.metrics.margins import Comparison, Days, compare_rows
 from mlflow_conformal.stats.metrics.overlap import RowSketch
-from mlflow_conformal.stats.metrics.summary import Summary, summarise
+from mlflow_conformal.stats.metrics.summary import Reference, Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally, tally_rows
-from mlflow_conformal.stats.outcomes import COVERAGE, Floats, Hashes, Outcomes, Promise
+from mlflow_conformal.stats.outcomes import Floats, Hashes, Outcomes
 
 _KEPT = 2**15
 
@@ -53,12 +53,15 @@ class Shortfalls:
         weights, right = np.vstack([np.diff(each.sums, axis=0, prepend=0.0) for each in (self, other)]).T
         return self.of(np.append(self.values, other.values), weights, right / weights)
 
-    def shift_for(self, rate: float, promise: Promise = COVERAGE) -> float:
+    def shift_for(self, rate: float, reference: Reference | None = None) -> float:
         """Return the rise that gives this rate, or comes as near to it as any threshold could."""
         (below, right), rows = self.sums.T, len(self.values)
-        if not promise.is_quantile:
+        if reference and not reference.promise.is_quantile:
             ends_a_tie = np.diff(self.values, append=np.inf) > 0
-            return float(self.values[ends_a_tie & (right >= rate * below)].max(initial=-2.0))
+            # Only a few lucky rows may reach the rate, so half of the actions at the target are always kept.
+            half = below[ends_a_tie & (right >= reference.target * below)].max(initial=0) / 2
+            least = self.values[below.searchsorted(half)] if half else -2.0
+            return float(self.values[ends_a_tie & (right >= rate * below)].max(initial=least))
         # One row more, as in a conformal quantile, since a threshold lies between two scores.
         shift = self.values[min(below.searchsorted(rate * below[-1] * (rows + 1) / rows), rows - 1)]
         finite = self.values[np.isfinite(self.values)]
@@ -141,10 +144,9 @@ class TrialMeter:
     @property
     def columns(self) -> dict[str, Kind]:
         """The columns to read, with their kinds."""
-        theirs = self._incumbent_inputs
         return {
             **dict.fromkeys(self.segments, "text"),
-            **{read: theirs[name] for read, name in self._incumbent_columns().items()},
+            **{read: kind for read, (_, kind) in self._incumbent_columns().items()},
             **self._own_columns(),
             **({self.time: "time"} if self.time else {}),
         }
@@ -175,7 +177,7 @@ class TrialMeter:
             trial = replace(trial, weighted=int(both.sum()))
         if self.incumbent is None:
             return trial
-        reads = self._incumbent_columns()
+        reads = {read: name for read, (name, _) in self._incumbent_columns().items()}
         try:
             X = chunk[list(reads)].rename(columns=reads)
             said = self._source(self.incumbent).predict(X)
@@ -191,10 +193,6 @@ class TrialMeter:
     def _source(self, model: ConformalModel) -> FromModel | FromSharedLog:
         return FromModel(model) if self.log is None else FromSharedLog(self.log, model.spec)
 
-    @property
-    def _incumbent_inputs(self) -> Mapping[str, Kind]:
-        return self._source(self.incumbent).inputs if self.incumbent else {}
-
     def _own_columns(self) -> dict[str, Kind]:
         return {
             **self._source(self.candidate).inputs,
@@ -202,8 +200,9 @@ class TrialMeter:
             self.target: "number" if self.candidate.task == "regression" else "text",
         }
 
-    def _incumbent_columns(self) -> Mapping[str, str]:
-        """Return the incumbent's inputs, by the name that each is read under."""
-        own, theirs = self._own_columns(), self._incumbent_inputs
+    def _incumbent_columns(self) -> Mapping[str, tuple[str, Kind]]:
+        """Return the incumbent's inputs and their kinds, by the name that each is read under."""
+        own = self._own_columns()
+        theirs = self._source(self.incumbent).inputs.items() if self.incumbent else ()
         # Sources ignore stray spaces, so one column can be read as two kinds.
-        return {name if own.get(name, kind) == kind else f"{name} ": name for name, kind in theirs.items()}
+        return {name if own.get(name, kind) == kind else f"{name} ": (name, kind) for name, kind in theirs}

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import re
 from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
 from mlflow_conformal.sources.locations import Location, public_name, safe_cause
-from mlflow_conformal.sources.parts import RawRows, Since, chunk_rows, early_spans
+from mlflow_conformal.sources.parts import TIME_SAMPLES, RawRows, Since, chunk_rows, early_spans
 from mlflow_conformal.spellings import fold, suggestion
 
 _CONNECT_SECONDS = 10
@@ -33,14 +33,6 @@ _ORDERED_TO_THE_END = re.compile(
     r"\border\s+by\b(?!.*\b(?:limit|fetch|offset\s+\d+)\b)", re.IGNORECASE | re.DOTALL
 )
 _MYSQL_TIMESTAMP, _MYSQL_BIT = 7, 16
-# A value of each of Delta's types that can hold a time.
-_SAMPLES = {
-    INSTANT: datetime.min.replace(tzinfo=UTC),
-    pa.timestamp("us"): datetime.min,
-    pa.date32(): date.min,
-    pa.string(): "",
-    pa.int64(): 0,
-}
 
 Condition = sa.ColumnElement[bool]
 
@@ -196,8 +188,8 @@ class DeltaPart:
         with self._faults():
             uri = Path(folder.path).as_uri() if self._is_local else folder.name
             self._table = DeltaTable(uri, storage_options=dict(folder.settings))
-            self._schema = pa.schema(self._table.schema().to_arrow())
-        self.header = Header(self.name, self._schema.names)
+            self._types = {field.name: field.type.type for field in self._table.schema().fields}
+        self.header = Header(self.name, list(self._types))
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         stored = {name: self.header.find(name) for name in columns}
@@ -207,9 +199,9 @@ class DeltaPart:
                 yield RawRows(len(batch), {name: batch.column(stored[name]) for name in columns})
 
     def _recent(self, since: Since) -> str:
-        field = self._schema.field(self.header.find(since[0]))
-        spans = early_spans(_SAMPLES.get(field.type), since[1], self._time_format)
-        recent = _outside(_quoted_column(field.name), spans)
+        name = self.header.find(since[0])
+        spans = early_spans(TIME_SAMPLES.get(self._types[name]), since[1], self._time_format)
+        recent = _outside(_quoted_column(name), spans)
         return str(recent.compile(compile_kwargs={"literal_binds": True}))
 
     @contextlib.contextmanager

@@ -44,6 +44,14 @@ CHUNK_CELLS = 8_000_000
 
 # Earlier times are always read, since they may be placeholders, such as MySQL's zero date.
 _OLDEST = datetime(1900, 1, 1)
+# A value of each type that can hold a time, by the name that Spark and Delta give the type.
+TIME_SAMPLES = {
+    "timestamp": datetime.min.replace(tzinfo=UTC),
+    "timestamp_ntz": datetime.min,
+    "date": date.min,
+    "string": "",
+    "long": 0,
+}
 
 Since = tuple[str, datetime]
 T = TypeVar("T")

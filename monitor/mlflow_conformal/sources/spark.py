@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import datetime
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,19 +21,12 @@ from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.columns.values import Header
 from mlflow_conformal.errors import InputError, JobError
 from mlflow_conformal.options.rows import ReadOptions
+from mlflow_conformal.sources import parts
 from mlflow_conformal.sources.locations import public_name, safe_cause
-from mlflow_conformal.sources.parts import ArrowPart, RawRows, Since, chunk_rows, early_spans, regrouped
+from mlflow_conformal.sources.parts import ArrowPart, RawRows, Since
 from mlflow_conformal.sources.source import Source
 
 WHOLE_TYPES = ("tinyint", "smallint", "int", "bigint")
-# A value of each type that can hold a time.
-_SAMPLES = {
-    "timestamp": datetime.min.replace(tzinfo=UTC),
-    "timestamp_ntz": datetime.min,
-    "date": date.min,
-    "string": "",
-    "bigint": 0,
-}
 _PREFIX = "spark:"
 _SUFFIX = re.compile(r"\.(parquet|pq|orc|avro|csv|tsv|json|jsonl|ndjson)(\.gz|\.bz2)?/?$", re.IGNORECASE)
 _FORMATS = {"pq": "parquet", "tsv": "csv", "jsonl": "json", "ndjson": "json"}
@@ -54,7 +47,7 @@ class PartitionReader:
 
     def tables(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
         """Join Spark's small batches up to the size of a chunk."""
-        return map(pa.Table.from_batches, regrouped(batches, chunk_rows(len(self.columns))))
+        return map(pa.Table.from_batches, parts.regrouped(batches, parts.chunk_rows(len(self.columns))))
 
     def source(self, table: pa.Table) -> Source:
         part = _held(f"a batch of {self.name}", table, self.columns, self.from_text)
@@ -112,8 +105,8 @@ def _recent(frame: Any, place: int, start: datetime, time_format: str | None) ->
     """Leave out the rows that are certain to lie before ``start``. Workers make the exact cut."""
     from pyspark.sql import functions
 
-    time, stored_as = frame[place], re.sub("^int$", "bigint", frame.dtypes[place][1])
-    for span in early_spans(_SAMPLES.get(stored_as), start, time_format):
+    time, stored_as = frame[place], re.sub("^(big)?int$", "long", frame.dtypes[place][1])
+    for span in parts.early_spans(parts.TIME_SAMPLES.get(stored_as), start, time_format):
         low, high = (functions.lit(str(edge)).cast(stored_as) for edge in span)
         frame = frame.where(time.isNull() | (time < low) | (time >= high))
     return frame

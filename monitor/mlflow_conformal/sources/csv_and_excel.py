@@ -51,19 +51,27 @@ class DelimitedFile:
         self.name = file.name
         self._file = file
         head = file.head()
-        self._layout = _find_layout(head, file.name, delimiter)
-        self.header = Header(file.name, _column_names(self._layout.names))
-        self.semicolons = self._layout.delimiter == ";"
-        self._total_is_a_value = len(_TOTAL.findall(head[self._layout.skip :].decode("latin-1"))) > 1
+        self._delimiter, rows = _split_head(head, file.name, delimiter)
+        # The rows start this many bytes into the text.
+        self._skip = sum(map(len, head.splitlines(keepends=True)[: rows[0].lines_through]))
+        # Past the first `_headed`, `_names` has a blank for each delimiter that trails the rows alone.
+        self._names = [_heading(cell, file.name) for cell in rows[0].cells]
+        self._headed = len(self._names)
+        self._names += [""] * (_usual_width(rows) - self._headed)
+        # This means that spaces stand between delimiters and quotes.
+        self._padded = self._delimiter != " " and f'{self._delimiter} "'.encode() in head
+        self.header = Header(file.name, _column_names(self._names))
+        self.semicolons = self._delimiter == ";"
+        self._total_is_a_value = len(_TOTAL.findall(head[self._skip :].decode("latin-1"))) > 1
         # A quote opens a quoted cell only at the cell's start; elsewhere it is a character, as in 5".
-        before = re.escape(self._layout.delimiter.encode()) + (b" " if self._layout.padded else b"")
+        before = re.escape(self._delimiter.encode()) + (b" " if self._padded else b"")
         self._closed_quotes = re.compile(rb'(?:[^"]++|(?<=[^%b\r\n])"|"(?:[^"]++|"")*+")*+' % before)
 
     def batches(self, columns: Mapping[str, Kind], since: Since | None) -> Iterator[RawRows]:
         places = dict(zip(columns, self.header.places(columns), strict=True))
         seen, tail = 0, b""
         try:
-            for block in self._file.blocks(self._row_end, self._layout.skip, len(places)):
+            for block in self._file.blocks(self._row_end, self._skip, len(places)):
                 cells = self._parse(block, sorted(set(places.values())), seen)
                 text = {name: self._decoded(cells[place], name, seen) for name, place in places.items()}
                 rows = len(next(iter(text.values())))
@@ -75,9 +83,9 @@ class DelimitedFile:
                 "is stray. Write the file again, or remove the quote."
             ) from None
         if not self._total_is_a_value:
-            tail = tail.rstrip(b" \r\n" + self._layout.delimiter.encode())
+            tail = tail.rstrip(b" \r\n" + self._delimiter.encode())
             last = tail[self._row_end(tail) :].decode("latin-1").replace('"', "")
-            _refuse_totals(last.split(self._layout.delimiter), self.name, seen)
+            _refuse_totals(last.split(self._delimiter), self.name, seen)
 
     def _row_end(self, data: bytes) -> int:
         end = last_line_end(data)
@@ -89,10 +97,10 @@ class DelimitedFile:
         return end
 
     def _parse(self, block: bytes, places: list[int], seen: int) -> dict[int, pa.Array]:
-        if self._layout.padded:
+        if self._padded:
             return self._parse_slowly(block, places, seen)
-        names = self._layout.names
-        trailing = list(range(self._layout.headed, len(names)))
+        names = self._names
+        trailing = list(range(self._headed, len(names)))
         try:
             cells = self._parse_quickly(block, places + trailing)
             if any(cells[place].null_count < len(cells[place]) for place in trailing):
@@ -111,10 +119,10 @@ class DelimitedFile:
         table = arrow_csv.read_csv(
             pa.BufferReader(block),
             arrow_csv.ReadOptions(
-                column_names=[str(place) for place in range(len(self._layout.names))],
+                column_names=[str(place) for place in range(len(self._names))],
                 block_size=len(block) + 1,
             ),
-            arrow_csv.ParseOptions(delimiter=self._layout.delimiter, newlines_in_values=True),
+            arrow_csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
             arrow_csv.ConvertOptions(
                 column_types=dict.fromkeys(wanted, pa.binary()),
                 include_columns=wanted,
@@ -126,18 +134,18 @@ class DelimitedFile:
 
     def _parse_slowly(self, block: bytes, places: list[int], seen: int) -> dict[int, pa.Array]:
         text = io.StringIO(block.decode("latin-1"), newline="")
-        width = max((place + 1 for place, name in enumerate(self._layout.names) if name), default=0)
-        reader = csv.reader(text, delimiter=self._layout.delimiter, skipinitialspace=self._layout.padded)
+        width = max((place + 1 for place, name in enumerate(self._names) if name), default=0)
+        reader = csv.reader(text, delimiter=self._delimiter, skipinitialspace=self._padded)
         rows: list[list[bytes | None]] = []
         try:
             for cells in reader:
                 if not "".join(cells).strip(" \t\x1a"):
                     continue
                 # Cells under a blank heading are a column without a name, and cells under none are a fault.
-                if len(cells) < width or "".join(cells[self._layout.headed :]).strip():
+                if len(cells) < width or "".join(cells[self._headed :]).strip():
                     is_last = not text.read(1) and not block.endswith((b"\n", b"\r"))
                     raise self._uneven(seen + len(rows) + 1, len(cells), width, is_last)
-                cells += [""] * (len(self._layout.names) - len(cells))
+                cells += [""] * (len(self._names) - len(cells))
                 rows.append([cells[place].encode("latin-1") or None for place in places])
         except csv.Error as error:
             raise InputError(f"{self.name}, row {seen + len(rows) + 1}: {error}. Correct the row.") from None
@@ -148,7 +156,7 @@ class DelimitedFile:
             remedy = "The file is cut off. Wait until it is complete, or write it again."
         else:
             remedy = (
-                f"Correct the row, quote values that hold {self._layout.delimiter!r}, "
+                f"Correct the row, quote values that hold {self._delimiter!r}, "
                 "or name another separator with --delimiter."
             )
         return InputError(
@@ -179,21 +187,6 @@ def _blank_rows(cells: Mapping[int, pa.Array]) -> pa.Array | None:
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """The rows start `skip` bytes into the text.
-
-    Past the first `headed`, `names` has a blank for each delimiter that trails the rows alone.
-    `padded` means that spaces stand between delimiters and quotes.
-    """
-
-    delimiter: str
-    names: tuple[str, ...]
-    headed: int
-    skip: int
-    padded: bool
-
-
-@dataclass(frozen=True)
 class _Row:
     cells: list[str]
     lines_through: int
@@ -203,8 +196,8 @@ class _Row:
         return [cell for cell in self.cells if cell.strip()]
 
 
-def _find_layout(head: bytes, name: str, delimiter: str | None) -> _Layout:
-    """Return the layout that best fits the first whole lines of a file."""
+def _split_head(head: bytes, name: str, delimiter: str | None) -> tuple[str, list[_Row]]:
+    """Return the delimiter that best fits a file's first whole lines, and the rows from its header on."""
     lines = head.splitlines(keepends=True)
     hint = _EXCEL_HINT.fullmatch(lines[0])
     candidates = delimiter or (hint[1].decode("latin-1") if hint else _DELIMITERS)
@@ -217,16 +210,14 @@ def _find_layout(head: bytes, name: str, delimiter: str | None) -> _Layout:
         # One column, whose values may hold decimal commas.
         delimiter = "\x1f"
         rows = _sample(lines, delimiter) or rows
-    start = _header_row(rows)
+    return delimiter, rows[_header_row(rows) :]
+
+
+def _heading(cell: str, name: str) -> str:
     try:
-        names = [cell.encode("latin-1").decode() for cell in rows[start].cells]
+        return re.sub(r"^'(?=[=+@-])", "", cell.encode("latin-1").decode().strip())
     except UnicodeError:
         raise InputError(f"The header of {name} is not UTF-8. Name its encoding with --encoding.") from None
-    names += [""] * (_usual_width(rows[start:]) - len(names))
-    stripped = tuple(re.sub(r"^'(?=[=+@-])", "", each.strip()) for each in names)
-    skip = sum(map(len, lines[: rows[start].lines_through]))
-    padded = delimiter != " " and f'{delimiter} "'.encode() in head
-    return _Layout(delimiter, stripped, len(rows[start].cells), skip, padded)
 
 
 def _column_names(cells: Iterable[str]) -> list[str]:

@@ -21,6 +21,7 @@ from mlflow_conformal.names import UNWEIGHTED
 from mlflow_conformal.spellings import fold
 from mlflow_conformal.stats.metrics.summary import Reference, Summary
 from mlflow_conformal.stats.outcomes import UNKNOWN_CLASS, Floats, Groups, Hashes, Ints, Outcomes, Task
+from mlflow_conformal.text import listed
 
 _MOST_NUMBERED_CLASSES = 20
 ALL_ZERO = "Some row's weight must be above 0, got only zeros. Check the weights."
@@ -109,15 +110,11 @@ def truth_hashes(truth: Floats, unknown: Groups | None) -> Hashes:
 def check_labels_match(summary: Summary, reference: Reference) -> None:
     """Refuse labels of which not one is a class of the model: they are from the wrong column or coding."""
     if 0 < summary.labels.labelled == summary.counts.get("unknown_label"):
+        got, known = (listed(list(map(repr, each))) for each in (summary.unknown_labels, reference.classes))
         raise InputError(
-            f"No label matches any class of the model: got {_some(summary.unknown_labels)}, but its classes "
-            f"are {_some(reference.classes)}. Check the target column, or recode the labels."
+            f"No label matches any class of the model: got {got}, but its classes are {known}. "
+            "Check the target column, or recode the labels."
         )
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(map(repr, listed[:8])) + (", ..." if len(listed) > 8 else "")
 
 
 def parse_target(y: pd.Series, task: Task | None = None) -> tuple[Task, pd.Series]:
@@ -143,9 +140,10 @@ def parse_target(y: pd.Series, task: Task | None = None) -> tuple[Task, pd.Serie
     remedy = f"If {y.name!r} is a quantity, pass task='regression' (--task regression)."
     limits.enforce(len(classes), limits.CLASSES, "classes", remedy)
     if len(classes) < 2 or (task == "binary" and len(classes) > 2):
+        found = listed(sorted(repr(str(each)) for each in classes))
         raise InputError(
             f"The target {y.name!r} must have {'exactly' if task == 'binary' else 'at least'} two classes, "
-            f"got {len(classes)}: {_some(sorted(map(str, classes))) or 'every label is missing'}."
+            f"got {len(classes)}: {found or 'every label is missing'}."
         )
     labels = pd.Series(pd.array([*merged, None]).take(codes), index=y.index, name=y.name)
     return "binary" if len(classes) == 2 else "multiclass", labels

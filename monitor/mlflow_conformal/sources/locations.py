@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from mlflow_conformal.errors import InputError, JobError
-from mlflow_conformal.text import counted
+from mlflow_conformal.text import counted, listed
 
 PARQUET_SUFFIXES = {".parquet", ".parq", ".pq"}
 JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
@@ -214,7 +214,7 @@ def _listed(root: Location, notes: dict[str, str]) -> list[Location]:
     if passed_over:
         notes["files"] = (
             f"{counted(len(passed_over), 'file was', 'files were')} not read, for a name that does not show "
-            f"{FORMATS}: {', '.join(sorted(passed_over)[:3])}{', ...' if passed_over[3:] else ''}. "
+            f"{FORMATS}: {listed(sorted(passed_over), 3)}. "
             "To choose the files yourself, give a glob such as 'logs/*.csv'."
         )
     return sorted(files, key=lambda file: file.path)

@@ -114,25 +114,18 @@ def open_slack() -> Channel:
 def _slack_message(notice: Notice) -> str:
     title, message = headline(notice), one_line(notice.alert.message)
     details = " · ".join(f"{label}: {value}" for label, value in facts(notice).items())
-    blocks = [
+    blocks: list[dict[str, Any]] = [
         {"type": "header", "text": _plain(title, HEADER_SIZE)},
         {"type": "section", "text": _plain(message, TEXT_SIZE)},
-        *_link_blocks(notice),
-        {"type": "context", "elements": [_plain(details, TEXT_SIZE)]},
     ]
+    if link := _web_link(notice):
+        target = html.escape(quote(link, safe="%/:?#[]@!$&'()*+,;="), quote=False)
+        if len(markup := f"<{target}|Open in MLflow>") <= TEXT_SIZE:
+            blocks.append({"type": "section", "text": {"type": "mrkdwn", "text": markup, "verbatim": True}})
+    blocks.append({"type": "context", "elements": [_plain(details, TEXT_SIZE)]})
     # "text" is what a phone's notification shows.
     text = _escaped(f"{title}. {message}", TEXT_SIZE)
     return json.dumps({"text": text, "mrkdwn": False, "unfurl_links": False, "blocks": blocks})
-
-
-def _link_blocks(notice: Notice) -> list[dict[str, Any]]:
-    link = _web_link(notice)
-    if not link:
-        return []
-    target = html.escape(quote(link, safe="%/:?#[]@!$&'()*+,;="), quote=False)
-    text = f"<{target}|Open in MLflow>"
-    block = {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
-    return [block] if len(text) <= TEXT_SIZE else []
 
 
 def _plain(text: str, size: int) -> dict[str, Any]:

@@ -208,10 +208,8 @@ def _of_catboost(model: Any) -> FittedInputs:
 def _of_xgboost(booster: Any) -> FittedInputs:
     positions = [at for at, kind in enumerate(booster.feature_types or ()) if kind == "c"]
     recorded = {}
-    if positions and hasattr(booster, "get_categories"):
-        exported = booster.get_categories(export_to_arrow=True)
-        if not exported.empty():
-            recorded = dict(enumerate(levels for _, levels in exported.to_arrow()))
+    if positions and not (exported := booster.get_categories(export_to_arrow=True)).empty():
+        recorded = dict(enumerate(levels for _, levels in exported.to_arrow()))
     coded = {at: _xgboost_levels(recorded.get(at)) for at in positions}
     return FittedInputs(tuple(booster.feature_names or ()), booster.num_features(), coded, reads_codes=True)
 

@@ -113,3 +113,9 @@ def test_predict_leaves_no_file_after_a_bad_value(model, tmp_path):
     with pytest.raises(mc.InputError, match="keep cannot name"):
         run("predict models:/m/1 wide.csv --keep width --output out.csv")
     assert not (tmp_path / "out.csv").exists()
+
+
+def test_predict_does_not_replace_its_input(model):
+    with pytest.raises(mc.InputError, match="must not replace the input"):
+        run("predict models:/m/1 fresh.csv --output ./fresh.csv")
+    assert len(pd.read_csv("fresh.csv").columns) == len(FRESH.columns)

@@ -76,7 +76,7 @@ def _print_overview(overview: "Overview") -> None:
     if overview.monitors:
         console.print_table(_HEADERS, map(_row, overview.monitors))
     else:
-        console.say(f"Nothing is monitored yet in {store_name()}. Start with `mlflow-conformal monitor`.")
+        console.say(f"Nothing is monitored in {store_name()}. Start with `mlflow-conformal monitor`.")
     current = [each for each in overview.monitors if each.status != "replaced"]
     for each in current:
         # The table cannot explain a shortfall that has no alert, nor name a segment.

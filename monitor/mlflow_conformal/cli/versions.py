@@ -82,6 +82,8 @@ def predict(
     """Write a prediction, with its interval or set, for every row."""
     from mlflow_conformal.training.calibration_rows import predict_rows
 
+    if output and output.resolve() == Path(data).resolve():
+        raise InputError(f"--output must not replace the input, got {str(output)!r}. Name another file.")
     frames = predict_rows(model_uri, data, flags, lambda text: console.complain(f"Note: {text}"))
     console.print_rows(frames, "prediction", output, {"model": model_uri}, json=json)
 

@@ -151,12 +151,12 @@ def status(name: str | None = None) -> Overview:
     Args:
         name: One registered model; by default all.
     """
-    if name is not None:
-        require_name(name)
     return read_status(name, datetime.now(UTC))
 
 
 def read_status(name: str | None, now: datetime, *, update_tags: bool = False) -> Overview:
+    if name is not None:
+        require_name(name)
     lines, unmonitored, bypassed, notes = [], [], [], list[str]()
     with store_errors() as unwritten:
         fleet = read_fleet(name)

@@ -291,8 +291,17 @@ def _edges(values: Floats) -> list[float]:
 
 
 def _axes(title: str, x: str, y: str, *, height: float = 3.6) -> tuple["Figure", "Axes"]:
+    """Return a figure and its axes, with the look that all pictures share."""
     figure = style.new_figure(height=height)
-    axes = style.style_axes(figure.add_subplot())
+    axes = figure.add_subplot()
+    axes.set_facecolor("white")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(style.GREY)
+    axes.tick_params(colors=style.MUTED, labelsize=style.FONT_SIZE, labelfontfamily=style.FONT, length=3)
+    axes.grid(True, axis="y", color=style.GRID)
+    for label in (axes.xaxis.label, axes.yaxis.label):
+        label.set(color=style.MUTED, fontsize=style.FONT_SIZE, fontfamily=style.FONT)
     axes.set_title(title, loc="left", color=style.INK, fontsize=style.FONT_SIZE + 2, fontfamily=style.FONT)
     axes.set(xlabel=x, ylabel=y)
     figure.subplots_adjust(left=0.11, right=0.97, top=1 - 0.4 / height, bottom=0.55 / height)

@@ -8,6 +8,7 @@ from mlflow_conformal.pages.health import Health, ModelHealth, began
 from mlflow_conformal.report.style import address, escape, fit
 from mlflow_conformal.series.controls import Control
 from mlflow_conformal.store.alias_timeline import AliasTimeline, Term
+from mlflow_conformal.store.description import paragraphs
 from mlflow_conformal.store.hosting import run_link, shows_pictures, version_link
 from mlflow_conformal.text import abridge, counted, when
 
@@ -32,7 +33,7 @@ def run_note(health: Health, name: str) -> str:
     if health.version:
         title = fit(abridge(f"{name} v{health.version}"), 480)
         links.append(f"[Model version: {title}]({address(version_link(name, health.version))})")
-    return _paragraphs(
+    return paragraphs(
         " · ".join([f"**{verdict.word}** {_dated(health)}".strip(), *links]),
         fit(verdict.message, _VERDICT_CHARACTERS),
         *(fit(each, 300) for each in control_lines(health)[: 2 * _SILENCES_SHOWN]),
@@ -56,7 +57,7 @@ def status_block(health: Health) -> str:
         links = [*_report_links(health), f"[Charts of every metric]({address(series.link('model-metrics'))})"]
         if health.last.has_windows:
             picture = _picture(f"{health.last.rate.title()} over time", series.run_id, names.COVERAGE_PICTURE)
-    return _paragraphs(
+    return paragraphs(
         f"**Conformal monitor{stream}: {verdict.word}** {_dated(health)}".strip(),
         fit(verdict.message, _VERDICT_CHARACTERS),
         "\n".join(alerts),
@@ -66,19 +67,17 @@ def status_block(health: Health) -> str:
 
 
 def silences_block(silences: Sequence[Control]) -> str:
-    return _paragraphs(
-        *(f"**Silenced.** {fit(each.sentence(), 400)}" for each in silences[-_SILENCES_SHOWN:])
-    )
+    return paragraphs(*(f"**Silenced.** {fit(each.sentence(), 400)}" for each in silences[-_SILENCES_SHOWN:]))
 
 
 def replaced_block(successors: Mapping[str, Term]) -> str:
     """Return, for a version's page, what took each alias that it has lost."""
-    paragraphs = []
+    lines = []
     for alias, term in successors.items():
         opening = f"**Replaced by v{term.version}** as" if term.version else "**Lost the alias**"
         time = f", {began(term)} UTC" if term.began_by else ""
-        paragraphs.append(f"{opening} {fit(alias, 60)}{time}. {_why(term)}")
-    return _paragraphs(*paragraphs)
+        lines.append(f"{opening} {fit(alias, 60)}{time}. {_why(term)}")
+    return paragraphs(*lines)
 
 
 def model_block(model: ModelHealth) -> str:
@@ -88,7 +87,7 @@ def model_block(model: ModelHealth) -> str:
     if others := len(served) - len(lines):
         lines.append(f"- and {others:,} more")
     heading = f"**Conformal monitor: {model.standing[1]}**"
-    return _paragraphs(
+    return paragraphs(
         heading, "\n".join(lines), silences_block(model.silences[-1:]), _versions_picture(model)
     )
 
@@ -112,11 +111,7 @@ def story_block(timeline: AliasTimeline) -> str:
     left_out = sum(term.how != "hand" for term in earlier)
     more = f"The model's experiment has the gate's records of {counted(left_out, 'earlier move')}."
     heading = "**History of the aliases** (times in UTC)"
-    return _paragraphs(heading, "\n".join(rows), more if left_out else "") if rows else ""
-
-
-def _paragraphs(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
+    return paragraphs(heading, "\n".join(rows), more if left_out else "") if rows else ""
 
 
 def _dated(health: Health) -> str:

@@ -206,12 +206,6 @@ def _paint_text(canvas: Any, element: ElementTree.Element) -> None:
 def versions_png(
     name: str, stream: str, trends: Mapping[str, Trend], target: float, zone: str, rate: str = "coverage"
 ) -> bytes:
-    where = "" if stream == names.DEFAULT_STREAM else f", stream {shorten(stream, 24)}"
-    heading = [f"{rate.title()} of {shorten(name, 36)} across versions{where}"]
-    return chart_png(versions_chart(trends, target, zone), heading=heading)
-
-
-def versions_chart(trends: Mapping[str, Trend], target: float, zone: str) -> Chart:
     """Return a line for each of the versions that were monitored last."""
     latest = sorted((each for each in trends if trends[each]), key=lambda each: trends[each][-1][0])
     shown = {each: np.array(trends[each]).T for each in sorted(latest[-len(_LOOKS) :], key=int)}
@@ -228,4 +222,6 @@ def versions_chart(trends: Mapping[str, Trend], target: float, zone: str) -> Cha
         layers.append(Line(np.insert(at, gaps, np.nan), np.insert(covered, gaps, np.nan), colour))
         layers.append(Marks(at, covered, colour, f"v{version}", shape, 3.0 if len(times) < 80 else 1.8))
     y = Axis(low, high, round_ticks(low, high, 5, exact_percent))
-    return Chart("Coverage of each version", x, y, layers)
+    where = "" if stream == names.DEFAULT_STREAM else f", stream {shorten(stream, 24)}"
+    heading = [f"{rate.title()} of {shorten(name, 36)} across versions{where}"]
+    return chart_png(Chart("Coverage of each version", x, y, layers), heading=heading)

@@ -11,7 +11,6 @@ from urllib.parse import quote
 from mlflow_conformal.text import clip, showable
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.font_manager import FontProperties
 
@@ -57,19 +56,6 @@ def new_figure(width: float = 7.0, height: float = 3.6) -> "Figure":
     figure.set_layout_engine("none")
     FigureCanvasAgg(figure)
     return figure
-
-
-def style_axes(axes: "Axes") -> "Axes":
-    """Give axes the look that all pictures share, and return them."""
-    axes.set_facecolor("white")
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color(GREY)
-    axes.tick_params(colors=MUTED, labelsize=FONT_SIZE, labelfontfamily=FONT, length=3)
-    axes.grid(True, axis="y", color=GRID)
-    for label in (axes.xaxis.label, axes.yaxis.label):
-        label.set(color=MUTED, fontsize=FONT_SIZE, fontfamily=FONT)
-    return axes
 
 
 def png(figure: "Figure") -> bytes:

@@ -48,7 +48,7 @@ def parted(text: str) -> tuple[str, dict[str, str], str]:
                 theirs.append(line)
         blocks[marker] = re.sub(r"\n{3,}", "\n\n", "\n".join(ours)).strip()
         after += [re.sub(r"\n{3,}", "\n\n", "\n".join(theirs)).strip(), following.strip()]
-    return before.rstrip() if rest else before, blocks, _joined(*after)
+    return before.rstrip() if rest else before, blocks, paragraphs(*after)
 
 
 def composed(
@@ -64,7 +64,7 @@ def composed(
     def text() -> str:
         heading = _HEADING.match(next(iter(kept.values()))) if kept and leads and not before else None
         lead = f"{heading[1]}\n\n<!-- conformal-lead: {heading[1]} -->" if heading else ""
-        return _joined(before, lead, *(_marked(*each) for each in kept.items()), after)
+        return paragraphs(before, lead, *(_marked(*each) for each in kept.items()), after)
 
     for marker in reversed(kept):
         if len(text()) > LONGEST:
@@ -84,7 +84,7 @@ def _hash(line: str) -> str:
     return hashlib.sha256(line.strip().encode(errors="replace")).hexdigest()[:5]
 
 
-def _joined(*parts: str) -> str:
+def paragraphs(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 

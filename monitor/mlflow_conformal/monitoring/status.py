@@ -32,7 +32,7 @@ from mlflow_conformal.store.catalog import MissingHistoryError, find_catalog
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import store_errors
 from mlflow_conformal.store.entries import Series
-from mlflow_conformal.store.registry import alias_in, registered_at
+from mlflow_conformal.store.registry import alias_in, registered_at, resolve
 from mlflow_conformal.store.series_runs import is_retired, lost_histories, require_name, require_not_purged
 from mlflow_conformal.store.snapshot import LastJob, read_fleet, take_snapshot
 from mlflow_conformal.text import Displayed, Plain
@@ -311,7 +311,7 @@ def history(model_uri: str, *, stream: str = "default") -> pd.DataFrame:
         stream: The stream that the jobs were given.
     """
     with store_errors():
-        alias = AliasHistory.of(model_uri, stream)
+        alias = AliasHistory(model_uri, resolve(model_uri), stream)
         catalog, name = find_catalog(alias.ref.name), alias_in(model_uri) or ""
         timeline = take_snapshot(catalog).timeline if catalog and name else AliasTimeline({})
         terms = timeline.terms.get(name, ())

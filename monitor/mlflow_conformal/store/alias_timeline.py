@@ -17,7 +17,7 @@ from mlflow_conformal.store.commit_log import undamaged
 from mlflow_conformal.store.connection import client, is_active, known_run
 from mlflow_conformal.store.entries import HandMove, Series, digest
 from mlflow_conformal.store.ownership import registered_model
-from mlflow_conformal.store.registry import ModelRef, alias_in, resolve, under_name
+from mlflow_conformal.store.registry import ModelRef, alias_in, under_name
 
 
 @dataclass(frozen=True)
@@ -170,10 +170,6 @@ class AliasHistory:
     uri: str
     ref: ModelRef
     stream: str
-
-    @classmethod
-    def of(cls, uri: str, stream: str) -> "AliasHistory":
-        return cls(uri, resolve(uri), stream)
 
     def generations(self) -> list[Series]:
         """Return the present holder's series, and before it those that restatements superseded."""

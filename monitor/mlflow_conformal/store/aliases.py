@@ -6,7 +6,7 @@ of the model's catalog: whoever writes it has seen the n moves before it, and on
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -140,25 +140,21 @@ def bypassed_aliases(name: str) -> list[str]:
         if (model := registered_model(name)) is None or (catalog := find_catalog(name)) is None:
             return []
         params = known_params(catalog)
-        if not (found := _bypasses(model, params)):
+        if not (found := set(_bypasses(model, params))):
             return []
         # A gate between the readings of the model and of its moves would look like a hand.
         return [each for each in _bypasses(client().get_registered_model(name), params) if each in found]
 
 
-def _bypasses(model: Any, params: Mapping[str, str]) -> list[str]:
-    return list(filter(None, map(_bypass, gated_aliases(model, params))))
-
-
-def _bypass(state: AliasState) -> str | None:
-    if not (last := state.last) or state.holder == last.version:
-        return None
-    where = f"{state.name}@{state.alias}"
-    if state.pending:
-        job = "gate" if last.action == "promote" else "rollback"
-        return f"{where} was to move to v{last.version}, but the {job} stopped first. Run it again."
-    moved = "removed" if state.holder is None else f"moved to v{state.holder}"
-    return f"{where} was {moved} around the gate, which had left it on v{last.version}."
+def _bypasses(model: Any, params: Mapping[str, str]) -> Iterator[str]:
+    for state in gated_aliases(model, params):
+        last, where = state.moves[-1], f"{state.name}@{state.alias}"
+        if state.pending:
+            job = "gate" if last.action == "promote" else "rollback"
+            yield f"{where} was to move to v{last.version}, but the {job} stopped first. Run it again."
+        elif state.holder != last.version:
+            moved = "removed" if state.holder is None else f"moved to v{state.holder}"
+            yield f"{where} was {moved} around the gate, which had left it on v{last.version}."
 
 
 def _point(state: AliasState, move: Move) -> None:

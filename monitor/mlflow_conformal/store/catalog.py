@@ -38,16 +38,9 @@ from mlflow_conformal.store.hosting import (
     prefix,
     records_title,
 )
-from mlflow_conformal.store.ownership import (
-    Catalog,
-    all_catalogs,
-    lasting_name,
-    look_up,
-    marks,
-    registered_model,
-)
+from mlflow_conformal.store.ownership import Catalog, lasting_name, look_up, marks, registered_model
 
-__all__ = ["PREFIX_VARIABLE", "Catalog", "MissingHistoryError", "all_catalogs"]
+__all__ = ["PREFIX_VARIABLE", "Catalog", "MissingHistoryError"]
 
 _SUCCESSOR = "successor"
 

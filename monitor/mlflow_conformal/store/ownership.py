@@ -132,7 +132,7 @@ def lasting_name(name: str) -> str:
 def all_catalogs() -> Iterator[Catalog]:
     """Yield the catalog of each model that exists, under its present name."""
     catalogs, models = _catalogs(), all_models()
-    named, versions = {model.name for model in models}, _listed_versions
+    named, versions = {model.name for model in models}, listed_versions
     marked: dict[int | None, list[Catalog]] = {}
     for catalog in catalogs:
         marked.setdefault(catalog.created, []).append(catalog)
@@ -182,7 +182,7 @@ def _among(catalogs: list[Catalog], model: Any, versions: Callable[[str], Iterab
     return next((each.given_to(model) for each in candidates()), None)
 
 
-def _listed_versions(name: str) -> list[Any]:
+def listed_versions(name: str) -> list[Any]:
     return versions_of(name) if in_unity_catalog() else all_versions().get(name, [])
 
 

@@ -61,9 +61,11 @@ def series_key(ref: ModelRef, stream: str) -> str:
     return f"{digest(ref.identity)}-{digest(stream)}"
 
 
-def all_series(catalog: Catalog) -> dict[str, list[Series]]:
+def all_series(catalog: Catalog | None) -> dict[str, list[Series]]:
     """Return the generations of each series of a model, oldest first, under the model's present name."""
     found: dict[str, list[Series]] = {}
+    if catalog is None:
+        return found
     for param, value in sorted(known_params(catalog).items()):
         if param.startswith("series."):
             series = _parsed(value, catalog)
@@ -73,8 +75,7 @@ def all_series(catalog: Catalog) -> dict[str, list[Series]]:
 
 def current_series(catalog: Catalog | None, stream: str | None = None) -> list[Series]:
     """Return the latest generation of each series of a model, or of one ``stream``'s."""
-    current = (each[-1] for each in all_series(catalog).values()) if catalog else ()
-    return [each for each in current if stream in (None, each.stream)]
+    return [each[-1] for each in all_series(catalog).values() if stream in (None, each[-1].stream)]
 
 
 def _parsed(value: str, catalog: Catalog) -> Series:
@@ -83,14 +84,12 @@ def _parsed(value: str, catalog: Catalog) -> Series:
 
 
 def generations(ref: ModelRef, stream: str) -> list[Series]:
-    catalog = find_catalog(ref.name)
-    return all_series(catalog).get(series_key(ref, stream), []) if catalog else []
+    return all_series(find_catalog(ref.name)).get(series_key(ref, stream), [])
 
 
 def version_series(ref: ModelRef, *, superseded: bool = False) -> list[Series]:
     """Return the current series of each of a version's streams, and if asked the ``superseded`` ones."""
-    catalog = find_catalog(ref.name)
-    everything = all_series(catalog) if catalog else {}
+    everything = all_series(find_catalog(ref.name))
     own = (each for each in everything.values() if each[-1].key.startswith(digest(ref.identity)))
     return [series for each in own for series in (each if superseded else each[-1:])]
 
@@ -302,11 +301,10 @@ def lost_histories(name: str | None = None) -> Iterator[tuple[ModelRef, str]]:
     for model, versions in (
         {name: versions_of(name)} if name and not in_unity_catalog() else all_versions()
     ).items():
-        catalog, known = look_up(model), set[str]()
+        catalog = look_up(model)
         # What is wrong with a catalog that exists is said where its series are read.
         with suppress(MissingHistoryError):
-            if catalog:
-                known = {series.run_id for each in all_series(catalog).values() for series in each}
+            known = {series.run_id for each in all_series(catalog).values() for series in each}
             for ref in (version_ref(each, catalog.key if catalog else model) for each in versions):
                 lost = (each for each in ref.series_runs.values() if each not in known and _is_purged(each))
                 yield from ((ref, _lost(ref, run_id)) for run_id in lost)

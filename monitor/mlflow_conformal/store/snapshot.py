@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,20 +25,18 @@ from mlflow_conformal.series.verdict import Verdict
 from mlflow_conformal.stats.alarms.coverage import Shortfall
 from mlflow_conformal.store import series_runs as runs
 from mlflow_conformal.store.alias_timeline import AliasTimeline
-from mlflow_conformal.store.catalog import (
-    Catalog,
-    MissingHistoryError,
-    all_catalogs,
-    known_params,
-    records_experiment,
-)
+from mlflow_conformal.store.catalog import Catalog, MissingHistoryError, known_params, records_experiment
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.connection import client, is_active, known_run, search_runs
 from mlflow_conformal.store.entries import Series, digest, version_identity
-from mlflow_conformal.store.hosting import in_unity_catalog
-from mlflow_conformal.store.ownership import all_versions, look_up, registered_model, versions_of
+from mlflow_conformal.store.ownership import (
+    all_catalogs,
+    listed_versions,
+    look_up,
+    registered_model,
+    versions_of,
+)
 from mlflow_conformal.store.registry import resolve
-from mlflow_conformal.store.series_runs import controls_in
 
 # What a run's tag holds on every store.
 _LONGEST = 5_000
@@ -122,9 +119,12 @@ class LastJob:
         return is_same and (self.alerts == later.alerts or not self.commit)
 
 
+_LAST_JOB = TypeAdapter(LastJob)
+
+
 def read_last_job(tags: Mapping[str, str]) -> LastJob | None:
     try:
-        return _adapter().validate_json(zlib.decompress(base64.b64decode(tags[names.TAG_LAST_JOB])))
+        return _LAST_JOB.validate_json(zlib.decompress(base64.b64decode(tags[names.TAG_LAST_JOB])))
     except (KeyError, ValueError, zlib.error):
         return None
 
@@ -132,7 +132,7 @@ def read_last_job(tags: Mapping[str, str]) -> LastJob | None:
 def last_job_tag(last: LastJob) -> dict[str, str]:
     """Where the alerts do not fit, the tag passes for out of date, and readers find them in the history."""
     for each in (last, replace(last, commit=0, alerts=()), replace(last, commit=0, alerts=(), verdict=None)):
-        if len(text := base64.b64encode(zlib.compress(_adapter().dump_json(each))).decode()) <= _LONGEST:
+        if len(text := base64.b64encode(zlib.compress(_LAST_JOB.dump_json(each))).decode()) <= _LONGEST:
             break
     return {names.TAG_LAST_JOB: text}
 
@@ -172,11 +172,6 @@ def _trend(settled: Sequence[Window]) -> Trend:
     return tuple((round(at), round(coverage, 3)) for at, coverage in means)
 
 
-@cache
-def _adapter() -> TypeAdapter[LastJob]:
-    return TypeAdapter(LastJob)
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """``model`` is the registered one, or None outside the registry. ``latest`` is its newest version.
@@ -211,7 +206,7 @@ def take_snapshot(catalog: Catalog, versions: Sequence[Any] | None = None) -> Sn
         str(latest) if latest else None,
         {each: found[each] for each in current},
         AliasTimeline.of(model, params),
-        controls_in(params),
+        runs.controls_in(params),
     )
 
 
@@ -251,10 +246,8 @@ def read_fleet(name: str | None) -> list[tuple[Catalog, Sequence[Any]]]:
         if (run := known_run(series.run_id)) and (last := read_last_job(run.data.tags)):
             hidden |= {(experiment, series.history_id), (experiment, last.next_run)}
     _read_runs(hidden)
-    if name is None and not in_unity_catalog():
-        versions = all_versions()
-        return [(each, versions.get(each.name, [])) for each in catalogs]
-    return [(each, versions_of(each.name) if each.created else []) for each in catalogs]
+    versions = listed_versions if name is None else versions_of
+    return [(each, versions(each.name) if each.created else []) for each in catalogs]
 
 
 def _read_runs(wanted: Collection[tuple[str, str]]) -> None:

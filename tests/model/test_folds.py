@@ -46,6 +46,25 @@ def test_other_models_and_forms_of_rows(task, learner, keywords, form):
     assert report.metrics["coverage/empirical"] == pytest.approx(0.9, abs=0.05)
 
 
+@pytest.mark.parametrize(("twice", "dated"), [(300, False), (600, False), (600, True)])
+def test_copies_of_a_row_share_a_fold(twice, dated):
+    rows, fresh = draw("regression", 600, 0), draw("regression", 3000, 1)
+    rows = pd.concat([rows, rows[:twice]])
+    time = pd.date_range("2025-01-01", periods=len(rows), freq="h") if dated else None
+    model = calibrate(DecisionTreeRegressor(random_state=0), rows[list(BOTH)], rows.y, cv=10, time=time)
+    report = evaluate(model, fresh[list(BOTH)], fresh.y)
+    assert report.metrics["coverage/empirical"] == pytest.approx(0.9, abs=0.04)
+
+
+def test_rows_that_are_equal_by_chance_are_no_copies():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"store": rng.integers(30, size=3000)})
+    y = rng.poisson(1 + X.store % 3)
+    model = calibrate(DecisionTreeRegressor(), X[:1500], y[:1500], cv=10)
+    held_out = calibrate(model.base, X[1500:], y[1500:])
+    assert model.spec.threshold() == pytest.approx(held_out.spec.threshold(), rel=0.08)
+
+
 def test_what_cannot_be_cross_fitted_is_refused():
     rows = draw("binary", 100, 0)
     X = rows[list(BOTH)]
@@ -54,6 +73,8 @@ def test_what_cannot_be_cross_fitted_is_refused():
             calibrate(LinearRegression(), X, rows.y, cv=cv)
     with pytest.raises(InputError, match="cv needs a scikit-learn estimator"):
         calibrate(calibrate(Ridge(), X, rows.y, cv=2), X, rows.y, cv=2)
+    with pytest.raises(InputError, match=r"cv must fit the estimator.*contains NaN"):
+        calibrate(Ridge(), X.where(X < 1), rows.y, cv=2)
     with pytest.raises(InputError, match="one fold holds all of a class"):
         calibrate(LogisticRegression(), X, rows.y.where(rows.index > 0, 2), cv=5)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, mean_pinball_loss, precision_score, recall_score
 
 import mlflow_conformal as mc
@@ -16,7 +17,7 @@ from mlflow_conformal.model.served import served_columns
 from mlflow_conformal.model.storage import load_spec, save_spec
 from mlflow_conformal.options.versions import CalibrationOptions
 from mlflow_conformal.stats.metrics.summary import summarise
-from tests.support.candidates import conformal, draw, fit
+from tests.support.candidates import BOTH, conformal, draw, fit
 
 CASES = [
     ("regression", {"promise": "upper"}),
@@ -201,3 +202,21 @@ def test_the_picture_of_the_trade_marks_the_chosen_point():
     chosen = [metrics["act/share"], metrics["precision/empirical"]]
     assert axes.collections[0].get_offsets().tolist() == [pytest.approx(chosen)]
     assert axes.lines[0].get_xydata()[-1] == pytest.approx([1, rows.y.mean()], abs=0.03)
+
+
+@pytest.mark.parametrize("promise", ["recall", "precision"])
+def test_the_positive_class_must_be_named_unless_its_label_says_so(promise):
+    rows = draw("binary", 3000, 0)
+    X, settings = rows[list(BOTH)], {"promise": promise, "alpha": 0.3}
+    for labels in ((0, 1), (-1, 1), (False, True), ("no", "yes")):
+        y = rows.y.map(dict(enumerate(labels)))
+        assert mc.calibrate(LogisticRegression().fit(X, y), X, y, **settings).classes[1] == labels[1]
+    y = rows.y.map({0: "ok", 1: "fraud"})
+    base = LogisticRegression().fit(X, y)
+    for unnamed in (base, mc.calibrate(base, X, y)):
+        with pytest.raises(InputError, match=r"Name it with positive: \['fraud', 'ok'\]"):
+            mc.calibrate(unnamed, X, y, **settings)
+    for named in ({"positive": "fraud"}, {"positive": "ok", **settings}):
+        assert (
+            mc.calibrate(mc.calibrate(base, X, y, **named), X, y, **settings).classes[1] == named["positive"]
+        )

@@ -164,12 +164,42 @@ def test_where_it_cannot_help_it_says_why_and_changes_nothing(data, keywords, wh
     assert {each.alert.state for each in notices} == (set() if keywords else {"firing"})
 
 
+def as_log(data):
+    return conformal().predict(data).assign(ts=data.ts, y=data.y)
+
+
+FAULTS = {
+    "one prediction": lambda: as_log(rows(14).assign(x=0.0, z=0.0)),
+    "inputs in other units": lambda: as_log(rows(14).eval("x = 100 * x\nz = 100 * z")),
+    "labels in other units": lambda: rows(14).eval("y = 100 * y"),
+    "labels from another zero": lambda: rows(14).eval("y = y + 273"),
+    "one label": lambda: rows(14).assign(y=0.0),
+    "one class": lambda: rows(14, task="binary").assign(y=False),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_it_does_not_learn_a_broken_pipeline(fault):
+    serve(conformal("binary") if fault == "one class" else None)
+    result = job(FAULTS[fault]())
+    assert "new scores would only hide" in result.repair.why
+    assert result.exit_code == 3 and registry() == (1, 1)
+
+
+def test_skill_is_measured_against_the_calibration_before_any_repair():
+    serve()
+    first = job(shifted(by=2))
+    assert first.repair.promoted and "The mean width goes from 3.3" in first.repair.why
+    assert "lost its skill (fit 0.8" in job(shifted(first=14, by=4), 28).repair.why and registry() == (2, 2)
+
+
 def test_it_needs_an_alias_times_and_the_rows_themselves():
     serve()
     data = shifted()
     assert "moves an alias" in mc.monitor("models:/m/1", data, time="ts", stream="a", repair=True).repair.why
     assert "--time" in mc.monitor(CHAMPION, data, stream="b", repair=True).repair.why
     assert "own scores and alpha" in job(data, alpha=0.5, stream="p50").repair.why
+    assert "Only the default stream" in job(data, stream="shadow").repair.why
     job(data, repair=False)
     assert "--ledger" in job(rows(1, first=14, each=50), 15).repair.why
     assert registry() == (1, 1)
@@ -188,6 +218,9 @@ def test_an_account_that_may_not_move_the_alias_registers_nothing(monkeypatch):
 def test_it_keeps_to_the_policy_that_the_alias_was_last_given_under():
     assert mc.gate(register(), rows(10, seed=5), max_width=4).promoted
     assert "check max_width fails" in job(shifted()).repair.why and registry() == (1, 1)
+    assert mc.gate(register(), rows(10, seed=5)).promoted
+    mc.rollback("m")
+    assert "check max_width fails" in job(shifted()).repair.why and registry() == (2, 1)
 
 
 class Killed(BaseException):
@@ -239,3 +272,6 @@ def test_a_rollback_is_not_undone(capsys):
     assert command(capsys, "rollback", "m", "--reason", "Too wide")[0] == 0
     code, printed, _ = command(capsys, *flags, day(16).date())
     assert code == 3 and "was taken back from it" in printed and registry() == (2, 1)
+    mlflow.MlflowClient().delete_model_version("m", "2")
+    code, printed, _ = command(capsys, *flags, day(16).date())
+    assert code == 3 and "was taken back from it" in printed and registry() == (1, 1)

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from mlflow_conformal import limits
 from mlflow_conformal.columns import categories
@@ -19,6 +20,7 @@ from mlflow_conformal.columns.cells import (
     Kind,
     exact_integers,
     from_series,
+    is_long,
     plain,
     to_booleans,
     to_numbers,
@@ -133,9 +135,9 @@ def _convert(X: Any, what: str) -> pd.DataFrame:
             return _from_arrow(X)
         if isinstance(X, Mapping):
             tensors = {name: as_cells(np.asarray(x)) for name, x in X.items() if getattr(x, "ndim", 0) > 1}
-            return pd.DataFrame({**X, **tensors})
+            return _with_all_digits(partial(pd.DataFrame, {**X, **tensors}), dtype=object)
         if isinstance(X, list) and X and isinstance(X[0], Mapping):
-            return pd.DataFrame(X)
+            return _with_all_digits(partial(pd.DataFrame, X), dtype=object)
         array = np.array(X, dtype=object) if isinstance(X, list | tuple) else np.asarray(X)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be a table, got a {type(X).__name__} ({error}). {remedy}") from error
@@ -145,6 +147,16 @@ def _convert(X: Any, what: str) -> pd.DataFrame:
         raise InputError(f"{what} must be a table, got a {type(X).__name__} of shape {array.shape}. {remedy}")
     frame = pd.DataFrame(array, copy=False)
     return frame.infer_objects() if array.dtype == object else frame
+
+
+def _with_all_digits(build: Callable[..., pd.DataFrame], **as_given: Any) -> pd.DataFrame:
+    """Beside a blank, pandas rounds long integers to floats. Those columns are built again ``as_given``."""
+    frame = build()
+    if long := [name for name, each in frame.items() if each.dtype == float and is_long(each.to_numpy())]:
+        given = build(**as_given)
+        whole = [name for name in long if infer_dtype(given[name]) == "integer"]
+        frame[whole] = given[whole]
+    return frame
 
 
 def as_cells(rows: Any, index: pd.Index | None = None) -> pd.Series:
@@ -161,7 +173,8 @@ def _from_arrow(X: Any) -> pd.DataFrame:
         else field
         for field in table.schema
     ]
-    return table.cast(pa.schema(fields, table.schema.metadata)).to_pandas(date_as_object=False)
+    table = table.cast(pa.schema(fields, table.schema.metadata))
+    return _with_all_digits(partial(table.to_pandas, date_as_object=False), integer_object_nulls=True)
 
 
 def is_unnamed(frame: pd.DataFrame) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -34,6 +34,7 @@ _LONG_TAILS = 1.5
 # As shares of the lead that the model had over chance.
 _LOSS_THAT_MATTERS = 0.15
 _LOSS_RULED_OUT = 0.4
+_LOSS_PAST_REPAIR = 0.5
 _LOSS_WORTH_A_WORD = 0.04
 _ACCURACY_LOSS_THAT_MATTERS = 1 / 3
 # Among so many, the true class can seldom come first and yet rank above most others, which AUC rewards.
@@ -289,6 +290,21 @@ def _compare_correlation(recent: Summary, before: Summary) -> Ranking | None:
         return None
     variance = (1 - now**2) ** 2 / recent.error.count + (1 - then**2) ** 2 / before.error.count
     return Ranking("correlation", now, then, _LONG_TAILS * math.sqrt(variance), 0.0)
+
+
+def lost_skill(now: Summary, before: Summary) -> str | None:
+    """Say how a model has lost half of its lead over one answer for all rows, or why rows cannot show it."""
+    if (ranking := compare_ranking(now, before)) is None:
+        return "the predictions or labels are constant, or nearly all of one class"
+    if before.error.count:
+        ranking = replace(ranking, measure="fit", now=_fit(now), before=_fit(before))
+    return f"the model lost its skill ({ranking.figures})" if ranking.fell_by(_LOSS_PAST_REPAIR) else None
+
+
+def _fit(rows: Summary) -> float:
+    """The root of the squared error that predictions save on their own mean. Correlation ignores units."""
+    saved = rows.truth.variance - rows.error.variance
+    return math.sqrt(max(saved, 0) / (rows.truth.variance + rows.error.mean**2))
 
 
 def shortfall_notes(report: Report) -> list[str]:

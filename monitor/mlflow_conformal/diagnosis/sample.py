@@ -14,7 +14,7 @@ from scipy.special import xlogy
 from mlflow_conformal.model.baseline import FEWEST_SHARING, WITHHELD, is_personal, shareable
 from mlflow_conformal.model.rows import as_time
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.stats.outcomes import Bools, Floats, Groups, Hashes, Ints
+from mlflow_conformal.stats.outcomes import Bools, Floats, Groups, Hashes, Ints, taken
 from mlflow_conformal.text import clip, one_line
 
 # Kolmogorov's bound at 1%, for the largest excursion of a sum from its trend.
@@ -87,14 +87,7 @@ class Sample:
         return rows._take(np.arange(before, len(missed))) if was_sound and got_worse else None
 
     def _take(self, kept: Ints) -> "Sample":
-        return Sample(
-            self.rows.take(kept),
-            self.priority[kept],
-            self.truth[kept],
-            self.covered[kept],
-            self.size,
-            None if self.clock is None else self.clock[kept],
-        )
+        return replace(self, **taken(self, kept), rows=self.rows.take(kept))
 
 
 def _plain(rows: pd.DataFrame) -> pd.DataFrame:

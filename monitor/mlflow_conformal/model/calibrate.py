@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import limits, spellings
-from mlflow_conformal.columns.categories import Label, Vocabulary, canonical
+from mlflow_conformal.columns.categories import Label, Vocabulary, canonical, truth_value
 from mlflow_conformal.columns.labels import as_series, read_truth, sample_weights
 from mlflow_conformal.columns.values import as_seconds, find_column, is_unnamed, refuse_rows
 from mlflow_conformal.errors import InputError
@@ -133,7 +133,7 @@ def calibrate(
     columns = _column_classes(model, classes, logits)
     task: Task = "regression" if not columns else "binary" if len(columns) == 2 else "multiclass"
     check_task(options, task)
-    named = _positive_column(columns, positive, options.promise)
+    named = 1 if positive is None else _positive_column(columns, positive, options.promise)
     place = named if task == "binary" else 1
     vocabulary = Vocabulary(columns if place == 1 else columns[::-1])
     promise = promise_of(options.promise, vocabulary.values, positive)
@@ -268,22 +268,27 @@ def _column_classes(model: Any, classes: Sequence[Any] | None, logits: bool) -> 
 
 def kept_positive(spec: Calibration, promise: str) -> object:
     """Return the positive class that a new calibration of a model takes over, if it has a use for one."""
+    may_be_default = spec.promise.positive is None and spec.positive_column == 1
+    if promise in _OF_ONE_CLASS and may_be_default and not _names_its_positive(spec.classes):
+        return None
     return spec.options["positive"] if spec.task == "binary" or promise in _OF_ONE_CLASS else None
+
+
+def _names_its_positive(classes: tuple[Label, ...]) -> bool:
+    return len(classes) == 2 and bool(truth_value(canonical(classes[1])))
 
 
 def promise_of(name: str, classes: tuple[Label, ...], positive: object) -> Promise:
     """``classes`` are in the conformal model's order, so a binary model's positive one is the second."""
     if name not in _OF_ONE_CLASS:
         return Promise(name)
+    if positive is None and not _names_its_positive(classes):
+        raise InputError(f"{name.title()} is of one class. Name it with positive: {list(classes[:12])}.")
     return Promise(name, 1 if len(classes) == 2 else _positive_column(classes, positive, name))
 
 
 def _positive_column(classes: tuple[Label, ...], positive: object, promise: str) -> int:
-    """Return the place of the positive class: of two, by default the second."""
-    if positive is None and len(classes) > 2 and promise in _OF_ONE_CLASS:
-        raise InputError(f"{promise.title()} is of one class. Name it with positive: {list(classes[:12])}.")
-    if positive is None:
-        return 1
+    """Return the place of the class that was named as positive."""
     if len(classes) != 2 and promise not in _OF_ONE_CLASS:
         raise InputError(
             f"positive={positive!r} needs a binary classifier, or the promise recall or precision. "

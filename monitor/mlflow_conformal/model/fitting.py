@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 
 from mlflow_conformal import limits
+from mlflow_conformal.columns.categories import hash_columns
 from mlflow_conformal.columns.labels import unless_equal
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.model import thresholds
+from mlflow_conformal.model.calibration import input_words
 from mlflow_conformal.model.scoring import BaseModel, RowEstimates, Scorer
 from mlflow_conformal.model.tabular.input_schema import Schema, embed, fit_axes, weigh_axes
 from mlflow_conformal.options.versions import CalibrationOptions
@@ -204,7 +206,9 @@ class Folds:
         self, base: BaseModel, frame: pd.DataFrame, rows: CalibrationRows, times: Floats | None, seed: int
     ) -> CalibrationRows:
         """Return the rows with the output of models that did not see them. Dated folds are blocks of time."""
-        folds, output = self._assign(rows, times, bool(base.n_classes), seed), rows.output.copy()
+        distinct, copied = np.unique(self._originals(frame, rows), return_inverse=True)
+        folds = self._assign(rows.take(distinct), times, bool(base.n_classes), seed)[copied]
+        output = rows.output.copy()
         for fold in np.unique(folds):
             held = folds == fold
             if held.all() or (base.n_classes and len(np.unique(rows.truth[~held])) < base.n_classes):
@@ -216,6 +220,17 @@ class Folds:
             refitted = replace(base, model=model, pair=pair)
             output[held] = refitted.answer(frame.iloc[rows.positions[held]]).output
         return replace(rows, output=output)
+
+    def _originals(self, frame: pd.DataFrame, rows: CalibrationRows) -> Ints:
+        """Return the place of each row, or of the first that it is a copy of, whose fold it must share.
+
+        Equal rows are chance, and no copies, if they fill a fold or other rows have both inputs and label.
+        """
+        inputs = hash_columns(input_words(rows.schema, frame), len(frame))[rows.positions]
+        places, keys = pd.Series(np.arange(len(inputs))), (inputs, rows.truth, [inputs, rows.truth])
+        by_inputs, by_label, equal = (places.groupby(each).transform("size") for each in keys)
+        is_copy = ((equal == by_inputs) | (equal == by_label)) & (equal * self.count < len(places))
+        return np.where(is_copy, places.groupby(keys[-1]).transform("min"), places)
 
     def _assign(self, rows: CalibrationRows, times: Floats | None, by_class: bool, seed: int) -> Ints:
         count = len(rows.truth)

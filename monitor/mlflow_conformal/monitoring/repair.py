@@ -16,9 +16,10 @@ import pandas as pd
 
 from mlflow_conformal import names
 from mlflow_conformal.alerts import Alert
+from mlflow_conformal.diagnosis.advice import lost_skill
 from mlflow_conformal.diagnosis.inputs import broken_inputs
 from mlflow_conformal.errors import InputError
-from mlflow_conformal.flavor import load_model
+from mlflow_conformal.flavor import load_model, load_spec
 from mlflow_conformal.flavor.loading import Logged, open_logged
 from mlflow_conformal.gating.checks import for_candidate
 from mlflow_conformal.gating.decision import Examination
@@ -44,12 +45,20 @@ from mlflow_conformal.series.read_plan import ReadPlan
 from mlflow_conformal.series.state import AlertRecord, SeriesStore, State, Window
 from mlflow_conformal.series.status import alarming
 from mlflow_conformal.stats.alarms.budget import steps_in
-from mlflow_conformal.stats.metrics.summary import summarise
+from mlflow_conformal.stats.metrics.summary import Summary, summarise
 from mlflow_conformal.stats.metrics.tally import Tally
-from mlflow_conformal.store.aliases import AliasState, may_move, read_alias
+from mlflow_conformal.store.alias_timeline import Term
+from mlflow_conformal.store.aliases import AliasState, find_version, may_move, read_alias
 from mlflow_conformal.store.decisions import read_record
-from mlflow_conformal.store.registry import ModelRef, alias_in, resolve, tagged_versions, version_ref
-from mlflow_conformal.text import counted, time_span, when
+from mlflow_conformal.store.registry import (
+    ModelRef,
+    alias_in,
+    refreshed_from,
+    resolve,
+    tagged_versions,
+    version_ref,
+)
+from mlflow_conformal.text import counted, number, percent, time_span, when
 from mlflow_conformal.training.recalibrate import refreshed
 from mlflow_conformal.training.registering import register_calibration
 from mlflow_conformal.validation import parse_options
@@ -230,10 +239,12 @@ def _repair(job: Job, past: SeriesStore, before_moving: Callable[[Alert], object
         raise InputError(f"A repair moves an alias, so monitor one, such as models:/{ref.name}@champion.")
     if not job.policy.definition.timed:
         raise InputError("A repair is gated on later rows, so it needs their times. Name them with --time.")
+    if (stream := job.policy.stream) != names.DEFAULT_STREAM:
+        raise InputError(f"Only the default stream may move an alias, got {stream!r}. Repair on that one.")
     alarm = alarm_to_repair(past.state, spec)
     state = read_alias(ref.name, alias)
     earlier = [version_ref(each) for each in tagged_versions(ref.name, names.TAG_REPAIRS, alarm.alert.id)]
-    _require_untouched(state, ref, earlier)
+    _require_untouched(state, ref, alarm.alert, earlier)
     rows = rows_since_change(job, past, alarm, spec)
     job.input.progress("Trying a repair")
     trial = Trial(job, past.state, alarm.alert, rows, open_logged(ref.uri), _policy(state))
@@ -320,9 +331,18 @@ class Trial:
         rows, layout, job, incumbent = self.rows, self.rows.layout, self.job.policy, self.logged.conformal
         assert incumbent and layout.target
         period, rate = rows.later_days, job.reference.promise.rate
-        old, new = (self._tally(each).coverage or 0.0 for each in (incumbent, candidate))
+        before, after = self._summary(incumbent), self._summary(candidate)
+        if lost := lost_skill(after, _before_repairs(self.job.ref, job.reference.summary)):
+            raise InputError(
+                f"On the rows of {period}, {lost}, which new scores would only hide. Check the labels, the "
+                "inputs and their units, and if they are right, retrain."
+            )
+        old, new = (self._tally(each).coverage or 0.0 for each in (before, after))
         which = f" with {'='.join(self.alert.segment)}" if self.alert.segment else ""
         gain = f"On the rows{which} of {period}, new scores give {new:.1%} {rate} and the old {old:.1%}."
+        spell = percent if job.reference.promise.decides else number
+        costs = f"from {spell(before.width.mean)} to {spell(after.width.mean)}"
+        gain += f" The {job.reference.promise.cost} goes {costs}."
         upward = -1 if self.alert.kind == "coverage_over" else 1
         if upward * (job.reference.target - old) <= self._tolerance or upward * (new - old) <= 0:
             raise InputError(f"New scores would not help. {gain}")
@@ -352,34 +372,47 @@ class Trial:
             raise InputError(f"The gate's check {check.name} {ruling}.{found} {gain}")
         return Tried(candidate, examination, gain)
 
-    def _tally(self, model: ConformalModel) -> Tally:
-        """Return how a model does on the later rows that the alert is about."""
+    def _summary(self, model: ConformalModel) -> Summary:
         log, frame = self.rows.log, self.rows.later
         source = FromModel(model) if log is None else FromSharedLog(log, model.spec)
         rows = self.rows.layout.rows(source, frame, source.predict(frame[list(source.inputs)]))
-        summary = summarise(rows.outcomes(), rows.segments)
+        return summarise(rows.outcomes(), rows.segments)
+
+    def _tally(self, summary: Summary) -> Tally:
+        """Return how a model does on the later rows that the alert is about."""
         if self.alert.segment is None:
             return summary.total
         column, value = self.alert.segment
         return summary.by_segment.get(column, summary.by_class).get(value, Tally())
 
 
-def _require_untouched(state: AliasState, ref: ModelRef, earlier: list[ModelRef]) -> None:
+def _before_repairs(ref: ModelRef, own: Summary) -> Summary:
+    """Return the last calibration that no repair made, as skill can be lost a little with each."""
+    if ref.repairs and (source := refreshed_from(ref)) and (spec := load_spec(source.uri)):
+        return _before_repairs(source, spec.reference.summary)
+    return own
+
+
+def _require_untouched(state: AliasState, ref: ModelRef, alert: Alert, earlier: list[ModelRef]) -> None:
     """A repair must undo neither another job's move, nor a person's rollback."""
     if state.holder != ref.version:
         raise InputError(f"The alias {state.alias} has left {ref.title} since this job began.")
-    served = {move.version for move in state.moves if move is not state.pending}
-    if undone := next((each for each in earlier if each.version in served), None):
-        raise InputError(
-            f"{undone.title} was made for this alert, and the alias {state.alias} was taken back from it. "
-            "No other is made until the alert has ended."
-        )
+    made, since = {each.version for each in earlier}, datetime.fromisoformat(alert.since)
+    for move in (each for each in state.moves if each.holder == ref.version and each is not state.pending):
+        # A deleted version has lost its tags, so any that took over during the alert counts as its repair.
+        in_spell = (Term(move.version, move.action, move.run_id).decided or since) > since
+        if move.version in made or (in_spell and not find_version(ref.name, move.version)):
+            raise InputError(
+                f"{ref.name} v{move.version} took over during this alert, and the alias {state.alias} was "
+                "taken back from it. No repair is made until the alert has ended, so calibrate by hand."
+            )
 
 
 def _policy(state: AliasState) -> Policy:
-    """Return the policy of the alias's last promotion, so that a repair keeps to the limits set there."""
-    last = next((move for move in reversed(state.moves) if move.action == "promote"), None)
-    record = read_record(last.run_id) if last else None
+    """Return the policy of the last promotion that stands, so that a repair keeps to its limits."""
+    standing = (*state.earlier, state.holder)
+    promotions = [move for move in state.moves if move.action == "promote" and move.version in standing]
+    record = read_record(promotions[-1].run_id) if promotions else None
     return parse_options(Policy, record.get("policy", {}) if record else {})
 
 

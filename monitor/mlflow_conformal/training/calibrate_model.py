@@ -132,8 +132,12 @@ def _folds(cv: int, model: Any, pair: Any, X: Any, y: Any, others: Sequence[Any]
     labels = as_series(y, len(X), "y")
 
     def fit(rows: Ints) -> tuple[Any, Any]:
-        part = X[rows] if isinstance(X, np.ndarray) else X.iloc[rows]
-        fitted = [clone(each).fit(part, labels.iloc[rows].infer_objects()) for each in (model, *(pair or ()))]
+        part, truth = X[rows] if isinstance(X, np.ndarray) else X.iloc[rows], labels.iloc[rows]
+        try:
+            fitted = [clone(each).fit(part, truth.infer_objects()) for each in (model, *(pair or ()))]
+        except Exception as error:
+            remedy = "Mend the rows, or put the estimator in a Pipeline that prepares them."
+            raise InputError(f"cv must fit the estimator, which raised {error!r:.300}. {remedy}") from error
         return fitted[0], fitted[1:] or None
 
     return Folds(cv, fit), np.flatnonzero(labels.notna())

@@ -206,8 +206,7 @@ class Folds:
         self, base: BaseModel, frame: pd.DataFrame, rows: CalibrationRows, times: Floats | None, seed: int
     ) -> CalibrationRows:
         """Return the rows with the output of models that did not see them. Dated folds are blocks of time."""
-        distinct, copied = np.unique(self._originals(frame, rows), return_inverse=True)
-        folds = self._assign(rows.take(distinct), times, bool(base.n_classes), seed)[copied]
+        folds = self._assign(rows, times, bool(base.n_classes), seed)[self._originals(frame, rows)]
         output = rows.output.copy()
         for fold in np.unique(folds):
             held = folds == fold
@@ -230,7 +229,7 @@ class Folds:
         places, keys = pd.Series(np.arange(len(inputs))), (inputs, rows.truth, [inputs, rows.truth])
         by_inputs, by_label, equal = (places.groupby(each).transform("size") for each in keys)
         is_copy = ((equal == by_inputs) | (equal == by_label)) & (equal * self.count < len(places))
-        return np.where(is_copy, places.groupby(keys[-1]).transform("min"), places)
+        return np.asarray(np.where(is_copy, places.groupby(keys[-1]).transform("min"), places))
 
     def _assign(self, rows: CalibrationRows, times: Floats | None, by_class: bool, seed: int) -> Ints:
         count = len(rows.truth)

@@ -325,3 +325,10 @@ def test_a_retry_after_midnight_counts_once_whichever_day_a_job_reads_from(store
     clock.time += timedelta(days=1)
     serve(uri, FRESH[600:])
     assert monitor(uri, since="2025-06-02").windows[0].metrics["rows/total"] == 800
+
+
+def test_long_ids_beside_a_blank_one_still_join(store, clock):
+    uri, rows = register(calibrated(), id="request_id"), FRESH.assign(request_id=FRESH.request_id + 10**11)
+    serve(uri, rows.assign(request_id=rows.request_id.mask(rows.index == 0)))
+    result = mc.monitor(uri, "log", labels=rows, id="request_id", as_of=JUNE + timedelta(days=9))
+    assert result.windows[0].metrics["rows/labelled"] == len(rows) - 1

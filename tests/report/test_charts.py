@@ -81,13 +81,6 @@ def test_an_excluded_window_is_neither_judged_nor_fitted_on_the_scale():
     assert chart.y.low > 0.8 and "Too low" not in layers and layers["Excluded"].x.tolist() == [day(1.5)]
 
 
-def test_windows_from_before_a_version_was_served_are_marked():
-    view = replace(views.healthy_view(), served_from=views.FIRST_DAY + 10.5 * views.DAY)
-    chart, layers = coverage_layers(view)
-    assert layers["Before it was served"].x == [(chart.x.low, day(10))]
-    assert "Before it was served" not in coverage_layers(replace(view, served_from=views.FIRST_DAY))[1]
-
-
 def test_the_steps_of_mlflow_s_charts_stand_under_their_windows():
     chart, _ = coverage_layers(views.ODDITIES["gaps"](views.troubled_view()))
     assert chart.footer == [(day(0.5), "0"), (day(20.5), "20"), (day(50.5), "50")]

@@ -5,17 +5,15 @@ from datetime import UTC, datetime, timedelta
 from unittest import mock
 
 import mlflow
-import pandas as pd
 import pytest
 from mlflow import MlflowClient
 
 import mlflow_conformal as mc
 from mlflow_conformal.monitoring import recording
 from mlflow_conformal.monitoring.status import read_status, status
-from mlflow_conformal.pages import showing
 from tests.support.crashing import before_each_write, lightened
 from tests.support.descriptions import without_blocks
-from tests.support.fleet import HOLDOUT, days_ago, lineage
+from tests.support.fleet import days_ago, lineage
 
 ALERT, HEALTHY = ("alert", "Alert (critical)"), ("ok", "Healthy")
 UNMONITORED = ("unmonitored", "Not monitored")
@@ -193,20 +191,3 @@ def test_a_note_in_the_series_runs_description_outlasts_the_next_job():
     model.monitor("/1", noise=3)
     after = mlflow.get_run(run_id).data.tags["mlflow.note.content"]
     assert (without_blocks(after), "Alert" in after, "Healthy" in after) == ("Ask Ada.", True, False)
-
-
-def test_the_report_knows_since_when_the_gate_has_let_a_version_serve(monkeypatch):
-    model, seen, now = lineage(2), {}, datetime.now(UTC)
-    monkeypatch.setattr(
-        showing,
-        "render_page",
-        lambda view: seen.update({(view.model[-1], view.stream): view.served_from}) or "<body>",
-    )
-    rows = HOLDOUT.assign(at=pd.Timestamp(now) - pd.Timedelta(days=2))
-    model.move_by_hand(1)
-    mc.monitor(f"models:/{model.name}/1", rows, target="y", time="at")
-    assert model.gate(2).promoted
-    mc.monitor(f"models:/{model.name}/2", rows, target="y", time="at")
-    model.monitor("/2", stream="replay")
-    assert (seen["1", "default"], seen["2", "replay"]) == (None, None)
-    assert now < seen["2", "default"] + timedelta(seconds=1) < now + timedelta(hours=1)

@@ -352,6 +352,9 @@ def _texts(request: pd.DataFrame, name: str) -> pa.Array:
         values = request[name] if name in request else find_column(request, name)
     except InputError:
         return pa.nulls(len(request), pa.string())
+    if values.dtype == np.float64 and values.abs().max() < 2**53:
+        # One blank makes floats of integers, and long ones would be written with an exponent.
+        values = values.convert_dtypes()
     try:
         return pa.array(values).cast(pa.string())
     except (pa.ArrowException, ValueError, OverflowError):

@@ -28,7 +28,7 @@ from mlflow_conformal.stats.alarms.budget import healthy_band
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.store import connection, schema
 from mlflow_conformal.store import series_runs as runs
-from mlflow_conformal.store.alias_timeline import AliasTimeline, notice_hand_moves
+from mlflow_conformal.store.alias_timeline import notice_hand_moves
 from mlflow_conformal.store.catalog import find_catalog
 from mlflow_conformal.store.commit_log import CommitLog, download, upload
 from mlflow_conformal.store.description import (
@@ -47,7 +47,7 @@ _WINDOWS_SHOWN = 400
 _ROUNDS = 3
 
 
-def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, ReportFacts] | None) -> None:
+def draw_report(health: Health, job: tuple[CommitLog, ReportFacts] | None) -> None:
     """Write a report. A ``job`` gives its own history and facts, and has new pictures drawn too."""
     series = health.series
     assert series is not None
@@ -61,7 +61,7 @@ def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, R
     # Another job may have overtaken this one, and its verdict is of windows that this one has not seen.
     if health.last and commits.head and health.last.commit > commits.head.number:
         commits.refresh()
-    view = _view(health, timeline, commits, facts)
+    view = _view(health, commits, facts)
     alerts = {
         "format_version": schema.ALERTS_FILE_VERSION,
         "alerts": [each.to_dict() for each in view.alerts],
@@ -77,12 +77,11 @@ def draw_report(health: Health, timeline: AliasTimeline, job: tuple[CommitLog, R
     upload(series.run_id, files)
 
 
-def _view(health: Health, timeline: AliasTimeline, commits: CommitLog, facts: ReportFacts) -> SeriesView:
+def _view(health: Health, commits: CommitLog, facts: ReportFacts) -> SeriesView:
     state, verdict, last = commits.state, health.verdict, health.last
     assert state is not None and last is not None
     period = Period.of(verdict.steps, commits.records(verdict.steps), commits.summary)
     findings, as_of = state.findings, last.as_of or state.changed_at
-    served_from = timeline.first_served(health.version) if health.version else None
     return SeriesView(
         title=facts.title,
         model=commits.series.model,
@@ -109,8 +108,6 @@ def _view(health: Health, timeline: AliasTimeline, commits: CommitLog, facts: Re
         notes=facts.notes,
         alarms=firing_alarms(state.alarm_state, facts.reference, state.alarm_settings),
         controls=control_lines(health),
-        # A replay of an earlier time knows nothing of that move.
-        served_from=served_from if served_from and served_from <= as_of else None,
     )
 
 
@@ -201,7 +198,7 @@ class _Drawing:
         written = {
             run_id: self._write(
                 f"the report of {self.name}",
-                partial(draw_report, health, snapshot.timeline, self.job if run_id == own else None),
+                partial(draw_report, health, self.job if run_id == own else None),
             )
             for run_id, (health, _) in outdated.items()
             if health.last

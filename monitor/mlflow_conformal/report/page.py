@@ -106,7 +106,7 @@ def _trends(view: SeriesView) -> dict[str, Any]:
     is_steady = all(abs(each.metrics.get(names.WIDTH_RATIO, 1) - 1) < 1e-4 for each in measured)
     facts = {"latest_width": measured[-1] if measured else None, "width_is_fixed": is_fixed and is_steady}
     if not view.windows:
-        return facts | dict.fromkeys(("coverage_chart", "width_chart", "score_chart", "parts_chart"))
+        return facts | dict.fromkeys(("coverage_chart", "width_chart", "score_chart"))
     timeline = Timeline.of(view)
     coverage = coverage_chart(timeline)
     return facts | {
@@ -114,7 +114,6 @@ def _trends(view: SeriesView) -> dict[str, Any]:
         "has_lane": any(label == NO_FIGURE for _, label in coverage.y.ticks),
         "width_chart": None if facts["width_is_fixed"] else _at_two_widths(trends.width_chart(timeline), 90),
         "score_chart": _at_two_widths(trends.score_chart(timeline), 90),
-        "parts_chart": _at_two_widths(trends.brier_parts_chart(timeline), 90),
     }
 
 

@@ -27,7 +27,6 @@ WHISKER = "#9db4c6"
 BAND = "#bfdcf0"
 ALERT_SPAN = "#f8cfcb"
 OVER_SPAN = "#f7e3b5"
-UNSERVED_SPAN = "#d5d9dd"
 AREA_OPACITY = 0.55
 
 FONT = "DejaVu Sans"

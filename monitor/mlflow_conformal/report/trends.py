@@ -35,11 +35,6 @@ from mlflow_conformal.text import MONTHS, abridge, counted, exact_percent, numbe
 UNCORRECTED = "Without correction"
 _MOST_TICKS = 8
 _MOST_STEPS = 10
-_PARTS: tuple[tuple[str, str, str, Span | None, Marker], ...] = (
-    (names.UNCERTAINTY, "Uncertainty", style.GREY, (1.5, 2.0), "square"),
-    (names.DISCRIMINATION, "Discrimination", style.BLUE, (5.0, 2.0), "ring"),
-    (names.MISCALIBRATION, "Miscalibration", style.PURPLE, None, "dot"),
-)
 NO_FIGURE = "n/a"
 # With more windows, their marks cover the band, so its edges are drawn over them.
 _CROWDED = 120
@@ -140,24 +135,14 @@ def score_chart(timeline: Timeline) -> Chart | None:
     reference = timeline.view.reference
     regression = reference.task == "regression"
     before = reference.summary.interval_score if regression else reference.summary.brier
+    judged = [window.state not in ("pending", "insufficient", "excluded") for window in timeline.view.windows]
     return _metric_chart(
         timeline,
         f"{'Interval' if regression else 'Brier'} score of each window",
-        _judged_values(timeline, names.INTERVAL_SCORE if regression else names.BRIER),
+        np.where(judged, timeline.values(names.INTERVAL_SCORE if regression else names.BRIER), np.nan),
         before.mean if before.count else None,
         timeline.alert_spans("calibration_drift"),
     )
-
-
-def brier_parts_chart(timeline: Timeline) -> Chart | None:
-    parts = [_judged_values(timeline, metric) for metric, *_ in _PARTS]
-    if np.isnan(parts).all():
-        return None
-    layers: list[Layer] = []
-    for values, (_, label, colour, dash, shape) in zip(parts, _PARTS, strict=True):
-        layers += beside(timeline, values, colour, label, dash, shape)
-    y = _value_axis(0, float(np.nanmax(parts)))
-    return Chart("The parts of each window's Brier score", timeline.axis, y, layers)
 
 
 def _metric_chart(
@@ -188,22 +173,15 @@ def _metric_chart(
     return Chart(description, x, y, layers)
 
 
-def beside(
-    timeline: Timeline, y: Floats, colour: str, label: str, dash: Span | None = None, shape: Marker = "dot"
-) -> list[Layer]:
+def beside(timeline: Timeline, y: Floats, colour: str, label: str) -> list[Layer]:
     """Return a second line for a chart; nothing if it has no value."""
     if np.isnan(y).all():
         return []
-    line = Line(*timeline.joined(y), colour, label, min(1.6, mark_radius(len(y)) * 0.7), dash)
+    line = Line(*timeline.joined(y), colour, label, min(1.6, mark_radius(len(y)) * 0.7))
     # A point with no neighbour for the line to reach needs a mark.
     known = np.pad(~np.isnan(line.y), 1)
     alone = known[1:-1] & ~known[:-2] & ~known[2:]
-    return [line, Marks(line.x[alone], line.y[alone], colour, shape=shape, radius=2.4)]
-
-
-def _judged_values(timeline: Timeline, metric: str) -> Floats:
-    judged = [window.state not in ("pending", "insufficient", "excluded") for window in timeline.view.windows]
-    return np.where(judged, timeline.values(metric), np.nan)
+    return [line, Marks(line.x[alone], line.y[alone], colour, radius=2.4)]
 
 
 def alert_layers(spans: list[Span], y: Axis) -> list[Layer]:
@@ -351,15 +329,10 @@ def _other_lines(timeline: Timeline) -> list[tuple[Floats, str, str]]:
 
 
 def _shading(timeline: Timeline, y: Axis) -> list[Layer]:
-    view = timeline.view
-    is_early = [bool(view.served_from and each.end and each.end <= view.served_from) for each in view.windows]
-    unserved = timeline.ends[is_early].tolist()
     spans = timeline.alert_spans(*UNDER)
-    if group := view.alerted_group:
+    if group := timeline.view.alerted_group:
         spans += timeline.alert_spans(*UNDER, segment=group)
-    before = [(timeline.axis.low, max(unserved))] if unserved else []
     return [
-        Areas(before, y.span, style.UNSERVED_SPAN, "Before it was served"),
         *alert_layers(spans, y),
         # Too much coverage costs only width, and must not look like a broken promise.
         Areas(timeline.alert_spans("coverage_over"), y.span, style.OVER_SPAN, "Alert: too high"),

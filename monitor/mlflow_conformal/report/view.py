@@ -39,7 +39,7 @@ class SeriesView:
     ``windows`` are the latest of ``total_windows``, in time order. ``alerts`` are both firing and past.
     ``recent`` is the sum of the verdict's windows, and ``days`` holds its rows by day if they have times.
     Times are shown in ``timezone``. ``drift_page`` is the path of the newest of Evidently's pages.
-    ``served_from`` is when the gate first gave the version an alias. ``alarms`` have the alerts' figures.
+    ``alarms`` have the alerts' figures.
     """
 
     title: str
@@ -61,7 +61,6 @@ class SeriesView:
     sensitivity: str | None = None
     notes: Sequence[str] = ()
     controls: Sequence[str] = ()
-    served_from: datetime | None = None
     alarms: Sequence[FiringAlarm] = ()
 
     @property

@@ -88,12 +88,6 @@ class AliasTimeline:
             if term.version == version != _last(terms)
         }
 
-    def first_served(self, version: str) -> datetime | None:
-        """Return when the gate first gave a version an alias; None if it may have had one by hand before."""
-        own = ([each for each in terms if each.version == version] for terms in self.terms.values())
-        times = [each[0].decided for each in own if each]
-        return min(filter(None, times)) if times and all(times) else None
-
     def was_anothers(
         self, alias: str, version: str, start: datetime, end: datetime, since: datetime | None
     ) -> bool:

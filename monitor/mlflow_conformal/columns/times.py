@@ -11,16 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from mlflow_conformal.columns.cells import (
-    NO_TEXT,
-    BadValueError,
-    is_numeric,
-    is_text,
-    is_time,
-    mask,
-    refuse,
-    tidy,
-)
+from mlflow_conformal.columns import cells
 from mlflow_conformal.spellings import DATE_ORDERS, EPOCH_TICKS_PER_SECOND, NUMERIC_TIME_FORMATS
 from mlflow_conformal.stats.outcomes import Bools, Floats, Ints
 
@@ -70,10 +61,10 @@ DateOrder = Callable[[pa.Array], str]
 def _read_spelled(text: pa.Array) -> tuple[dict[str, Times], Bools]:
     """Return the times that text may mean, by date order, and which have a zone and so are in UTC."""
     encoded = text.dictionary_encode(null_encoding="encode")
-    fields = _fields(tidy(encoded.dictionary))
+    fields = _fields(cells.tidy(encoded.dictionary))
     clock, rows = _clock(fields), encoded.indices.to_numpy()
     readings = {order: (days + clock)[rows] for order, days in _days(fields).items()}
-    return readings, mask(pc.not_equal(fields["zone"], ""))[rows]
+    return readings, cells.mask(pc.not_equal(fields["zone"], ""))[rows]
 
 
 def date_readings(text: pa.Array) -> dict[str, Times]:
@@ -89,7 +80,7 @@ def _fields(text: pa.Array) -> dict[str, pa.Array]:
 
 
 def _integers(text: pa.Array) -> Ints:
-    digits = pc.if_else(pc.ascii_is_decimal(text), text, NO_TEXT)
+    digits = pc.if_else(pc.ascii_is_decimal(text), text, cells.NO_TEXT)
     return np.asarray(digits.cast(pa.int64()).fill_null(0))
 
 
@@ -131,12 +122,12 @@ def _clock(fields: dict[str, pa.Array]) -> NDArray[np.timedelta64]:
         _integers(fields[name]) for name in ("hour", "minute", "second", "zone_hour", "zone_minute")
     )
     micros = _integers(pc.utf8_rpad(pc.utf8_slice_codeunits(fields["fraction"], 0, 6), 6, "0"))
-    has_half, has_hour = (mask(pc.not_equal(fields[name], "")) for name in ("half", "hour"))
+    has_half, has_hour = (cells.mask(pc.not_equal(fields[name], "")) for name in ("half", "hour"))
     real = (hour <= np.where(has_half, 12, 23)) | ((hour == 24) & (minute + second == 0) & ~has_half)
     real &= (minute < 60) & (second <= 60) & (zone_hour < 24) & (zone_minute < 60)
-    real &= has_hour | mask(pc.equal(fields["sign"], ""))
-    hour = np.where(has_half, hour % 12 + 12 * mask(pc.equal(fields["half"], "p")), hour)
-    offset = (zone_hour * 60 + zone_minute) * np.where(mask(pc.equal(fields["sign"], "-")), -1, 1)
+    real &= has_hour | cells.mask(pc.equal(fields["sign"], ""))
+    hour = np.where(has_half, hour % 12 + 12 * cells.mask(pc.equal(fields["half"], "p")), hour)
+    offset = (zone_hour * 60 + zone_minute) * np.where(cells.mask(pc.equal(fields["sign"], "-")), -1, 1)
     since_midnight = ((hour * 60 + minute - offset) * 60 + second) * 10**6 + micros
     return np.where(real, since_midnight.astype("timedelta64[us]"), np.timedelta64("NaT", "us"))
 
@@ -146,14 +137,14 @@ def read_times(values: pa.Array, form: str | None, date_order: DateOrder | None)
 
     `date_order` is asked only about text whose meaning depends on it.
     """
-    if is_time(values):
+    if cells.is_time(values):
         times, zoned = _stored(values)
-    elif is_text(values) or is_numeric(values):
+    elif cells.is_text(values) or cells.is_numeric(values):
         times, zoned = _written(values, form, date_order)
     else:
-        refuse(mask(values.is_valid()), f"is not a date: the column holds {values.type}.")
+        cells.refuse(cells.mask(values.is_valid()), f"is not a date: the column holds {values.type}.")
         return np.full(len(values), NO_TIME), np.zeros(len(values), bool)
-    refuse((times < _YEARS[0]) | (times > _YEARS[1]), "lies outside the years 1 to 9999.")
+    cells.refuse((times < _YEARS[0]) | (times > _YEARS[1]), "lies outside the years 1 to 9999.")
     return times, zoned
 
 
@@ -185,23 +176,23 @@ def _stored(values: pa.Array) -> tuple[Times, Bools]:
 def _written(values: pa.Array, form: str | None, date_order: DateOrder | None) -> tuple[Times, Bools]:
     if form is None and date_order:
         _refuse_hours(values)
-    if form is None and (quick := _cast_times(values) if is_text(values) else _all_epochs(values)):
+    if form is None and (quick := _cast_times(values) if cells.is_text(values) else _all_epochs(values)):
         return quick
     text = _as_text(values)
-    if form is None and is_text(values):
+    if form is None and cells.is_text(values):
         # Only text can be a year: so small a number is more likely a count of days.
         text = pc.replace_substring_regex(text, r"^((?:19|20)\d\d)$", r"\1-01")
     if form and "%" in form:
         times, zoned = _by_pattern(text, form)
         problem, flag = f"does not fit --time-format {form!r}.", "Correct the value or the format."
     else:
-        times, zoned = _by_form(tidy(text), form, date_order)
+        times, zoned = _by_form(cells.tidy(text), form, date_order)
         problem = "is not a time in a known form, such as 2025-06-03T14:00:00Z."
         flag = (
             "Correct it, or give --time-format (such as '%d/%m/%Y %H:%M', epoch-s or excel). "
             "A date is also refused if its day and month are in another order than this column's."
         )
-    refuse(np.isnat(times) & mask(tidy(text).is_valid()), problem, flag)
+    cells.refuse(np.isnat(times) & cells.mask(cells.tidy(text).is_valid()), problem, flag)
     return times, zoned
 
 
@@ -211,7 +202,9 @@ def _refuse_hours(values: pa.Array) -> None:
         if not pc.all(pc.match_substring_regex(_as_text(rows), _DIGITS_OF_AN_HOUR)).as_py():
             return
     problem = "may be a date and an hour, or seconds since 1970."
-    refuse(mask(values.is_valid()), problem, "Give --time-format '%Y%m%d%H' or --time-format epoch-s.")
+    cells.refuse(
+        cells.mask(values.is_valid()), problem, "Give --time-format '%Y%m%d%H' or --time-format epoch-s."
+    )
 
 
 def _as_text(values: pa.Array) -> pa.Array:
@@ -247,7 +240,9 @@ def _all_epochs(numbers: pa.Array) -> tuple[Times, Bools] | None:
 def _parsed(text: pa.Array, pattern: str) -> Times:
     encoded = text.dictionary_encode(null_encoding="encode")
     # pandas reads the words "now" and "today" under any format.
-    distinct = pc.if_else(pc.match_substring_regex(encoded.dictionary, r"\d"), encoded.dictionary, NO_TEXT)
+    distinct = pc.if_else(
+        pc.match_substring_regex(encoded.dictionary, r"\d"), encoded.dictionary, cells.NO_TEXT
+    )
     parsed = pd.to_datetime(distinct.to_pandas(), format=pattern, errors="coerce", utc=True)
     times: Times = parsed.dt.tz_localize(None).to_numpy("datetime64[us]")[encoded.indices.to_numpy()]
     return times
@@ -259,7 +254,7 @@ def _by_pattern(text: pa.Array, pattern: str) -> tuple[Times, Bools]:
     if pattern.startswith("%Y-%d") or not np.isnat(times).any():
         return times, zoned
     # One format serves a whole job, whose other columns and files may well be in ISO form.
-    iso, has_zone = _read_spelled(pc.if_else(pc.match_substring_regex(text, _ISO_DAY), text, NO_TEXT))
+    iso, has_zone = _read_spelled(pc.if_else(pc.match_substring_regex(text, _ISO_DAY), text, cells.NO_TEXT))
     unread = np.isnat(times)
     return np.where(unread, iso["year-first"], times), np.where(unread, has_zone, zoned)
 
@@ -269,7 +264,7 @@ def _by_form(text: pa.Array, form: str | None, date_order: DateOrder | None) -> 
     counted = pc.match_substring_regex(text, r"^-?\d{1,19}([.,]\d*)?(e\+?\d\d?)?$")
     if unit is None:
         counted = pc.and_not(counted, pc.match_substring_regex(text, _DIGITS_OF_A_DATE))
-    words = pc.if_else(counted, NO_TEXT, text)
+    words = pc.if_else(counted, cells.NO_TEXT, text)
     readings, zoned = _read_spelled(words)
     if form in DATE_ORDERS:
         times = readings[form]
@@ -277,12 +272,12 @@ def _by_form(text: pa.Array, form: str | None, date_order: DateOrder | None) -> 
         times, *others = readings.values()
         if not all(np.array_equal(times, other, equal_nan=True) for other in others):
             times = readings[date_order(words)] if date_order else _each_alone([times, *others])
-    if (rare := np.isnat(times) & mask(pc.match_substring_regex(words, r"^\d{4}"))).any():
+    if (rare := np.isnat(times) & cells.mask(pc.match_substring_regex(words, r"^\d{4}"))).any():
         # pandas knows more of ISO 8601, such as 2025/06 and 2025-06-03T1400.
         iso = pc.utf8_upper(words.filter(rare))
         times[rare] = _parsed(iso, "ISO8601")
-        zoned[rare] = mask(pc.match_substring_regex(iso, r"[T ].*[Z+-]"))
-    if (is_count := mask(counted)).any():
+        zoned[rare] = cells.mask(pc.match_substring_regex(iso, r"[T ].*[Z+-]"))
+    if (is_count := cells.mask(counted)).any():
         times[is_count] = _counts(text.filter(is_count), unit)
         zoned[is_count] = unit != "excel"
     return times, zoned
@@ -292,7 +287,7 @@ def _each_alone(readings: list[Times]) -> Times:
     """Read each date in the one order that fits it."""
     earliest: Times = np.fmin.reduce(readings)
     doubtful = earliest < np.fmax.reduce(readings)
-    refuse(doubtful, "does not show which is the day and the month. Write it like 2025-06-03.")
+    cells.refuse(doubtful, "does not show which is the day and the month. Write it like 2025-06-03.")
     return earliest
 
 
@@ -306,7 +301,7 @@ def _counts(text: pa.Array, unit: str | None) -> Times:
         return np.where(fits, (millis.astype(np.int64) * 1000).astype("datetime64[us]"), NO_TIME)
     whole = pc.and_(pc.ascii_is_decimal(text), pa.array(fits))
     exact = pc.if_else(whole, text, "0").cast(pa.int64()).to_numpy()
-    ticks = np.where(mask(whole), exact, np.floor(numbers).astype(np.int64))
+    ticks = np.where(cells.mask(whole), exact, np.floor(numbers).astype(np.int64))
     return np.where(fits, _epochs(ticks, numbers % 1, unit), NO_TIME)
 
 
@@ -335,7 +330,7 @@ def _from_wall_clock(times: Times, zone: ZoneInfo) -> Times:
         # A bare date means the start of its day, also where the clocks change at midnight.
         if early != late and wall.time() != datetime.min.time():
             fault = "occurs twice" if early > late else "does not exist"
-            raise BadValueError(
+            raise cells.BadValueError(
                 int(position),
                 f"{fault} in {zone.key}, where the clocks change for daylight saving. "
                 "Write the times with their UTC offset, or give --timezone UTC if they are in UTC.",

@@ -16,15 +16,6 @@ from mlflow_conformal import watchdog
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.flavor import environment, fetching
 from mlflow_conformal.flavor.base_models import column_types, load_pyfunc_base
-from mlflow_conformal.flavor.fetching import (
-    ModelFiles,
-    describe,
-    fetch_model,
-    model_files,
-    our_flavor,
-    pin_version,
-    read_mlmodel,
-)
 from mlflow_conformal.flavor.following import VERSION_VARIABLE, ThresholdFollower
 from mlflow_conformal.flavor.formats import base_folders, read_folder
 from mlflow_conformal.model import storage
@@ -140,7 +131,7 @@ def load_model(
         return with_log(*_load(os.fspath(model_uri), dst_path), log)
     with watchdog.waiting_for("MLflow's registry"):
         # An alias could move between fetching the model and fetching its threshold.
-        version = pin_version(os.fspath(model_uri))
+        version = fetching.pin_version(os.fspath(model_uri))
         conformal, described = _load(version or os.fspath(model_uri), dst_path)
         conformal.spec.require_adaptable()
         follower = ThresholdFollower(described, version)
@@ -153,13 +144,13 @@ def load_model(
 
 def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalModel, Any]:
     if dst_path:
-        return read_folder(uri, ModelFiles(uri, Path(dst_path)).whole())
-    with model_files(uri) as files:
-        flavor = our_flavor(describe(uri), uri)
+        return read_folder(uri, fetching.ModelFiles(uri, Path(dst_path)).whole())
+    with fetching.model_files(uri) as files:
+        flavor = fetching.our_flavor(fetching.describe(uri), uri)
         if flavor is not None:
             # A model that brings code reads its files for as long as it lives.
             if flavor.get("code") or any(each.get("format") == "pyfunc" for each in flavor["parts"].values()):
-                return read_folder(uri, fetch_model(uri))
+                return read_folder(uri, fetching.fetch_model(uri))
             for name in (fetching.SPEC, *base_folders(flavor)):
                 files.get(name)
         return read_folder(uri, files.get(fetching.MLMODEL).parent)
@@ -167,8 +158,8 @@ def _load(uri: str, dst_path: str | os.PathLike[str] | None) -> tuple[ConformalM
 
 def load_spec(model_uri: str) -> Calibration | None:
     """Return a model's calibration without fetching its base model; None for a model that is not ours."""
-    with model_files(model_uri) as files:
-        is_ours = our_flavor(describe(model_uri), model_uri) is not None
+    with fetching.model_files(model_uri) as files:
+        is_ours = fetching.our_flavor(fetching.describe(model_uri), model_uri) is not None
         return storage.load_spec(files.get(fetching.SPEC)) if is_ours else None
 
 
@@ -186,10 +177,10 @@ class Logged:
 
 
 def open_logged(uri: str) -> Logged:
-    folder = fetch_model(uri)
-    described = read_mlmodel(folder / fetching.MLMODEL, uri)
+    folder = fetching.fetch_model(uri)
+    described = fetching.read_mlmodel(folder / fetching.MLMODEL, uri)
     requirements = environment.requirements_of(folder)
-    if (flavor := our_flavor(described, uri)) is not None:
+    if (flavor := fetching.our_flavor(described, uri)) is not None:
         conformal = read_folder(uri, folder)[0]
         pickled = any(part["format"] == "pickle" for part in flavor["parts"].values())
         inputs = list(described.get_input_schema() or ())
@@ -235,7 +226,7 @@ class StagedSets:
 
 
 def load_sets(uri: str) -> ForeignSets:
-    with model_files(uri) as files:
+    with fetching.model_files(uri) as files:
         if not (path := files.get(fetching.SETS)).is_file():
             raise InputError(f"{uri!r} has lost its {fetching.SETS}. Register its sets again.")
         return FOREIGN_SETS.read(path.read_bytes(), f"The {fetching.SETS} of {uri!r}")

@@ -12,20 +12,13 @@ from datetime import UTC, datetime
 
 from mlflow_conformal.alerts import SEVERITIES, Alert, Notice, Severity
 from mlflow_conformal.errors import InputError
+from mlflow_conformal.notify import senders
 from mlflow_conformal.notify.channel import TEST_PREFIX, Channel, DeliveryError, Failure, kind_of, variable
-from mlflow_conformal.notify.senders import (
-    PAGERDUTY_KEY,
-    SLACK_URL,
-    open_email,
-    open_pagerduty,
-    open_slack,
-    open_webhook,
-)
 
 _HOW_TO_GIVE = {
     "webhook": "a webhook. Give the same --webhook as its jobs.",
-    "slack": f"Slack. Set {SLACK_URL} as for its jobs.",
-    "pagerduty": f"PagerDuty. Set {PAGERDUTY_KEY} as for its jobs.",
+    "slack": f"Slack. Set {senders.SLACK_URL} as for its jobs.",
+    "pagerduty": f"PagerDuty. Set {senders.PAGERDUTY_KEY} as for its jobs.",
     "email": "an email address. Give the same --email as its jobs.",
     "on_alert": "an on_alert function. Call retire in Python with that function.",
 }
@@ -44,10 +37,10 @@ def open_channels(
     """Check the settings and read the secrets; nothing is sent. A repeated destination counts once."""
     least = _severities(min_severity or {})
     channels = [
-        *map(open_webhook, webhook),
-        *([open_slack()] if slack else []),
-        *([open_pagerduty()] if pagerduty else []),
-        *map(open_email, email),
+        *map(senders.open_webhook, webhook),
+        *([senders.open_slack()] if slack else []),
+        *([senders.open_pagerduty()] if pagerduty else []),
+        *map(senders.open_email, email),
         *([] if on_alert is None else [_open_callback(on_alert)]),
     ]
     distinct = {channel.key: channel for channel in channels}
@@ -58,8 +51,8 @@ def from_environment(keys: Collection[str]) -> list[Channel]:
     """Open those of the channels with these keys that the environment alone can name."""
     kinds = set(map(kind_of, keys))
     found = open_channels(
-        slack="slack" in kinds and bool(variable(SLACK_URL)),
-        pagerduty="pagerduty" in kinds and bool(variable(PAGERDUTY_KEY)),
+        slack="slack" in kinds and bool(variable(senders.SLACK_URL)),
+        pagerduty="pagerduty" in kinds and bool(variable(senders.PAGERDUTY_KEY)),
     )
     return [each for each in found if each.key in keys]
 

@@ -16,7 +16,7 @@ from mlflow_conformal import names
 from mlflow_conformal.errors import InputError
 from mlflow_conformal.series.controls import Control, Controls
 from mlflow_conformal.series.state import Point
-from mlflow_conformal.store import schema
+from mlflow_conformal.store import ownership, schema
 from mlflow_conformal.store.catalog import (
     Catalog,
     add_once,
@@ -44,13 +44,6 @@ from mlflow_conformal.store.connection import (
 )
 from mlflow_conformal.store.entries import Heartbeat, Series, digest, version_identity
 from mlflow_conformal.store.hosting import PREFIX_VARIABLE, in_unity_catalog, prefix, tag_key
-from mlflow_conformal.store.ownership import (
-    all_versions,
-    former_catalogs,
-    look_up,
-    registered_model,
-    versions_of,
-)
 from mlflow_conformal.store.registry import ModelRef, resolve, under_name, version_ref
 
 _METRICS_PER_CALL = 1_000
@@ -246,7 +239,7 @@ def retirement_of(
 def is_retired(name: str) -> bool:
     """Whether a whole model is retired, even if the experiment of its series has since been deleted."""
     with suppress(MissingHistoryError):
-        if catalog := look_up(name):
+        if catalog := ownership.look_up(name):
             return bool(controls_in(known_params(replace(catalog, is_deleted=False))).retirement(None))
     return False
 
@@ -299,9 +292,9 @@ def require_not_purged(ref: ModelRef, stream: str) -> None:
 def lost_histories(name: str | None = None) -> Iterator[tuple[ModelRef, str]]:
     """Yield each version, of one model or of all, whose history went with a purged experiment, and why."""
     for model, versions in (
-        {name: versions_of(name)} if name and not in_unity_catalog() else all_versions()
+        {name: ownership.versions_of(name)} if name and not in_unity_catalog() else ownership.all_versions()
     ).items():
-        catalog = look_up(model)
+        catalog = ownership.look_up(model)
         # What is wrong with a catalog that exists is said where its series are read.
         with suppress(MissingHistoryError):
             known = {series.run_id for each in all_series(catalog).values() for series in each}
@@ -346,7 +339,7 @@ class Orphan:
 
 def of_deleted_models(name: str) -> Iterator[Orphan]:
     """Yield the series of the models that had a name when they were deleted."""
-    for catalog in former_catalogs(name):
+    for catalog in ownership.former_catalogs(name):
         if catalog.created is None:
             # The records are in another experiment, and outlive this one.
             catalog = replace(catalog, is_deleted=False)
@@ -359,7 +352,7 @@ def of_deleted_versions(name: str, *, apart_from: Series | None = None) -> Itera
     A job's own series is left out. It also ends what its stream lost with a run that was purged, where
     that version holds no alias any more.
     """
-    if (catalog := look_up(name)) is None or (model := registered_model(name)) is None:
+    if (catalog := ownership.look_up(name)) is None or (model := ownership.registered_model(name)) is None:
         return
     held = {f"models:/{catalog.name}/{version}" for version in model.aliases.values()}
     for series in _not_closed(catalog):
@@ -367,7 +360,7 @@ def of_deleted_versions(name: str, *, apart_from: Series | None = None) -> Itera
             continue
         if (run := series_run(series)) and not _may_be_open(run.data.tags):
             continue
-        existing = tuple(digest(version_identity(catalog.key, each)) for each in versions_of(name))
+        existing = tuple(digest(version_identity(catalog.key, each)) for each in ownership.versions_of(name))
         if not series.key.startswith(existing):
             yield Orphan(catalog, series, "it was deleted")
         elif run is None and held and apart_from and series.stream == apart_from.stream:

@@ -341,8 +341,8 @@ def id_texts(ids: pd.Series) -> pa.Array:
         if holds(texts, b"."):
             texts = pc.replace_substring_regex(texts, r"^(-?(?:0|[1-9][0-9]*))\.0+$", r"\1")
     else:
-        return _named(ids)
-    return pc.replace_with_mask(texts, pa.array(odd), _named(ids[odd])) if odd.any() else texts
+        return as_texts(as_groups(ids))
+    return pc.replace_with_mask(texts, pa.array(odd), as_texts(as_groups(ids[odd]))) if odd.any() else texts
 
 
 def _refuse_rounded(rounded: np.ndarray, ids: pd.Series) -> None:
@@ -350,8 +350,7 @@ def _refuse_rounded(rounded: np.ndarray, ids: pd.Series) -> None:
     refuse_rows(rounded, ids, "ids with all their digits", remedy)
 
 
-def _named(ids: pd.Series) -> pa.Array:
-    groups = as_groups(ids)
+def as_texts(groups: Groups) -> pa.Array:
     return pa.array(groups.names, pa.string()).take(pa.array(groups.codes, mask=groups.codes < 0))
 
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from mlflow_conformal.columns.categories import Vocabulary
 from mlflow_conformal.columns.cells import Kind
-from mlflow_conformal.columns.labels import Key, as_groups, read_truth, read_weights
+from mlflow_conformal.columns.labels import Key, as_groups, as_texts, read_truth, read_weights
 from mlflow_conformal.columns.times import INSTANT
 from mlflow_conformal.model.calibration import Calibration
 from mlflow_conformal.model.conformal import read_segments
@@ -94,7 +94,7 @@ class Rows:
             TIME: None if self.clock is None else pa.array(self.clock, INSTANT),
             ROW_HASH: self.hashes,
             WEIGHT: self.weights,
-            **{f"{SEGMENT}{name}": _as_texts(each) for name, each in self.segments.items()},
+            **{f"{SEGMENT}{name}": as_texts(each) for name, each in self.segments.items()},
             **stored_columns(self.predictions),
         }
         return pa.table({name: as_arrow(each) for name, each in columns.items() if each is not None})
@@ -240,10 +240,6 @@ def _cutoffs(spec: Calibration, of_rows: Mapping[str, Any]) -> Cutoffs:
 
 def _stored(holder: object, stored_names: Mapping[str, str]) -> dict[str, Any]:
     return {stored: getattr(holder, name, None) for name, stored in stored_names.items()}
-
-
-def _as_texts(groups: Groups) -> pa.Array:
-    return pa.array(groups.names, pa.string()).take(pa.array(groups.codes, mask=groups.codes < 0))
 
 
 def as_arrow(values: Any) -> pa.Array:

@@ -87,7 +87,7 @@ Layer: TypeAlias = Areas | Line | Marks
 class Chart:
     """Layers, bottom first. Those with a label make the legend.
 
-    ``footer`` is a row of small texts under the x axis. ``hints`` show when the pointer is near their x.
+    ``footer`` is a row of small texts under the x axis.
     """
 
     description: str
@@ -96,7 +96,6 @@ class Chart:
     layers: Sequence[Layer]
     footer: Ticks = ()
     footer_label: str = ""
-    hints: Ticks = ()
 
     @property
     def drawn(self) -> list[Layer]:
@@ -158,7 +157,7 @@ def chart_svg(chart: Chart, width: int, plot_height: int, *, heading: Sequence[s
     parts += [*legend, *_grid(x, y)]
     for layer in sorted(chart.drawn, key=lambda layer: not isinstance(layer, Areas)):
         parts.append(_layer(layer, x(layer.x), y(layer.y)))
-    parts += [*_axis_labels(chart, x, y), *_hints(chart, x, y)]
+    parts += _axis_labels(chart, x, y)
     height = round(y.start + 6 + _ROW * (1 + bool(chart.x.label) + bool(chart.footer)))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -275,20 +274,3 @@ def _key(layer: Layer, across: float, up: float) -> str:
     if isinstance(layer, Line):
         return _layer(layer, np.array([across, across + _KEY]), np.array([up, up]))
     return _layer(layer, np.array([[across, across + _KEY]]), np.array([up - 5, up + 5]))
-
-
-def _hints(chart: Chart, x: _Scale, y: _Scale) -> list[str]:
-    if not chart.hints:
-        return []
-    centres = x([at for at, _ in chart.hints])
-    edges = [x.start, *((centres[1:] + centres[:-1]) / 2).tolist(), x.end]
-    box = f'y="{y.end}" height="{y.start - y.end}"'
-    return [
-        '<g class="hints" fill-opacity="0">',
-        *(
-            f'<rect x="{left:.1f}" width="{max(right - left, 0):.1f}" {box}>'
-            f"<title>{_escape(text)}</title></rect>"
-            for left, right, (_, text) in zip(edges[:-1], edges[1:], chart.hints, strict=True)
-        ),
-        "</g>",
-    ]

@@ -12,7 +12,7 @@ from mlflow_conformal import names, text
 from mlflow_conformal.alerts import Alert
 from mlflow_conformal.report import pictures, style, trends
 from mlflow_conformal.report.chart import Chart, chart_svg
-from mlflow_conformal.report.trends import NO_FIGURE, Timeline, coverage_chart, with_hints
+from mlflow_conformal.report.trends import NO_FIGURE, Timeline, coverage_chart
 from mlflow_conformal.report.view import ALERT_KIND, FEW_ROWS, Breakdown, SeriesView, breakdowns, window_name
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.reliability import BrierSplit, split_brier
@@ -92,7 +92,7 @@ def _at_two_widths(chart: Chart | None, plot_height: int) -> str | None:
     if chart is None:
         return None
     return Markup('<div class="desk">{}</div><div class="phone">{}</div>').format(
-        _svg(chart, plot_height, _CHART_WIDTH), _svg(replace(chart, hints=()), plot_height, _PHONE_WIDTH)
+        _svg(chart, plot_height, _CHART_WIDTH), _svg(chart, plot_height, _PHONE_WIDTH)
     )
 
 
@@ -110,7 +110,7 @@ def _trends(view: SeriesView) -> dict[str, Any]:
     timeline = Timeline.of(view)
     coverage = coverage_chart(timeline)
     return facts | {
-        "coverage_chart": _at_two_widths(with_hints(coverage, timeline), 180),
+        "coverage_chart": _at_two_widths(coverage, 180),
         "has_lane": any(label == NO_FIGURE for _, label in coverage.y.ticks),
         "width_chart": None if facts["width_is_fixed"] else _at_two_widths(trends.width_chart(timeline), 90),
         "score_chart": _at_two_widths(trends.score_chart(timeline), 90),

@@ -1,7 +1,7 @@
 """Coverage, width and scores window by window: by time, or by step when rows have no time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, tzinfo
 from functools import cached_property
 from itertools import groupby
@@ -26,11 +26,11 @@ from mlflow_conformal.report.chart import (
     round_ticks,
     strokes,
 )
-from mlflow_conformal.report.view import FEW_ROWS, SeriesView, window_name
+from mlflow_conformal.report.view import FEW_ROWS, SeriesView
 from mlflow_conformal.series.state import Window
 from mlflow_conformal.series.status import Mark, window_mark
 from mlflow_conformal.stats.outcomes import Floats
-from mlflow_conformal.text import MONTHS, abridge, counted, exact_percent, number, percent
+from mlflow_conformal.text import MONTHS, abridge, exact_percent, number
 
 UNCORRECTED = "Without correction"
 _MOST_TICKS = 8
@@ -290,18 +290,6 @@ def coverage_chart(timeline: Timeline) -> Chart:
     rate = view.reference.promise.rate.title()
     description = f"{rate} of each window, with its 95% interval, against the healthy band"
     return Chart(description, x, y, layers, timeline.steps if timeline.timed else (), "Step")
-
-
-def with_hints(chart: Chart, timeline: Timeline) -> Chart:
-    """Return the coverage chart with each window's figures under the pointer."""
-    view, hints = timeline.view, []
-    for centre, window in zip(timeline.centres.tolist(), view.windows, strict=True):
-        coverage, labelled = window.figures.get(names.COVERAGE), window.counted
-        figure = "no labels" if coverage is None else percent(coverage)
-        rows = f" of {counted(labelled, 'row')}" if labelled and coverage is not None else ""
-        name = window_name(window, view.timezone) + (f" (step {window.step})" if window.start else "")
-        hints.append((centre, f"{name}: {figure}{rows}. {_MARKS[window_mark(window, view.band)][0]}."))
-    return replace(chart, hints=hints)
 
 
 def _budget(timeline: Timeline, floor: float) -> list[Layer]:

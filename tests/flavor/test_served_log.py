@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pandas as pd
@@ -80,7 +80,7 @@ def test_two_workers_log_each_answered_row_once(tmp_path, ending):
     with serving([*command, tmp_path / "model"], port, **settings) as stop, ThreadPoolExecutor(16) as clients:
         asked = [clients.submit(ask, number) for number in range(REQUESTS + 200)]
         # The signal comes with requests in flight.
-        asked[REQUESTS].result()
+        wait(asked[: REQUESTS + 1])
         stopped = time.monotonic()
         stop(ending)
     assert not any(each.exception() for each in asked)

@@ -16,6 +16,7 @@ from mlflow_conformal.gating import rules
 from mlflow_conformal.gating.checks import Check, figures_of
 from mlflow_conformal.gating.decision import Examination
 from mlflow_conformal.model.calibration import Calibration
+from mlflow_conformal.model.log_layout import with_set_size_as_width
 from mlflow_conformal.model.model_schema import SUMMARY
 from mlflow_conformal.options.versions import Policy
 from mlflow_conformal.series.state import latest_records
@@ -23,7 +24,6 @@ from mlflow_conformal.spellings import parse_duration
 from mlflow_conformal.stats.metrics.evaluation import Report
 from mlflow_conformal.stats.metrics.margins import Comparison, Days, compare_summaries
 from mlflow_conformal.stats.metrics.summary import Reference, Summary
-from mlflow_conformal.stats.metrics.tally import Moments
 from mlflow_conformal.store.commit_log import CommitLog
 from mlflow_conformal.store.registry import ModelRef
 from mlflow_conformal.store.series_runs import generations, whole_series
@@ -142,9 +142,7 @@ def _against(
 
 def _compare(ours: Summary, theirs: Summary, day: int | None) -> Comparison:
     """Compare one day's figures, and the size of the sets, which a binary model's width does not give."""
-    sets = (each.by_set_size.items() for each in (ours, theirs))
-    a, b = (Summary(width=sum((rows.all_at(int(size)) for size, rows in each), Moments())) for each in sets)
-    size = compare_summaries(a, b)["width"]
+    size = compare_summaries(with_set_size_as_width(ours), with_set_size_as_width(theirs))["width"]
     sizes = Comparison({"set_size": size}, Days.of_one(day, {"set_size": size.difference}))
     return compare_summaries(ours, theirs, day) + sizes
 

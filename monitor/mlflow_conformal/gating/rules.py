@@ -135,7 +135,7 @@ def _labels(summary: Summary, reference: Reference, policy: Policy) -> Iterator[
     # A decision's misses all lie on one side of its threshold, so that side needs its labels too.
     size, side = ("0", "rows not acted on") if promise.is_quantile else ("1", "rows acted on")
     parts = {"rows": summary.labels, side: summary.by_set_size.get(size) if promise.decides else None}
-    shares = [(each.labelled_weight / each.weight, rows, each) for rows, each in parts.items() if each]
+    shares = [(each.label_share, rows, each) for rows, each in parts.items() if each]
     (share, rows, total), skewed = min(shares), scarce_classes(before, summary, by=0.1)
     if share < least:
         message = (

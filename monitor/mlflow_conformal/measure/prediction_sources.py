@@ -161,7 +161,8 @@ def find_log(
     if not named:
         _refuse_if_meant_as_features(spec, source, others)
     if not options.column and set(log.columns) == {"prediction"}:
-        refuse_other_bounds([name for name in source.columns if name not in map(source.find, spec.inputs)])
+        features = set(map(source.find, spec.inputs))
+        refuse_other_bounds([name for name in source.columns if name not in features])
     return with_versions_checked(log, source, (*others, *spec.inputs))
 
 

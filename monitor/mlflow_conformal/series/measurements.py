@@ -278,7 +278,7 @@ def _restated(superseded: SeriesStore, origin: int, measured: Measurements) -> P
 
 def _require_whole(stored: WindowSummary, given: WindowSummary, record: WindowRecord) -> None:
     """A restatement corrects a window. One export among several would pass for all of it."""
-    if (stored.rows, stored.first, stored.last) == (given.rows, given.first, given.last):
+    if stored.extent == given.extent:
         return
     if (lost := share_absent(stored.fingerprint, given.fingerprint)) >= _MOST_LOST:
         start = record.window.start or record.window.at

@@ -178,6 +178,10 @@ class WindowSummary:
         return self.summary.labels.labelled
 
     @property
+    def extent(self) -> tuple[int, datetime | None, datetime | None]:
+        return self.rows, self.first, self.last
+
+    @property
     def has_own_times(self) -> bool:
         """Whether no other export would begin and end at the same times, as on a grid of dates or hours."""
         times = {round(each.timestamp() * 10**6) for each in (self.first, self.last) if each}
@@ -291,11 +295,7 @@ def _difference(stored: WindowSummary, again: WindowSummary) -> Difference | Non
         # Ids may be no more than each export's line numbers.
         is_unlike = by_value.new >= again.rows and by_id.relabelled > CORRECTED_SHARE * again.labelled
         return None if is_unlike else by_id
-    if not by_value.absent or (stored.rows, stored.first, stored.last) != (
-        again.rows,
-        again.first,
-        again.last,
-    ):
+    if not by_value.absent or stored.extent != again.extent:
         return by_value
     before, now = stored.summary, again.summary
     if stored.labelled and stored.labelled == again.labelled:
